@@ -1,0 +1,136 @@
+"""Finds the plugins that were asked for, and speaks to each through its hooks."""
+
+import dataclasses
+import difflib
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+import pluggy
+from torch.fx import Graph, Node
+
+from lowerkit import hookspecs
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition
+from lowerkit.layout import Formats
+from lowerkit.skip import Skip
+from lowerkit.upstream.pytorch import Op
+
+PORTABLE = "portable"
+log = logging.getLogger("lowerkit")
+
+
+@dataclass(frozen=True, eq=False)
+class BackendChoice:
+    """What `backend()` returns."""
+
+    plugin: Any
+    skip: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def backend(name: Any, /, *, skip: Any = (), **options: Any) -> BackendChoice:
+    """A backend with options, for `lower(backends=[...])`.
+
+    Args:
+        name: The name of an installed plugin, or an object or module that implements the hooks.
+        skip: What to keep off this backend: module names (globs too), modules, module types,
+            ops, or op names such as "aten.add".
+        options: The backend's own options.
+    """
+    several = isinstance(skip, list | tuple | set | frozenset)
+    return BackendChoice(name, tuple(skip) if several else (skip,), options)
+
+
+class Backend:
+    """One plugin with its options, behind a plugin manager of its own."""
+
+    def __init__(self, choice: BackendChoice) -> None:
+        manager = pluggy.PluginManager("lowerkit")
+        manager.add_hookspecs(hookspecs)
+        plugin = _installed(choice.plugin) if isinstance(choice.plugin, str) else choice.plugin
+        try:
+            manager.register(plugin)
+        except pluggy.PluginValidationError as error:
+            raise LowerkitError(f"backend {choice.plugin!r} does not fit this lowerkit: {summary(error, 9)}") from error
+        self._hook = manager.hook
+        info = self._hook.lowerkit_backend()
+        if not isinstance(info, BackendInfo):
+            raise LowerkitError(
+                f"{choice.plugin!r} is not a backend: give a name such as 'xnnpack', the result of "
+                "lowerkit.backend(...), or an object that implements the lowerkit_backend hook"
+            )
+        self.name, self.delegate_id = info.name, info.delegate_id
+        self.options = _options(info, choice.options)
+        self.skip = Skip(choice.skip)
+
+    def ops_to_preserve(self) -> list[Op]:
+        return list(self._hook.lowerkit_ops_to_preserve(options=self.options) or ())
+
+    def formats(self, graph: Graph, elsewhere: Collection[Node]) -> Formats:
+        formats: Formats = {}
+        for format_pass in self._hook.lowerkit_format_passes(options=self.options) or ():
+            format_pass(graph, formats, elsewhere)
+        return formats
+
+    def op_support(self, node: Node, formats: Formats) -> Claim | Decline:
+        try:
+            answer = self._hook.lowerkit_op_support(node=node, formats=formats, options=self.options)
+        except Exception as error:
+            log.debug("%s failed on %s", self.name, node.target, exc_info=True)
+            return Decline(f"a bug in the backend: its check raised {summary(error)}")
+        if not isinstance(answer, Decline) and not (isinstance(answer, Claim) and node in answer.nodes):
+            raise LowerkitError(
+                f"backend {self.name!r} answered {answer!r} for {node.target}: lowerkit_op_support must "
+                "return a Claim that holds the node, or a Decline with a reason"
+            )
+        return answer
+
+    def compile(self, partitions: Mapping[str, Sequence[Partition]]) -> Mapping[str, Sequence[Compiled | Decline]]:
+        answers: Mapping[str, Sequence[Compiled | Decline]]
+        answers = self._hook.lowerkit_compile(partitions=partitions, options=self.options)
+        return answers
+
+    def runner(self) -> HostRunner | None:
+        runner: HostRunner | None = self._hook.lowerkit_runner(options=self.options)
+        return runner
+
+
+def resolve(choices: Any) -> tuple[Backend, ...]:
+    """The backends for `lower(backends=choices)`, in order of preference."""
+    listed = choices if isinstance(choices, list | tuple) else [choices]
+    chosen = [choice if isinstance(choice, BackendChoice) else backend(choice) for choice in listed]
+    if chosen and isinstance(chosen[-1].plugin, str) and chosen[-1].plugin.strip().lower() == PORTABLE:
+        chosen.pop()  # They always come last.
+    backends = tuple(map(Backend, chosen))
+    names = [one.name for one in backends]
+    if len(set(names)) < len(names):
+        raise LowerkitError(f"backends={names} names a backend twice")
+    return backends
+
+
+def _installed(name: str) -> object:
+    entries = {entry.name: entry for entry in metadata.entry_points(group="lowerkit")}
+    name = name.strip().lower()
+    if name not in entries:
+        close = difflib.get_close_matches(name, entries, n=1)
+        raise LowerkitError(
+            f"no backend named {name!r}. Installed backends: {', '.join(sorted(entries)) or 'none'}. "
+            + (f"Did you mean {close[0]!r}? Otherwise install" if close else "Install")
+            + f" its package, which by convention is lowerkit-{name}; backends=[] needs none."
+        )
+    try:
+        return entries[name].load()
+    except Exception as error:
+        raise LowerkitError(f"backend {name!r} is installed but fails to import: {summary(error)}") from error
+
+
+def _options(info: BackendInfo, given: Mapping[str, Any]) -> Any:
+    known = [option.name for option in dataclasses.fields(info.options)]
+    if unknown := sorted(set(given) - set(known)):
+        raise LowerkitError(
+            f"backend {info.name!r} has no option {unknown[0]!r}. Its options: {', '.join(['skip', *known])}"
+        )
+    return info.options(**given)

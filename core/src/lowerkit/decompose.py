@@ -1,0 +1,80 @@
+"""Takes composite ops apart, one at a time."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from lowerkit import ir, portable, trace
+from lowerkit.dims import Dims
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.fold import fold
+from lowerkit.ir import MethodGraph
+from lowerkit.rewrites import rewrites_of
+from lowerkit.simplify import keep_leading_dims, simplify
+from lowerkit.upstream import exir
+from lowerkit.upstream.pytorch import Op, is_composite, reference_decomposition
+
+
+@dataclass(frozen=True)
+class Decomposer:
+    preserved: Collection[object]
+    dims: Dims
+
+    def decompose(self, method: MethodGraph) -> None:
+        """Leave only preserved ops and those that ExecuTorch takes as basic, with constants folded."""
+        tidy(method)  # What is constant need not be taken apart.
+        for node in list(method.ops()):
+            self._unless_preserved(method, node)
+        if torch.ops.aten.linear.default in self.preserved:
+            for graph in method.graphs():
+                keep_leading_dims(graph)
+        tidy(method)
+
+    def expand(self, method: MethodGraph, node: Node, *, force: bool = False) -> bool:
+        """Take `node` apart if the portable kernels cannot run it whole, or with `force` if there is any way to."""
+        what = ir.describe(node)
+        for function in _definitions(node, force):
+            try:
+                with self.dims.kept_dynamic(node):
+                    pieces = trace.inline(node, function, method.fake_mode)
+            except LowerkitError:
+                raise
+            except Exception as error:
+                raise LowerkitError(f"{what} cannot be expressed in ExecuTorch's ops: {summary(error)}") from error
+            if pieces is not None:
+                for piece in pieces:
+                    self._unless_preserved(method, piece)
+                return True
+        return False
+
+    def _unless_preserved(self, method: MethodGraph, node: Node) -> None:
+        if node.target not in self.preserved and _is_compound(node.target):
+            self.expand(method, node)
+
+
+def tidy(method: MethodGraph) -> None:
+    for graph in list(method.graphs()):
+        fold(graph, method.fake_mode)
+        simplify(graph)
+
+
+def _is_compound(op: Any) -> bool:
+    return isinstance(op, Op) and (op in exir.decompositions() or (is_composite(op) and not portable.has_kernel(op)))
+
+
+def _definitions(node: Node, force: bool) -> Iterator[Callable[..., Any]]:
+    """Ways to write the op in other ops, best first."""
+    op = node.target
+    if not isinstance(op, Op):
+        return
+    yield from rewrites_of(node)
+    if op in exir.decompositions():
+        yield exir.decompositions()[op]
+    if force or not portable.has_kernel(op):
+        if is_composite(op):
+            yield op.decompose
+        if reference := reference_decomposition(op):
+            yield reference

@@ -1,0 +1,86 @@
+"""Runs the core's graphs in PyTorch: for constant folding, and to judge and locate a mismatch."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from lowerkit import ir
+from lowerkit.upstream.pytorch import Op, compute, pytree
+
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
+# Is given each op with its arguments, and returns the arguments to use.
+Watcher = Callable[[Node, Any], Any]
+
+
+def call(node: Node, lookup: Callable[[Node], Any]) -> Any:
+    return _apply(node, *map_aggregate((node.args, node.kwargs), lambda x: lookup(x) if isinstance(x, Node) else x))
+
+
+def evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher = lambda _node, arguments: arguments) -> list[Any]:
+    values: dict[Node, Any] = {}
+    symbols: dict[sympy.Symbol, Any] = {}
+    last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
+
+    def lookup(leaf: Any) -> Any:
+        if isinstance(leaf, ir.SYMBOLIC):
+            return compute(leaf.node.expr, symbols)
+        return values[leaf] if isinstance(leaf, Node) else leaf
+
+    given = iter(inputs)
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            values[node] = next(given)
+        elif (inner := ir.body(node)) is not None:
+            values[node] = lambda *operands, inner=inner: evaluate(inner, operands, watcher)
+        elif node.op == "get_attr":
+            values[node] = ir.constant(node)
+        elif node.op == "call_function":
+            arguments = map_aggregate((node.args, node.kwargs), lookup)
+            values[node] = _apply(node, *(watcher(node, arguments) if isinstance(node.target, Op) else arguments))
+            for operand in node.all_input_nodes:
+                if last_use[operand] is node:
+                    del values[operand]
+        if node.op != "output":
+            _bind(ir.value(node), values[node], symbols)
+    return list(map_aggregate(ir.outputs(graph), lookup))
+
+
+def _apply(node: Node, args: Any, kwargs: Any) -> Any:
+    op: Any = node.target
+    # Strides mean nothing in these graphs, so the two ops that care are given ones that suit them.
+    if op in (aten.view.default, aten._unsafe_view.default):
+        op = aten.reshape.default
+    elif op in (aten.as_strided.default, aten.as_strided_copy.default, aten.view.dtype, aten.view_as_complex.default):
+        args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+    elif op is higher_order.cond:
+        return args[1 if args[0] else 2](*args[3])
+    elif op is higher_order.map_impl:
+        return _stacked([args[0](*row, *args[2]) for row in zip(*args[1], strict=True)])
+    elif op is higher_order.scan:
+        carry, rows = list(args[1]), []
+        for row in zip(*args[2], strict=True):
+            step = args[0](*carry, *row, *args[3])
+            carry = step[: len(carry)]
+            rows.append(step[len(carry) :])
+        return [*carry, *_stacked(rows)]
+    with torch.no_grad():
+        return op(*args, **kwargs) if op is not operator.getitem else args[0][args[1]]
+
+
+def _stacked(rows: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> None:
+    """Learn the symbols of a fake value from the real one."""
+    for a, b in zip(pytree.tree_leaves(fake), pytree.tree_leaves(real), strict=False):
+        both = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+        for size, number in zip(a.shape, b.shape, strict=False) if both else [(a, b)]:
+            if isinstance(size, ir.SYMBOLIC) and len(unknown := size.node.expr.free_symbols - set(symbols)) == 1:
+                symbol, expr = unknown.pop(), size.node.expr
+                symbols[symbol] = number if expr == symbol else compute(ir.solved(expr, symbol, number), symbols)

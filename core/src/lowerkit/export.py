@@ -1,0 +1,132 @@
+"""From the user's model to a functional ExportedProgram, leaving the model as it was."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from lowerkit import origin
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.request import Request
+from lowerkit.upstream import exir
+from lowerkit.upstream.pytorch import dim_specs, module_attributes, pytree
+
+
+@dataclass(frozen=True)
+class Exported:
+    request: Request
+    program: ExportedProgram
+    # The user's `Dim` for each dynamic axis of each flat input.
+    dims: list[dict[int, Any]]
+
+
+def export(request: Request) -> Exported:
+    model, example = request.model, (request.args, request.kwargs)
+    try:
+        if isinstance(model, ExportedProgram):
+            return Exported(request, _functionalized(model), [])
+        specs = _dim_specs(model, request)
+        dims = [specs.get(id(leaf), {}) for leaf in pytree.tree_leaves(example)]
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: _widened(x, specs.get(id(x), {})), example)
+
+        def attempt(strict: bool) -> Exported:
+            with borrowed([model]):
+                program = torch.export.export(model, args, kwargs, dynamic_shapes=request.dynamic_shapes, strict=strict)
+            return Exported(request, _functionalized(program), dims)
+
+        try:
+            return attempt(strict=False)
+        except Exception:
+            # Only strict export sees that a plain attribute is one of the buffers, as in transformers' caches.
+            with suppress(Exception):
+                return attempt(strict=True)
+            raise
+    except Exception as error:
+        raise LowerkitError(_explained(error, request)) from error
+
+
+@contextmanager
+def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) -> Iterator[None]:
+    """Run the user's own modules for inference, then put back all that this may have changed.
+
+    A deep copy would be simpler, but many real models cannot be copied.
+    """
+    models = list(models)
+    attributes = [(held, dict(held)) for model in models for part in model.modules() for held in module_attributes(part)]
+    values = [(tensor, tensor.detach().clone()) for tensor in written]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        # The fused path returns zeros for padded tokens, and cannot be exported.
+        torch.backends.mha.set_fastpath_enabled(False)
+        for model in models:
+            if model.training:
+                for part in model.modules():
+                    part.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for held, before in attributes:
+            held.clear()
+            held.update(before)
+        for tensor, start in values:
+            tensor.data.copy_(start)
+
+
+def _functionalized(program: ExportedProgram) -> ExportedProgram:
+    program = program.run_decompositions({})
+    # Only a retrace of the whole graph can take apart an op whose result's size depends on data.
+    tried: set[Any] = set()
+    while ops := {op for op in _sized_by_data(program) if op in exir.decompositions()} - tried:
+        program = program.run_decompositions({op: exir.decompositions()[op] for op in ops})
+        tried |= ops
+    return program
+
+
+def _sized_by_data(program: ExportedProgram) -> set[Any]:
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+    return {node.target for graph in graphs for node in graph.nodes if node.meta.get("unbacked_bindings")}
+
+
+def _dim_specs(model: nn.Module, request: Request) -> dict[int, dict[int, Any]]:
+    # If they do not fit the inputs, torch.export says so better than we could.
+    with suppress(Exception):
+        if request.dynamic_shapes:
+            return dim_specs(model, request.args, request.kwargs, request.dynamic_shapes)
+    return {}
+
+
+def _widened(example: torch.Tensor, dims: dict[int, Any]) -> torch.Tensor:
+    """A copy for tracing. Export takes a size of 1 as fixed, whatever it is told, so a dynamic one is doubled."""
+    repeats = [1] * example.dim()
+    for axis, dim in dims.items():
+        static = dim is None or isinstance(dim, int) or getattr(getattr(dim, "type", None), "name", "") == "STATIC"
+        if example.shape[axis] == 1 and not static and dim.max != 1:
+            repeats[axis] = 2
+    if max(repeats, default=1) == 1:
+        return example.clone()
+    nhwc = not example.is_contiguous()
+    return example.repeat(repeats).contiguous(memory_format=torch.channels_last if nhwc else torch.contiguous_format)
+
+
+def _explained(error: Exception, request: Request) -> str:
+    line = origin.users_line(error)
+    where = f"{'the model' if request.name == 'forward' else f'method {request.name!r}'} cannot be exported"
+    where += f" at {line}" if line else ""
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return (
+            f"{where}: Python code there depends on the values in a tensor, which are not known until the "
+            "program runs. Use torch.cond or torch.where for a branch, and torch._check to bound a size."
+        )
+    if "not a known type" in str(error) or "Unsupported input type" in str(error):
+        return (
+            f"{where}: {summary(error)} Inputs and outputs must be tensors and numbers in tuples, lists, dicts "
+            "or registered dataclasses. For a transformers model, set use_cache=False."
+        )
+    return f"{where}: {summary(error, lines=4)}"

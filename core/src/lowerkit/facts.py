@@ -1,0 +1,124 @@
+"""Gathers what a lowering did into the JSON that is its report."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from lowerkit import ir, structure, work
+from lowerkit.backends import PORTABLE
+from lowerkit.compile import Build
+from lowerkit.placement import Placement
+from lowerkit.prepare import Prepared
+from lowerkit.repair import Demotion, Verification
+from lowerkit.signature import dtype_name
+
+REPORT_VERSION = 1
+
+
+def facts(methods: Sequence[Prepared], built: Build, verification: Verification) -> dict[str, Any]:
+    ops = [op for placement in built.placements for op in _ops(placement)]
+    total = sum(op["flops"] for op in ops)
+    preservations = dict.fromkeys(one for method in methods for one in method.preservations)
+    notes = [*(note for method in methods for note in method.notes), *verification.notes]
+    if len(methods) > 1 and any(method.signature.stateful for method in methods):
+        notes.append("The methods share state. In C++, load them all first, in a Module with share_memory_arenas=true.")
+    return {
+        "version": REPORT_VERSION,
+        "size_bytes": len(built.pte),
+        "delegated_share": sum(op["flops"] for op in ops if op["backend"] != PORTABLE) / total if total else 0.0,
+        "methods": {method.name: _method(method, built.arena_bytes[method.name]) for method in methods},
+        "ops": ops,
+        "partitions": [
+            {
+                "method": placement.method.name,
+                "backend": step.backend,
+                "ops": sum(node.target is not operator.getitem for node in step.nodes),
+                "transposes": built.compiled[step].transposes,
+            }
+            for placement in built.placements
+            for step in placement.all_steps()
+            if step.backend
+        ],
+        "preserve": [
+            {"backend": one.backend, "op": str(one.op), "granted": not one.reason, "reason": one.reason}
+            for one in preservations
+        ],
+        "verification": _verification(methods, built, verification),
+        "notes": list(dict.fromkeys(notes)),
+    }
+
+
+def warnings_of(verification: Verification) -> list[str]:
+    messages = [f"the program was not verified: {verification.skipped}"] * bool(verification.skipped)
+    for one in verification.demoted:
+        moved = "was rewritten in other ops" if one.backend == PORTABLE else f"was taken off {one.backend}"
+        messages.append(f"{ir.describe(one.node)} {moved}, since {one.reason}")
+    return messages
+
+
+def _ops(placement: Placement) -> list[dict[str, Any]]:
+    backends = {node: step.backend for step in placement.all_steps() for node in step.nodes}
+    return [
+        {
+            "method": placement.method.name,
+            **_named(node),
+            "backend": backends[node] or PORTABLE,
+            "reasons": dict(placement.reasons[node]),
+            "part_of": list(ir.origin(node).part_of),
+            "flops": work.flops(node),
+        }
+        for node in placement.method.ops()
+        if not node.meta.get("checks_a_size")
+    ]
+
+
+def _named(node: Node) -> dict[str, str]:
+    return {"op": ir.op_name(node), "module": ir.origin(node).module, "source": ir.origin(node).source}
+
+
+def _method(method: Prepared, arena_bytes: int) -> dict[str, Any]:
+    signature = method.signature
+    inputs = [(slot.name, node) for slot, node in zip(signature.inputs, method.captured.inputs, strict=True)]
+    outputs = zip(structure.leaf_names(signature.outputs, "output"), method.captured.results, strict=True)
+
+    def described(name: str, leaf: Any) -> dict[str, Any]:
+        value = ir.value(leaf) if isinstance(leaf, Node) else leaf
+        if not isinstance(value, torch.Tensor):
+            kind = type(value).__name__.removeprefix("Sym").lower().removesuffix("type")
+            return {"name": name, "dtype": kind, "shape": [], "bounds": []}
+        shape = [method.dims.formula(size) for size in value.shape]
+        bounds = [method.dims.range(size) for size in value.shape]
+        return {"name": name, "dtype": dtype_name(value.dtype), "shape": shape, "bounds": bounds}
+
+    return {
+        "inputs": [
+            {**described(*one), "channels_last": slot.channels_last}
+            for one, slot in zip(inputs, signature.inputs, strict=True)
+            if slot.reaches_runtime
+        ],
+        "outputs": [described(*one) for one in (*(inputs[index] for index in signature.written), *outputs)],
+        "stateful": signature.stateful,
+        "arena_bytes": arena_bytes,
+    }
+
+
+def _verification(methods: Sequence[Prepared], built: Build, verification: Verification) -> dict[str, Any]:
+    used = {step.backend for step in built.compiled}
+    runners = {b.name: b.runner() for method in methods for b in method.backends if b.name in used}
+    kinds = {name: "simulated" if runner.simulated else "real" for name, runner in runners.items() if runner}
+    return {
+        "status": "skipped" if verification.skipped else "passed",
+        "reason": verification.skipped,
+        "max_error": verification.max_error,
+        "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verification.probes],
+        "runners": {} if verification.skipped else kinds or {PORTABLE: "real"},
+        "demoted": [_demotion(one) for one in verification.demoted],
+    }
+
+
+def _demotion(one: Demotion) -> dict[str, Any]:
+    reproducer = str(one.reproducer) if one.reproducer else None
+    return {**_named(one.node), "backend": one.backend, "reason": one.reason, "reproducer": reproducer}

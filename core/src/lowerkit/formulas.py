@@ -1,0 +1,59 @@
+"""Sizes and conditions stored as text, such as "2*height + 1". A file's text is never given to `eval`."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from functools import cache, reduce
+from typing import Any
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+
+
+def evaluate(formula: str | int, sizes: Mapping[str, int]) -> int:
+    """Raises ValueError for anything but integer arithmetic and comparisons."""
+
+    def walk(node: ast.AST) -> Any:
+        match node:
+            case ast.Constant(int() as number):
+                return number
+            case ast.Name(name) if name in sizes:
+                return sizes[name]
+            case ast.UnaryOp(op, a) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](walk(a))
+            case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](walk(a), walk(b))
+            case ast.BoolOp(op, operands):
+                return reduce(_OPERATORS[type(op)], map(walk, operands))
+            case ast.Call(ast.Name(name), operands, []) if name in _FUNCTIONS:
+                return _FUNCTIONS[name](*map(walk, operands))
+        raise ValueError(f"cannot evaluate {formula!r}")
+
+    return formula if isinstance(formula, int) else int(walk(_parsed(formula)))
+
+
+@cache
+def names(formula: str | int) -> frozenset[str]:
+    found = {node.id for node in ast.walk(_parsed(str(formula))) if isinstance(node, ast.Name)}
+    return frozenset(found - set(_FUNCTIONS))
+
+
+@cache
+def _parsed(formula: str) -> ast.AST:
+    return ast.parse(formula, mode="eval").body

@@ -1,0 +1,113 @@
+"""What the core asks of a backend, in the order in which it asks.
+
+An implementation takes only the arguments that it needs. `options` is an instance of the
+dataclass that `lowerkit_backend` names.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import pluggy
+import torch
+from torch.fx import Graph, Node
+
+from lowerkit.layout import Formats
+from lowerkit.upstream.pytorch import Op
+
+hookspec = pluggy.HookspecMarker("lowerkit")
+hookimpl = pluggy.HookimplMarker("lowerkit")
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    delegate_id: str
+    # A dataclass. Its fields are the keywords of `lowerkit.backend(name, ...)`.
+    options: type = NoOptions
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The backend runs these nodes, which no partition border will separate."""
+
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Decline:
+    """The backend does not run it. The reason is for the model's author to read."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Partition:
+    """One delegate call. It takes `inputs` and returns `outputs`, all contiguous and in this order."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    formats: Formats
+    # Constants that other ops use too. Folding something into one would store it twice.
+    shared: frozenset[Node] = frozenset()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    payload: bytes
+    compile_specs: Mapping[str, bytes] = field(default_factory=dict)
+    # Weights that the payload refers to by key. The file holds equal ones once.
+    named_data: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    # How many changes of layout the backend added.
+    transposes: int = 0
+    # In place of the backend's usual one.
+    delegate_id: str | None = None
+
+
+@dataclass(frozen=True)
+class HostRunner:
+    """The ExecuTorch runtime on this host has the backend's delegate built in."""
+
+    simulated: bool = False
+
+
+# Adds to the formats of a graph. The nodes in the collection will not run on this backend.
+FormatPass: TypeAlias = Callable[[Graph, Formats, Collection[Node]], None]
+
+
+@hookspec(firstresult=True)
+def lowerkit_backend() -> BackendInfo:
+    """The backend's name, delegate id and options."""
+
+
+@hookspec(firstresult=True)
+def lowerkit_ops_to_preserve(options: Any) -> Iterable[Op]:
+    """Ops that it wants whole. It need not filter them: the core refuses those that cannot be kept."""
+
+
+@hookspec(firstresult=True)
+def lowerkit_format_passes(options: Any) -> Sequence[FormatPass]:
+    """Layout passes, run before any support question."""
+
+
+@hookspec(firstresult=True)
+def lowerkit_op_support(node: Node, formats: Formats, options: Any) -> Claim | Decline:
+    """For one op: the nodes that it claims with it, or why it does not."""
+
+
+@hookspec(firstresult=True)
+def lowerkit_compile(
+    partitions: Mapping[str, Sequence[Partition]], options: Any
+) -> Mapping[str, Sequence[Compiled | Decline]]:
+    """One answer for each partition of each method. The ops of a declined one go to the next backend."""
+
+
+@hookspec(firstresult=True)
+def lowerkit_runner(options: Any) -> HostRunner | None:
+    """How its delegate runs on this host. With no answer, programs that use it are not verified."""

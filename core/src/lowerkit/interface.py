@@ -1,0 +1,74 @@
+"""Works out a method's signature from its export."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from lowerkit import ir, structure
+from lowerkit.dims import Dims
+from lowerkit.errors import LowerkitError
+from lowerkit.export import Exported
+from lowerkit.ir import MethodGraph
+from lowerkit.signature import Signature, Slot, dtype_name
+from lowerkit.structure import Tree
+from lowerkit.upstream.pytorch import pytree
+
+MAX_RANK = 16  # Of the runtime's tensors.
+
+
+def interface(exported: Exported, method: MethodGraph) -> tuple[Signature, Dims]:
+    args, kwargs = exported.program.call_spec.in_spec.children()
+    positional = _positional_names(exported, args.num_children)
+    names = [*positional[: args.num_children], *kwargs.context]
+    arguments: Mapping[str, Tree] = {
+        name: structure.describe(spec) for name, spec in zip(names, [*args.children(), *kwargs.children()], strict=True)
+    }
+    leaves = [leaf for name, tree in arguments.items() for leaf in structure.leaf_names(tree, name)]
+    dims = Dims(method, leaves, exported.dims)
+    signature = Signature(
+        arguments,
+        positional,
+        [_slot(name, node, dims) for name, node in zip(leaves, method.inputs, strict=True)],
+        structure.describe(exported.program.call_spec.out_spec),
+        dims.bounds,
+        dims.conditions(),
+        [index for name in method.written for index, node in enumerate(method.inputs) if node.name == name],
+        stateful=len(method.inputs) < len(ir.placeholders(method.graph)),
+    )
+    return signature, dims
+
+
+def _positional_names(exported: Exported, count: int) -> list[str]:
+    model = exported.request.model
+    if isinstance(model, ExportedProgram):
+        recorded = model.module_call_graph[0].signature
+        names = list(recorded and recorded.forward_arg_names or ())
+    else:
+        parameters = inspect.signature(model.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names + [f"args[{index}]" for index in range(count - len(names))]
+
+
+def _slot(name: str, node: Node, dims: Dims) -> Slot:
+    example: Any = ir.value(node)
+    if isinstance(example, torch.SymInt):
+        return Slot(name, size=str(dims.formula(example)))
+    if not isinstance(example, torch.Tensor):
+        if not isinstance(example, bool | int | float | str | None):
+            raise LowerkitError(f"argument {name!r} is a {type(example).__name__}, which a .pte cannot take")
+        return Slot(name, value=example)
+    if example.dim() > MAX_RANK:
+        raise LowerkitError(f"argument {name!r} has {example.dim()} dimensions, and ExecuTorch allows {MAX_RANK}")
+    shape = [dims.formula(size) for size in example.shape]
+    return Slot(name, dtype_name(example.dtype), shape, ir.is_channels_last(example))
+
+
+def example_inputs(exported: Exported, signature: Signature) -> list[Any]:
+    request = exported.request
+    if isinstance(request.model, ExportedProgram):
+        return signature.checked(signature.flatten(request.args, request.kwargs))
+    return signature.checked(pytree.tree_leaves((request.args, request.kwargs)))

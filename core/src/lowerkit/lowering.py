@@ -1,0 +1,65 @@
+"""`lower`: the way from a model to a verified program."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from lowerkit import request, sandbox
+from lowerkit.capture import written_tensors
+from lowerkit.compile import build
+from lowerkit.errors import LowerkitWarning
+from lowerkit.export import export
+from lowerkit.facts import facts, warnings_of
+from lowerkit.prepare import bind_skips, prepare
+from lowerkit.program import Program
+from lowerkit.quiet import quiet
+from lowerkit.repair import Verification, verified
+from lowerkit.report import Report
+from lowerkit.request import Method, Verify
+
+
+def lower(
+    model: nn.Module | ExportedProgram | Mapping[str, Method],
+    inputs: Any = None,
+    backends: Any = ("xnnpack",),
+    dynamic_shapes: Any = None,
+    quantize: Any = None,
+    calibration: Any = None,
+    verify: bool | Verify = True,
+) -> Program:
+    """Turn a model into an ExecuTorch program that has been run and compared with PyTorch.
+
+    Args:
+        model: A module, an ExportedProgram, or a mapping from names to `Method`s.
+        inputs: Example arguments: a tuple or list, one tensor, or a mapping of keyword arguments.
+        backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
+            on ExecuTorch's portable kernels.
+        dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
+        verify: False, or a `Verify` with further inputs or another tolerance.
+
+    Raises:
+        LowerkitError: If no correct program can be made. The model and inputs are never changed.
+    """
+    with quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        requests = request.read(model, inputs, backends, dynamic_shapes)
+        settings, more_calls = request.read_verify(verify, [one.name for one in requests])
+        if settings:
+            sandbox.start()
+
+        exports = [export(one) for one in requests]  # export, functionalize
+        state = written_tensors([one.program for one in exports])
+        methods = [prepare(one, state) for one in exports]  # ask what to preserve, filter, decompose, fold
+        bind_skips(methods)
+        if settings:  # `build`, then verify, and build again without each op at fault
+            built, verification = verified(methods, state, more_calls, settings)
+        else:  # formats, claims, partitions, compile, to_edge_transform_and_lower
+            built, verification = build(methods, {}), Verification(skipped="verify=False")
+        report = Report(facts(methods, built, verification))
+
+    for message in warnings_of(verification) if settings else ():
+        warnings.warn(message, LowerkitWarning, stacklevel=2)
+    return Program(built.pte, report)

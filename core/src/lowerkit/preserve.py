@@ -1,0 +1,52 @@
+"""The one filter between what backends ask to keep whole and what is kept."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowerkit.backends import Backend
+from lowerkit.upstream.pytorch import Op, OpFamily, schema
+
+log = logging.getLogger("lowerkit")
+
+
+@dataclass(frozen=True)
+class Preservation:
+    backend: str
+    op: object
+    # Why not. Empty if the op is kept.
+    reason: str
+
+
+def ask(backends: Sequence[Backend]) -> list[Preservation]:
+    answers = [
+        Preservation(backend.name, op, _refusal(op))
+        for backend in backends
+        for op in dict.fromkeys(op for asked in backend.ops_to_preserve() for op in _overloads(asked))
+    ]
+    for answer in answers:
+        if answer.reason:
+            log.info("%s asked to keep %s whole, which is refused: %s", answer.backend, answer.op, answer.reason)
+    return answers
+
+
+def granted(answers: Sequence[Preservation]) -> frozenset[object]:
+    return frozenset(answer.op for answer in answers if not answer.reason)
+
+
+def _overloads(op: object) -> list[object]:
+    return [getattr(op, name) for name in op.overloads()] if isinstance(op, OpFamily) else [op]
+
+
+def _refusal(op: object) -> str:
+    if not isinstance(op, Op):
+        return "it is not an operator, such as torch.ops.aten.linear.default"
+    if schema(op).is_mutable:
+        return "it mutates an input, and backends get a functional graph"
+    if any(result.alias_info is not None for result in schema(op).returns):
+        return "its result aliases an input, and a delegate's results have memory of their own"
+    if torch.Tag.maybe_aliasing_or_mutating in op.tags:
+        return "it may alias or mutate an input, depending on its arguments"
+    return ""

@@ -1,0 +1,155 @@
+"""Writes and reads the .pte file: ExecuTorch's flatbuffer, then the data segments.
+
+lowerkit lays out the segments itself, since ExecuTorch's writer would store a weight twice when
+both a delegate and a kernel read it, as with a tied embedding.
+"""
+
+import json
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from lowerkit.errors import LowerkitError
+from lowerkit.quiet import quiet
+from lowerkit.signature import Signature, Slot, dtype_name
+from lowerkit.upstream import exir
+from lowerkit.weights import raw
+
+with quiet():
+    from executorch.exir import schema
+
+if TYPE_CHECKING:
+    from lowerkit.edge import Emitted
+
+# The signatures are named data that no other runtime asks for.
+METADATA_KEY = "lowerkit.signatures"
+FORMAT_VERSION = 1
+_SEGMENT_ALIGNMENT = 128
+_TENSOR_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Contents:
+    signatures: dict[str, Signature]
+    delegates: frozenset[str]
+    kernels: frozenset[str]
+
+
+class _Segments:
+    """The bytes behind the flatbuffer. Segments may overlap: the runtime loads each by offset and size."""
+
+    def __init__(self) -> None:
+        self.chunks: list[bytes | memoryview] = []
+        self.size = 0
+        self.table: list[Any] = []
+
+    def append(self, data: bytes | memoryview, alignment: int = _SEGMENT_ALIGNMENT) -> int:
+        padding = -self.size % alignment
+        self.chunks += [bytes(padding), data]
+        self.size += padding + len(data)
+        return self.size - len(data)
+
+    def segment(self, offset: int, size: int) -> int:
+        self.table.append(schema.DataSegment(offset, size))
+        return len(self.table) - 1
+
+    def pack(self, tensors: list[bytes]) -> Any:
+        start = self.append(b"")
+        offsets = [self.append(data, _TENSOR_ALIGNMENT) - start for data in tensors]
+        return schema.SubsegmentOffsets(self.segment(start, self.size - start), offsets)
+
+
+def write(emitted: "Emitted", named_data: Mapping[str, torch.Tensor], signatures: Mapping[str, Signature]) -> bytes:
+    program, segments = emitted.program, _Segments()
+    constants = [buffer.storage for buffer in program.constant_buffer]
+    constant_segment = segments.pack(constants)
+    state = [segments.pack(emitted.state)] if len(emitted.state) > 1 else []  # The first is a placeholder.
+
+    payloads = [segments.segment(segments.append(x.data), len(x.data)) for x in program.backend_delegate_data]
+    for delegate in (delegate for plan in program.execution_plan for delegate in plan.delegates):
+        delegate.processed = schema.BackendDelegateDataReference(
+            schema.DataLocation.SEGMENT, payloads[delegate.processed.index]
+        )
+
+    stored: dict[int, list[tuple[bytes | memoryview, int]]] = {}
+    for data, offset in zip(constants, constant_segment.offsets, strict=True):
+        stored.setdefault(len(data), []).append((data, offset))
+    metadata = {"version": FORMAT_VERSION, "methods": {name: one.to_json() for name, one in signatures.items()}}
+    named = []
+    for key, item in {**named_data, METADATA_KEY: json.dumps(metadata).encode()}.items():
+        data = item if isinstance(item, bytes) else raw(item)
+        twins = (at for other, at in stored.get(len(data), ()) if other[:64] == data[:64] and _equal(other, data))
+        if (offset := next(twins, None)) is None:
+            stored.setdefault(len(data), []).append((data, offset := segments.append(data)))
+        named.append(schema.NamedData(key, segments.segment(offset, len(data))))
+
+    table = exir.flatbuffer(
+        replace(
+            program,
+            constant_buffer=[],
+            constant_segment=constant_segment,
+            mutable_data_segments=state,
+            backend_delegate_data=[],
+            named_data=named,
+            segments=segments.table,
+        )
+    )
+    size = len(table) + exir.ExtendedHeader.EXPECTED_LENGTH
+    padding = -size % _SEGMENT_ALIGNMENT
+    header = exir.ExtendedHeader(size, size + padding, segments.size).to_bytes()
+    return b"".join([exir.with_header(table, header), bytes(padding), *segments.chunks])
+
+
+def read(data: bytes, name: str) -> Contents:
+    """`name` is what to call the file in a message."""
+    if data[4:6] != b"ET":
+        raise LowerkitError(f"{name} is {'empty' if not data else 'not an ExecuTorch program (.pte)'}")
+    try:
+        header = exir.ExtendedHeader.from_bytes(data[8:64])
+        start = header.segment_base_offset if header.is_valid() else 0
+        if header.is_valid() and len(data) < (whole := max(header.program_size, start + header.segment_data_size)):
+            raise LowerkitError(f"{name} is truncated: it has {len(data):,} of its {whole:,} bytes")
+        return _contents(exir.ProgramTable.GetRootAs(data), data, start, name)
+    except (ValueError, TypeError, KeyError, IndexError, AttributeError, struct.error) as error:
+        raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
+
+
+def _contents(program: Any, data: bytes, start: int, name: str) -> Contents:
+    plans = [program.ExecutionPlan(index) for index in range(program.ExecutionPlanLength())]
+    delegates = {plan.Delegates(i).Id().decode() for plan in plans for i in range(plan.DelegatesLength())}
+    operators = [plan.Operators(i) for plan in plans for i in range(plan.OperatorsLength())]
+    kernels = {b".".join(filter(None, (op.Name(), op.Overload()))).decode() for op in operators}
+    signatures = {plan.Name().decode(): _flat_signature(plan) for plan in plans}
+    for entry in map(program.NamedData, range(program.NamedDataLength())):
+        if entry.Key() == METADATA_KEY.encode():
+            segment = program.Segments(entry.SegmentIndex())
+            stored = json.loads(data[start + segment.Offset() : start + segment.Offset() + segment.Size()])
+            if stored["version"] > FORMAT_VERSION:
+                raise LowerkitError(f"{name} was written by a newer lowerkit (format {stored['version']}): upgrade")
+            signatures |= {method: Signature.from_json(one) for method, one in stored["methods"].items()}
+    return Contents(signatures, frozenset(delegates), frozenset(kernels))
+
+
+def _flat_signature(plan: Any) -> Signature:
+    """For a method that lowerkit did not write, which says only what the runtime needs."""
+    slots, bounds = [], {}
+    for index in range(plan.InputsLength()):
+        name, facts = f"input{index}", exir.tensor_facts(plan.Values(plan.Inputs(index)))
+        if facts is None:
+            slots.append(Slot(name, unchecked=True))
+            continue
+        dtype, sizes, order, dynamic = facts
+        limits = {f"{name}_dim{axis}": (0, size) for axis, size in enumerate(sizes) if dynamic}
+        slots.append(Slot(name, dtype_name(dtype), [*limits] or [*sizes], channels_last=order == [0, 2, 3, 1]))
+        bounds |= limits
+    outputs = None if plan.OutputsLength() == 1 else {"kind": "tuple", "children": [None] * plan.OutputsLength()}
+    names = [slot.name for slot in slots]
+    return Signature(dict.fromkeys(names), names, slots, outputs, bounds, stateful=True)
+
+
+def _equal(a: bytes | memoryview, b: bytes | memoryview) -> bool:
+    return np.array_equal(np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8))

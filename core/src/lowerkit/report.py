@@ -1,0 +1,117 @@
+"""Where each op went and why, as text and as JSON."""
+
+import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from lowerkit.origin import place
+
+_PORTABLE = "portable"
+_PLACES_SHOWN = 2
+
+
+class Report:
+    """What `lower` did. Print it, or take `to_dict()`, from which `Report(...)` makes it again."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self._facts = facts
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report as JSON. docs/report.md describes the fields."""
+        return copy.deepcopy(self._facts)
+
+    def __str__(self) -> str:
+        sections = (_verdict, _delegation, _size, _fallbacks, _demotions, _refusals, _methods, _notes)
+        return "\n".join(line for section in sections for line in section(self._facts))
+
+    __repr__ = __str__
+
+
+def _verdict(facts: dict[str, Any]) -> Iterator[str]:
+    verification = facts["verification"]
+    if verification["status"] != "passed":
+        yield f"NOT VERIFIED: {verification['reason']}"
+        return
+    runners = ", ".join(f"{name}: {kind}" for name, kind in verification["runners"].items())
+    repaired = f", after demoting {_count(len(verification['demoted']), 'op')}" if verification["demoted"] else ""
+    yield (
+        f"Verified: agrees with PyTorch on {_count(len(verification['inputs']), 'call')}{repaired}, "
+        f"max error {verification['max_error']:.1e} of the largest value ({runners})"
+    )
+
+
+def _delegation(facts: dict[str, Any]) -> Iterator[str]:
+    calls = Counter(partition["backend"] for partition in facts["partitions"])
+    where = " and ".join(f"{_count(count, 'partition')} on {name}" for name, count in calls.items())
+    delegated = sum(op["backend"] != _PORTABLE for op in facts["ops"])
+    share = math.floor(facts["delegated_share"] * 1000) / 10  # Rounded down, so that 100% means all.
+    yield f"Delegated: {share:g}% of the arithmetic, {delegated} of {len(facts['ops'])} ops" + f", in {where}" * bool(where)
+
+
+def _size(facts: dict[str, Any]) -> Iterator[str]:
+    arena = max(method["arena_bytes"] for method in facts["methods"].values())
+    yield f"Size: {_bytes(facts['size_bytes'])}, and {_bytes(arena)} of planned memory outside the delegates"
+
+
+def _fallbacks(facts: dict[str, Any]) -> Iterator[str]:
+    """One line for each reason, with the most arithmetic first."""
+    groups = defaultdict(list)
+    for op in facts["ops"]:
+        if op["backend"] == _PORTABLE or op["reasons"]:
+            why = "; ".join(f"{name}: {reason}" for name, reason in op["reasons"].items()) or "no backend was given"
+            groups[why, op["backend"]].append(op)
+    yield f"Fallbacks: {_count(sum(map(len, groups.values())), 'op') if groups else 'none'}"
+    for (why, backend), ops in sorted(groups.items(), key=lambda item: -sum(op["flops"] for op in item[1])):
+        names = Counter(op["op"].split(".")[1] if op["op"].startswith("aten.") else op["op"] for op in ops)
+        listed = ", ".join(f"{name} x{count}" if count > 1 else name for name, count in names.most_common())
+        yield f"  {listed}{f' on {backend}' * (backend != _PORTABLE)} ({why}) {_places(ops)}"
+
+
+def _demotions(facts: dict[str, Any]) -> Iterator[str]:
+    for one in facts["verification"]["demoted"]:
+        saved = f" (reproducer: {one['reproducer']})" if one["reproducer"] else ""
+        yield f"Demoted from {one['backend']}: {one['op']} {_places([one])}: {one['reason']}{saved}"
+
+
+def _refusals(facts: dict[str, Any]) -> Iterator[str]:
+    groups = defaultdict(list)
+    for one in facts["preserve"]:
+        if not one["granted"]:
+            groups[one["backend"], one["reason"]].append(one["op"])
+    for (backend, reason), ops in groups.items():
+        yield f"Not kept whole for {backend}: {', '.join(ops)} ({reason})"
+
+
+def _methods(facts: dict[str, Any]) -> Iterator[str]:
+    def described(slot: dict[str, Any]) -> str:
+        dims = [
+            "?" if size is None else str(size) if low == high else f"{size}: {low}..{high}"
+            for size, (low, high) in zip(slot["shape"], slot["bounds"], strict=True)
+        ]
+        return f"{slot['name']}: {slot['dtype']}[{', '.join(dims)}]"
+
+    for name, method in facts["methods"].items():
+        inputs, outputs = (", ".join(map(described, method[side])) for side in ("inputs", "outputs"))
+        yield f"Method {name}({inputs}) -> {outputs}" + ", with state" * method["stateful"]
+
+
+def _notes(facts: dict[str, Any]) -> Iterator[str]:
+    return (f"Note: {note}" for note in facts["notes"])
+
+
+def _places(ops: Sequence[dict[str, Any]]) -> str:
+    ranked = sorted(ops, key=lambda op: -op.get("flops", 0))
+    places = list(dict.fromkeys(place(op["module"], PurePath(op["source"]).name) for op in ranked))
+    more = len(places) - _PLACES_SHOWN
+    return ", ".join(places[:_PLACES_SHOWN]) + f" and {more} more" * (more > 0)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

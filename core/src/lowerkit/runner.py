@@ -1,0 +1,132 @@
+"""Runs a .pte on ExecuTorch's runtime, with the model's own calling convention."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowerkit import pte, structure
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.upstream import runtime
+
+# The runtime has one thread pool, and replacing it breaks every method that is loaded.
+_RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+_POOL_LOCK = threading.RLock()
+
+
+class Runner:
+    """A loaded program. Calls from several threads take turns. Make one with `lowerkit.load`."""
+
+    def __init__(self, data: bytes, name: str, threads: int | None = None) -> None:
+        contents = pte.read(data, name)
+        if missing := sorted(contents.delegates - runtime.delegates()):
+            raise LowerkitError(f"{name} needs the delegate {missing[0]}, which this host's ExecuTorch runtime lacks")
+        if missing := sorted(contents.kernels - runtime.kernels()):
+            raise LowerkitError(f"{name} needs kernels that this host's runtime lacks: {', '.join(missing)}")
+        self._data, self._name, self._signatures = data, name, contents.signatures
+        self._lock = threading.RLock()
+        self._methods: dict[str, Any] = {}
+        self._has_state = False
+        with _POOL_LOCK:
+            if threads is not None and threads != runtime.threads():
+                _resize_pool(threads)
+            self.reset()
+            _RUNNERS.add(self)
+
+    @property
+    def methods(self) -> list[str]:
+        """The names of the program's methods."""
+        return list(self._signatures)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `forward`, or the only method."""
+        return self[self.methods[0] if len(self._signatures) == 1 else "forward"](*args, **kwargs)
+
+    def __getitem__(self, method: str) -> Callable[..., Any]:
+        if method not in self._signatures:
+            raise LowerkitError(f"the program has no method {method!r}. Call one as runner[name](...): {self.methods}")
+        return partial(self._call, method)
+
+    def reset(self) -> None:
+        """Put the state back to the values with which it was saved."""
+        with self._lock:
+            self._methods.clear()
+            try:
+                # All at once, since loading a method sets the state that it shares with the others.
+                self._program = runtime.open_program(self._data)
+                self._methods = {name: self._program.load_method(name) for name in self._signatures}
+            except RuntimeError as error:
+                raise LowerkitError(f"the runtime cannot load {self._name}: {summary(error)}") from error
+            self._has_state = False
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signatures[method]
+        leaves = signature.flatten(args, kwargs)
+        inputs = signature.for_runtime(signature.checked(leaves))
+        with self._lock:
+            if not self._methods:
+                self.reset()
+            try:
+                results = self._methods[method](inputs)
+            except RuntimeError as error:
+                # The runtime does not run a method again once it has failed partway.
+                self._methods.clear()
+                raise LowerkitError(
+                    f"the runtime failed in {method!r}, and its log says where. An index out of range is the usual "
+                    f"cause.{' The state has been reset.' * signature.stateful} ({summary(error)})"
+                ) from error
+            self._has_state |= signature.stateful
+        _write_back([leaves[index] for index in signature.written], results)
+        return structure.build(signature.outputs, iter(results[len(signature.written) :]))
+
+
+def load(source: str | os.PathLike[str] | bytes, threads: int | None = None) -> Runner:
+    """Load any .pte, from a path or from its bytes.
+
+    Args:
+        source: The runner keeps its own copy.
+        threads: The size of the runtime's thread pool, which the whole process shares.
+    """
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+        raise LowerkitError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Runner(bytes(source), "the data", threads)
+    if not isinstance(source, str | os.PathLike):
+        raise LowerkitError(f"load takes the path or the bytes of a .pte, not {type(source).__name__}")
+    try:
+        data = Path(source).expanduser().read_bytes()
+    except OSError as error:
+        raise LowerkitError(f"cannot read {source}: {error.strerror}") from error
+    return Runner(data, str(source), threads)
+
+
+def _write_back(inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    for given, result in zip(inputs, results, strict=False):
+        if isinstance(given, np.ndarray):
+            given[...] = result.numpy()
+        else:
+            with torch.no_grad():
+                given.copy_(result)
+
+
+def _resize_pool(threads: int) -> None:
+    """Other runners load again on their next call."""
+    with ExitStack() as locks:
+        runners = list(_RUNNERS)
+        for runner in runners:
+            locks.enter_context(runner._lock)  # noqa: SLF001
+        if any(runner._has_state for runner in runners):  # noqa: SLF001
+            raise LowerkitError(
+                f"threads={threads} would replace the runtime's thread pool, and another runner would lose its "
+                "state. Reset or delete that runner, or load both with the same number of threads."
+            )
+        for runner in runners:
+            runner._methods.clear()  # noqa: SLF001
+        runtime.set_threads(threads)

@@ -1,0 +1,121 @@
+"""Rewrites that remove work on every backend: identities, repeated ops, and needless reshapes."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from lowerkit import ir
+from lowerkit.shapes import type_of
+from lowerkit.upstream.pytorch import Op
+from lowerkit.weights import raw
+
+aten = torch.ops.aten
+_VIEWS = frozenset({aten.view.default, aten._unsafe_view.default, aten.reshape.default})
+# These give their operand back if they leave its shape and dtype as they were.
+_MAYBE_IDENTITIES = _VIEWS | {
+    aten._to_copy.default,
+    aten.alias.default,
+    aten.clone.default,
+    aten.contiguous.default,
+    aten.detach.default,
+    aten.expand.default,
+    aten.lift_fresh.default,
+    aten.lift_fresh_copy.default,
+    aten.repeat.default,
+    aten.slice.Tensor,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+}
+_SMALL_CONSTANT = 1024
+
+
+def simplify(graph: Graph) -> None:
+    seen: dict[Hashable, Node] = {}
+    for node in list(graph.nodes):
+        if node.target in _VIEWS:
+            _skip_view_of_view(node)
+        key = _key(node)
+        twin = _passed_through(node) or (node if key is None else seen.setdefault(key, node))
+        if twin is not node:
+            ir.substitute(node, twin)
+    ir.drop_unused(graph)
+
+
+def _passed_through(node: Node) -> Node | None:
+    if node.op != "call_function" or not node.args:
+        return None
+    first: Any = node.args[0]
+    if node.target is aten.cat.default:
+        filled = [part for part in first if 0 not in type_of(ir.value(part)).shape]
+        if filled and all(ir.value(part).dtype == ir.value(node).dtype for part in filled):
+            node.update_arg(0, filled)
+        first = filled[0] if len(filled) == 1 else None
+    elif node.target is aten.permute.default:
+        dims: Any = node.args[1]
+        return first if all(dim % len(dims) == place for place, dim in enumerate(dims)) else None
+    elif node.target is aten.constant_pad_nd.default:
+        amounts: Any = node.args[1]
+        return first if all(isinstance(amount, int) and amount == 0 for amount in amounts) else None
+    elif node.target is aten.copy.default:
+        first = node.args[1]
+    elif node.target not in _MAYBE_IDENTITIES:
+        return None
+    return first if isinstance(first, Node) and type_of(ir.value(first)) == type_of(ir.value(node)) else None
+
+
+def _skip_view_of_view(node: Node) -> None:
+    source = node.all_input_nodes[0]
+    if source.target in _VIEWS:
+        node.update_arg(0, source.args[0])
+
+
+def keep_leading_dims(graph: Graph) -> None:
+    """view(linear(view(x, [-1, k]))) needs no views. With two dynamic dims they would cut a partition."""
+    for node in ir.ops(graph):
+        if node.target in _VIEWS:
+            _unflatten_linear(node)
+
+
+def _unflatten_linear(view: Node) -> None:
+    product = view.all_input_nodes[0]
+    if len(product.users) > 1 or product.kwargs:
+        return
+    if product.target is aten.linear.default:
+        rows, weight, bias = ir.arguments(product).values()
+    elif product.target is aten.addmm.default and (data := ir.constant(product.args[2])) is not None:
+        bias, rows, weight = product.args
+    else:
+        return
+    if rows.target not in _VIEWS or ir.value(weight).dim() != 2 or (bias and ir.value(bias).dim() != 1):
+        return
+    x, flat = rows.args[0], type_of(ir.value(product)).shape
+    shape, wanted = type_of(ir.value(x)).shape, type_of(ir.value(view)).shape
+    if shape[-1:] != type_of(ir.value(rows)).shape[-1:] or wanted[: len(shape) - 1] != shape[:-1]:
+        return
+    if product.target is aten.addmm.default:
+        with view.graph.inserting_before(product):
+            weight = ir.add_constant(view.graph, data.t(), ir.value(x).fake_mode)
+    product.target, product.args = aten.linear.default, (x, weight, bias)
+    with ir.value(x).fake_mode:
+        product.meta["val"] = ir.value(x).new_empty([*ir.value(x).shape[:-1], flat[-1]])
+
+
+def _key(node: Node) -> Hashable:
+    """Equal for nodes that have the same value, and None if that cannot be told."""
+    if (data := ir.constant(node)) is not None:
+        place = bytes(raw(data)) if data.numel() <= _SMALL_CONSTANT else (data.data_ptr(), data.stride())
+        return place, data.shape, data.dtype
+    pure = isinstance(node.target, Op) and not ir.is_random(node) and not node.meta.get("unbacked_bindings")
+    if not (pure or node.target is operator.getitem):
+        return None
+
+    def frozen(argument: Any) -> Hashable:
+        if isinstance(argument, list | tuple):
+            return tuple(map(frozen, argument))
+        # By repr, since 1 == 1.0 == True and 0.0 == -0.0.
+        return argument if isinstance(argument, Node) else repr(argument)
+
+    return node.target, frozen(node.args), frozen(sorted(node.kwargs.items()))

@@ -1,0 +1,94 @@
+"""Turns the symbolic sizes in an op's arguments back into nodes that compute them at run time."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from lowerkit import ir
+from lowerkit.errors import LowerkitError
+
+# By the name of the sympy function. These are all that the runtime has for numbers.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "ToFloat": torch.sym_float,
+    "TruncToInt": math.trunc,
+    "CeilToInt": math.ceil,
+    "RoundToInt": round,
+    "Equality": operator.eq,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+    "Not": torch.sym_not,
+}
+
+
+class Sizes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        # The first node that has each size: as the dim of this index, or as its value.
+        self._sources: dict[sympy.Basic, tuple[Node, int | None]] = {}
+        self._nodes: dict[sympy.Basic, Any] = {}
+
+    @property
+    def symbols(self) -> set[sympy.Symbol]:
+        return {symbol for expr in self._sources for symbol in expr.free_symbols}
+
+    def learn(self, node: Node) -> None:
+        result = ir.value(node)
+        for dim, size in enumerate(result.shape) if isinstance(result, torch.Tensor) else [(None, result)]:
+            if isinstance(size, ir.SYMBOLIC):
+                self._sources.setdefault(size.node.expr, (node, dim))
+
+    def node(self, size: Any) -> Any:
+        return self._compute(size.node.expr)
+
+    def _compute(self, expr: Any) -> Any:
+        if expr.is_Number or expr in (sympy.true, sympy.false):
+            return int(expr) if expr.is_Integer else float(expr) if expr.is_Number else bool(expr)
+        if expr not in self._nodes:
+            self._nodes[expr] = self._build(expr)
+        return self._nodes[expr]
+
+    def _build(self, expr: Any) -> Any:
+        name = type(expr).__name__
+        if expr in self._sources:
+            source, dim = self._sources[expr]
+            return source if dim is None else self._call(torch.ops.aten.sym_size.int, source, dim)
+        if expr.is_Symbol:  # Only a dim derived from it is in sight.
+            derived = next(known for known in self._sources if known.free_symbols == {expr})
+            size = sympy.Dummy(integer=True)
+            self._nodes[size] = self._compute(derived)
+            return self._compute(ir.solved(derived, expr, size))
+        operands = [self._compute(argument) for argument in expr.args]
+        if name in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] > 0:
+            name, operands = "Mul", operands[:1] * operands[1]
+        if name == "FloorToInt":
+            return self._call(operator.neg, self._call(math.ceil, self._call(operator.neg, *operands)))
+        if name == "Unequality":
+            return self._call(torch.sym_not, self._call(operator.eq, *operands))
+        if name not in _OPERATORS:
+            raise LowerkitError(f"the model computes {name} of a dynamic size, which ExecuTorch cannot: {expr}")
+        if len(operands) == 1:
+            return self._call(_OPERATORS[name], *operands)
+        return reduce(lambda a, b: self._call(_OPERATORS[name], a, b), operands)
+
+    def _call(self, target: Any, *args: Any) -> Node:
+        node = self._graph.call_function(target, args)
+        node.meta["val"] = target(*(ir.value(x) if isinstance(x, Node) else x for x in args))
+        return node

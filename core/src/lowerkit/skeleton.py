@@ -1,0 +1,222 @@
+"""What ExecuTorch gets to see: the portable ops, and one opaque op for each partition."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    ConstantArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    SymBoolArgument,
+    SymFloatArgument,
+    SymIntArgument,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from lowerkit import ir, portable
+from lowerkit.hookspecs import Compiled
+from lowerkit.partition import Step
+from lowerkit.placement import Placement
+from lowerkit.sizes import Sizes
+from lowerkit.upstream.pytorch import pytree
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class DelegateCall:
+    compiled: Compiled
+    results: Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    program: ExportedProgram
+    calls: Mapping[int, DelegateCall]
+
+
+# An op's arguments cannot hold an object, so the opaque op holds its number. A Skeleton keeps it alive.
+_CALLS: weakref.WeakValueDictionary[int, DelegateCall] = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+@torch.library.custom_op("lowerkit::delegate", mutates_args=())
+def _delegate(inputs: Sequence[torch.Tensor], number: int) -> list[torch.Tensor]:
+    raise NotImplementedError("a partition runs only in ExecuTorch")
+
+
+@_delegate.register_fake
+def _recorded_results(inputs: Sequence[torch.Tensor], number: int) -> list[torch.Tensor]:
+    return [inputs[0].new_empty(result.shape, dtype=result.dtype) for result in _CALLS[number].results]
+
+
+def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleton:
+    method = placement.method
+    writer = _Writer(placement, compiled, method.graph, {})
+    graph = writer.graph
+    # torch.export's order: state, constants, the user's inputs.
+    states = {node: state for node in ir.placeholders(method.graph) if (state := ir.state(node))}
+    constants = {f"constant{index}": node for index, node in enumerate(writer.constants_needed(method.graph))}
+    inputs = [node for node in method.inputs if not isinstance(ir.value(node), str)]
+    specs = [
+        *(_input(InputKind.BUFFER, writer.placeholder(node), state.name) for node, state in states.items()),
+        *(_input(InputKind.CONSTANT_TENSOR, writer.placeholder(node, name), name) for name, node in constants.items()),
+        *(_input(InputKind.USER_INPUT, writer.placeholder(node, keep_layout=True), None) for node in inputs),
+    ]
+    targets = {node.name: writer.known[node] for node in (*states, *inputs)}
+    for node in inputs:
+        if isinstance(ir.value(node), torch.Tensor) and ir.is_channels_last(ir.value(node)):
+            writer.known[node] = writer.copy(writer.known[node])
+    writer.write_steps()
+
+    results = writer.results(overwritten=method.written)
+    graph.output(tuple(results))
+    kinds = {node.name: (OutputKind.BUFFER_MUTATION, state.name) for node, state in states.items()}
+    writes = [kinds.get(name, (OutputKind.USER_INPUT_MUTATION, targets[name].name)) for name in method.written]
+    roles = itertools.chain(writes, itertools.repeat((OutputKind.USER_OUTPUT, None)))
+    outputs = [OutputSpec(kind, _argument(x), target) for x, (kind, target) in zip(results, roles, strict=False)]
+    flat = ModuleCallSignature(
+        [], [], pytree.tree_structure(((0,) * len(inputs), {})), pytree.tree_structure((0,) * len(method.results))
+    )
+    env = method.fake_mode.shape_env
+    program = ExportedProgram(
+        root=GraphModule(writer.root, graph),
+        graph=graph,
+        graph_signature=ExportGraphSignature(specs, outputs),
+        state_dict={state.name: state.start for state in states.values()},
+        range_constraints={symbol: env.var_to_range[symbol] for symbol in writer.sizes.symbols & set(env.var_to_range)},
+        module_call_graph=[ModuleCallEntry("", flat)],
+        constants={name: node.meta["constant"].contiguous() for name, node in constants.items()},
+    )
+    return Skeleton(program, writer.calls)
+
+
+class _Writer:
+    """Writes one graph of a placement: the method's own, or a body."""
+
+    def __init__(
+        self, placement: Placement, compiled: Mapping[Step, Compiled], source: Graph, calls: dict[int, DelegateCall]
+    ) -> None:
+        self.placement, self.compiled, self.source, self.calls = placement, compiled, source, calls
+        self.root, self.graph = nn.Module(), Graph()
+        self.sizes = Sizes(self.graph)
+        self.known: dict[Node, Node] = {}
+
+    def constants_needed(self, graph: Graph) -> list[Node]:
+        """Those that a portable op reads or the graph returns, here or in a body."""
+        readers = [node for step in self.placement.steps[graph] if step.backend is None for node in step.nodes]
+        own = [x for node in (*readers, graph.output_node()) for x in node.all_input_nodes if ir.constant(x) is not None]
+        inner = [x for node in readers for body in ir.bodies(node) for x in self.constants_needed(body)]
+        return list(dict.fromkeys(own + inner))
+
+    def placeholder(self, node: Node, name: str | None = None, *, keep_layout: bool = False) -> Node:
+        new = self.known[node] = self.graph.placeholder(name or node.name)
+        new.target = new.name
+        keep_layout = keep_layout and isinstance(ir.value(node), torch.Tensor) and ir.is_channels_last(ir.value(node))
+        new.meta["val"] = ir.value(node) if keep_layout else self._contiguous(ir.value(node))
+        self.sizes.learn(new)
+        return new
+
+    def write_steps(self) -> None:
+        for step in self.placement.steps[self.source]:
+            if step.backend is None:
+                for node in step.nodes:
+                    self._write_op(node)
+            else:
+                self._write_delegate_call(step)
+
+    def results(self, overwritten: Sequence[str] | None) -> list[Any]:
+        """The outputs, with copies where the runtime needs each to have memory of its own.
+
+        It writes state back one tensor after another, so no result may be a view of old state. A body
+        (`overwritten` is None) may not return an operand, or one tensor twice.
+        """
+        results: list[Any] = []
+        for old in ir.outputs(self.source):
+            new = self._lookup(old)
+            if isinstance(old, Node) and isinstance(ir.value(old), torch.Tensor):
+                root = new
+                while root.target is aten.view_copy.default:
+                    root = root.args[0]
+                borrowed = root.op == "placeholder" or new in results
+                if borrowed and (overwritten is None or overwritten or ir.constant(old) is not None):
+                    new = self.copy(new)
+            results.append(new)
+        return results
+
+    def copy(self, node: Node) -> Node:
+        return self._add(aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, ir.value(node))
+
+    def _write_op(self, node: Node) -> None:
+        args, kwargs = map_aggregate((node.args, node.kwargs), self._lookup)  # type: ignore[misc]
+        if bodies := ir.bodies(node):
+            needed = list(dict.fromkeys(x for body in bodies for x in self.constants_needed(body)))
+            front = [self._write_body(body, needed) if (body := ir.body(x)) else y for x, y in zip(node.args, args, strict=True)]
+            args = (*front[:-1], [*front[-1], *(self.known[x] for x in needed)])
+        kwargs = {name: argument for name, argument in kwargs.items() if name != "memory_format"}
+        new = self.known[node] = self._add(portable.kernel_op(node.target), args, kwargs, ir.value(node))
+        if bindings := node.meta.get("unbacked_bindings"):
+            new.meta["unbacked_bindings"] = bindings
+        self.sizes.learn(new)
+
+    def _write_body(self, body: Graph, constants: Sequence[Node]) -> Node:
+        inner = _Writer(self.placement, self.compiled, body, self.calls)
+        for node in (*ir.placeholders(body), *constants):
+            inner.placeholder(node)
+        inner.write_steps()
+        inner.graph.output(tuple(inner.results(overwritten=None)))
+        name = f"body{len(list(self.root.children()))}"
+        self.root.add_module(name, GraphModule(inner.root, inner.graph))
+        return self.graph.get_attr(name)
+
+    def _write_delegate_call(self, step: Step) -> None:
+        number, outputs = next(_NUMBERS), step.outputs
+        results = [ir.value(node) for node in outputs]
+        self.calls[number] = _CALLS[number] = DelegateCall(self.compiled[step], results)
+        operands = [self.known[node] for node in step.inputs]
+        call = self._add(torch.ops.lowerkit.delegate.default, (operands, number), {}, results)
+        for index, node in enumerate(outputs):
+            self.known[node] = self._add(operator.getitem, (call, index), {}, ir.value(node))
+            self.sizes.learn(self.known[node])
+
+    def _add(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
+        node = self.graph.call_function(target, tuple(args), kwargs)
+        node.meta["val"] = self._contiguous(result)
+        return node
+
+    def _lookup(self, leaf: Any) -> Any:
+        if isinstance(leaf, ir.SYMBOLIC):
+            return self.sizes.node(leaf)
+        return self.known.get(leaf) if isinstance(leaf, Node) else leaf
+
+    def _contiguous(self, result: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, lambda x: ir.blank(x, self.placement.method.fake_mode), result)
+
+
+def _input(kind: InputKind, node: Node, target: str | None) -> InputSpec:
+    return InputSpec(kind, _argument(node), target, persistent=True if kind == InputKind.BUFFER else None)
+
+
+def _argument(leaf: Any) -> Any:
+    if not isinstance(leaf, Node):
+        return ConstantArgument("", leaf)
+    kinds = {
+        torch.Tensor: TensorArgument,
+        torch.SymInt: SymIntArgument,
+        torch.SymFloat: SymFloatArgument,
+        torch.SymBool: SymBoolArgument,
+    }
+    kind = next((kind for held, kind in kinds.items() if isinstance(ir.value(leaf), held)), None)
+    return kind(leaf.name) if kind else ConstantArgument(leaf.name, ir.value(leaf))

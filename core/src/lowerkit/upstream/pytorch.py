@@ -1,0 +1,106 @@
+"""Private names of torch."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+import torch._decomp
+import torch.export.dynamic_shapes as dynamic_shapes
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as untraced
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis, TensorReferenceAnalysis
+
+__all__ = [
+    "MODULO",
+    "FakeTensorMode",
+    "FloorDiv",
+    "Op",
+    "OpFamily",
+    "PythonPrinter",
+    "TorchDispatchMode",
+    "composites_kept_whole",
+    "compute",
+    "compute_as_tensors",
+    "dim_specs",
+    "fake_mode_of",
+    "is_composite",
+    "is_fake",
+    "module_attributes",
+    "pytree",
+    "reference_decomposition",
+    "schema",
+    "untraced",
+]
+
+Op: TypeAlias = OpOverload
+OpFamily: TypeAlias = OpOverloadPacket
+MODULO = (Mod, PythonMod)
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def is_composite(op: Op) -> bool:
+    """Whether PyTorch itself defines `op` by other ops."""
+    return op._can_decompose()
+
+
+def reference_decomposition(op: Op) -> Callable[..., Any] | None:
+    """PyTorch's definition of an op that it would normally run as one kernel."""
+    return torch._decomp.decomposition_table.get(op)
+
+
+def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
+
+
+@contextmanager
+def composites_kept_whole() -> Iterator[None]:
+    """Lets a dispatch mode see `linear` and its like, which the autograd layer would take apart."""
+    with torch._C._AutoDispatchBelowAutograd(), enable_python_dispatcher():
+        yield
+
+
+def compute(expr: sympy.Basic, symbols: dict[sympy.Symbol, Any]) -> Any:
+    """A size expression in Python's operators, on numbers or on fx proxies."""
+    return sympy_interp(PythonReferenceAnalysis, symbols, expr)
+
+
+def compute_as_tensors(expr: sympy.Basic, symbols: dict[sympy.Symbol, Any]) -> Any:
+    """A size expression in ATen ops, on 0-d tensors."""
+    return sympy_interp(TensorReferenceAnalysis, symbols, expr)
+
+
+def dim_specs(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> dict[int, dict[int, Any]]:
+    """What `shapes`, in any form that torch.export takes, says of each axis, by the `id` of the tensor."""
+    found: dict[int, dict[int, Any]] = {}
+
+    def note(_path: Any, leaf: Any, axes: Any) -> None:
+        if isinstance(leaf, torch.Tensor) and axes:
+            pairs = axes.items() if isinstance(axes, dict) else enumerate(axes)
+            found[id(leaf)] = {axis % leaf.dim(): dim for axis, dim in pairs}
+
+    bound: Any = dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
+    if not isinstance(shapes, dict):
+        bound = type(shapes)(bound.values())
+    dynamic_shapes._tree_map_with_path(note, bound, shapes, tree_name="inputs")
+    return found
+
+
+def module_attributes(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that an assignment to one of the module's attributes may write to."""
+    return module._buffers, module._parameters, vars(module)

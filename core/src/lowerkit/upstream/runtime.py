@@ -1,0 +1,30 @@
+"""ExecuTorch's C++ runtime, without its Python wrappers, whose import pulls in the whole compiler."""
+
+from typing import Any
+
+import torch  # noqa: F401  (loads the libraries that the bindings link to)
+from executorch.extension.pybindings import _C
+
+__all__ = ["delegates", "kernels", "open_program", "set_threads", "threads"]
+
+
+def open_program(pte: bytes) -> Any:
+    """The caller keeps `pte` alive: the runtime reads it in place."""
+    return _C._load_program_from_buffer(pte, program_verification=_C.Verification.InternalConsistency)
+
+
+def kernels() -> frozenset[str]:
+    return frozenset(_C._get_operator_names())
+
+
+def delegates() -> frozenset[str]:
+    return frozenset(_C._get_registered_backend_names())
+
+
+def threads() -> int:
+    return int(_C._threadpool_get_thread_count())
+
+
+def set_threads(count: int) -> None:
+    """Frees the process's one thread pool, which every method loaded so far still points to."""
+    _C._unsafe_reset_threadpool(count)

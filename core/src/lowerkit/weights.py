@@ -1,0 +1,32 @@
+"""The identity of a weight: by its bytes, and by its memory."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from lowerkit import ir
+
+
+def raw(data: torch.Tensor) -> memoryview:
+    """The bytes of a tensor in row-major order, without a copy if it is contiguous."""
+    return memoryview(data.detach().contiguous().reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+
+
+def content_key(data: torch.Tensor) -> str:
+    """A name that equal weights share, for `Compiled.named_data`."""
+    return hashlib.sha256(raw(data)).hexdigest()
+
+
+def memory(data: torch.Tensor) -> tuple[int, int]:
+    """The same for a tensor and each of its transposes and reshapes."""
+    return data.data_ptr() or id(data), data.numel()
+
+
+def shared(ops: Iterable[Node]) -> frozenset[Node]:
+    """The constants whose memory more than one of `ops` reads."""
+    uses = [(node, data) for op in ops for node in op.all_input_nodes if (data := ir.constant(node)) is not None]
+    readers = Counter(memory(data) for _, data in uses)
+    return frozenset(node for node, data in uses if readers[memory(data)] > 1)

@@ -1,0 +1,46 @@
+"""The process in which verification runs a program, so that a crash in the runtime ends only this.
+
+It reads pickled jobs from its parent on standard input, and answers each step with a pickle.
+"""
+
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def _run(pte: bytes, calls: list[tuple[str, list[Any]]]) -> Iterator[list[Any]]:
+    from lowerkit.upstream import runtime
+
+    program = runtime.open_program(pte)
+    names = map(program.get_method_name, range(program.num_methods()))
+    methods = {name: program.load_method(name) for name in names}
+    yield []
+    for name, inputs in calls:
+        yield methods[name](inputs)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Libraries print.
+    import lowerkit.upstream.runtime  # noqa: F401  (while the parent is still lowering)
+
+    def answer(message: object) -> None:
+        pickle.dump(message, answers)
+        answers.flush()
+
+    answer([])
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        try:
+            for results in _run(*pickle.load(sys.stdin.buffer)):
+                answer(results)
+        except RuntimeError as error:
+            answer(str(error))
+    os._exit(0)  # Tearing torch down takes a second.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Elementwise functions of values."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.nn import functional as F
+
+from lowerkit.plugin import require
+from lowerkit_xnnpack.graph import FLOATS, UNBOUNDED, Operand, Value, binary, require_float
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+def unary(kind: str, x: Value, fold: Callable[..., torch.Tensor] | None = None, **params: Any) -> Value:
+    require_float(x)
+    return x.graph.emit(kind, [x], x.shape, x.order, fold=fold, **params)
+
+
+def _function(kind: str, fold: Callable[..., torch.Tensor]) -> Callable[[Value], Value]:
+    return lambda x: unary(kind, x, fold)
+
+
+absolute = _function("Abs", torch.abs)
+ceil = _function("Ceiling", torch.ceil)
+floor = _function("Floor", torch.floor)
+negate = _function("Negate", torch.neg)
+square = _function("Square", torch.square)
+sqrt = _function("SquareRoot", torch.sqrt)
+rsqrt = _function("ReciprocalSquareRoot", torch.rsqrt)
+exp = _function("Exp", torch.exp)
+log = _function("Log", torch.log)
+sin = _function("Sin", torch.sin)
+cos = _function("Cos", torch.cos)
+tanh = _function("Tanh", torch.tanh)
+sigmoid = _function("Sigmoid", torch.sigmoid)
+gelu = _function("Gelu", F.gelu)
+hardswish = _function("Hardswish", F.hardswish)
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return binary("Minimum", a, b)
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    return binary("Maximum", a, b)
+
+
+def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+    """As in PyTorch, `high` wins if the bounds cross."""
+    require_float(x)
+    require(not math.isnan(low) and not math.isnan(high), "a bound is NaN")
+    low, high = torch.tensor([min(low, high), high], dtype=torch.float64).to(x.dtype).tolist()
+    if (low, high) == UNBOUNDED:
+        return x
+    return x.graph.emit("Clamp", [x], x.shape, x.order, bounds=(low, high), fold=lambda data: data.clamp(low, high))
+
+
+def trunc(x: Value) -> Value:
+    return floor(clamp(x, low=0)) + ceil(clamp(x, high=0))
+
+
+def in_float32(rule: Rule) -> Rule:
+    """Run a rule of several steps in float32 when its operands are float16, as PyTorch's kernel does."""
+
+    def widened(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [widened(item) for item in argument]
+        return argument.to(torch.float32) if isinstance(argument, Value) and argument.dtype in FLOATS else argument
+
+    @wraps(rule)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        first = next(argument for argument in args if isinstance(argument, Value))
+        require_float(first)
+        dtype = kwargs["out"].dtype if "out" in kwargs else first.dtype
+        result = rule(*map(widened, args), **kwargs)
+        return result.to(dtype) if isinstance(result, Value) else [item and item.to(dtype) for item in result]
+
+    return cast(Rule, wrapper)

@@ -1,0 +1,135 @@
+"""Sums over dims: matrix products and reductions. A reduction keeps its dims, with size 1."""
+
+from collections.abc import Sequence
+
+from torch.nn import functional as F
+
+from lowerkit.plugin import Shape, contiguous, product, require
+from lowerkit_xnnpack.arithmetic import clamp, negate
+from lowerkit_xnnpack.graph import Value, broadcast, dynamic_dims, require_float
+from lowerkit_xnnpack.movement import narrow, squeeze, unsqueeze
+
+_TRANSPOSE_B = 0x1
+_KEEP_DIMS = 0x40
+# A longer row of ones costs more memory than an exact sum is worth.
+_MAX_ONES = 4096
+
+
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """`weight` is [outputs, inputs]. XNNPACK packs a constant one once, when the program loads."""
+    require_float(x, weight)
+    if weight.data is None:
+        y = matmul(x, weight.transpose(0, 1))
+        return y if bias is None else y + bias
+    if bias is not None and (bias.data is None or bias.shape != weight.shape[:1]):
+        return linear(x, weight) + bias
+    x = x.innermost(-1)
+    inputs = [x, weight.arranged((0, 1)), *filter(None, [bias])]
+    return x.graph.emit("FullyConnected", inputs, (*x.shape[:-1], weight.shape[0]), x.order, fold=F.linear)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """torch.matmul."""
+    require_float(a, b)
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+    if b.rank == 2 and b.data is not None:
+        return linear(a, b.transpose(0, 1))
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, 0), b), -2)
+    shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    a = a.innermost(-2, -1) if a.rank == b.rank else a.arranged(contiguous(a.rank))
+    batch = a.order[:-2] if a.rank == b.rank else contiguous(b.rank - 2)
+    # XNNPACK reads the right operand either way round, and packs it faster when transposed.
+    transposed = b.order[-1] != b.rank - 1
+    b = b.arranged((*batch, b.rank - 1, b.rank - 2) if transposed else (*batch, b.rank - 2, b.rank - 1))
+    order = a.order if a.rank == b.rank else contiguous(len(shape))
+    return a.graph.emit("BatchMatrixMultiply", [a, b], shape, order, flags=_TRANSPOSE_B * transposed)
+
+
+def along(x: Value, dim: int, matrix: Value) -> Value:
+    """Apply `matrix`, which is [outputs, inputs], to each vector along `dim`."""
+    return linear(x.transpose(dim, -1), matrix).transpose(dim, -1)
+
+
+def total(x: Value, dims: Sequence[int]) -> Value:
+    """A product with ones where possible, which unlike a scaled mean counts a mask exactly."""
+    for dim in sorted(_longer_than_one(x, dims), key=x.axis, reverse=True):
+        size = x.shape[dim]
+        if not isinstance(size, int):
+            rows = x.transpose(dim, -1) if x.rank > 1 else unsqueeze(x, 0)
+            summed = matmul(rows, _ones_along(rows).transpose(-2, -1))
+            x = summed.transpose(dim, -1) if x.rank > 1 else squeeze(summed, 0)
+        elif size > _MAX_ONES and dynamic_dims(x.shape) <= 1:
+            x = mean(x, [dim]) * size
+        else:
+            x = along(x, dim, x.graph.full((1, size), 1, x.dtype))
+    return x
+
+
+def mean(x: Value, dims: Sequence[int]) -> Value:
+    require_float(x)
+    dims = _longer_than_one(x, dims)
+    if not dims:
+        return x
+    shape = _reduced(x.shape, dims)
+    if x.rank >= 3 and set(x.order[-3:-1]) - {dim for dim in range(x.rank) if x.shape[dim] == 1} == set(dims):
+        return x.graph.emit("GlobalAvgPooling2d", [x], shape, x.order, flags=_KEEP_DIMS)
+    if dynamic_dims(x.shape) > 1:
+        return total(x, dims) / count(x, dims)
+    x, image = _as_image(x, dims)
+    pooled = x.graph.emit("GlobalAvgPooling2d", [image], _reduced(image.shape, [2]), image.order, flags=_KEEP_DIMS)
+    return x.graph.reinterpret(pooled, shape, x.order)
+
+
+def count(x: Value, dims: Sequence[int]) -> Value | int:
+    """How many elements a reduction over `dims` takes in. A delegate has to count a dynamic size."""
+    result: Value | int = 1
+    for dim in dims:
+        size = x.shape[dim]
+        result *= size if isinstance(size, int) else total(_ones_along(x.transpose(dim, -1)), [-1])
+    return result
+
+
+def largest(x: Value, dims: Sequence[int]) -> Value:
+    require_float(x)
+    dims = _longer_than_one(x, dims)
+    if not dims:
+        return x
+    require(x.is_static(*dims), "XNNPACK's max pool needs a fixed window, and this dimension is dynamic")
+    x, image = _as_image(x, dims)
+    window = {"pooling_height": 1, "pooling_width": image.shape[2], "stride_height": 1, "stride_width": 1}
+    pooled = x.graph.emit(
+        "MaxPooling2d", [image], _reduced(image.shape, [2]), image.order, dilation_height=1, dilation_width=1, **window
+    )
+    return x.graph.reinterpret(pooled, _reduced(x.shape, dims), x.order)
+
+
+def smallest(x: Value, dims: Sequence[int]) -> Value:
+    return negate(largest(negate(x), dims))
+
+
+def _as_image(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """`x` with `dims` side by side in memory, and the same bytes as [before, 1, dims, after]."""
+    axes = sorted(map(x.axis, dims))
+    if product(x.stored_shape[axes[0] : axes[-1] + 1]) != product([x.shape[dim] for dim in dims]):
+        x = x.innermost(*sorted(dims, key=x.axis))
+        axes = sorted(map(x.axis, dims))
+    stored, first, end = x.stored_shape, axes[0], axes[-1] + 1
+    shape = (product(stored[:first]), 1, product(stored[first:end]), product(stored[end:]))
+    return x, x.graph.reinterpret(x, shape, contiguous(4))
+
+
+def _ones_along(x: Value) -> Value:
+    """As many ones as the last dim of `x` is long, with every other dim of size 1."""
+    for dim in range(x.rank - 1):
+        x = narrow(x, dim, 0, 1)
+    return clamp(x, 1, 1)
+
+
+def _longer_than_one(x: Value, dims: Sequence[int]) -> list[int]:
+    return [dim % x.rank for dim in dims if x.rank and x.shape[dim] != 1]
+
+
+def _reduced(shape: Shape, dims: Sequence[int]) -> Shape:
+    return tuple(1 if dim in dims else size for dim, size in enumerate(shape))

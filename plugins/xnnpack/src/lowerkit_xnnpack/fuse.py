@@ -1,0 +1,88 @@
+"""Folds what follows a convolution or a fully connected node into it: scales, shifts and activations.
+
+This works on the finished partition, where it is known that nothing else reads the values between.
+A BatchNorm is just a scale and a shift by then, so it needs no pattern of its own.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from lowerkit_xnnpack.graph import FLOATS, UNBOUNDED, Node, in_order
+
+# Their weight has the output channels first, and their result has them last.
+WEIGHTED = ("FullyConnected", "Conv2d", "ConvTranspose2d")
+
+
+def fuse(outputs: Sequence[Node]) -> list[Node]:
+    nodes = list(in_order(outputs))
+    readers = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
+    replaced: dict[Node, Node] = {}
+    for node in nodes:
+        node.inputs = tuple(replaced.get(operand, operand) for operand in node.inputs)
+        if stand_in := _fused(node, readers) or _round_trip(node):
+            replaced[node] = stand_in
+            readers[stand_in] += readers[node] - (readers[node.inputs[0]] == 1)
+    return [replaced.get(node, node) for node in outputs]
+
+
+def _fused(node: Node, readers: Counter[Node]) -> Node | None:
+    """If `node` was folded into a producer, what now holds its result."""
+    if node.kind == "Clamp":
+        producer = _producer(node.inputs[0], readers, per_channel=False)
+        if not producer or node.bounds[0] == node.bounds[1] or producer.dtype != node.dtype:
+            return None
+        producer.bounds = node.bounds
+        return node.inputs[0]
+    if node.kind not in ("Add", "Subtract", "Multiply", "Div"):
+        return None
+    x, data = node.inputs[0], node.inputs[1].data
+    if data is None or x.shape != node.shape or data.numel() != (data.shape[-1] if data.dim() else 1):
+        return None
+    producer = _producer(x, readers, per_channel=data.numel() > 1)
+    if not producer:
+        return None
+    source, weight, *rest = producer.inputs
+    assert weight.data is not None
+    channels = data.float().reshape(-1).expand(weight.data.shape[0])
+    bias = rest[0].data if rest else None
+    changed = [weight.data, torch.zeros_like(channels) if bias is None else bias.float()]
+    if node.kind in ("Add", "Subtract"):
+        changed[1] = changed[1] + channels if node.kind == "Add" else changed[1] - channels
+    elif weight.shared or readers[weight] > 1:
+        return None  # The file would hold the weight twice.
+    else:
+        scale = channels if node.kind == "Multiply" else 1 / channels
+        changed = [weight.data * scale.reshape(-1, *[1] * (weight.data.dim() - 1)), changed[1] * scale]
+    changed = [tensor.to(producer.dtype) for tensor in changed]
+    if not all(bool(tensor.sum(dtype=torch.float32).isfinite()) for tensor in changed):
+        return None
+    new_weight, new_bias = (Node("Constant", tuple(tensor.shape), tensor.dtype, data=tensor) for tensor in changed)
+    producer.inputs = (source, weight if node.kind in ("Add", "Subtract") else new_weight, new_bias)
+    return x
+
+
+def _producer(node: Node, readers: Counter[Node], *, per_channel: bool) -> Node | None:
+    """The weighted node whose result reaches only `node`, unchanged in value and, if asked, still channels-last."""
+    while readers[node] == 1:
+        if node.kind in WEIGHTED:
+            return node if node.bounds == UNBOUNDED else None
+        if node.kind == "StaticReshape":
+            passes = not per_channel or node.shape[-1:] == node.inputs[0].shape[-1:]
+        elif node.kind == "StaticTranspose":
+            passes = not per_channel or node.params["perm"][-1] == len(node.shape) - 1
+        else:
+            passes = node.kind == "Convert" and node.inputs[0].dtype in FLOATS
+        if not passes:
+            break
+        node = node.inputs[0]
+    return None
+
+
+def _round_trip(node: Node) -> Node | None:
+    """float16 to float32 and back, once what stood between has been folded away."""
+    if node.kind == "Convert" and node.dtype == torch.float16 and node.inputs[0].kind == "Convert":
+        source = node.inputs[0].inputs[0]
+        return source if source.dtype == node.dtype else None
+    return None

@@ -1,0 +1,146 @@
+"""Functions of one tensor, element by element."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from lowerkit.plugin import INHERITED, Op, TensorType, require
+from lowerkit_xnnpack import arithmetic
+from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, sigmoid, square, unary
+from lowerkit_xnnpack.graph import Value, binary
+from lowerkit_xnnpack.movement import narrow, reshape
+from lowerkit_xnnpack.ops.table import aten, rule
+
+_PLAIN: dict[Op, Callable[[Value], Value]] = {
+    aten.abs.default: arithmetic.absolute,
+    aten.ceil.default: arithmetic.ceil,
+    aten.cos.default: arithmetic.cos,
+    aten.exp.default: exp,
+    aten.floor.default: arithmetic.floor,
+    aten.hardsigmoid.default: lambda x: clamp(x * (1 / 6) + 0.5, 0, 1),
+    aten.hardswish.default: arithmetic.hardswish,
+    aten.log.default: log,
+    aten.log2.default: lambda x: log(x) * (1 / math.log(2)),
+    aten.log10.default: lambda x: log(x) * (1 / math.log(10)),
+    aten.neg.default: arithmetic.negate,
+    aten.reciprocal.default: lambda x: 1 / x,
+    aten.relu.default: lambda x: clamp(x, low=0),
+    aten.rsqrt.default: arithmetic.rsqrt,
+    aten.sigmoid.default: sigmoid,
+    aten.silu.default: lambda x: x * sigmoid(x),
+    aten.sin.default: arithmetic.sin,
+    aten.sqrt.default: arithmetic.sqrt,
+    aten.tanh.default: arithmetic.tanh,
+    aten.trunc.default: arithmetic.trunc,
+}
+for _op, _function in _PLAIN.items():
+    rule(_op, layout=INHERITED, preserve=_op in (aten.hardsigmoid.default, aten.hardswish.default, aten.silu.default))(_function)
+
+
+@rule(aten.hardtanh.default, aten.clamp.default, layout=INHERITED)
+def clamp_to_numbers(x: Value, low: float | None, high: float | None) -> Value:
+    return clamp(x, -math.inf if low is None else low, math.inf if high is None else high)
+
+
+@rule(aten.gelu.default, layout=INHERITED)
+def gelu(x: Value, approximate: str) -> Value:
+    return arithmetic.gelu(x) if approximate == "none" else _tanh_gelu(x)
+
+
+@in_float32
+def _tanh_gelu(x: Value) -> Value:
+    """XNNPACK's own GELU is the exact one. (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * (square(x) * (0.044715 * slope) + slope))
+
+
+@rule(aten.leaky_relu.default, layout=INHERITED)
+def leaky_relu(x: Value, slope: float) -> Value:
+    require(math.isfinite(slope), f"negative_slope={slope}")
+    return unary("LeakyReLU", x, negative_slope=float(slope))
+
+
+@rule(aten.elu.default, layout=INHERITED, preserve=True)
+def elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    if input_scale == 1 and 1e-4 < alpha < 1e4:
+        return unary("ELU", x, alpha=float(alpha)) * scale
+    require(input_scale > 0, f"input_scale={input_scale}: XNNPACK's ELU bends only below zero")
+    return (clamp(x, low=0) + unary("ELU", clamp(x, high=0) * input_scale, alpha=1.0) * alpha) * scale
+
+
+@rule(aten.prelu.default, layout=INHERITED, preserve=True)
+def prelu(x: Value, slope: Value) -> Value:
+    per_channel = (slope.shape[0], *[1] * (x.rank - 2)) if slope.rank and x.rank > 1 else ()
+    return binary("PReLU", x, reshape(slope, per_channel))
+
+
+@rule(aten.glu.default, layout=INHERITED, preserve=True)
+def glu(x: Value, dim: int) -> Value:
+    half = x.shape[dim] // 2
+    require(isinstance(half, int), "it halves a dynamic dimension")
+    assert isinstance(half, int)
+    return narrow(x, dim, 0, half) * sigmoid(narrow(x, dim, half, half))
+
+
+@rule(aten.softplus.default, layout=INHERITED, preserve=True)
+@in_float32
+def softplus(x: Value, beta: float, threshold: float) -> Value:
+    # From there on softplus(x) and x are the same float.
+    require(threshold >= 15, f"threshold={threshold}: XNNPACK cannot switch to x where the two still differ")
+    return _softplus(x * beta) / beta
+
+
+@rule(aten.mish.default, layout=INHERITED, preserve=True)
+@in_float32
+def mish(x: Value) -> Value:
+    """tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2)."""
+    e = exp(clamp(x, high=20))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+@rule(aten.log_sigmoid.default, layout=INHERITED, preserve=True)
+@in_float32
+def log_sigmoid(x: Value) -> Value:
+    return arithmetic.negate(_softplus(arithmetic.negate(x)))
+
+
+def _softplus(x: Value) -> Value:
+    """log(1 + e) loses a small e, so what the addition rounded away is put back."""
+    e = exp(arithmetic.negate(arithmetic.absolute(x)))
+    rounded = e + 1
+    return clamp(x, low=0) + (log(rounded) + (e - (rounded - 1)) / rounded)
+
+
+@rule(aten.tan.default, layout=INHERITED)
+@in_float32
+def tan(x: Value) -> Value:
+    return arithmetic.sin(x) / arithmetic.cos(x)
+
+
+@rule(aten.pow.Tensor_Scalar, layout=INHERITED)
+@in_float32
+def power(x: Value, exponent: float) -> Value:
+    require(2 * exponent in range(-32, 33) and exponent, f"exponent {exponent}: XNNPACK has only squares and roots")
+    if exponent == -0.5:
+        return arithmetic.rsqrt(x)
+    result = arithmetic.sqrt(x) if exponent % 1 else None
+    for place in range(int(abs(exponent)).bit_length()):
+        x = square(x) if place else x
+        if int(abs(exponent)) >> place & 1:
+            result = x if result is None else result * x
+    assert result
+    return result if exponent > 0 else 1 / result
+
+
+@rule(aten.pow.Scalar, layout=INHERITED)
+@in_float32
+def power_of_a_number(base: float, x: Value) -> Value:
+    require(0 < base < math.inf, f"base {base}: XNNPACK computes this as exp(x * log(base))")
+    return exp(x * math.log(base))
+
+
+@rule(aten._to_copy.default, layout=INHERITED)
+def convert(x: Value, _dtype: torch.dtype | None, *, out: TensorType) -> Value:
+    return x.to(out.dtype)

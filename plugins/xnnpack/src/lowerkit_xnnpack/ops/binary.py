@@ -1,0 +1,81 @@
+"""Functions of several tensors, element by element."""
+
+import math
+
+import torch
+
+from lowerkit.plugin import INHERITED, TensorType, require
+from lowerkit_xnnpack.arithmetic import maximum, minimum, trunc
+from lowerkit_xnnpack.graph import FLOATS, Operand, Value
+from lowerkit_xnnpack.movement import expand
+from lowerkit_xnnpack.ops.table import aten, rule
+
+# Masks fill with less than this to mean "leave out".
+_MASKING = -1e4
+
+
+def _promoted(out: TensorType, *operands: Operand) -> list[Value]:
+    """PyTorch applies a number to float16 in float32, which matters unless the number is a float16 too."""
+    require(out.dtype in FLOATS, f"XNNPACK does not compute in {out.dtype}")
+    numbers = [x for x in operands if not isinstance(x, Value)]
+    wide = any(x.rank == 0 and x.dtype != out.dtype for x in operands if isinstance(x, Value))
+    exact = out.dtype == torch.float32 or all(torch.tensor(float(x)).half().item() == x for x in numbers)
+    dtype = out.dtype if exact and not wide else torch.float32
+    graph = next(x.graph for x in operands if isinstance(x, Value))
+    return [x.to(dtype) if isinstance(x, Value) else graph.full((), x, dtype) for x in operands]
+
+
+@rule(aten.add.Tensor, aten.add.Scalar, layout=INHERITED)
+def add(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
+    a, b, factor = _promoted(out, x, y, alpha)
+    return (a + b * factor).to(out.dtype)
+
+
+@rule(aten.sub.Tensor, aten.sub.Scalar, layout=INHERITED)
+def subtract(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
+    a, b, factor = _promoted(out, x, y, alpha)
+    return (a - b * factor).to(out.dtype)
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar, layout=INHERITED)
+def multiply(x: Operand, y: Operand, *, out: TensorType) -> Value:
+    a, b = _promoted(out, x, y)
+    return (a * b).to(out.dtype)
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, layout=INHERITED)
+def divide(x: Operand, y: Operand, rounding_mode: str | None = None, *, out: TensorType) -> Value:
+    require(rounding_mode != "floor", "rounding_mode='floor' needs an exact remainder, which XNNPACK lacks")
+    a, b = _promoted(out, x, y)
+    quotient = (a / b).to(out.dtype)
+    return trunc(quotient) if rounding_mode else quotient
+
+
+@rule(aten.minimum.default, layout=INHERITED)
+def smaller(x: Value, y: Value, *, out: TensorType) -> Value:
+    return minimum(*_promoted(out, x, y)).to(out.dtype)
+
+
+@rule(aten.maximum.default, layout=INHERITED)
+def larger(x: Value, y: Value, *, out: TensorType) -> Value:
+    return maximum(*_promoted(out, x, y)).to(out.dtype)
+
+
+@rule(aten.clamp.Tensor, layout=INHERITED)
+def clamp_to_tensors(x: Value, low: Value | None, high: Value | None, *, out: TensorType) -> Value:
+    a, floor, ceiling = _promoted(out, x, low or -math.inf, high or math.inf)
+    return minimum(maximum(a, floor), ceiling).to(out.dtype)
+
+
+@rule(aten.where.self, layout=INHERITED)
+def where(condition: Value, x: Value, y: Value, *, out: TensorType) -> Value:
+    """Minimum and maximum select exactly, but some CPUs let a NaN through them from the side not chosen.
+
+    `where` is often there to drop NaNs, so only the masks of attention and choices of constants are taken.
+    """
+    fills = [value.data for value in (x, y) if value.data is not None]
+    masks = len(fills) == 2 or any(bool((fill <= _MASKING).all()) for fill in fills)
+    require(masks and not any(fill.isnan().any() for fill in fills), "XNNPACK has no select that drops NaNs")
+    chosen, a, b = _promoted(out, condition, x, y)
+    picked = maximum(minimum(a, (chosen - 0.5) * math.inf), minimum(b, (0.5 - chosen) * math.inf))
+    return expand(picked, out.shape).to(out.dtype)

@@ -1,0 +1,123 @@
+"""Convolutions in one and two dims. The core writes one in three as a sum of these."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from lowerkit.plugin import CHANNELS_LAST, Size, channels_last, require
+from lowerkit_xnnpack.graph import Value, require_float
+from lowerkit_xnnpack.movement import pad, reshape, squeeze, take, unsqueeze
+from lowerkit_xnnpack.ops.table import aten, rule
+from lowerkit_xnnpack.window import Window
+
+NHWC = channels_last(4)
+# XNNPACK's depthwise kernels go up to this many taps. Beyond, it uses a grouped kernel that is many times slower.
+_MAX_DEPTHWISE_TAPS = 25
+
+
+@rule(aten.convolution.default, layout=CHANNELS_LAST)
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Value:
+    require_float(x, weight)
+    require(weight.data is not None, "its weight is computed at run time, and XNNPACK packs weights when it loads")
+    require(x.rank in (3, 4), f"XNNPACK has no convolution in {x.rank - 2} dimensions")
+    if bias is not None and bias.data is None:
+        y = convolution(x, weight, None, stride, padding, dilation, transposed, output_padding, groups)
+        return y + reshape(bias, (*bias.shape, *[1] * (x.rank - 2)))
+    if x.rank == 3:
+        lifted = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding]
+        return squeeze(convolution(unsqueeze(x, 2), unsqueeze(weight, 2), bias, *lifted, groups), 2)
+
+    def both(values: Sequence[int]) -> Sequence[int]:
+        return [*values, *values][:2] if values else (0, 0)
+
+    sides = zip(weight.shape[2:], both(stride), both(dilation), both(padding), strict=True)
+    windows = [Window(int(kernel), step, gap, edge, edge) for kernel, step, gap, edge in sides]  # type: ignore[arg-type]
+    if transposed:
+        return _transposed(x, weight, bias, windows, both(output_padding), groups)
+    return _split_depthwise(x, weight, bias, windows, groups) or _direct(x, weight, bias, windows, groups)
+
+
+def _direct(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int) -> Value:
+    sizes = [window.output_size(size) for window, size in zip(windows, x.shape[2:], strict=True)]
+    return _emit("Conv2d", x, weight, bias, windows, groups, sizes)
+
+
+def _split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int) -> Value | None:
+    """A large depthwise kernel as a sum of small ones, each of which has every nth row or column."""
+    taps = math.prod(window.kernel for window in windows)
+    if not 1 < groups == x.shape[1] == weight.shape[0] or taps <= _MAX_DEPTHWISE_TAPS:
+        return None
+    side = 0 if windows[0].kernel > 1 else 1
+    whole, other = windows[side], windows[1 - side]
+    count = -(-whole.kernel // max(_MAX_DEPTHWISE_TAPS // other.kernel, 1))
+    parts = []
+    for first in range(count):
+        rows = range(first, whole.kernel, count)
+        before = whole.before - rows[0] * whole.dilation
+        after = whole.after - (whole.kernel - 1 - rows[-1]) * whole.dilation
+        if after < 0 and not x.is_static(2 + side):
+            return None
+        cropped = pad(x, {2 + side: (min(before, 0), min(after, 0))}, 0)
+        window = Window(len(rows), whole.stride, whole.dilation * count, max(before, 0), max(after, 0))
+        kernel = take(weight, 2 + side, rows)
+        part = cropped, kernel, None if first else bias, [window, other] if side == 0 else [other, window], groups
+        parts.append(_split_depthwise(*part) or _direct(*part))
+    return reduce(Value.__add__, parts)
+
+
+def _transposed(
+    x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], extras: Sequence[int], groups: int
+) -> Value:
+    # [groups * inputs, outputs, ...] to [groups * outputs, inputs, ...]
+    inputs, outputs, *kernel = weight.shape
+    weight = reshape(reshape(weight, (groups, inputs // groups, outputs, *kernel)).transpose(1, 2), (groups * outputs, inputs // groups, *kernel))
+    # Output padding first cancels cropping. XNNPACK adds what is left only if that is less than the stride.
+    beyond = [max(extra - window.after, 0) for window, extra in zip(windows, extras, strict=True)]
+    windows = [window._replace(after=max(window.after - extra, 0)) for window, extra in zip(windows, extras, strict=True)]
+    native = all(more < window.stride for window, more in zip(windows, beyond, strict=True))
+    adjustment = beyond if native else [0, 0]
+    sizes = [window.input_size(size) + more for window, size, more in zip(windows, x.shape[2:], adjustment, strict=True)]
+    adjusted = {"adjustment_height": adjustment[0], "adjustment_width": adjustment[1]}
+    y = _emit("ConvTranspose2d", x, weight, bias if native else None, windows, groups, sizes, **adjusted)
+    if native:
+        return y
+    y = pad(y, {2: (0, beyond[0]), 3: (0, beyond[1])}, 0)
+    return y if bias is None else y + reshape(bias, (*bias.shape, 1, 1))
+
+
+def _emit(
+    kind: str,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    windows: Sequence[Window],
+    groups: int,
+    sizes: Sequence[Size],
+    **params: int,
+) -> Value:
+    height, width = windows
+    return x.graph.emit(
+        kind,
+        [x.arranged(NHWC), weight.arranged(NHWC), *filter(None, [bias])],
+        (x.shape[0], weight.shape[0], *sizes),
+        NHWC,
+        kernel_height=height.kernel,
+        kernel_width=width.kernel,
+        subsampling_height=height.stride,
+        subsampling_width=width.stride,
+        groups=groups,
+        group_input_channels=weight.shape[1],
+        group_output_channels=weight.shape[0] // groups,
+        **height.spacing(width),
+        **params,
+    )

@@ -1,0 +1,74 @@
+"""Normalization. The variance is always taken of centred values, since E[x²] - E[x]² cancels."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lowerkit.plugin import INHERITED, Size, require
+from lowerkit_xnnpack.arithmetic import in_float32, rsqrt, square
+from lowerkit_xnnpack.contraction import mean
+from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.movement import reshape
+from lowerkit_xnnpack.ops.table import aten, rule
+
+Outputs = tuple[Value, None, None]  # The statistics are needed only for training.
+
+
+@rule(aten._native_batch_norm_legit_no_training.default, layout=INHERITED)
+@in_float32
+def batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, average: Value, variance: Value, _momentum: float, eps: float
+) -> Outputs:
+    """A multiply and an add, which `fuse` folds into a convolution before them if it can."""
+    scale = rsqrt(variance + eps) * (weight or 1)
+    return x * _per_channel(scale, x) + _per_channel((bias or 0) - average * scale, x), None, None
+
+
+@rule(aten._native_batch_norm_legit.no_stats, layout=INHERITED)
+@in_float32
+def batch_norm_by_the_batch(
+    x: Value, weight: Value | None, bias: Value | None, training: bool, _momentum: float, eps: float
+) -> Outputs:
+    require(training, "it has neither running statistics nor leave to use the batch's")
+    scale, shift = (part and _per_channel(part, x) for part in (weight, bias))
+    return _standardized(x, [0, *range(2, x.rank)], eps, scale, shift), None, None
+
+
+@rule(aten.native_layer_norm.default, layout=INHERITED)
+@in_float32
+def layer_norm(x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float) -> Outputs:
+    return _standardized(x, range(x.rank - len(shape), x.rank), eps, weight, bias), None, None
+
+
+@rule(aten.rms_norm.default, layout=INHERITED, preserve=True)
+@in_float32
+def rms_norm(x: Value, shape: list[int], weight: Value | None, eps: float | None) -> Value:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return x * rsqrt(mean(square(x), range(x.rank - len(shape), x.rank)) + eps) * (weight or 1)
+
+
+@rule(aten.native_group_norm.default, layout=INHERITED, symbolic=["N", "HxW"])
+@in_float32
+def group_norm(
+    x: Value, weight: Value | None, bias: Value | None, _n: Size, channels: int, _area: Size, groups: int, eps: float
+) -> Outputs:
+    """Means over each channel's positions, which is fast in any order, and then over the few channels of a group."""
+
+    def group_mean(values: Value) -> Value:
+        per_channel = mean(values, range(2, x.rank))
+        grouped = reshape(per_channel, (x.shape[0], groups, channels // groups))
+        spread = mean(grouped, [2]) * x.graph.full((channels // groups,), 1, x.dtype)
+        return reshape(spread, per_channel.shape)
+
+    centred = x - group_mean(x)
+    scale = rsqrt(group_mean(square(centred)) + eps) * (_per_channel(weight, x) if weight else 1)
+    return centred * scale + (_per_channel(bias, x) if bias else 0), None, None
+
+
+def _standardized(x: Value, dims: Sequence[int], eps: float, weight: Value | None, bias: Value | None) -> Value:
+    centred = x - mean(x, dims)
+    return centred * rsqrt(mean(square(centred), dims) + eps) * (weight or 1) + (bias or 0)
+
+
+def _per_channel(vector: Value, x: Value) -> Value:
+    return reshape(vector, (*vector.shape, *[1] * (x.rank - 2)))

@@ -1,0 +1,99 @@
+"""Pools in two dims. PyTorch writes those in one dim with these, and the core those in three."""
+
+import math
+from collections.abc import Sequence
+
+from lowerkit.plugin import CHANNELS_LAST, TensorType, channels_last, require
+from lowerkit_xnnpack.arithmetic import in_float32
+from lowerkit_xnnpack.contraction import mean
+from lowerkit_xnnpack.graph import Value, require_float, with_rank
+from lowerkit_xnnpack.movement import every, pad, squeeze
+from lowerkit_xnnpack.ops.resizing import resampled
+from lowerkit_xnnpack.ops.table import aten, rule
+from lowerkit_xnnpack.window import Window
+
+NHWC = channels_last(4)
+
+
+@rule(aten.max_pool2d_with_indices.default, layout=CHANNELS_LAST)
+def max_pool(
+    x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> tuple[Value, None]:
+    windows = _windows(x, kernel, stride, padding, dilation, ceil_mode)
+    # XNNPACK pads by repeating the edge, which a dilated window may otherwise have stepped over.
+    if any(window.dilation > 1 for window in windows):
+        x, windows = _padded(x, windows, [(window.before, window.after) for window in windows], -math.inf)
+    return _pool("MaxPooling2d", x, windows), None
+
+
+@rule(aten.avg_pool2d.default, layout=CHANNELS_LAST)
+@in_float32
+def avg_pool(
+    x: Value,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Value:
+    """XNNPACK does not count its own padding, so what must count is padded beforehand."""
+    windows = _windows(x, kernel, stride, padding, [1, 1], ceil_mode)
+    if divisor:
+        x, windows = _padded(x, windows, [(window.before, window.after) for window in windows], 0)
+        return _pool("AvgPooling2d", x, windows) * (math.prod(kernel) / divisor)
+    if count_include_pad:
+        x, windows = _padded(x, windows, [(edge, edge) for edge in padding], 0)
+    return _pool("AvgPooling2d", x, windows)
+
+
+@rule(aten._adaptive_avg_pool2d.default, layout=CHANNELS_LAST)
+@in_float32
+def adaptive_avg_pool(x: Value, _size: list[int], *, out: TensorType) -> Value:
+    if out.shape[-2:] == (1, 1):
+        return mean(x, [-2, -1])
+    sizes = [(old, new) for old, new in zip(x.shape[-2:], out.shape[-2:], strict=True)]
+    require(x.is_static(-2, -1), "its windows depend on a dynamic height or width")
+    if any(old % new for old, new in sizes):  # type: ignore[operator]
+        return resampled(x, out, lambda eye, size, _axis: aten._adaptive_avg_pool2d(eye, size))
+    return _pool("AvgPooling2d", x, [Window(old // new, old // new, 1, 0, 0) for old, new in sizes])  # type: ignore[arg-type]
+
+
+def _windows(
+    x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> list[Window]:
+    windows = []
+    for size, *window, edge in zip(x.shape[-2:], kernel, stride or kernel, dilation, padding, strict=True):
+        down = Window(*window, edge, edge)  # type: ignore[call-arg]
+        up = down.rounding_up()
+        windows.append(up if ceil_mode and up.output_size(size) != down.output_size(size) else down)
+    return windows
+
+
+def _padded(
+    x: Value, windows: Sequence[Window], amounts: Sequence[tuple[int, int]], value: float
+) -> tuple[Value, list[Window]]:
+    """Move some of the windows' padding into the tensor."""
+    pairs = zip(windows, amounts, strict=True)
+    rest = [window._replace(before=window.before - a, after=window.after - b) for window, (a, b) in pairs]
+    return pad(x, dict(enumerate(amounts, x.rank - 2)), value), rest
+
+
+def _pool(kind: str, x: Value, windows: Sequence[Window]) -> Value:
+    require_float(x)
+    if x.rank == 3:
+        return squeeze(_pool(kind, with_rank(x, 4), windows), 0)
+    height, width = windows
+    if height.kernel == width.kernel == 1:  # XNNPACK refuses such a window.
+        return every(every(x, 2, height.stride), 3, width.stride)
+    return x.graph.emit(
+        kind,
+        [x.arranged(NHWC)],
+        (*x.shape[:2], height.output_size(x.shape[2]), width.output_size(x.shape[3])),
+        NHWC,
+        pooling_height=height.kernel,
+        pooling_width=width.kernel,
+        stride_height=height.stride,
+        stride_width=width.stride,
+        **height.spacing(width),
+    )

@@ -1,0 +1,85 @@
+"""LSTM, GRU and plain RNN layers, unrolled inside one delegate call."""
+
+from collections.abc import Callable, Sequence
+
+from lowerkit.plugin import contiguous, refuse, require
+from lowerkit_xnnpack.arithmetic import clamp, in_float32, sigmoid, tanh
+from lowerkit_xnnpack.contraction import linear
+from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.movement import concat, narrow
+from lowerkit_xnnpack.ops.table import aten, rule
+
+# From the projected input, the projected hidden state and the state, the next state. Hidden comes first.
+Cell = Callable[[Value, Value, Sequence[Value]], Sequence[Value]]
+
+
+def _gates(x: Value, count: int) -> list[Value]:
+    width = x.shape[-1] // count
+    assert isinstance(width, int)
+    return [narrow(x, -1, index * width, width) for index in range(count)]
+
+
+def _lstm(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
+    gates = hidden + x
+    write, keep, _, read = _gates(sigmoid(gates), 4)
+    cell = keep * state[1] + write * tanh(_gates(gates, 4)[2])
+    return read * tanh(cell), cell
+
+
+def _gru(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
+    reset, keep, _ = _gates(sigmoid(hidden + x), 3)
+    candidate = tanh(_gates(x, 3)[2] + reset * _gates(hidden, 3)[2])
+    return [candidate + keep * (state[0] - candidate)]
+
+
+def _register(op: object, cell: Cell) -> None:
+    @rule(op, preserve=True)
+    @in_float32
+    def layers(
+        x: Value,
+        start: Value | list[Value],
+        params: list[Value],
+        has_biases: bool,
+        depth: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> list[Value]:
+        require(not (train and dropout), f"dropout={dropout} in training mode: XNNPACK has no random numbers")
+        starts, directions = start if isinstance(start, list) else [start], 1 + bidirectional
+        x = (x.transpose(0, 1) if batch_first else x).arranged(contiguous(3))
+        size, ends = len(params) // (depth * directions), []
+        for layer in range(depth):
+            outputs = []
+            for index in range(layer * directions, (layer + 1) * directions):
+                state = [narrow(part, 0, index, 1) for part in starts]
+                weights = params[index * size : (index + 1) * size]
+                output, end = _unrolled(cell, x, state, weights, has_biases, backwards=bool(index % directions))
+                outputs.append(output)
+                ends.append(end)
+            x = concat(outputs, -1)
+        return [x.transpose(0, 1) if batch_first else x, *(concat(parts, 0) for parts in zip(*ends, strict=True))]
+
+
+def _unrolled(
+    cell: Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], has_biases: bool, *, backwards: bool
+) -> tuple[Value, Sequence[Value]]:
+    length = x.shape[0]
+    if not isinstance(length, int):
+        refuse("its sequence length is dynamic, and a delegate cannot loop")
+    input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
+    projection = weights[-1] if len(weights) % 2 else None
+    projected = linear(x, weights[0], input_bias)  # For all steps at once.
+    outputs = {}
+    for step in reversed(range(length)) if backwards else range(length):
+        hidden, *rest = cell(narrow(projected, 0, step, 1), linear(state[0], weights[1], hidden_bias), state)
+        outputs[step] = linear(hidden, projection) if projection else hidden
+        state = [outputs[step], *rest]
+    return concat([outputs[step] for step in range(length)], 0), state
+
+
+_register(aten.lstm.input, _lstm)
+_register(aten.gru.input, _gru)
+_register(aten.rnn_tanh.input, lambda x, hidden, _state: [tanh(hidden + x)])
+_register(aten.rnn_relu.input, lambda x, hidden, _state: [clamp(hidden + x, low=0)])

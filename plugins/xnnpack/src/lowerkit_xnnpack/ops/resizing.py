@@ -1,0 +1,114 @@
+"""Resizing images."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lowerkit.plugin import CHANNELS_LAST, Op, TensorType, channels_last, contiguous, refuse, require
+from lowerkit_xnnpack.arithmetic import clamp, in_float32
+from lowerkit_xnnpack.contraction import along
+from lowerkit_xnnpack.graph import Value, dynamic_dims, require_float
+from lowerkit_xnnpack.movement import narrow
+from lowerkit_xnnpack.ops.convolution import convolution
+from lowerkit_xnnpack.ops.table import aten, rule
+
+NHWC = channels_last(4)
+_ALIGN_CORNERS = 0x8
+_MAX_MATRIX = 1 << 20
+Scales = list[float] | None
+
+
+def resampled(x: Value, out: TensorType, resize: Callable[[torch.Tensor, list[int], int], torch.Tensor]) -> Value:
+    """Any resize that is linear and treats height and width apart, as two matrix products.
+
+    PyTorch itself supplies each matrix, by `resize(identity, size, axis)`, so every convention is kept.
+    """
+    for axis, dim in enumerate((-2, -1)):
+        old, new = x.shape[dim], out.shape[dim]
+        if not isinstance(old, int) or not isinstance(new, int):
+            refuse("its sampling points depend on a dynamic height or width")
+        require(old * new <= _MAX_MATRIX, f"XNNPACK has no such kernel, and a {new} x {old} matrix is too large")
+        eye = torch.eye(old).reshape(1, old, 1, old) if axis else torch.eye(old).reshape(1, old, old, 1)
+        matrix = resize(eye, [1, new] if axis else [new, 1], axis).reshape(old, new).T
+        if not torch.equal(matrix, torch.eye(old)):
+            x = along(x, dim, x.graph.constant(matrix.to(x.dtype)))
+    return x
+
+
+def _by_pytorch(op: Op, scales: Scales, *options: bool) -> Callable[[torch.Tensor, list[int], int], torch.Tensor]:
+    def resize(eye: torch.Tensor, size: list[int], axis: int) -> torch.Tensor:
+        # Two lanes of the other dim, since PyTorch's antialiasing kernel mishandles one.
+        lanes = eye.expand(-1, -1, 2, -1) if axis else eye.expand(-1, -1, -1, 2)
+        factors = [scales[axis] if scales and place == axis else None for place in (0, 1)]
+        result: torch.Tensor = op(lanes.contiguous(), [2, size[1]] if axis else [size[0], 2], *options, *factors)
+        return result.narrow(3 - axis, 0, 1)
+
+    return resize
+
+
+def _whole_factors(x: Value, out: TensorType, scales: Scales) -> list[int] | None:
+    """The factors, if the resize just multiplies both sizes by integers."""
+    if scales:
+        return [int(scale) for scale in scales] if all(scale == int(scale) for scale in scales) else None
+    sizes = list(zip(x.shape[2:], out.shape[2:], strict=True))
+    factors = [next((n for n in range(1, 65) if old * n == new), 0) for old, new in sizes]
+    return factors if all(factors) else None
+
+
+def _spread(x: Value, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -> Value:
+    """Upsample each channel by a transposed convolution, which unlike XNNPACK's resize takes dynamic sizes."""
+    channels = x.shape[1]
+    if not isinstance(channels, int):
+        refuse("its channel count is dynamic")
+    weight = x.graph.constant(torch.outer(*kernels).to(x.dtype).expand(channels, 1, -1, -1))
+    padding = [(len(kernel) - factor) // 2 for kernel, factor in zip(kernels, factors, strict=True)]
+    return convolution(x, weight, None, list(factors), padding, [1, 1], True, [0, 0], channels)
+
+
+@rule(aten.upsample_nearest2d.vec, layout=CHANNELS_LAST, symbolic=["output_size"], preserve=True)
+def nearest(x: Value, _size: list[int] | None, scales: Scales, *, out: TensorType) -> Value:
+    require_float(x)
+    factors = _whole_factors(x, out, scales)
+    if not factors:
+        return resampled(x, out, _by_pytorch(aten.upsample_nearest2d.default, scales))
+    if dynamic_dims(x.shape) > 1:
+        return _spread(x, factors, [torch.ones(factor) for factor in factors])
+    batch, channels, height, width = x.shape
+    rows = x.graph.reinterpret(x.arranged(NHWC), (batch * height, 1, width, 1, channels), contiguous(5))
+    grown = rows * x.graph.full((factors[0], 1, factors[1], 1), 1, x.dtype)
+    return x.graph.reinterpret(grown, out.shape, NHWC)
+
+
+@rule(aten.upsample_bilinear2d.vec, layout=CHANNELS_LAST, symbolic=["output_size"], preserve=True)
+@in_float32
+def bilinear(x: Value, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> Value:
+    if not out.is_static(2, 3):
+        factors = _whole_factors(x, out, scales)
+        if not factors or align_corners:
+            refuse("its result has a dynamic size, and it does not just multiply the sizes by integers")
+        tents = [_tent(factor) for factor in factors]
+        # At the border some of the weights fall outside. Dividing by the rest is the same as repeating the edge.
+        return _spread(x, factors, tents) / _spread(clamp(narrow(x, 1, 0, 1), 1, 1), factors, tents)
+    # XNNPACK places its samples by the ratio of the sizes, and PyTorch by the scale factor if it has one.
+    sizes = zip(x.shape[2:], out.shape[2:], scales or (), strict=False)
+    by_ratio = align_corners or all(isinstance(old, int) and old * scale == new for old, new, scale in sizes)
+    if not by_ratio or (align_corners and 1 in out.shape[2:]):
+        return resampled(x, out, _by_pytorch(aten.upsample_bilinear2d.default, scales, align_corners))
+    size = {"new_height": out.shape[2], "new_width": out.shape[3], "flags": _ALIGN_CORNERS * align_corners}
+    return x.graph.emit("StaticResizeBilinear2D", [x.arranged(NHWC)], out.shape, NHWC, **size)
+
+
+def _tent(factor: int) -> torch.Tensor:
+    length = 2 * factor - factor % 2
+    return 1 - (torch.arange(length) - (length - 1) / 2).abs() / factor
+
+
+def _by_matrices(op: Op) -> None:
+    @rule(op.overloadpacket.vec, layout=CHANNELS_LAST, preserve=True)
+    @in_float32
+    def resize(x: Value, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> Value:
+        return resampled(x, out, _by_pytorch(op, scales, align_corners))
+
+
+for _op in (aten.upsample_bicubic2d, aten._upsample_bicubic2d_aa, aten._upsample_bilinear2d_aa):
+    _by_matrices(_op.default)
