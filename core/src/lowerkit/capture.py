@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from lowerkit import ir, origin, strides
+from lowerkit import ir, origin, portable, strides
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, State
 from lowerkit.origin import Origin
@@ -99,6 +99,11 @@ def _copy_op(old: Node, graph: Graph, known: dict[Node, Any], place: Origin, fak
         return None
     args, kwargs = map_arg((old.args, old.kwargs), known.__getitem__)  # type: ignore[misc]
     if any(isinstance(argument, GraphModule) for argument in args):
+        if not portable.has_kernel(old.target):
+            raise LowerkitError(
+                f"ExecuTorch cannot run {ir.op_name(old)} {place}. Of control flow it has cond, map and scan: "
+                "unroll the loop to a fixed length, or loop in the app over a method that does one step."
+            )
         args = _with_bodies(args, graph, place, fake_mode)
     node = graph.create_node("call_function", old.target, args, kwargs, name=old.name)
     node.meta.update(val=result, origin=place, unbacked_bindings=bindings, checks_a_size=bounds_a_size)

@@ -12,7 +12,7 @@ from lowerkit.dims import Dims
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.fold import fold
 from lowerkit.ir import MethodGraph
-from lowerkit.rewrites import rewrites_of
+from lowerkit.rewrites import is_complex_arithmetic, rewrites_of
 from lowerkit.simplify import keep_leading_dims, simplify
 from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import Op, is_composite, reference_decomposition
@@ -51,7 +51,7 @@ class Decomposer:
         return False
 
     def _unless_preserved(self, method: MethodGraph, node: Node) -> None:
-        if node.target not in self.preserved and _is_compound(node.target):
+        if is_complex_arithmetic(node) or (node.target not in self.preserved and _is_compound(node.target)):
             self.expand(method, node)
 
 
@@ -62,7 +62,9 @@ def tidy(method: MethodGraph) -> None:
 
 
 def _is_compound(op: Any) -> bool:
-    return isinstance(op, Op) and (op in exir.decompositions() or (is_composite(op) and not portable.has_kernel(op)))
+    if not isinstance(op, Op):
+        return False
+    return op in exir.decompositions() or (is_composite(op) and (op.is_view or not portable.has_kernel(op)))
 
 
 def _definitions(node: Node, force: bool) -> Iterator[Callable[..., Any]]:
@@ -73,8 +75,7 @@ def _definitions(node: Node, force: bool) -> Iterator[Callable[..., Any]]:
     yield from rewrites_of(node)
     if op in exir.decompositions():
         yield exir.decompositions()[op]
-    if force or not portable.has_kernel(op):
-        if is_composite(op):
-            yield op.decompose
-        if reference := reference_decomposition(op):
-            yield reference
+    if is_composite(op) and (force or _is_compound(op)):
+        yield op.decompose
+    if (force or not portable.has_kernel(op)) and (reference := reference_decomposition(op)):
+        yield reference

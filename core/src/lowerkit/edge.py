@@ -15,7 +15,7 @@ from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import Op
 
 with quiet():
-    from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+    from executorch.exir import ExecutorchBackendConfig, schema, to_edge_transform_and_lower
     from executorch.exir.backend.compile_spec_schema import CompileSpec
     from executorch.exir.delegate import executorch_call_delegate
     from executorch.exir.lowered_backend_module import LoweredBackendModule
@@ -70,7 +70,20 @@ def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:
         manager = edge.to_executorch(config)
     except Exception as error:
         raise LowerkitError(f"ExecuTorch cannot emit the ops outside the delegates: {summary(error, 3)}") from error
+    for plan in manager.executorch_program.execution_plan:
+        _make_contiguous(plan)
     return Emitted(manager.executorch_program, exir.mutable_data(manager))
+
+
+def _make_contiguous(plan: Any) -> None:
+    """ExecuTorch takes a result's layout from PyTorch's strides, and its kernels then refuse or misread it."""
+    kept = set(plan.inputs)
+    for call in (instruction.instr_args for instruction in plan.chains[0].instructions):
+        if isinstance(call, schema.KernelCall) and plan.operators[call.op_index].name.startswith("dim_order_ops"):
+            kept.update(call.args[-2:])
+    for number, value in enumerate(plan.values):
+        if isinstance(value.val, schema.Tensor) and number not in kept:
+            value.val.dim_order = list(range(len(value.val.sizes)))
 
 
 def _lowered(call: DelegateCall) -> Any:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from lowerkit import origin
+from lowerkit import ir, origin
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.request import Request
 from lowerkit.upstream import exir
-from lowerkit.upstream.pytorch import dim_specs, module_attributes, pytree
+from lowerkit.upstream.pytorch import HigherOrderOperator, Op, dim_specs, module_attributes, pytree, schema
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,25 @@ def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) 
 
 
 def _functionalized(program: ExportedProgram) -> ExportedProgram:
-    program = program.run_decompositions({})
+    if not all(map(_is_functional, program.graph.nodes)):
+        program = program.run_decompositions({})
     # Only a retrace of the whole graph can take apart an op whose result's size depends on data.
     tried: set[Any] = set()
     while ops := {op for op in _sized_by_data(program) if op in exir.decompositions()} - tried:
         program = program.run_decompositions({op: exir.decompositions()[op] for op in ops})
         tried |= ops
     return program
+
+
+def _is_functional(node: Node) -> bool:
+    """Functionalizing is a retrace, as slow as the export itself, which many models do not need."""
+    if node.op != "call_function" or not isinstance(node.target, Op | HigherOrderOperator):
+        return True
+    if not isinstance(node.target, Op) or schema(node.target).is_mutable:
+        return False
+    # The norms update their running statistics in place, and their schemas do not say so.
+    named = ir.arguments(node)
+    return not (named.get("running_mean") and named.get("training", named.get("use_input_stats")))
 
 
 def _sized_by_data(program: ExportedProgram) -> set[Any]:

@@ -1,7 +1,5 @@
 """Constant folding."""
 
-import operator
-
 import torch
 from torch.fx import Graph, Node
 
@@ -16,30 +14,45 @@ GROWTH_LIMIT = 1 << 18
 
 def fold(graph: Graph, fake_mode: FakeTensorMode) -> None:
     for node in ir.ops(graph):
-        if _is_foldable(node):
-            result = call(node, ir.constant)
-            with graph.inserting_before(node):
-                folded = pytree.tree_map_only(torch.Tensor, lambda data: ir.add_constant(graph, data, fake_mode), result)
-            operands = node.all_input_nodes
-            ir.substitute(node, folded)
-            for operand in operands:
-                if not operand.users:  # Frees an intermediate weight now, and not after all of them exist.
-                    del operand.meta["constant"]
-                    graph.erase_node(operand)
+        results = pytree.tree_leaves(ir.value(node))
+        if not isinstance(node.target, Op) or not results or not all(map(_has_fixed_shape, results)):
+            continue
+        if not any(result.numel() for result in results):
+            result = pytree.tree_map(_empty, ir.value(node))
+        elif _is_foldable(node):
+            result = call(node, _known)
+        else:
+            continue
+        with graph.inserting_before(node):
+            folded = pytree.tree_map(lambda data: ir.add_constant(graph, data, fake_mode), result)
+        operands = node.all_input_nodes
+        ir.substitute(node, folded)
+        for operand in operands:
+            if not operand.users:  # Frees an intermediate weight now, and not after all of them exist.
+                operand.meta.pop("constant", None)
     ir.drop_unused(graph)
 
 
 def _is_foldable(node: Node) -> bool:
-    op, results = node.target, ir.tensors(ir.value(node))
-    if not isinstance(op, Op) or not results or ir.is_random(node):
-        return False
     # A folded dequantize would store the weight in float again.
-    if "dequantize" in op.name() or any(user.target is operator.getitem and not ir.tensors(ir.value(user)) for user in node.users):
+    if ir.is_random(node) or "dequantize" in ir.op_name(node) or any(isinstance(x, ir.SYMBOLIC) for x in ir.leaves(node)):
         return False
-    operands = [ir.constant(operand) for operand in node.all_input_nodes]
-    if any(data is None for data in operands) or not all(type_of(result).is_static() for result in results):
+    operands = [data for operand in node.all_input_nodes if (data := _known(operand)) is not None]
+    if len(operands) < len(node.all_input_nodes):
         return False
-    if any(isinstance(leaf, ir.SYMBOLIC) for leaf in pytree.tree_leaves((node.args, node.kwargs))):
-        return False
-    before = sum(data.numel() for data in operands if data is not None)
-    return sum(result.numel() for result in results) <= max(before, GROWTH_LIMIT)
+    before, after = (sum(x.numel() for x in tensors) for tensors in (operands, ir.tensors(ir.value(node))))
+    return after <= max(before, GROWTH_LIMIT)
+
+
+def _known(node: Node) -> torch.Tensor | None:
+    """An empty tensor is as good as a constant, and many kernels abort on one."""
+    result = ir.value(node)
+    return _empty(result) if _has_fixed_shape(result) and not result.numel() else ir.constant(node)
+
+
+def _empty(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty([int(size) for size in like.shape], dtype=like.dtype)
+
+
+def _has_fixed_shape(result: object) -> bool:
+    return isinstance(result, torch.Tensor) and type_of(result).is_static()

@@ -24,6 +24,8 @@ from lowerkit.shapes import example, size_of
 from lowerkit.upstream.pytorch import FakeTensorMode, FloorDiv, Op, pytree, schema
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Every tensor is a dense CPU value, so these arguments say nothing.
+PLACEMENT_ARGUMENTS = frozenset({"layout", "device", "pin_memory", "non_blocking", "memory_format", "cudnn_enable"})
 
 
 @dataclass(frozen=True)
@@ -182,8 +184,10 @@ def _copied(graph: Graph) -> Graph:
     return twin
 
 
-def is_channels_last(fake: torch.Tensor) -> bool:
+def is_channels_last(fake: object) -> bool:
     """Asked of the example's sizes, since asking a fake tensor would add guards."""
+    if not isinstance(fake, torch.Tensor):
+        return False
     shape, strides = ([example(size_of(n)) for n in sizes] for sizes in (fake.shape, fake.stride()))
     sample = torch.empty_strided(shape, strides, device="meta")
     return sample.is_contiguous(memory_format=torch.channels_last) and not sample.is_contiguous()

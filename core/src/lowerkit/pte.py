@@ -5,7 +5,6 @@ both a delegate and a kernel read it, as with a tied embedding.
 """
 
 import json
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -16,11 +15,12 @@ import torch
 from lowerkit.errors import LowerkitError
 from lowerkit.quiet import quiet
 from lowerkit.signature import Signature, Slot, dtype_name
-from lowerkit.upstream import exir
+from lowerkit.upstream import exir, runtime
 from lowerkit.weights import raw
 
 with quiet():
     from executorch.exir import schema
+    from executorch.exir.tensor import get_scalar_type
 
 if TYPE_CHECKING:
     from lowerkit.edge import Emitted
@@ -107,46 +107,46 @@ def write(emitted: "Emitted", named_data: Mapping[str, torch.Tensor], signatures
 def read(data: bytes, name: str) -> Contents:
     """`name` is what to call the file in a message."""
     if data[4:6] != b"ET":
-        raise LowerkitError(f"{name} is {'empty' if not data else 'not an ExecuTorch program (.pte)'}")
+        raise LowerkitError(f"{name} is {'not an ExecuTorch program (.pte)' if data else 'empty, so it is no .pte'}")
     try:
         header = exir.ExtendedHeader.from_bytes(data[8:64])
-        start = header.segment_base_offset if header.is_valid() else 0
-        if header.is_valid() and len(data) < (whole := max(header.program_size, start + header.segment_data_size)):
+        end, start = (header.program_size, header.segment_base_offset) if header.is_valid() else (len(data), 0)
+        if len(data) < (whole := max(end, start + header.segment_data_size if start else 0)):
             raise LowerkitError(f"{name} is truncated: it has {len(data):,} of its {whole:,} bytes")
-        return _contents(exir.ProgramTable.GetRootAs(data), data, start, name)
-    except (ValueError, TypeError, KeyError, IndexError, AttributeError, struct.error) as error:
+        runtime.open_program(data)  # It checks the flatbuffer, which the Python reader trusts.
+        return _contents(exir.parse(data[:end]), memoryview(data)[start:], name)
+    except (RuntimeError, ValueError, TypeError, LookupError) as error:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
 
 
-def _contents(program: Any, data: bytes, start: int, name: str) -> Contents:
-    plans = [program.ExecutionPlan(index) for index in range(program.ExecutionPlanLength())]
-    delegates = {plan.Delegates(i).Id().decode() for plan in plans for i in range(plan.DelegatesLength())}
-    operators = [plan.Operators(i) for plan in plans for i in range(plan.OperatorsLength())]
-    kernels = {b".".join(filter(None, (op.Name(), op.Overload()))).decode() for op in operators}
-    signatures = {plan.Name().decode(): _flat_signature(plan) for plan in plans}
-    for entry in map(program.NamedData, range(program.NamedDataLength())):
-        if entry.Key() == METADATA_KEY.encode():
-            segment = program.Segments(entry.SegmentIndex())
-            stored = json.loads(data[start + segment.Offset() : start + segment.Offset() + segment.Size()])
+def _contents(program: Any, segments: memoryview, name: str) -> Contents:
+    plans = program.execution_plan
+    signatures = {plan.name: _flat_signature(plan) for plan in plans}
+    for entry in program.named_data or ():
+        if entry.key == METADATA_KEY:
+            segment = program.segments[entry.segment_index]
+            stored = json.loads(bytes(segments[segment.offset : segment.offset + segment.size]))
             if stored["version"] > FORMAT_VERSION:
                 raise LowerkitError(f"{name} was written by a newer lowerkit (format {stored['version']}): upgrade")
             signatures |= {method: Signature.from_json(one) for method, one in stored["methods"].items()}
-    return Contents(signatures, frozenset(delegates), frozenset(kernels))
+    delegates = frozenset(delegate.id for plan in plans for delegate in plan.delegates)
+    kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
+    return Contents(signatures, delegates, kernels)
 
 
 def _flat_signature(plan: Any) -> Signature:
     """For a method that lowerkit did not write, which says only what the runtime needs."""
     slots, bounds = [], {}
-    for index in range(plan.InputsLength()):
-        name, facts = f"input{index}", exir.tensor_facts(plan.Values(plan.Inputs(index)))
-        if facts is None:
+    for index, number in enumerate(plan.inputs):
+        name, tensor = f"input{index}", plan.values[number].val
+        if not isinstance(tensor, schema.Tensor):
             slots.append(Slot(name, unchecked=True))
             continue
-        dtype, sizes, order, dynamic = facts
-        limits = {f"{name}_dim{axis}": (0, size) for axis, size in enumerate(sizes) if dynamic}
-        slots.append(Slot(name, dtype_name(dtype), [*limits] or [*sizes], channels_last=order == [0, 2, 3, 1]))
+        limits = {f"{name}_dim{axis}": (0, size) for axis, size in enumerate(tensor.sizes) if tensor.shape_dynamism}
+        dtype, nhwc = dtype_name(get_scalar_type(tensor.scalar_type)), list(tensor.dim_order) == [0, 2, 3, 1]
+        slots.append(Slot(name, dtype, [*limits] or tensor.sizes, nhwc))
         bounds |= limits
-    outputs = None if plan.OutputsLength() == 1 else {"kind": "tuple", "children": [None] * plan.OutputsLength()}
+    outputs = None if len(plan.outputs) == 1 else {"kind": "tuple", "children": [None] * len(plan.outputs)}
     names = [slot.name for slot in slots]
     return Signature(dict.fromkeys(names), names, slots, outputs, bounds, stateful=True)
 

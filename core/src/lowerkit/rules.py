@@ -24,8 +24,6 @@ V = TypeVar("V", bound=TensorType)
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DIM_ARGUMENTS = frozenset({"dim", "dims", "dim0", "dim1"})
-# Every tensor is a dense CPU value, so these arguments say nothing that a rule could get wrong.
-_PLACEMENT_ARGUMENTS = frozenset({"layout", "device", "pin_memory", "non_blocking", "memory_format", "cudnn_enable"})
 
 
 class Unsupported(Exception):
@@ -150,7 +148,7 @@ class Rules(Generic[V]):
         named = _normalized(node)
         defaults = {parameter.name: parameter.default_value for parameter in schema(node.target).arguments}
         for name, given in list(named.items())[rule.arity :]:
-            accounted = name in _PLACEMENT_ARGUMENTS or given == defaults[name]
+            accounted = name in ir.PLACEMENT_ARGUMENTS or given == defaults[name]
             require(accounted, f"{name}={'a tensor' if isinstance(given, Node) else given} is not supported")
         for name, given in named.items():
             dynamic = any(isinstance(leaf, (Symbolic, *ir.SYMBOLIC)) for leaf in pytree.tree_leaves(given))

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import ir
 from lowerkit.shapes import type_of
-from lowerkit.upstream.pytorch import Op
+from lowerkit.upstream.pytorch import Op, schema
 from lowerkit.weights import raw
 
 aten = torch.ops.aten
@@ -35,6 +35,7 @@ _SMALL_CONSTANT = 1024
 def simplify(graph: Graph) -> None:
     seen: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
+        node.target = _as_view(node.target)
         if node.target in _VIEWS:
             _skip_view_of_view(node)
         key = _key(node)
@@ -42,6 +43,14 @@ def simplify(graph: Graph) -> None:
         if twin is not node:
             ir.substitute(node, twin)
     ir.drop_unused(graph)
+
+
+def _as_view(op: Any) -> Any:
+    """Where tensors are values `permute_copy` is `permute`, and one rule can serve both."""
+    if not isinstance(op, Op) or torch.Tag.view_copy not in op.tags:
+        return op
+    views = getattr(aten, op.overloadpacket.__name__.removesuffix("_copy"))
+    return getattr(views, schema(op).overload_name or "default", op)
 
 
 def _passed_through(node: Node) -> Node | None:
@@ -59,6 +68,8 @@ def _passed_through(node: Node) -> Node | None:
     elif node.target is aten.constant_pad_nd.default:
         amounts: Any = node.args[1]
         return first if all(isinstance(amount, int) and amount == 0 for amount in amounts) else None
+    elif node.target is aten.view_as_real.default:
+        first = first.args[0] if first.target is aten.view_as_complex.default else None
     elif node.target is aten.copy.default:
         first = node.args[1]
     elif node.target not in _MAYBE_IDENTITIES:

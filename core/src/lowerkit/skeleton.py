@@ -29,8 +29,11 @@ from lowerkit import ir, portable
 from lowerkit.hookspecs import Compiled
 from lowerkit.partition import Step
 from lowerkit.placement import Placement
+from lowerkit.shapes import Order, channels_last, contiguous
 from lowerkit.sizes import Sizes
+from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import pytree
+from lowerkit.weights import row_major
 
 aten = torch.ops.aten
 
@@ -45,6 +48,12 @@ class DelegateCall:
 class Skeleton:
     program: ExportedProgram
     calls: Mapping[int, DelegateCall]
+
+
+class _Decomposed(ExportedProgram):
+    def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+        """ExecuTorch would retrace twice to find that every op is functional and has a kernel."""
+        return self
 
 
 # An op's arguments cannot hold an object, so the opaque op holds its number. A Skeleton keeps it alive.
@@ -76,12 +85,14 @@ def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleto
         *(_input(InputKind.USER_INPUT, writer.placeholder(node, keep_layout=True), None) for node in inputs),
     ]
     targets = {node.name: writer.known[node] for node in (*states, *inputs)}
-    for node in inputs:
-        if isinstance(ir.value(node), torch.Tensor) and ir.is_channels_last(ir.value(node)):
-            writer.known[node] = writer.copy(writer.known[node])
+    nhwc = {node.name: node for node in inputs if ir.is_channels_last(ir.value(node))}
+    for node in nhwc.values():
+        writer.known[node] = writer.relayout(writer.known[node], contiguous(4))
     writer.write_steps()
 
     results = writer.results(overwritten=method.written)
+    for index, name in enumerate(method.written):
+        results[index] = writer.relayout(results[index], channels_last(4)) if name in nhwc else results[index]
     graph.output(tuple(results))
     kinds = {node.name: (OutputKind.BUFFER_MUTATION, state.name) for node, state in states.items()}
     writes = [kinds.get(name, (OutputKind.USER_INPUT_MUTATION, targets[name].name)) for name in method.written]
@@ -91,14 +102,14 @@ def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleto
         [], [], pytree.tree_structure(((0,) * len(inputs), {})), pytree.tree_structure((0,) * len(method.results))
     )
     env = method.fake_mode.shape_env
-    program = ExportedProgram(
+    program = _Decomposed(
         root=GraphModule(writer.root, graph),
         graph=graph,
         graph_signature=ExportGraphSignature(specs, outputs),
         state_dict={state.name: state.start for state in states.values()},
         range_constraints={symbol: env.var_to_range[symbol] for symbol in writer.sizes.symbols & set(env.var_to_range)},
         module_call_graph=[ModuleCallEntry("", flat)],
-        constants={name: node.meta["constant"].contiguous() for name, node in constants.items()},
+        constants={name: row_major(node.meta["constant"]) for name, node in constants.items()},
     )
     return Skeleton(program, writer.calls)
 
@@ -124,7 +135,7 @@ class _Writer:
     def placeholder(self, node: Node, name: str | None = None, *, keep_layout: bool = False) -> Node:
         new = self.known[node] = self.graph.placeholder(name or node.name)
         new.target = new.name
-        keep_layout = keep_layout and isinstance(ir.value(node), torch.Tensor) and ir.is_channels_last(ir.value(node))
+        keep_layout = keep_layout and ir.is_channels_last(ir.value(node))
         new.meta["val"] = ir.value(node) if keep_layout else self._contiguous(ir.value(node))
         self.sizes.learn(new)
         return new
@@ -152,12 +163,12 @@ class _Writer:
                     root = root.args[0]
                 borrowed = root.op == "placeholder" or new in results
                 if borrowed and (overwritten is None or overwritten or ir.constant(old) is not None):
-                    new = self.copy(new)
+                    new = self._add(aten.clone.default, (new,), {}, ir.value(new))
             results.append(new)
         return results
 
-    def copy(self, node: Node) -> Node:
-        return self._add(aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, ir.value(node))
+    def relayout(self, node: Node, order: Order) -> Node:
+        return self._add(exir.RELAYOUT, (node,), {"dim_order": list(order)}, ir.value(node))
 
     def _write_op(self, node: Node) -> None:
         args, kwargs = map_aggregate((node.args, node.kwargs), self._lookup)  # type: ignore[misc]
@@ -165,7 +176,7 @@ class _Writer:
             needed = list(dict.fromkeys(x for body in bodies for x in self.constants_needed(body)))
             front = [self._write_body(body, needed) if (body := ir.body(x)) else y for x, y in zip(node.args, args, strict=True)]
             args = (*front[:-1], [*front[-1], *(self.known[x] for x in needed)])
-        kwargs = {name: argument for name, argument in kwargs.items() if name != "memory_format"}
+        kwargs = {name: argument for name, argument in kwargs.items() if name not in ir.PLACEMENT_ARGUMENTS}
         new = self.known[node] = self._add(portable.kernel_op(node.target), args, kwargs, ir.value(node))
         if bindings := node.meta.get("unbacked_bindings"):
             new.meta["unbacked_bindings"] = bindings

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.shapes import example, size_of
-from lowerkit.upstream.pytorch import Op
+from lowerkit.upstream.pytorch import shares_memory
 
 aten = torch.ops.aten
 
@@ -22,8 +22,8 @@ def make_explicit(node: Node) -> None:
     base, size, stride, offset = ir.arguments(node).values()
     if offset is None:
         offset = ir.value(base).storage_offset()
-    while _is_view(base):
-        base = base.args[0]
+    while sources := [x for x in _sources(base) if shares_memory(ir.value(x), ir.value(base))]:
+        base = sources[0]
     memory = ir.value(base)
     order = sorted(range(memory.dim()), key=lambda dim: -example(size_of(memory.stride(dim))))
     if order != sorted(order):
@@ -33,7 +33,6 @@ def make_explicit(node: Node) -> None:
     node.args, node.kwargs = (base, size, stride, offset), {}
 
 
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return isinstance(node.target, Op) and node.target.is_view
+def _sources(node: Node) -> list[Node]:
+    operands = (node.all_input_nodes[0] if node.target is operator.getitem else node).all_input_nodes
+    return [operand for operand in operands if isinstance(ir.value(operand), torch.Tensor)]

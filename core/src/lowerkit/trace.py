@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from lowerkit import ir, strides
-from lowerkit.upstream.pytorch import FakeTensorMode, Op, TorchDispatchMode, composites_kept_whole, is_fake, pytree, schema
+from lowerkit.upstream.pytorch import FakeTensorMode, Op, TorchDispatchMode, as_when_exporting, composites_kept_whole, is_fake, pytree, schema
 
 aten = torch.ops.aten
 
@@ -54,7 +54,8 @@ def inline(node: Node, function: Callable[..., Any], fake_mode: FakeTensorMode) 
     args, kwargs = pytree.tree_map(lambda x: x, map_arg((node.args, node.kwargs), operands.__getitem__))
     args, kwargs = [list(x) if isinstance(x, list) else x for x in args], dict(kwargs)
     try:
-        calls, result = _record(function, args, kwargs, fake_mode)
+        with composites_kept_whole():
+            calls, result = _record(function, args, kwargs, fake_mode)
     except _Mutates:
         calls, result = _record(torch.func.functionalize(function), args, kwargs, fake_mode)
     if result is NotImplemented or (len(calls) == 1 and calls[0].op is node.target and calls[0].args == tuple(args)):
@@ -96,6 +97,6 @@ def _stand_in(operand: Node, fake_mode: FakeTensorMode) -> Any:
 
 
 def _record(function: Callable[..., Any], args: Any, kwargs: Any, fake_mode: FakeTensorMode) -> tuple[list[_Call], Any]:
-    with torch.no_grad(), fake_mode, composites_kept_whole(), _Recorder(fake_mode) as recorder:
+    with torch.no_grad(), fake_mode, as_when_exporting(), _Recorder(fake_mode) as recorder:
         result = function(*args, **kwargs)
     return recorder.calls, result

@@ -10,9 +10,15 @@ from torch.fx import Node
 from lowerkit import ir
 
 
+def row_major(data: torch.Tensor) -> torch.Tensor:
+    """Contiguous also in the strides of dims of size 1, which ExecuTorch reads as a layout."""
+    data = data.detach().resolve_conj().resolve_neg().contiguous()
+    return data.as_strided(data.shape, torch.empty(data.shape, device="meta").stride())
+
+
 def raw(data: torch.Tensor) -> memoryview:
     """The bytes of a tensor in row-major order, without a copy if it is contiguous."""
-    return memoryview(data.detach().contiguous().reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    return memoryview(row_major(data).view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
 
 
 def content_key(data: torch.Tensor) -> str:

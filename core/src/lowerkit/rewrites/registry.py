@@ -1,14 +1,64 @@
 """The table of rewrites."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch.fx import Node
 
+from lowerkit import ir
+from lowerkit.upstream.pytorch import schema
+
 F = TypeVar("F", bound=Callable[..., Any])
-_REWRITES: dict[Any, list[Callable[..., Any]]] = defaultdict(list)
+aten = torch.ops.aten
+# Those under None are tried for every op.
+_REWRITES: dict[Any, list[tuple[Callable[..., Any], Callable[[Node], bool]]]] = defaultdict(list)
 
 
-def rewrites_of(node: Node) -> list[Callable[..., Any]]:
-    return _REWRITES.get(node.target, [])
+def rewrite(*ops: Any, when: Callable[[Node], bool] = lambda _node: True) -> Callable[[F], F]:
+    """Register a function that computes `ops` in PyTorch, or returns NotImplemented.
+
+    It gets every argument in the order of the schema, and the node too if it has a keyword `node`.
+    For a result that the model does not use it may give None.
+    """
+
+    def register(function: F) -> F:
+        for op in ops or [None]:
+            _REWRITES[op].append((function, when))
+        return function
+
+    return register
+
+
+def rewrites_of(node: Node) -> Iterator[Callable[..., Any]]:
+    for function, applies in (*_REWRITES.get(node.target, ()), *_REWRITES[None]):
+        if applies(node):
+            yield partial(_call, function, node)
+
+
+def call(op: Any, *arguments: Any) -> Any:
+    """Call an op with all its arguments in the order of its schema."""
+    keywords = {p.name: x for p, x in zip(schema(op).arguments, arguments, strict=True) if p.kwarg_only}
+    return op(*arguments[: len(arguments) - len(keywords)], **keywords)
+
+
+def uses(node: Node, result: int) -> bool:
+    return any(pick.args[1] == result for pick in ir.picks(node))
+
+
+def not_yet_rewritten(node: Node) -> bool:
+    """For a rewrite that calls the op again."""
+    return ir.op_name(node) not in ir.origin(node).part_of[-1:]
+
+
+def fixed(*sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _call(function: Callable[..., Any], node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    rest = list(ir.arguments(node).items())[len(args) :]
+    keywords = {"node": node} if "node" in inspect.signature(function).parameters else {}
+    return function(*args, *(kwargs.get(name, default) for name, default in rest), **keywords)

@@ -4,32 +4,34 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+
 import torch
+from torchgen.model import SchemaKind
 
 from lowerkit.quiet import quiet
 from lowerkit.upstream.pytorch import Op, schema
 
 with quiet():
     from executorch.exir import EdgeCompileConfig
-    from executorch.exir._serialize._flatbuffer_program import _program_to_flatbuffer
+    from executorch.exir._serialize._flatbuffer_program import _flatbuffer_to_program, _program_to_flatbuffer
     from executorch.exir._serialize._program import _ExtendedHeader as ExtendedHeader
     from executorch.exir._serialize._program import _insert_flatbuffer_header
-    from executorch.exir._serialize.generated.executorch_flatbuffer.KernelTypes import KernelTypes
-    from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program as ProgramTable
-    from executorch.exir._serialize.generated.executorch_flatbuffer.Tensor import Tensor as TensorTable
-    from executorch.exir.operator.convert import to_out_variant
-    from executorch.exir.tensor import get_scalar_type
+    from executorch.exir.dialects.edge.op.api import to_variant
+    from executorch.exir.passes import dim_order_ops_registry  # noqa: F401
     from executorch.exir.tracer import _default_decomposition_table
 
+# A copy into the given order in memory, which is the one kernel that reads a channels-last tensor for us.
+RELAYOUT = torch.ops.dim_order_ops._clone_dim_order.default
+
 __all__ = [
+    "RELAYOUT",
     "ExtendedHeader",
-    "ProgramTable",
     "decompositions",
     "edge_config",
     "flatbuffer",
     "kernel_name",
     "mutable_data",
-    "tensor_facts",
+    "parse",
     "with_header",
 ]
 
@@ -41,16 +43,16 @@ def decompositions() -> dict[Op, Callable[..., Any]]:
 
 
 def edge_config(ops: list[Op]) -> EdgeCompileConfig:
-    # The validity check calls len() on a delegate's result, which fixes a dynamic dim, and
+    # Dim orders are skipped since every tensor is contiguous. The validity check calls len() on a delegate's result, which fixes a dynamic dim, and
     # rejects ops that do have a kernel. `portable.has_kernel` asks the runtime instead.
-    return EdgeCompileConfig(_check_ir_validity=False, preserve_ops=ops)
+    return EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=ops)
 
 
 def kernel_name(op: Op) -> str | None:
     """The name under which the runtime would look for `op`, or None if it has no `out` form."""
     try:
-        out = schema(to_out_variant(op)[0])
-    except (RuntimeError, AssertionError):
+        out = schema(to_variant(op, SchemaKind.out))
+    except (RuntimeError, AssertionError, AttributeError, ValueError):
         return None
     return f"{out.name}.{out.overload_name}"
 
@@ -68,12 +70,5 @@ def with_header(data: bytes, header: bytes) -> bytes:
     return bytes(_insert_flatbuffer_header(data, "ET..", header))
 
 
-def tensor_facts(value: Any) -> tuple[torch.dtype, list[int], list[int], bool] | None:
-    """Of a value in a flatbuffer: dtype, largest sizes, dim order, and whether it is dynamic. None if no tensor."""
-    if value.ValType() != KernelTypes.Tensor:
-        return None
-    tensor = TensorTable()
-    tensor.Init(value.Val().Bytes, value.Val().Pos)
-    sizes = [tensor.Sizes(index) for index in range(tensor.SizesLength())]
-    order = [tensor.DimOrder(index) for index in range(tensor.DimOrderLength())]
-    return get_scalar_type(tensor.ScalarType()), sizes, order, bool(tensor.ShapeDynamism())
+def parse(data: bytes) -> Any:
+    return _flatbuffer_to_program(data)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import sympy
@@ -11,7 +11,7 @@ import torch._decomp
 import torch.export.dynamic_shapes as dynamic_shapes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,10 +25,12 @@ __all__ = [
     "MODULO",
     "FakeTensorMode",
     "FloorDiv",
+    "HigherOrderOperator",
     "Op",
     "OpFamily",
     "PythonPrinter",
     "TorchDispatchMode",
+    "as_when_exporting",
     "composites_kept_whole",
     "compute",
     "compute_as_tensors",
@@ -36,10 +38,12 @@ __all__ = [
     "fake_mode_of",
     "is_composite",
     "is_fake",
+    "largest_size",
     "module_attributes",
     "pytree",
     "reference_decomposition",
     "schema",
+    "shares_memory",
     "untraced",
 ]
 
@@ -68,11 +72,21 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
-@contextmanager
-def composites_kept_whole() -> Iterator[None]:
+def composites_kept_whole() -> AbstractContextManager[Any]:
     """Lets a dispatch mode see `linear` and its like, which the autograd layer would take apart."""
-    with torch._C._AutoDispatchBelowAutograd(), enable_python_dispatcher():
-        yield
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextmanager
+def as_when_exporting() -> Iterator[None]:
+    """Composites take their forms that allow symbolic sizes, and an LSTM does not become an op of oneDNN."""
+    mkldnn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with enable_python_dispatcher():
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(mkldnn)
 
 
 def compute(expr: sympy.Basic, symbols: dict[sympy.Symbol, Any]) -> Any:
@@ -104,3 +118,11 @@ def dim_specs(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> d
 def module_attributes(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that an assignment to one of the module's attributes may write to."""
     return module._buffers, module._parameters, vars(module)
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def largest_size(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.shape_env.bound_sympy(size.node.expr).upper)

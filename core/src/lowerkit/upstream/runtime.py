@@ -1,5 +1,7 @@
 """ExecuTorch's C++ runtime, without its Python wrappers, whose import pulls in the whole compiler."""
 
+import os
+from functools import cache
 from typing import Any
 
 import torch  # noqa: F401  (loads the libraries that the bindings link to)
@@ -10,6 +12,7 @@ __all__ = ["delegates", "kernels", "open_program", "set_threads", "threads"]
 
 def open_program(pte: bytes) -> Any:
     """The caller keeps `pte` alive: the runtime reads it in place."""
+    threads()
     return _C._load_program_from_buffer(pte, program_verification=_C.Verification.InternalConsistency)
 
 
@@ -21,7 +24,21 @@ def delegates() -> frozenset[str]:
     return frozenset(_C._get_registered_backend_names())
 
 
+@cache
+def _start_pool() -> None:
+    """The pool is made on first use, and prints how it counted the cores."""
+    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        _C._threadpool_get_thread_count()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(nowhere)
+
+
 def threads() -> int:
+    _start_pool()
     return int(_C._threadpool_get_thread_count())
 
 

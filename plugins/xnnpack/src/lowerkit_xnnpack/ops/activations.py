@@ -7,30 +7,50 @@ import torch
 
 from lowerkit.plugin import INHERITED, Op, TensorType, require
 from lowerkit_xnnpack import arithmetic
-from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, sigmoid, square, unary
+from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, sigmoid, sqrt, square, unary
 from lowerkit_xnnpack.graph import Value, binary
 from lowerkit_xnnpack.movement import narrow, reshape
 from lowerkit_xnnpack.ops.table import aten, rule
+
+# XNNPACK's logarithm and square root go wrong in the last few powers of two below the largest float.
+_LARGE = 2.0**100
+
+
+@in_float32
+def _log(x: Value) -> Value:
+    return log(clamp(x, high=_LARGE)) + log(clamp(x * (1 / _LARGE), low=1))
+
+
+@in_float32
+def _sqrt(x: Value) -> Value:
+    return sqrt(clamp(x, high=_LARGE)) * sqrt(clamp(x * (1 / _LARGE), low=1))
+
+
+@in_float32
+def _exp(x: Value) -> Value:
+    """XNNPACK's overflows a little sooner than the true value does."""
+    return square(exp(x * 0.5))
+
 
 _PLAIN: dict[Op, Callable[[Value], Value]] = {
     aten.abs.default: arithmetic.absolute,
     aten.ceil.default: arithmetic.ceil,
     aten.cos.default: arithmetic.cos,
-    aten.exp.default: exp,
+    aten.exp.default: _exp,
     aten.floor.default: arithmetic.floor,
     aten.hardsigmoid.default: lambda x: clamp(x * (1 / 6) + 0.5, 0, 1),
     aten.hardswish.default: arithmetic.hardswish,
-    aten.log.default: log,
-    aten.log2.default: lambda x: log(x) * (1 / math.log(2)),
-    aten.log10.default: lambda x: log(x) * (1 / math.log(10)),
+    aten.log.default: _log,
+    aten.log2.default: lambda x: _log(x) * (1 / math.log(2)),
+    aten.log10.default: lambda x: _log(x) * (1 / math.log(10)),
     aten.neg.default: arithmetic.negate,
     aten.reciprocal.default: lambda x: 1 / x,
     aten.relu.default: lambda x: clamp(x, low=0),
-    aten.rsqrt.default: arithmetic.rsqrt,
+    aten.rsqrt.default: in_float32(lambda x: 1 / _sqrt(x)),  # Its own gives NaN for 0.
     aten.sigmoid.default: sigmoid,
     aten.silu.default: lambda x: x * sigmoid(x),
     aten.sin.default: arithmetic.sin,
-    aten.sqrt.default: arithmetic.sqrt,
+    aten.sqrt.default: _sqrt,
     aten.tanh.default: arithmetic.tanh,
     aten.trunc.default: arithmetic.trunc,
 }
@@ -113,19 +133,15 @@ def _softplus(x: Value) -> Value:
     return clamp(x, low=0) + (log(rounded) + (e - (rounded - 1)) / rounded)
 
 
-@rule(aten.tan.default, layout=INHERITED)
-@in_float32
-def tan(x: Value) -> Value:
-    return arithmetic.sin(x) / arithmetic.cos(x)
-
-
 @rule(aten.pow.Tensor_Scalar, layout=INHERITED)
 @in_float32
 def power(x: Value, exponent: float) -> Value:
-    require(2 * exponent in range(-32, 33) and exponent, f"exponent {exponent}: XNNPACK has only squares and roots")
-    if exponent == -0.5:
-        return arithmetic.rsqrt(x)
-    result = arithmetic.sqrt(x) if exponent % 1 else None
+    require(exponent and math.isfinite(exponent), f"exponent {exponent}")
+    if 2 * exponent not in range(-32, 33):
+        require(exponent % 1, f"exponent {exponent} would take too many multiplications")
+        # The root turns a negative base into NaN, which XNNPACK's exp would not pass on.
+        return _exp(_log(x) * exponent) + _sqrt(clamp(x, high=0))
+    result = _sqrt(x) if exponent % 1 else None
     for place in range(int(abs(exponent)).bit_length()):
         x = square(x) if place else x
         if int(abs(exponent)) >> place & 1:
@@ -138,7 +154,7 @@ def power(x: Value, exponent: float) -> Value:
 @in_float32
 def power_of_a_number(base: float, x: Value) -> Value:
     require(0 < base < math.inf, f"base {base}: XNNPACK computes this as exp(x * log(base))")
-    return exp(x * math.log(base))
+    return _exp(x * math.log(base))
 
 
 @rule(aten._to_copy.default, layout=INHERITED)

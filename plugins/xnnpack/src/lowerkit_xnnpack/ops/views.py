@@ -5,7 +5,7 @@ from itertools import accumulate
 from lowerkit.plugin import INHERITED, PERMUTED, RESHAPED, Size, TensorType, product, refuse, require
 from lowerkit_xnnpack import movement
 from lowerkit_xnnpack.graph import Value, with_rank
-from lowerkit_xnnpack.movement import concat, every, narrow, reshape, take
+from lowerkit_xnnpack.movement import concat, every, narrow, reshape, take, unsqueeze
 from lowerkit_xnnpack.ops.table import REDUCED, aten, rule
 
 
@@ -65,6 +65,26 @@ def split(x: Value, sizes: list[int], dim: int) -> list[Value | None]:
 def cat(parts: list[Value], dim: int, *, out: TensorType) -> Value:
     require(all(part.rank == out.rank for part in parts), "a tensor is empty")
     return concat([part.to(out.dtype) for part in parts], dim)
+
+
+@rule(aten.slice_scatter.default, layout=INHERITED)
+def overwrite(x: Value, new: Value, dim: int, start: int | None, _end: int | None, step: int) -> Value:
+    require(step == 1, f"step={step}: XNNPACK has no scatter")
+    first, count = _index(x, dim, start or 0), new.shape[dim]
+    if not isinstance(count, int):
+        refuse("XNNPACK cannot count from a dynamic size")
+    kept = [[narrow(x, dim, at, size)] if size != 0 else [] for at, size in ((0, first), (first + count, x.shape[dim] - first - count))]
+    return concat([*kept[0], new.to(x.dtype), *kept[1]], dim)
+
+
+@rule(aten.select_scatter.default, layout=INHERITED)
+def overwrite_one(x: Value, new: Value, dim: int, index: int) -> Value:
+    return overwrite(x, unsqueeze(new, dim), dim, index, None, 1)
+
+
+@rule(aten.copy.default, layout=INHERITED)
+def copy(_old: Value, new: Value, *, out: TensorType) -> Value:
+    return movement.expand(new.to(out.dtype), out.shape)
 
 
 @rule(aten.constant_pad_nd.default, layout=INHERITED)
