@@ -56,7 +56,9 @@ def capture(name: str, program: ExportedProgram, written: Mapping[str, torch.Ten
             state, tensor = states[key]
             if state not in targets:
                 targets[state] = _placeholder(graph, state, ir.blank(tensor, fake_mode))
-                targets[state].meta["state"] = State(state, tensor.detach().clone(memory_format=torch.contiguous_format))
+                targets[state].meta["state"] = State(
+                    state, tensor.detach().clone(memory_format=torch.contiguous_format)
+                )
             known[old] = targets[spec.target] = targets[state]
     for old, spec in specs.items():
         if old not in known and old.users:
@@ -86,6 +88,8 @@ def _copy(module: GraphModule, graph: Graph, known: dict[Node, Any], outer: Orig
             known[old] = held if isinstance(held, GraphModule) else ir.add_constant(graph, held, fake_mode)
         elif old.op == "call_function":
             known[old] = _copy_op(old, graph, known, origin.recorded(old, (*outer.path, old.name), outer), fake_mode)
+        if isinstance(ir.value(old), ir.SYMBOLIC):
+            known[old] = ir.value(old)
     ir.drop_unused(graph)
 
 
@@ -130,7 +134,9 @@ def _with_bodies(args: Sequence[Any], graph: Graph, place: Origin, fake_mode: Fa
         for old in sorted(olds, key=lambda old: given.get(old) is not None):
             data = given.get(old)
             fixed = data is not None
-            known[old] = ir.add_constant(inner, data, fake_mode) if fixed else _placeholder(inner, old.name, ir.value(old))
+            known[old] = (
+                ir.add_constant(inner, data, fake_mode) if fixed else _placeholder(inner, old.name, ir.value(old))
+            )
         _copy(module, inner, known, place.piece(str(index), "a branch or loop"), fake_mode)
         front[index] = graph.get_attr("body")
         front[index].meta["body"] = inner

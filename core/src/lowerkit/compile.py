@@ -57,7 +57,9 @@ def _compile(methods: Sequence[Prepared], placements: Sequence[Placement]) -> di
         for backend in method.backends:
             for step in placement.all_steps():
                 if step.backend == backend.name:
-                    partition = Partition(step.nodes, step.inputs, step.outputs, placement.formats[backend.name], shared)
+                    partition = Partition(
+                        step.nodes, step.inputs, step.outputs, placement.formats[backend.name], shared
+                    )
                     jobs.setdefault(backend, {}).setdefault(method.name, {})[step] = partition
 
     answers: dict[Step, Compiled | Decline] = {}

@@ -57,8 +57,9 @@ class Decomposer:
 
 def tidy(method: MethodGraph) -> None:
     for graph in list(method.graphs()):
-        fold(graph, method.fake_mode)
         simplify(graph)
+        if fold(graph, method.fake_mode):
+            simplify(graph)
 
 
 def _is_compound(op: Any) -> bool:

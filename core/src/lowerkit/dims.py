@@ -44,7 +44,9 @@ class Dims:
         if not isinstance(size, torch.SymInt):
             return [size, size]
         expr = size.node.expr
-        ends = [expr.xreplace({s: sympy.Integer(self.bounds[n][end]) for s, n in self._names.items()}) for end in (0, 1)]
+        ends = [
+            expr.xreplace({s: sympy.Integer(self.bounds[n][end]) for s, n in self._names.items()}) for end in (0, 1)
+        ]
         return sorted(map(int, ends)) if all(end.is_Integer for end in ends) else [None, None]  # type: ignore[return-value]
 
     def conditions(self) -> list[str]:
@@ -104,8 +106,7 @@ class Dims:
 
 
 def symbolic_sizes(node: Node) -> list[sympy.Expr]:
-    result = ir.value(node)
-    sizes = [size for tensor in ir.tensors(result) for size in tensor.shape] or [result]
+    sizes = [size for tensor in ir.tensors(ir.value(node)) for size in tensor.shape]
     return [size.node.expr if isinstance(size, torch.SymInt) else sympy.S.Zero for size in sizes]
 
 

@@ -58,7 +58,9 @@ def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) 
     A deep copy would be simpler, but many real models cannot be copied.
     """
     models = list(models)
-    attributes = [(held, dict(held)) for model in models for part in model.modules() for held in module_attributes(part)]
+    attributes = [
+        (held, dict(held)) for model in models for part in model.modules() for held in module_attributes(part)
+    ]
     values = [(tensor, tensor.detach().clone()) for tensor in written]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:

@@ -12,8 +12,10 @@ from lowerkit.upstream.pytorch import FakeTensorMode, Op, pytree
 GROWTH_LIMIT = 1 << 18
 
 
-def fold(graph: Graph, fake_mode: FakeTensorMode) -> None:
-    for node in ir.ops(graph):
+def fold(graph: Graph, fake_mode: FakeTensorMode) -> bool:
+    """Returns whether anything was folded."""
+    ops = ir.ops(graph)
+    for node in ops:
         results = pytree.tree_leaves(ir.value(node))
         if not isinstance(node.target, Op) or not results or not all(map(_has_fixed_shape, results)):
             continue
@@ -31,11 +33,16 @@ def fold(graph: Graph, fake_mode: FakeTensorMode) -> None:
             if not operand.users:  # Frees an intermediate weight now, and not after all of them exist.
                 operand.meta.pop("constant", None)
     ir.drop_unused(graph)
+    return len(ir.ops(graph)) < len(ops)
 
 
 def _is_foldable(node: Node) -> bool:
     # A folded dequantize would store the weight in float again.
-    if ir.is_random(node) or "dequantize" in ir.op_name(node) or any(isinstance(x, ir.SYMBOLIC) for x in ir.leaves(node)):
+    if (
+        ir.is_random(node)
+        or "dequantize" in ir.op_name(node)
+        or any(isinstance(x, ir.SYMBOLIC) for x in ir.leaves(node))
+    ):
         return False
     operands = [data for operand in node.all_input_nodes if (data := _known(operand)) is not None]
     if len(operands) < len(node.all_input_nodes):

@@ -46,7 +46,7 @@ def _positional_names(exported: Exported, count: int) -> list[str]:
     model = exported.request.model
     if isinstance(model, ExportedProgram):
         recorded = model.module_call_graph[0].signature
-        names = list(recorded and recorded.forward_arg_names or ())
+        names = list((recorded and recorded.forward_arg_names) or ())
     else:
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -56,7 +56,7 @@ def _positional_names(exported: Exported, count: int) -> list[str]:
 def _slot(name: str, node: Node, dims: Dims) -> Slot:
     example: Any = ir.value(node)
     if isinstance(example, torch.SymInt):
-        return Slot(name, size=str(dims.formula(example)))
+        raise LowerkitError(f"argument {name!r} is a dynamic int, which a .pte cannot take: pass it as a tensor")
     if not isinstance(example, torch.Tensor):
         if not isinstance(example, bool | int | float | str | None):
             raise LowerkitError(f"argument {name!r} is a {type(example).__name__}, which a .pte cannot take")

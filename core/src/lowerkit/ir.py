@@ -128,7 +128,9 @@ def arguments(node: Node) -> dict[str, Any]:
     named = {}
     for position, parameter in enumerate(schema(node.target).arguments):
         given = position < len(node.args)
-        named[parameter.name] = node.args[position] if given else node.kwargs.get(parameter.name, parameter.default_value)
+        named[parameter.name] = (
+            node.args[position] if given else node.kwargs.get(parameter.name, parameter.default_value)
+        )
     return named
 
 

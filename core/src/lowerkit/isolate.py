@@ -50,7 +50,6 @@ def isolated(
     methods: Sequence[MethodGraph], probes: Sequence[Probe], wanted: Callable[[Node], bool]
 ) -> dict[Node, OneOp]:
     """The wanted ops of `methods`, each as it runs in the last of the calls that reaches it."""
-    by_name = {method.name: method for method in methods}
     found: dict[Node, OneOp] = {}
 
     def watcher(node: Node, arguments: Any) -> Any:
@@ -58,7 +57,5 @@ def isolated(
             found[node] = OneOp(node, arguments)
         return arguments
 
-    state: dict[str, torch.Tensor] = {}
-    for probe in probes:
-        rounding.run(by_name[probe.method.name], probe.inputs, state, watcher)
+    rounding.replay(probes, {method.name: method for method in methods}, watcher)
     return found

@@ -39,9 +39,7 @@ def place(method: MethodGraph, backends: Sequence[Backend], decomposer: Decompos
         placement = Placement(method)
         settled = [_place_graph(graph, offers, placement, bars) for graph in method.graphs()]
         left = [node for node in method.ops() if len(placement.reasons[node]) == len(backends)]
-        expanded = [
-            decomposer.expand(method, node, force=(PORTABLE, ir.origin(node).path) in bars) for node in left
-        ]
+        expanded = [decomposer.expand(method, node, force=(PORTABLE, ir.origin(node).path) in bars) for node in left]
         if any(expanded):
             tidy(method)
         elif all(settled):
@@ -95,7 +93,9 @@ class _Offers:
             for node in nodes:
                 if node not in answers:
                     answer = barred.get(node) or self._answer(node, formats)
-                    if isinstance(answer, Claim) and not all(self._is_free(x, taken, barred, answers) for x in answer.nodes):
+                    if isinstance(answer, Claim) and not all(
+                        self._is_free(x, taken, barred, answers) for x in answer.nodes
+                    ):
                         answer = Decline("it can only run together with an op that runs elsewhere")
                     answers.update(dict.fromkeys(answer.nodes if isinstance(answer, Claim) else [node], answer))
             # A format must not leak through an op that turned out to run elsewhere.

@@ -64,4 +64,6 @@ def bind_skips(methods: Sequence[Prepared]) -> None:
         served = [method for method in methods if backend in method.backends]
         models = [model for method in served if isinstance(model := method.exported.request.model, nn.Module)]
         modules = [named for model in models for named in model.named_modules(remove_duplicate=False)]
-        backend.skip.bind(modules, [op for one in served for graph in (one.captured, one.decomposed) for op in graph.ops()])
+        backend.skip.bind(
+            modules, [op for one in served for graph in (one.captured, one.decomposed) for op in graph.ops()]
+        )

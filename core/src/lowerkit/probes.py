@@ -103,7 +103,7 @@ def _resized(signature: Signature, example: Sequence[Any], sizes: Mapping[str, i
     """The example cut short or repeated, which keeps token ids and masks valid as random values would not."""
     inputs = []
     for slot, leaf in zip(signature.inputs, example, strict=True):
-        resized = formulas.evaluate(slot.size, sizes) if slot.size else leaf
+        resized = leaf
         for axis, formula in enumerate(slot.shape):
             if isinstance(formula, str):
                 resized = resized.index_select(axis, torch.arange(formulas.evaluate(formula, sizes)) % leaf.shape[axis])

@@ -128,7 +128,7 @@ def _contents(program: Any, segments: memoryview, name: str) -> Contents:
             stored = json.loads(bytes(segments[segment.offset : segment.offset + segment.size]))
             if stored["version"] > FORMAT_VERSION:
                 raise LowerkitError(f"{name} was written by a newer lowerkit (format {stored['version']}): upgrade")
-            signatures |= {method: Signature.from_json(one) for method, one in stored["methods"].items()}
+            signatures = {method: Signature.from_json(one) for method, one in stored["methods"].items()}
     delegates = frozenset(delegate.id for plan in plans for delegate in plan.delegates)
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
     return Contents(signatures, delegates, kernels)

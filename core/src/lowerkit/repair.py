@@ -122,10 +122,11 @@ def _culprit(methods: Sequence[Prepared], bars: Bars, verifier: Verifier, failed
 
 def _faulty_kernel(failed: _Attempt, verifier: Verifier) -> Node:
     """For a program that fails with no delegate: the first op that also fails by itself."""
-    if (verdict := verifier.judge(rounding.replay(verifier.probes))).failure:
+    graphs = [placement.method for placement in failed.placements]
+    if (verdict := verifier.judge(rounding.replay(verifier.probes, {one.name: one for one in graphs}))).failure:
         raise LowerkitError(
             f"the graph that torch.export recorded differs from the model: {verdict.failure}. Export does not see "
-            "state in Python attributes (use a buffer), nor a branch on a size of 1 (give that Dim min=2)."
+            "state in Python attributes (use a buffer), nor what a model does only at size 1 (give that Dim min=2)."
         )
     forms: dict[str, Node] = {}
 
@@ -133,7 +134,6 @@ def _faulty_kernel(failed: _Attempt, verifier: Verifier) -> Node:
         form = repr([node.target, *(ir.value(x) if isinstance(x, Node) else x for x in ir.leaves(node))])
         return not ir.is_random(node) and forms.setdefault(form, node) is node
 
-    graphs = [placement.method for placement in failed.placements]
     for node, alone in isolated(graphs, _calls_until(failed, verifier), is_first_of_its_form).items():
         if alone.inputs and _fails_alone(alone):
             return node

@@ -48,7 +48,9 @@ def _delegation(facts: dict[str, Any]) -> Iterator[str]:
     where = " and ".join(f"{_count(count, 'partition')} on {name}" for name, count in calls.items())
     delegated = sum(op["backend"] != _PORTABLE for op in facts["ops"])
     share = math.floor(facts["delegated_share"] * 1000) / 10  # Rounded down, so that 100% means all.
-    yield f"Delegated: {share:g}% of the arithmetic, {delegated} of {len(facts['ops'])} ops" + f", in {where}" * bool(where)
+    yield f"Delegated: {share:g}% of the arithmetic, {delegated} of {len(facts['ops'])} ops" + f", in {where}" * bool(
+        where
+    )
 
 
 def _size(facts: dict[str, Any]) -> Iterator[str]:

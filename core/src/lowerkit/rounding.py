@@ -5,7 +5,7 @@ with the operands of every inexact op nudged by a few units of rounding. A deep 
 model moves a lot, a near tie in an argmax flips, and a wrong op is explained by neither.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,11 +28,12 @@ _SEEDS = (0, 1)
 
 def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
     """For each result of each call, how far each element moved."""
-    exact = replay(probes)
+    graphs = {probe.method.name: probe.method.captured for probe in probes}
+    exact = replay(probes, graphs)
     moved: list[list[torch.Tensor | None]] = [[None] * len(results) for results in exact]
     # Opposite nudges, so that one of the two tips each near tie.
     for seed, sign in ((seed, sign) for seed in _SEEDS for sign in (1, -1)):
-        for row, clean, noisy in zip(moved, exact, replay(probes, _nudging(seed, sign)), strict=True):
+        for row, clean, noisy in zip(moved, exact, replay(probes, graphs, _nudging(seed, sign)), strict=True):
             for index, (a, b) in enumerate(zip(clean, noisy, strict=True)):
                 if isinstance(a, torch.Tensor) and a.shape == b.shape:
                     distance = (as_float(a) - as_float(b)).abs().nan_to_num(0, 0, 0)
@@ -40,17 +41,15 @@ def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
     return moved
 
 
-def replay(probes: Sequence[Probe], watcher: Watcher = lambda _node, arguments: arguments) -> list[list[Any]]:
-    """The calls on the exported graphs, with results as the runtime gives them."""
+def replay(
+    probes: Sequence[Probe], graphs: Mapping[str, ir.MethodGraph], watcher: Watcher = lambda _node, arguments: arguments
+) -> list[list[Any]]:
+    """The calls on these graphs of their methods, with results as the runtime gives them."""
     state: dict[str, torch.Tensor] = {}
-    answers = []
-    for probe in probes:
-        method = probe.method.captured
-        answers.append(run(method, probe.inputs, state, watcher))
-    return answers
+    return [_run(graphs[probe.method.name], probe.inputs, state, watcher) for probe in probes]
 
 
-def run(method: ir.MethodGraph, inputs: Sequence[Any], state: dict[str, torch.Tensor], watcher: Watcher) -> list[Any]:
+def _run(method: ir.MethodGraph, inputs: Sequence[Any], state: dict[str, torch.Tensor], watcher: Watcher) -> list[Any]:
     given = iter(inputs)
     held = {node.name: ir.state(node) for node in ir.placeholders(method.graph)}
     values = [state.get(one.name, one.start) if one else next(given) for one in held.values()]
@@ -81,6 +80,8 @@ def _nudging(seed: int, sign: int) -> Watcher:
         halves = any(x.dtype in (torch.float16, torch.bfloat16) for x in ir.tensors(ir.value(node)))
         # A backend may keep more precision between half-precision ops than PyTorch does.
         exact = work.family(node) in _EXACT and not (halves and work.family(node) in ("add", "div", "mul", "sub"))
-        return arguments if exact or work.only_moves_data(node) else pytree.tree_map_only(torch.Tensor, nudged, arguments)
+        return (
+            arguments if exact or work.only_moves_data(node) else pytree.tree_map_only(torch.Tensor, nudged, arguments)
+        )
 
     return watcher

@@ -14,13 +14,12 @@ from lowerkit.structure import Tree
 
 @dataclass(frozen=True)
 class Slot:
-    """One flat input: a tensor if it has a dtype, an int if it has a size, and else a fixed value."""
+    """One flat input: a tensor if it has a dtype, and else a fixed value."""
 
     name: str
     dtype: str | None = None
     shape: Sequence[int | str] = ()
     channels_last: bool = False
-    size: str | None = None
     value: Any = None
     # A number in a file that lowerkit did not write. The runtime checks it.
     unchecked: bool = False
@@ -83,14 +82,14 @@ class Signature:
         """The value of each dynamic dim in a call."""
         dims: list[tuple[str, str, int]] = []
         for slot, leaf in zip(self.inputs, ready, strict=True):
-            if slot.size:
-                dims.append((f"argument {slot.name!r} is {leaf}", slot.size, leaf))
             for axis, formula in enumerate(slot.shape):
                 if isinstance(formula, str):
                     where = f"argument {slot.name!r} has size {leaf.shape[axis]} in dimension {axis}"
                     dims.append((where, formula, leaf.shape[axis]))
         sizes: dict[str, int] = {}
-        for where, formula, size in sorted(dims, key=lambda dim: (len(formulas.names(dim[1])), dim[1] not in self.bounds)):
+        for where, formula, size in sorted(
+            dims, key=lambda dim: (len(formulas.names(dim[1])), dim[1] not in self.bounds)
+        ):
             for name in formulas.names(formula) - set(sizes):
                 # torch.export derives a dim only as a * other + b.
                 b, a_plus_b = (formulas.evaluate(formula, {**sizes, name: value}) for value in (0, 1))
@@ -127,10 +126,6 @@ def as_tensor(leaf: Any, what: str) -> torch.Tensor:
 def _checked(slot: Slot, leaf: Any) -> Any:
     what = f"argument {slot.name!r}"
     if slot.unchecked:
-        return leaf
-    if slot.size:
-        if not isinstance(leaf, int):
-            raise LowerkitError(f"{what} must be an int, not {type(leaf).__name__}")
         return leaf
     if slot.dtype is None:
         if isinstance(leaf, torch.Tensor | np.ndarray) or leaf != slot.value:

@@ -36,7 +36,10 @@ def simplify(graph: Graph) -> None:
     seen: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
         node.target = _as_view(node.target)
-        if node.target in _VIEWS:
+        if node.target is aten.full_like.default:  # It needs only a shape, and may then be folded.
+            node.target, node.args = aten.full.default, (list(ir.value(node).shape), node.args[1])
+            node.kwargs = {"dtype": ir.value(node).dtype}
+        elif node.target in _VIEWS:
             _skip_view_of_view(node)
         key = _key(node)
         twin = _passed_through(node) or (node if key is None else seen.setdefault(key, node))

@@ -128,7 +128,9 @@ class _Writer:
     def constants_needed(self, graph: Graph) -> list[Node]:
         """Those that a portable op reads or the graph returns, here or in a body."""
         readers = [node for step in self.placement.steps[graph] if step.backend is None for node in step.nodes]
-        own = [x for node in (*readers, graph.output_node()) for x in node.all_input_nodes if ir.constant(x) is not None]
+        own = [
+            x for node in (*readers, graph.output_node()) for x in node.all_input_nodes if ir.constant(x) is not None
+        ]
         inner = [x for node in readers for body in ir.bodies(node) for x in self.constants_needed(body)]
         return list(dict.fromkeys(own + inner))
 
@@ -174,7 +176,10 @@ class _Writer:
         args, kwargs = map_aggregate((node.args, node.kwargs), self._lookup)  # type: ignore[misc]
         if bodies := ir.bodies(node):
             needed = list(dict.fromkeys(x for body in bodies for x in self.constants_needed(body)))
-            front = [self._write_body(body, needed) if (body := ir.body(x)) else y for x, y in zip(node.args, args, strict=True)]
+            front = [
+                self._write_body(body, needed) if (body := ir.body(x)) else y
+                for x, y in zip(node.args, args, strict=True)
+            ]
             args = (*front[:-1], [*front[-1], *(self.known[x] for x in needed)])
         kwargs = {name: argument for name, argument in kwargs.items() if name not in ir.PLACEMENT_ARGUMENTS}
         new = self.known[node] = self._add(portable.kernel_op(node.target), args, kwargs, ir.value(node))

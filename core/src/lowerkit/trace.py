@@ -14,7 +14,16 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from lowerkit import ir, strides
-from lowerkit.upstream.pytorch import FakeTensorMode, Op, TorchDispatchMode, as_when_exporting, composites_kept_whole, is_fake, pytree, schema
+from lowerkit.upstream.pytorch import (
+    FakeTensorMode,
+    Op,
+    TorchDispatchMode,
+    as_when_exporting,
+    composites_kept_whole,
+    is_fake,
+    pytree,
+    schema,
+)
 
 aten = torch.ops.aten
 

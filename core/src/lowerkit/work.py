@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from lowerkit import ir
@@ -20,7 +19,7 @@ _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
 def family(node: Node) -> str:
-    """"add" for aten.add.Tensor."""
+    """ "add" for aten.add.Tensor."""
     return node.target.overloadpacket.__name__ if isinstance(node.target, Op) else ""
 
 

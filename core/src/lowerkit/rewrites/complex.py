@@ -14,13 +14,14 @@ from torch.fx import Node
 
 from lowerkit import ir, work
 from lowerkit.rewrites.registry import aten, call, rewrite
-from lowerkit.upstream.pytorch import pytree, untraced
+from lowerkit.upstream import exir
+from lowerkit.upstream.pytorch import is_composite, pytree, untraced
 
 Parts = tuple[Any, Any]
 _BORDERS = (aten.view_as_real.default, aten.view_as_complex.default)
 # f(a + bi) = f(a) + f(b)i, as for every op that only moves data.
 _LINEAR = frozenset({"add", "cumsum", "index_put", "mean", "neg", "scatter_add", "sub", "sum", "where"})
-_BILINEAR = frozenset({"bmm", "matmul", "mm", "mul"})
+_BILINEAR = frozenset({"bmm", "mm", "mul"})
 
 
 def is_complex_arithmetic(node: Node) -> bool:
@@ -32,7 +33,11 @@ def is_complex_arithmetic(node: Node) -> bool:
 def parts(z: Any) -> Parts:
     if not isinstance(z, Tensor):
         return complex(z).real, complex(z).imag
-    return tuple(torch.view_as_real(z).unbind(-1)) if z.is_complex() else (z, torch.zeros((), dtype=z.dtype).expand(z.shape))  # type: ignore[return-value]
+    return (
+        tuple(torch.view_as_real(z).unbind(-1))
+        if z.is_complex()
+        else (z, torch.zeros((), dtype=z.dtype).expand(z.shape))
+    )  # type: ignore[return-value]
 
 
 @rewrite(aten.complex.default)
@@ -43,10 +48,11 @@ def joined(real: Tensor, imaginary: Tensor) -> Tensor:
 @rewrite(aten.view_as_complex.default)
 def as_complex(pairs: Tensor) -> Tensor:
     """For a complex output. The kernels have no such view, but can convert, multiply and add."""
-    real, imaginary = (part.to(pairs.dtype.to_complex()) for part in pairs.unbind(-1))
+    how = {"dtype": pairs.dtype.to_complex(), "dim_order": list(range(pairs.dim() - 1))}
+    real, imaginary = (exir.CONVERT(part.contiguous(), **how) for part in pairs.unbind(-1))
     with untraced():
         unit = torch.tensor(1j, dtype=real.dtype)
-    return real + imaginary * unit
+    return real + imaginary * unit.expand(real.shape)  # The kernel for a single factor takes no complex one.
 
 
 def _polar(size: Tensor, angle: Tensor) -> Parts:
@@ -77,6 +83,8 @@ _BY_FAMILY: dict[str, Callable[..., Any]] = {
 @rewrite(when=is_complex_arithmetic)
 def on_parts(*arguments: Any, node: Node) -> Any:
     family, result = work.family(node), ir.value(node)
+    if is_composite(node.target):
+        return NotImplemented  # Its pieces come back here.
     if family == "_to_copy":
         wide = result.dtype.to_real()
         pair = [part.to(wide) for part in parts(arguments[0])]
@@ -93,12 +101,16 @@ def on_parts(*arguments: Any, node: Node) -> Any:
         return NotImplemented
     if not isinstance(pair, tuple):
         return pair
-    return pytree.tree_map(lambda a, b, like: joined(a.to(like.dtype.to_real()), b.to(like.dtype.to_real())), *pair, result)
+    return pytree.tree_map(
+        lambda a, b, like: joined(a.to(like.dtype.to_real()), b.to(like.dtype.to_real())), *pair, result
+    )
 
 
 def _on_one_part(node: Node, arguments: Any, side: int) -> Any:
     def part(name: str, x: Any) -> Any:
-        is_operand = x.is_floating_point() or x.is_complex() if isinstance(x, Tensor) else name in ("other", "value")
+        is_operand = (
+            name not in ("index", "indices", "condition") if isinstance(x, Tensor) else name in ("other", "value")
+        )
         return parts(x)[side] if is_operand else x.to_real() if isinstance(x, torch.dtype) else x
 
     named = zip(ir.arguments(node), arguments, strict=True)

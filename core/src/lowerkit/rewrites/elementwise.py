@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from lowerkit import ir
 from lowerkit.rewrites.registry import aten, rewrite
 
 
@@ -12,12 +13,12 @@ def _floating(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.float()
 
 
-@rewrite(aten.exp2.default, torch.ops.prims.exp2.default)
+@rewrite(aten.exp2.default)
 def exp2(x: Tensor) -> Tensor:
     return torch.pow(2.0, x)
 
 
-@rewrite(aten.signbit.default, torch.ops.prims.signbit.default)
+@rewrite(aten.signbit.default)
 def signbit(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0) if x.is_floating_point() else x < 0
 
@@ -38,7 +39,7 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
     return torch.where((small == 0) | large.isinf(), large, large * (1 + (small / large).square()).sqrt())
 
 
-@rewrite(aten.angle.default, when=lambda node: not node.all_input_nodes[0].meta["val"].is_complex())
+@rewrite(aten.angle.default, when=lambda node: not ir.value(node.all_input_nodes[0]).is_complex())
 def angle(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, (x < 0).to(_floating(x).dtype) * math.pi)
 
@@ -64,3 +65,28 @@ def erfinv(x: Tensor) -> Tensor:
 def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
     scale = 10.0 ** abs(decimals)
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+@rewrite(aten.isclose.default)
+def isclose(x: Tensor, y: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
+    error = (_floating(x) - _floating(y)).abs()
+    close = (x == y) | ((error <= atol + rtol * _floating(y).abs()) & (error < math.inf))
+    return close | (x.isnan() & y.isnan()) if equal_nan else close
+
+
+@rewrite(aten.lgamma.default)
+def lgamma(x: Tensor) -> Tensor:
+    """Stirling's series at x + 8, in double precision, and the reflection formula below one half."""
+    y = x.double()
+    z = torch.where(y < 0.5, 1 - y, y)
+    far, steps = z + 8, sum((z + step).log() for step in range(8))
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * far * far)) / (far * far)) / far
+    right = (far - 0.5) * far.log() - far + math.log(2 * math.pi) / 2 + series - steps
+    left = math.log(math.pi) - (math.pi * (y - y.round())).sin().abs().log() - right
+    return torch.where(y.isinf(), math.inf, torch.where(y < 0.5, left, right)).to(_floating(x).dtype)
+
+
+@rewrite(aten._log_softmax.default, when=lambda node: ir.value(node).dtype == torch.float64)
+def log_softmax_of_doubles(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()

@@ -47,6 +47,8 @@ def embedding_bag(
 def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Any:
     if not x.dim():
         return scatter_reduce(x.view(1), 0, index.view(1), source.view(1), reduce, include_self).view(())
+    if x.dtype == torch.bool:
+        return scatter_reduce(x.long(), dim, index, source.long(), reduce, include_self) != 0
     source = source[tuple(slice(size) for size in index.shape)]
     hits = torch.zeros(x.shape, dtype=torch.int64).scatter_add(dim, index, torch.ones_like(index))
     if reduce in ("sum", "mean"):
@@ -104,3 +106,34 @@ def _has_narrow_index(node: Node) -> bool:
 @rewrite(aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default, when=_has_narrow_index)
 def with_wide_index(x: Tensor, dim: int, index: Tensor, *rest: Any, node: Node) -> Any:
     return call(node.target, x, dim, index.long(), *rest)
+
+
+@rewrite(aten.histc.default)
+def histc(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    x = x.flatten()
+    if low == high:
+        low, high = x.min(), x.max()
+        widening = (low == high).to(x.dtype)
+        low, high = low - widening, high + widening
+    inside = (x >= low) & (x <= high)
+    places = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return torch.zeros(bins, dtype=x.dtype).scatter_add(0, places, inside.to(x.dtype))
+
+
+@rewrite(aten.embedding_renorm.default)
+def embedding_renorm(table: Tensor, ids: Tensor, largest: float, order: float) -> Tensor:
+    rows = F.embedding(ids.flatten(), table)
+    norms = torch.linalg.vector_norm(rows, order, dim=1, keepdim=True)
+    return table.index_put([ids.flatten()], torch.where(norms > largest, rows * (largest / (norms + 1e-7)), rows))
+
+
+@rewrite(aten.grid_sampler_3d.default)
+def grid_sample_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """Sample every slice in two dims, then each point's own column along the depth."""
+    batch, channels, depth = x.shape[:3]
+    points = grid.reshape(batch, -1, 1, 3)
+    slices = aten.grid_sampler_2d(x.flatten(1, 2), points[..., :2], mode, padding, align_corners)
+    columns = slices.view(batch, channels, depth, -1).permute(0, 3, 1, 2).reshape(-1, channels, depth, 1)
+    along = F.pad(points[..., 2:].reshape(-1, 1, 1, 1), (1, 0))
+    sampled = aten.grid_sampler_2d(columns, along, mode, padding, align_corners)
+    return sampled.view(batch, *grid.shape[1:4], channels).permute(0, 4, 1, 2, 3)

@@ -40,7 +40,9 @@ def convolution_3d(
     if x.dim() != 5:
         return NotImplemented
     geometry = [each(values, 3) for values in (stride, padding, dilation, output_padding or [0])]
-    (step, edge, gap, extra), (stride, padding, dilation, output_padding) = zip(*((g[0], g[1:]) for g in geometry), strict=True)
+    (step, edge, gap, extra), (stride, padding, dilation, output_padding) = zip(
+        *((g[0], g[1:]) for g in geometry), strict=True
+    )
     span = (weight.shape[2] - 1) * gap
     if transposed:  # Along the depth, a plain convolution of the input spread out with zeros.
         spread = F.pad(x.unsqueeze(3), (0, 0, 0, 0, 0, step - 1)).flatten(2, 3)
@@ -51,7 +53,9 @@ def convolution_3d(
     total = None
     for index, plane in enumerate(weight.unbind(2)):
         slices = slices_as_batch(x[:, :, index * gap : x.shape[2] - span + index * gap : step])
-        part = aten.convolution(slices, plane, None if index else bias, stride, padding, dilation, transposed, output_padding, groups)
+        part = aten.convolution(
+            slices, plane, None if index else bias, stride, padding, dilation, transposed, output_padding, groups
+        )
         total = part if total is None else total + part
     assert total is not None
     return batch_as_slices(total, x.shape[0])

@@ -26,7 +26,13 @@ def _separately(x: Tensor, pool: Pool) -> Tensor:
 
 @rewrite(aten.avg_pool3d.default)
 def avg_pool_3d(
-    x: Tensor, kernel: list[int], stride: list[int], padding: list[int], ceil: bool, count_pad: bool, divisor: int | None
+    x: Tensor,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil: bool,
+    count_pad: bool,
+    divisor: int | None,
 ) -> Tensor:
     def pool(image: Tensor, part: Any) -> Tensor:
         window = part(kernel, 1), part(stride or kernel, 1), part(padding, 0)
@@ -40,7 +46,9 @@ def max_pool_3d(
     x: Tensor, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil: bool
 ) -> tuple[Tensor, None]:
     def pool(image: Tensor, part: Any) -> Tensor:
-        return F.max_pool2d(image, part(kernel, 1), part(stride or kernel, 1), part(padding, 0), part(dilation, 1), ceil)
+        return F.max_pool2d(
+            image, part(kernel, 1), part(stride or kernel, 1), part(padding, 0), part(dilation, 1), ceil
+        )
 
     return _separately(x, pool), None
 
@@ -72,4 +80,6 @@ def _windows(x: Tensor, dim: int, count: int) -> Tensor:
         return x.unflatten(dim, (count, length // count))
     width, number = length // count + 2, torch.arange(count).unsqueeze(1)
     start, end = number * length // count, ((number + 1) * length + count - 1) // count
-    return x.index_select(dim, torch.minimum(start + torch.arange(width), end - 1).flatten()).unflatten(dim, (count, width))
+    return x.index_select(dim, torch.minimum(start + torch.arange(width), end - 1).flatten()).unflatten(
+        dim, (count, width)
+    )

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from lowerkit import work
 from lowerkit.rewrites.registry import rewrite
 
 prims = torch.ops.prims
+_SAME_IN_TORCH = (
+    "abs add ceil cos eq erfc exp exp2 floor fmax fmin ge gt hypot le lgamma log log1p lt maximum minimum mul ne neg pow "
+    "reciprocal round rsqrt sign signbit sin sqrt sub tanh where"
+).split()
 
 
 @rewrite(prims.convert_element_type.default)
@@ -24,3 +30,8 @@ def broadcast(x: Tensor, shape: Sequence[Any], dims: Sequence[int]) -> Tensor:
 @rewrite(prims.iota.default)
 def iota(length: Any, start: int, step: int, dtype: torch.dtype, _device: Any, _requires_grad: bool) -> Tensor:
     return torch.arange(start, start + length * step, step, dtype=dtype)
+
+
+@rewrite(*(getattr(prims, name).default for name in _SAME_IN_TORCH))
+def elementwise(*operands: Any, node: Node) -> Tensor:
+    return getattr(torch, work.family(node))(*operands)

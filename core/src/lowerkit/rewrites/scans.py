@@ -35,7 +35,9 @@ def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     if not fixed(length):
         return _scan(x, dim, torch.mul)
     for step in (1 << bit for bit in range(max(length - 1, 0).bit_length())):  # Slices, which backends can take.
-        x = torch.cat([x.narrow(dim, 0, step), x.narrow(dim, step, length - step) * x.narrow(dim, 0, length - step)], dim)
+        x = torch.cat(
+            [x.narrow(dim, 0, step), x.narrow(dim, step, length - step) * x.narrow(dim, 0, length - step)], dim
+        )
     return x
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-
 import torch
 from torchgen.model import SchemaKind
 
@@ -22,8 +21,11 @@ with quiet():
 
 # A copy into the given order in memory, which is the one kernel that reads a channels-last tensor for us.
 RELAYOUT = torch.ops.dim_order_ops._clone_dim_order.default
+# The one kernel that converts to a complex dtype.
+CONVERT = torch.ops.dim_order_ops._to_dim_order_copy.default
 
 __all__ = [
+    "CONVERT",
     "RELAYOUT",
     "ExtendedHeader",
     "decompositions",
@@ -39,7 +41,7 @@ __all__ = [
 @cache
 def decompositions() -> dict[Op, Callable[..., Any]]:
     """What ExecuTorch takes apart on the way to its kernels."""
-    return dict(_default_decomposition_table().items())
+    return {op: how for op, how in _default_decomposition_table().items() if op is not CONVERT}
 
 
 def edge_config(ops: list[Op]) -> EdgeCompileConfig:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes as untraced
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.reference import PythonReferenceAnalysis, TensorReferenceAnalysis
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
     "MODULO",
@@ -33,7 +33,6 @@ __all__ = [
     "as_when_exporting",
     "composites_kept_whole",
     "compute",
-    "compute_as_tensors",
     "dim_specs",
     "fake_mode_of",
     "is_composite",
@@ -56,9 +55,9 @@ def schema(op: Op) -> Any:
     return op._schema
 
 
-def is_composite(op: Op) -> bool:
+def is_composite(op: object) -> bool:
     """Whether PyTorch itself defines `op` by other ops."""
-    return op._can_decompose()
+    return isinstance(op, Op) and op._can_decompose()
 
 
 def reference_decomposition(op: Op) -> Callable[..., Any] | None:
@@ -92,11 +91,6 @@ def as_when_exporting() -> Iterator[None]:
 def compute(expr: sympy.Basic, symbols: dict[sympy.Symbol, Any]) -> Any:
     """A size expression in Python's operators, on numbers or on fx proxies."""
     return sympy_interp(PythonReferenceAnalysis, symbols, expr)
-
-
-def compute_as_tensors(expr: sympy.Basic, symbols: dict[sympy.Symbol, Any]) -> Any:
-    """A size expression in ATen ops, on 0-d tensors."""
-    return sympy_interp(TensorReferenceAnalysis, symbols, expr)
 
 
 def dim_specs(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> dict[int, dict[int, Any]]:

@@ -136,7 +136,11 @@ class Graph:
         key = (kind, nodes, stored, node.dtype, repr(params), bounds)
         if key in self._nodes:
             node = self._nodes[key]
-        elif fold and all(x.data is not None for x in nodes) and _count(node) <= max(_GROWTH_LIMIT, sum(map(_count, nodes))):
+        elif (
+            fold
+            and all(x.data is not None for x in nodes)
+            and _count(node) <= max(_GROWTH_LIMIT, sum(map(_count, nodes)))
+        ):
             shared = any(x.shared for x in nodes)
             node = Node("Constant", stored, node.dtype, data=fold(*(x.data for x in nodes)), shared=shared)
         else:
@@ -167,7 +171,9 @@ class Graph:
             return held
         require(dynamic_dims(shape) <= 1, "XNNPACK can reshape to only one dynamic dimension")
         new_shape = [size if isinstance(size, int) else 0 for size in stored]
-        return self.emit("StaticReshape", [held], shape, order, fold=lambda data: data.reshape(stored), new_shape=new_shape)
+        return self.emit(
+            "StaticReshape", [held], shape, order, fold=lambda data: data.reshape(stored), new_shape=new_shape
+        )
 
 
 _BINARY: dict[str, Callable[..., torch.Tensor]] = {

@@ -47,7 +47,13 @@ def narrow(x: Value, dim: int, start: int, size: Size) -> Value:
     shape = _with(x.shape, dim, size)
     sizes = [shape[d] if isinstance(shape[d], int) else _TO_THE_END for d in x.order]
     return x.graph.emit(
-        "StaticSlice", [x], shape, x.order, fold=lambda data: data.narrow(axis, start, size), offsets=offsets, sizes=sizes
+        "StaticSlice",
+        [x],
+        shape,
+        x.order,
+        fold=lambda data: data.narrow(axis, start, size),
+        offsets=offsets,
+        sizes=sizes,
     )
 
 
@@ -88,7 +94,9 @@ def pad(x: Value, amounts: dict[int, tuple[int, int]], value: float) -> Value:
     require_float(x)
     shape = tuple(size + before + after for size, before, after in zip(x.shape, *grown, strict=True))
     pre, post = ([side[dim] for dim in x.order] for side in grown)
-    return x.graph.emit("StaticConstantPad", [x], shape, x.order, pre_paddings=pre, post_paddings=post, padding_value=value)
+    return x.graph.emit(
+        "StaticConstantPad", [x], shape, x.order, pre_paddings=pre, post_paddings=post, padding_value=value
+    )
 
 
 def expand(x: Value, shape: Sequence[Size]) -> Value:

@@ -55,7 +55,9 @@ _PLAIN: dict[Op, Callable[[Value], Value]] = {
     aten.trunc.default: arithmetic.trunc,
 }
 for _op, _function in _PLAIN.items():
-    rule(_op, layout=INHERITED, preserve=_op in (aten.hardsigmoid.default, aten.hardswish.default, aten.silu.default))(_function)
+    rule(_op, layout=INHERITED, preserve=_op in (aten.hardsigmoid.default, aten.hardswish.default, aten.silu.default))(
+        _function
+    )
 
 
 @rule(aten.hardtanh.default, aten.clamp.default, layout=INHERITED)
@@ -87,6 +89,11 @@ def elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
         return unary("ELU", x, alpha=float(alpha)) * scale
     require(input_scale > 0, f"input_scale={input_scale}: XNNPACK's ELU bends only below zero")
     return (clamp(x, low=0) + unary("ELU", clamp(x, high=0) * input_scale, alpha=1.0) * alpha) * scale
+
+
+@rule(aten.celu.default, layout=INHERITED, preserve=True)
+def celu(x: Value, alpha: float) -> Value:
+    return elu(x, alpha, 1, 1 / alpha)
 
 
 @rule(aten.prelu.default, layout=INHERITED, preserve=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from lowerkit.plugin import CHANNELS_LAST, Size, channels_last, require
+from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import pad, reshape, squeeze, take, unsqueeze
 from lowerkit_xnnpack.ops.table import aten, rule
@@ -52,7 +53,9 @@ def _direct(x: Value, weight: Value, bias: Value | None, windows: Sequence[Windo
     return _emit("Conv2d", x, weight, bias, windows, groups, sizes)
 
 
-def _split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int) -> Value | None:
+def _split_depthwise(
+    x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int
+) -> Value | None:
     """A large depthwise kernel as a sum of small ones, each of which has every nth row or column."""
     taps = math.prod(window.kernel for window in windows)
     if not 1 < groups == x.shape[1] == weight.shape[0] or taps <= _MAX_DEPTHWISE_TAPS:
@@ -75,18 +78,26 @@ def _split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Seque
     return reduce(Value.__add__, parts)
 
 
+@in_float32  # XNNPACK refuses most of them in float16.
 def _transposed(
     x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], extras: Sequence[int], groups: int
 ) -> Value:
     # [groups * inputs, outputs, ...] to [groups * outputs, inputs, ...]
     inputs, outputs, *kernel = weight.shape
-    weight = reshape(reshape(weight, (groups, inputs // groups, outputs, *kernel)).transpose(1, 2), (groups * outputs, inputs // groups, *kernel))
+    weight = reshape(
+        reshape(weight, (groups, inputs // groups, outputs, *kernel)).transpose(1, 2),
+        (groups * outputs, inputs // groups, *kernel),
+    )
     # Output padding first cancels cropping. XNNPACK adds what is left only if that is less than the stride.
     beyond = [max(extra - window.after, 0) for window, extra in zip(windows, extras, strict=True)]
-    windows = [window._replace(after=max(window.after - extra, 0)) for window, extra in zip(windows, extras, strict=True)]
+    windows = [
+        window._replace(after=max(window.after - extra, 0)) for window, extra in zip(windows, extras, strict=True)
+    ]
     native = all(more < window.stride for window, more in zip(windows, beyond, strict=True))
     adjustment = beyond if native else [0, 0]
-    sizes = [window.input_size(size) + more for window, size, more in zip(windows, x.shape[2:], adjustment, strict=True)]
+    sizes = [
+        window.input_size(size) + more for window, size, more in zip(windows, x.shape[2:], adjustment, strict=True)
+    ]
     adjusted = {"adjustment_height": adjustment[0], "adjustment_width": adjustment[1]}
     y = _emit("ConvTranspose2d", x, weight, bias if native else None, windows, groups, sizes, **adjusted)
     if native:

@@ -9,7 +9,9 @@ from lowerkit_xnnpack.movement import concat, every, narrow, reshape, take, unsq
 from lowerkit_xnnpack.ops.table import REDUCED, aten, rule
 
 
-@rule(aten.view.default, aten.squeeze.dims, aten.squeeze.dim, aten.unsqueeze.default, layout=RESHAPED, symbolic=["size"])
+@rule(
+    aten.view.default, aten.squeeze.dims, aten.squeeze.dim, aten.unsqueeze.default, layout=RESHAPED, symbolic=["size"]
+)
 def view(x: Value, _how: object, *, out: TensorType) -> Value:
     return reshape(x, out.shape)
 
@@ -73,11 +75,14 @@ def overwrite(x: Value, new: Value, dim: int, start: int | None, _end: int | Non
     first, count = _index(x, dim, start or 0), new.shape[dim]
     if not isinstance(count, int):
         refuse("XNNPACK cannot count from a dynamic size")
-    kept = [[narrow(x, dim, at, size)] if size != 0 else [] for at, size in ((0, first), (first + count, x.shape[dim] - first - count))]
+    kept = [
+        [narrow(x, dim, at, size)] if size != 0 else []
+        for at, size in ((0, first), (first + count, x.shape[dim] - first - count))
+    ]
     return concat([*kept[0], new.to(x.dtype), *kept[1]], dim)
 
 
-@rule(aten.select_scatter.default, layout=INHERITED)
+@rule(aten.select_scatter.default, layout=INHERITED, preserve=True)
 def overwrite_one(x: Value, new: Value, dim: int, index: int) -> Value:
     return overwrite(x, unsqueeze(new, dim), dim, index, None, 1)
 

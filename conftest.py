@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+# Each example is a whole lowering, so shrinking is left to the long profile.
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), max_examples=700, derandomize=False, phases=[Phase.generate, Phase.shrink]
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,109 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import lowerkit
+from harness import Fn, check
+from lowerkit import LowerkitError
+
+N = Dim("n", max=8)
+
+
+def dynamic(function, *specs, dims, more=(), **options):
+    return check(function, *specs, backends=[], dynamic_shapes=(tuple(dims),), more=more, verify=True, **options)
+
+
+def labels(program):
+    return [one["label"] for one in program.report.to_dict()["verification"]["inputs"]]
+
+
+def test_an_example_of_size_one_may_be_dynamic():
+    program = dynamic(lambda x, y: x + y, (1, 3), (1, 3), dims=[{0: N}, {0: N}], more=[[(8, 3), (8, 3)]])
+    assert program.report.to_dict()["methods"]["forward"]["inputs"][0]["bounds"] == [[1, 8], [3, 3]]
+
+
+def test_verification_tries_the_ends_of_each_dim():
+    program = dynamic(torch.relu, (2, 4), dims=[{0: N, 1: Dim("m", min=3, max=6)}])
+    assert labels(program) == ["the example inputs", "n=1, m=3", "n=8, m=6", "n=3, m=5", "n=1, m=4", "n=2, m=3"]
+
+
+@pytest.mark.parametrize("dim", [Dim("clips"), Dim.DYNAMIC, Dim.AUTO])
+def test_a_dim_without_a_bound_shows_how_to_give_one(dim):
+    with pytest.raises(LowerkitError, match=r'dimension 0 of .input.*Dim\("(clips|input_dim0)", max=\.\.\.\)'):
+        lowerkit.lower(nn.ReLU(), torch.randn(2, 3), [], ({0: dim},))
+
+
+def test_a_call_outside_the_bounds_is_refused():
+    program = dynamic(lambda x, y: x.sum() + y, (3,), (6,), dims=[{0: N}, {0: 2 * N}], more=[[(1,), (2,)]])
+    with pytest.raises(LowerkitError, match=r"size 9 in dimension 0.*1 <= n <= 8"):
+        program(torch.ones(9), torch.ones(18))
+    with pytest.raises(LowerkitError, match=r"must be 2\*n, which is 4"):
+        program(torch.ones(2), torch.ones(6))
+
+
+def test_a_dim_that_is_only_derived():
+    program = dynamic(lambda x: x.view(x.shape[0] // 2, 2).sum(1), (6,), dims=[{0: 2 * N}], more=[[(16,)]])
+    with pytest.raises(LowerkitError, match=r"must be 2\*n"):
+        program(torch.ones(5))
+
+
+def test_a_branch_that_export_assumed_is_checked_on_each_call():
+    program = dynamic(
+        lambda x: x + 1 if x.shape[0] % 2 == 0 else x - 1, (4,), dims=[{0: Dim.AUTO(max=9)}], more=[[(8,)]]
+    )
+    with pytest.raises(LowerkitError, match="exported for shapes with"):
+        program(torch.ones(5))
+
+
+def test_a_model_that_behaves_otherwise_at_size_one_is_caught():
+    with pytest.raises(LowerkitError, match=r"n=1.*min=2"):
+        dynamic(lambda x: x.squeeze() + 1, (3, 2), dims=[{0: N}])
+
+
+def test_a_size_of_one_is_not_promised_where_it_leaves_nothing():
+    program = dynamic(lambda x: x[1:] * 2, (4,), dims=[{0: Dim.AUTO(max=8)}])
+    assert program.report.to_dict()["methods"]["forward"]["inputs"][0]["bounds"][0][0] >= 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(0) / x.shape[0] + x.shape[0] ** -0.5,
+        lambda x: x.clamp(max=x.shape[0] / 8),
+        lambda x: x.flatten()[x.shape[0] :] * torch.arange(x.shape[0] * 2),
+        lambda x: F.pad(x, (0, 0, 0, 10 - x.shape[0])),
+        lambda x: (x[-1], x.shape[0] * 2),
+        lambda x: x.cumprod(0),
+        lambda x: x.sort(0),
+        lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
+    ],
+)
+def test_sizes_as_numbers(function):
+    dynamic(function, (5, 3), dims=[{0: Dim("n", min=2, max=8)}], more=[[(2, 3)], [(7, 3)]])
+
+
+def test_a_dynamic_int_is_refused():
+    with pytest.raises(LowerkitError, match="pass it as a tensor"):
+        dynamic(lambda x, n: x * n, (3,), 4, dims=[None, Dim.DYNAMIC(min=2, max=9)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x[:, 0] > 0].tanh(),
+        lambda x: (x > 0).nonzero(),
+        lambda x: x.masked_select(x > 0).sum(),
+        lambda x: x * (x > 0).sum().item(),
+    ],
+)
+def test_sizes_that_depend_on_data(function):
+    check(function, (6, 3), more=[[(6, 3)]], backends=[], verify=True)
+
+
+def test_a_recurrent_layer_of_dynamic_length_names_the_dim():
+    with pytest.raises(LowerkitError, match="steps"):
+        lowerkit.lower(
+            Fn(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(3, 4)), torch.randn(4, 1, 3), [], (({0: Dim("steps", max=8)},),)
+        )

@@ -1,0 +1,80 @@
+"""Pretrained models, and small ones of well-known architectures."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from torch.export import Dim
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+import lowerkit
+from harness import assert_agrees, partitions
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def assert_delegated(program, most_partitions):
+    report = program.report.to_dict()
+    assert (report["verification"]["status"], report["verification"]["demoted"]) == ("passed", [])
+    assert report["delegated_share"] > 0.99
+    assert len(partitions(program)) <= most_partitions
+
+
+def test_minilm_takes_a_tokenizers_output_of_any_size_and_returns_its_own_class(tmp_path):
+    tokenizer, model = hf.AutoTokenizer.from_pretrained(MINILM), hf.AutoModel.from_pretrained(MINILM)
+    example = tokenizer(["A cat."], return_tensors="pt")
+    axes = {0: Dim("batch", max=4), 1: Dim("length", max=32)}
+    program = lowerkit.lower(model, example, dynamic_shapes=dict.fromkeys(example, axes))
+    assert_delegated(program, 1)
+
+    batch = tokenizer(["", "Two words", "and then a few more words"], padding=True, return_tensors="pt")
+    got, want = program(**batch), model(**batch)
+    assert type(got) is type(want)
+    assert_agrees(got, want)
+
+    program.save(tmp_path / "minilm.pte")
+    elsewhere = """if True:
+        import sys, torch, lowerkit
+        ids = torch.tensor([[101, 102]])
+        result = lowerkit.load(sys.argv[1])(ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0)
+        print(type(result).__name__, list(result.pooler_output.shape))
+    """
+    done = subprocess.run([sys.executable, "-c", elsewhere, tmp_path / "minilm.pte"], capture_output=True, text=True)
+    assert done.stdout == f"{type(want).__name__} [1, 384]\n", done.stderr
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+IDS, PIXELS = {"input_ids": torch.randint(99, (2, 7))}, {"pixel_values": torch.randn(1, 3, 64, 64)}
+ARCHITECTURES = {
+    "gpt2": (hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, use_cache=False), IDS),
+    "llama": (hf.LlamaConfig(**SMALL, num_key_value_heads=2, vocab_size=99, use_cache=False), IDS),
+    "vit": (hf.ViTConfig(**SMALL, image_size=64), PIXELS),
+    "resnet": (hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1]), PIXELS),
+    "mobilenet": (hf.MobileNetV2Config(depth_multiplier=0.25, initializer_range=0.3), PIXELS),
+    "convnext": (hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]), PIXELS),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_is_one_partition(name):
+    config, inputs = ARCHITECTURES[name]
+    assert_delegated(lowerkit.lower(hf.AutoModel.from_config(config), inputs), 1)
+
+
+def test_a_language_model_keeps_its_cache_between_calls():
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_key_value_heads=2, vocab_size=99)).eval()
+    model.generation_config.update(use_cache=True, cache_implementation="static")
+    cached = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=16)
+    ids, length = torch.randint(99, (1, 6)), Dim("length", max=16)
+    example = {"input_ids": ids[:, :4], "cache_position": torch.arange(4)}
+    program = lowerkit.lower(cached, example, dynamic_shapes={"input_ids": {1: length}, "cache_position": {0: length}})
+    assert not cached.key_cache_0.any()
+    steps = [program(input_ids=ids[:, a:b], cache_position=torch.arange(a, b)) for a, b in ((0, 4), (4, 5), (5, 6))]
+    assert_agrees(torch.cat(steps, 1), model(ids, use_cache=False).logits)
+
+
+def test_a_model_that_returns_its_cache_is_told_what_to_do():
+    with pytest.raises(lowerkit.LowerkitError, match="use_cache=False"):
+        lowerkit.lower(hf.GPT2Model(hf.GPT2Config(n_embd=32, n_layer=1, n_head=4)), IDS)

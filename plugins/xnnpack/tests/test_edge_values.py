@@ -1,0 +1,37 @@
+"""Finite input gives PyTorch's result. NaN and infinity may not, and then verification steps in."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import lowerkit
+from harness import Fn, check, ops_on
+
+SIZES = [0, 1.2e-38, 1e-30, 1e-10, 1e-4, 0.5, 1, 1.0001, 10, 20, 50, 87, 88.5, 89, 104, 1e3, 12345.678, 1e6, 1e19, 3e38]
+FINITE = torch.tensor([*SIZES, *(-size for size in SIZES)])
+FUNCTIONS = {
+    **{name: getattr(torch, name) for name in "ceil exp floor log log2 rsqrt sigmoid sqrt tanh trunc".split()},
+    **{name: getattr(F, name) for name in "elu gelu hardsigmoid logsigmoid mish silu softplus".split()},
+    "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "fractional power": lambda x: x**0.3,
+    "sin": lambda x: x.clamp(-1e6, 1e6).sin(),
+    "tiny bound": lambda x: x.clamp(min=1e-20).log(),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_finite_input(name):
+    function = FUNCTIONS[name]
+    program = lowerkit.lower(Fn(function), FINITE, verify=False)
+    assert ops_on(program, "portable") == []
+    torch.testing.assert_close(program(FINITE), function(FINITE), rtol=2e-5, atol=1e-6, equal_nan=True)
+
+
+def test_an_op_is_demoted_only_if_the_inputs_show_a_difference():
+    def forward(x):
+        return (x * 2).log() + 1
+
+    assert ops_on(check(forward, torch.rand(4), backends=["xnnpack"], verify=True), "portable") == []
+    with pytest.warns(lowerkit.LowerkitWarning, match="aten.log.*NaN or infinity"):
+        program = check(forward, torch.tensor([1, torch.nan, torch.inf]), backends=["xnnpack"], verify=True)
+    assert ops_on(program, "portable") == ["log"]

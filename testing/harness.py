@@ -1,0 +1,78 @@
+"""What the tests of every package share."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import lowerkit
+
+TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+class Fn(nn.Module):
+    """A module from a function, with layers or without: `Fn(lambda m, x: m.fc(x), fc=...)`, `Fn(torch.relu)`."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function, self.has_layers = function, bool(layers)
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, *args):
+        return self.function(*[self] * self.has_layers, *args)
+
+
+def trained(model):
+    """With statistics and affine weights that matter, so that a dropped norm shows."""
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if "Norm" in type(model.get_submodule(name.rpartition(".")[0])).__name__ and tensor.is_floating_point():
+                tensor.uniform_(0.5, 1.5)
+    return model.eval()
+
+
+def inputs_from(*specs):
+    """A tuple stands for a random float tensor of that shape."""
+    return tuple(torch.randn(spec) if isinstance(spec, tuple) else spec for spec in specs)
+
+
+def assert_agrees(got, want, tolerance=None):
+    got, want = tree_leaves(got), tree_leaves(want)
+    assert len(got) == len(want)
+    for a, b in zip(got, want, strict=True):
+        if not isinstance(b, torch.Tensor):
+            assert a == b
+            continue
+        inexact = b.is_floating_point() or b.is_complex()
+        scale = float(b[b.isfinite()].abs().max()) if inexact and b.isfinite().any() else 0
+        allowed = (tolerance or TOLERANCES.get(b.dtype, 1e-4)) * scale
+        torch.testing.assert_close(a, b.detach(), rtol=0, atol=allowed, equal_nan=True)
+
+
+def check(model, *specs, backends, more=(), tolerance=None, verify=False, **options):
+    """Lower, without the net of verification unless asked, and compare a run of calls with PyTorch."""
+    model = (model if isinstance(model, nn.Module) else Fn(model)).eval()
+    calls = [inputs_from(*call) for call in (specs, *more)]
+    program = lowerkit.lower(model, calls[0], backends=backends, verify=verify, **options)
+    reference = copy.deepcopy(model)
+    for call in calls:
+        with torch.no_grad():
+            want = reference(*copy.deepcopy(call))
+        assert_agrees(program(*copy.deepcopy(call)), want, tolerance)
+    return program
+
+
+def ops_on(program, backend):
+    """The short names of the ops that ran there, in order."""
+    ops = program.report.to_dict()["ops"]
+    return [op["op"].removeprefix("aten.").split(".")[0] for op in ops if op["backend"] == backend]
+
+
+def partitions(program):
+    return program.report.to_dict()["partitions"]
+
+
+def reasons(program, backend):
+    return [op["reasons"][backend] for op in program.report.to_dict()["ops"] if backend in op["reasons"]]
