@@ -4,6 +4,7 @@ A model is Python source, so that a failure prints something that can be pasted 
 """
 
 import math
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -234,7 +235,8 @@ class Example:
 
 
 @st.composite
-def examples(draw, *, dynamic=False, dtype=torch.float32):
+def examples(draw, *, dynamic=False, dtype=torch.float32, layered=False):
+    """With `layered`, more of the ops are those that quantization starts from and spreads through."""
     random = draw(st.randoms(use_true_random=True))
     torch.manual_seed(random.getrandbits(32))
     shape = [random.choice([1, 2, 2, 3, 4, 6, 7, 8]) for _ in range(random.choice([1, 2, 3, 3, 4, 4, 4, 4, 5]))]
@@ -246,11 +248,13 @@ def examples(draw, *, dynamic=False, dtype=torch.float32):
     runs = [dict(zip(names, call, strict=True)) for call in calls]
     nudged = [{name: _nudged(x) for name, x in run.items()} for run in runs]
     lines, constants = {}, {}
+    steps = STEPS + [one for one in STEPS if layered and one[1] in (convolution, product, movement, binary)] * 2
+    steps += [(range(7), lambda s: f"{s.x}.relu()")] * 6 * layered
     wanted = draw(st.integers(1, 10))
     for _ in range(20 * wanted):
         x = random.choice([*runs[0], *[list(runs[0])[-1]] * 4])
         site = Site(random, x, {name: tuple(value.shape) for name, value in runs[0].items()}, dict(constants))
-        expression = random.choice([make for ranks, make in STEPS if site.rank in ranks])(site)
+        expression = random.choice([make for ranks, make in steps if site.rank in ranks])(site)
         weights = {name: data.to(dtype) for name, data in site.constants.items()}
         if results := _sound_results(expression, weights, runs, nudged):
             lines[name := f"v{len(lines)}"], constants = expression, weights
@@ -264,28 +268,48 @@ def examples(draw, *, dynamic=False, dtype=torch.float32):
     return Example(Generated(lines, names, outputs, constants), calls, ((axes,) * len(names),) if varied else None)
 
 
-def check_example(example, backends, **options):
-    """Lower without verification, compare with PyTorch, and return the program."""
-    model, (first, *others) = example.model, example.calls
-    note(
-        f"{[[(list(x.shape), x.stride()) for x in call] for call in example.calls]}, {example.dynamic_shapes}\n{model}"
-    )
+def check_example(example, backends):
+    """Lower without verification, and compare with PyTorch."""
+    program = _lowered(example, backends)
+    for call, got in _results(program, example.calls):
+        assert_agrees(got, example.model(*call))
+
+
+def check_int8(example, backends, mode="int8"):
+    """The same against the quantized PyTorch model, which a program must be far closer to than to noise."""
+    models = []
+    settings = lowerkit.Quantize(mode, metric=lambda model: models.append(model) or 1, min_metric=0)
+    program = _lowered(example, backends, quantize=settings, calibration=example.calls[:1])
+    for call, got in _results(program, example.calls):
+        for ours, quantized, exact in zip(got, models[0](*call), example.model(*call), strict=True):
+            # A kernel may round a value to the other neighbouring step, which is as much as quantizing moves it.
+            allowed = 2 * (quantized - exact).abs().max() + 3 / 255 * exact.abs().max()
+            torch.testing.assert_close(ours, quantized, rtol=0, atol=float(allowed), equal_nan=True)
+
+
+def _lowered(example, backends, **options):
+    layouts = [[(list(x.shape), x.stride()) for x in call] for call in example.calls]
+    note(f"{layouts}, {example.dynamic_shapes}\n{example.model}")
     try:
-        program = lowerkit.lower(model, first, backends, example.dynamic_shapes, verify=False, **options)
+        program = lowerkit.lower(example.model, example.calls[0], backends, example.dynamic_shapes, verify=False, **options)
     except lowerkit.LowerkitError as error:
-        assume(not others or not any(text in str(error) for text in ("cannot be exported", "lowered only where")))
+        # Some ops cannot be exported or taken apart for a dynamic size, and say so.
+        assume(not (example.dynamic_shapes and re.search("cannot be exported|lowered only where", str(error))))
         raise
-    assert_agrees(program(*first), model(*first))
-    for call in others:
+    assert not any("a bug" in why for op in program.report.to_dict()["ops"] for why in op["reasons"].values())
+    return program
+
+
+def _results(program, calls):
+    yield calls[0], program(*calls[0])
+    for call in calls[1:]:
         try:
             got = program(*call)
         except lowerkit.LowerkitError as error:
             # Export may find that the ops allow fewer shapes than were offered. Such a call must be refused.
-            assert "argument" in str(error) or "exported for shapes" in str(error)
+            assert re.search("^argument|exported for shapes", str(error))
         else:
-            assert_agrees(got, model(*call))
-    assert not any("a bug" in why for op in program.report.to_dict()["ops"] for why in op["reasons"].values())
-    return program
+            yield call, got
 
 
 def _evaluate(expression, values):

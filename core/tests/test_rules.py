@@ -33,7 +33,7 @@ class Notes:
     def input(self, tensor):
         return tensor
 
-    def constant(self, data, *, shared=False):
+    def constant(self, data, *, shared=False, scales=None):
         return TensorType(tuple(data.shape), data.dtype, contiguous(data.dim()))
 
     def arrange(self, x, order):

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lowerkit.errors import LowerkitError, LowerkitWarning
     from lowerkit.lowering import lower
     from lowerkit.program import Program
+    from lowerkit.quantize.settings import Quantize
     from lowerkit.report import Report
     from lowerkit.request import Method, Verify
     from lowerkit.runner import Runner, load
@@ -17,6 +18,7 @@ __all__ = [
     "LowerkitWarning",
     "Method",
     "Program",
+    "Quantize",
     "Report",
     "Runner",
     "Verify",
@@ -31,6 +33,7 @@ _HOMES = {
     "LowerkitWarning": "errors",
     "Method": "request",
     "Program": "program",
+    "Quantize": "quantize.settings",
     "Report": "report",
     "Runner": "runner",
     "Verify": "request",

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import hookspecs
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition
+from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer
 from lowerkit.layout import Formats
 from lowerkit.skip import Skip
 from lowerkit.upstream.pytorch import Op
@@ -27,7 +27,7 @@ class BackendChoice:
     """What `backend()` returns."""
 
     plugin: Any
-    skip: tuple[Any, ...] = ()
+    skip: Any = ()
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -40,8 +40,7 @@ def backend(name: Any, /, *, skip: Any = (), **options: Any) -> BackendChoice:
             ops, or op names such as "aten.add".
         options: The backend's own options.
     """
-    several = isinstance(skip, list | tuple | set | frozenset)
-    return BackendChoice(name, tuple(skip) if several else (skip,), options)
+    return BackendChoice(name, skip, options)
 
 
 class Backend:
@@ -68,6 +67,9 @@ class Backend:
 
     def ops_to_preserve(self) -> list[Op]:
         return list(self._hook.lowerkit_ops_to_preserve(options=self.options) or ())
+
+    def quantizer(self) -> Quantizer | None:
+        return self._hook.lowerkit_quantizer(options=self.options)
 
     def formats(self, graph: Graph, elsewhere: Collection[Node]) -> Formats:
         formats: Formats = {}

@@ -45,7 +45,7 @@ def build(methods: Sequence[Prepared], bars: Bars) -> Build:
     compiled = {step: answer for step, answer in answers.items() if isinstance(answer, Compiled)}
     emitted = edge.emit({placement.method.name: skeleton(placement, compiled) for placement in placements})
     named_data = {key: data for answer in compiled.values() for key, data in answer.named_data.items()}
-    data = pte.write(emitted, named_data, {method.name: method.signature for method in methods})
+    data = pte.write(emitted, named_data, {method.name: method.stored_signature for method in methods})
     arenas = {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
     return Build(data, placements, compiled, arenas)
 

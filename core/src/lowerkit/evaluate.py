@@ -1,4 +1,4 @@
-"""Runs the core's graphs in PyTorch: for constant folding, and to judge and locate a mismatch."""
+"""Runs the core's graphs in PyTorch: for constant folding, for calibration, and to judge and locate a mismatch."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -15,13 +15,32 @@ from lowerkit.upstream.pytorch import Op, compute, pytree
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 # Is given each op with its arguments, and returns the arguments to use.
 Watcher = Callable[[Node, Any], Any]
+# Is given each node with its result.
+Observer = Callable[[Node, Any], None]
 
 
 def call(node: Node, lookup: Callable[[Node], Any]) -> Any:
     return _apply(node, *map_aggregate((node.args, node.kwargs), lambda x: lookup(x) if isinstance(x, Node) else x))
 
 
-def evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher = lambda _node, arguments: arguments) -> list[Any]:
+def run(
+    method: ir.MethodGraph,
+    inputs: Sequence[Any],
+    state: dict[str, torch.Tensor],
+    watcher: Watcher | None = None,
+    observe: Observer | None = None,
+) -> list[Any]:
+    """One call, with its results as the runtime gives them. `state` carries over to the next."""
+    given = iter(inputs)
+    held = {node.name: ir.state(node) for node in ir.placeholders(method.graph)}
+    values = [state.get(one.name, one.start) if one else next(given) for one in held.values()]
+    results = _evaluate(method.graph, values, watcher, observe)
+    writes = [(held[name], value) for name, value in zip(method.written, results, strict=False)]
+    state.update({one.name: value for one, value in writes if one})
+    return [*(value for one, value in writes if not one), *results[len(writes) :]]
+
+
+def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, observe: Observer | None) -> list[Any]:
     values: dict[Node, Any] = {}
     symbols: dict[sympy.Symbol, Any] = {}
     last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
@@ -36,17 +55,20 @@ def evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher = lambda _nod
         if node.op == "placeholder":
             values[node] = next(given)
         elif (inner := ir.body(node)) is not None:
-            values[node] = lambda *operands, inner=inner: evaluate(inner, operands, watcher)
+            values[node] = lambda *operands, inner=inner: _evaluate(inner, operands, watcher, observe)
         elif node.op == "get_attr":
             values[node] = ir.constant(node)
         elif node.op == "call_function":
             arguments = map_aggregate((node.args, node.kwargs), lookup)
-            values[node] = _apply(node, *(watcher(node, arguments) if isinstance(node.target, Op) else arguments))
+            watched = watcher(node, arguments) if watcher and isinstance(node.target, Op) else arguments
+            values[node] = _apply(node, *watched)
             for operand in node.all_input_nodes:
                 if last_use[operand] is node:
                     del values[operand]
         if node.op != "output":
             _bind(ir.value(node), values[node], symbols)
+            if observe:
+                observe(node, values[node])
     return list(map_aggregate(ir.outputs(graph), lookup))
 
 

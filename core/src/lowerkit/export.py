@@ -96,7 +96,8 @@ def _is_functional(node: Node) -> bool:
     """Functionalizing is a retrace, as slow as the export itself, which many models do not need."""
     if node.op != "call_function" or not isinstance(node.target, Op | HigherOrderOperator):
         return True
-    if not isinstance(node.target, Op) or schema(node.target).is_mutable:
+    # The "export" ops reach into tensor subclasses, which the retrace unwraps.
+    if not isinstance(node.target, Op) or schema(node.target).is_mutable or node.target.namespace == "export":
         return False
     # The norms update their running statistics in place, and their schemas do not say so.
     named = ir.arguments(node)

@@ -1,7 +1,8 @@
 """Gathers what a lowering did into the JSON that is its report."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,12 +11,16 @@ from torch.fx import Node
 from lowerkit import ir, structure, work
 from lowerkit.backends import PORTABLE
 from lowerkit.compile import Build
+from lowerkit.origin import place
 from lowerkit.placement import Placement
 from lowerkit.prepare import Prepared
+from lowerkit.quantize.flow import Quantization, precisions
 from lowerkit.repair import Demotion, Verification
 from lowerkit.signature import dtype_name
 
 REPORT_VERSION = 1
+# Below this many dB the noise is over a third of the signal.
+USELESS_SQNR = 9.0
 
 
 def facts(methods: Sequence[Prepared], built: Build, verification: Verification) -> dict[str, Any]:
@@ -47,16 +52,40 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
             for one in preservations
         ],
         "verification": _verification(methods, built, verification),
+        "quantization": {
+            method.name: _quantization(method.quantization, verification.sqnr.get(method.name, {}))
+            for method in methods
+            if method.quantization
+        },
         "notes": list(dict.fromkeys(notes)),
     }
 
 
-def warnings_of(verification: Verification) -> list[str]:
-    messages = [f"the program was not verified: {verification.skipped}"] * bool(verification.skipped)
-    for one in verification.demoted:
-        moved = "was rewritten in other ops" if one.backend == PORTABLE else f"was taken off {one.backend}"
-        messages.append(f"{ir.describe(one.node)} {moved}, since {one.reason}")
-    return messages
+def warnings_of(report: dict[str, Any]) -> list[str]:
+    verification = report["verification"]
+    messages = [f"the program was not verified: {verification['reason']}"] * (verification["status"] == "skipped")
+    for one in verification["demoted"]:
+        moved = "was rewritten in other ops" if one["backend"] == PORTABLE else f"was taken off {one['backend']}"
+        messages.append(f"{one['op']} {place(one['module'], one['source'])} {moved}, since {one['reason']}")
+    return messages + [one["warning"] for one in report["quantization"].values() if one["warning"]]
+
+
+def _quantization(quantization: Quantization, sqnr: Mapping[str, float]) -> dict[str, Any]:
+    layers, warning = quantization.layers, ""
+    worst = min(sqnr, key=sqnr.__getitem__, default="")
+    if worst and sqnr[worst] < USELESS_SQNR:
+        harm = list(quantization.judge.alone(precisions(layers)).items())[:3]
+        culprits = "; ".join(f"{ir.describe(layers[key].node)} ({ratio:.1f} dB)" for key, ratio in harm)
+        warning = (
+            f"quantization leaves {worst} with an SQNR of {sqnr[worst]:.1f} dB, which is mostly noise. The layers that "
+            f"lose most by themselves: {culprits}. Use Quantize(min_sqnr=...), or skip them."
+        )
+    return {
+        "mode": quantization.mode,
+        "sqnr_db": dict(sqnr),
+        "layers": [{**_named(one.node), "precision": one.precision, "reason": one.reason} for one in layers.values()],
+        "warning": warning,
+    }
 
 
 def _ops(placement: Placement) -> list[dict[str, Any]]:
@@ -81,8 +110,8 @@ def _named(node: Node) -> dict[str, str]:
 
 def _method(method: Prepared, arena_bytes: int) -> dict[str, Any]:
     signature = method.signature
-    inputs = [(slot.name, node) for slot, node in zip(signature.inputs, method.captured.inputs, strict=True)]
-    outputs = zip(structure.leaf_names(signature.outputs, "output"), method.captured.results, strict=True)
+    inputs = [(slot.name, node) for slot, node in zip(signature.inputs, method.reference.inputs, strict=True)]
+    outputs = zip(structure.leaf_names(signature.outputs, "output"), method.reference.results, strict=True)
 
     def described(name: str, leaf: Any) -> dict[str, Any]:
         value = ir.value(leaf) if isinstance(leaf, Node) else leaf
@@ -93,13 +122,16 @@ def _method(method: Prepared, arena_bytes: int) -> dict[str, Any]:
         bounds = [method.dims.range(size) for size in value.shape]
         return {"name": name, "dtype": dtype_name(value.dtype), "shape": shape, "bounds": bounds}
 
+    int8 = (method.quantization.inputs, method.quantization.outputs) if method.quantization else ({}, {})
+    sides = inputs, [*(inputs[index] for index in signature.written), *outputs]
+    taken, returned = (
+        [{**described(*one), **(asdict(qparams[index]) if index in qparams else {})} for index, one in enumerate(side)]
+        for side, qparams in zip(sides, int8, strict=True)
+    )
+    slots = zip(taken, signature.inputs, strict=True)
     return {
-        "inputs": [
-            {**described(*one), "channels_last": slot.channels_last}
-            for one, slot in zip(inputs, signature.inputs, strict=True)
-            if slot.reaches_runtime
-        ],
-        "outputs": [described(*one) for one in (*(inputs[index] for index in signature.written), *outputs)],
+        "inputs": [{**one, "channels_last": slot.channels_last} for one, slot in slots if slot.reaches_runtime],
+        "outputs": returned,
         "stateful": signature.stateful,
         "arena_bytes": arena_bytes,
     }

@@ -5,6 +5,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import ir
 from lowerkit.evaluate import call
+from lowerkit.quantize.adopt import weight_scales
 from lowerkit.shapes import type_of
 from lowerkit.upstream.pytorch import FakeTensorMode, Op, pytree
 
@@ -27,6 +28,8 @@ def fold(graph: Graph, fake_mode: FakeTensorMode) -> bool:
             continue
         with graph.inserting_before(node):
             folded = pytree.tree_map(lambda data: ir.add_constant(graph, data, fake_mode), result)
+        if (scales := weight_scales(node)) is not None:
+            folded.meta["scales"] = scales  # So a backend stores it in integers again.
         operands = node.all_input_nodes
         ir.substitute(node, folded)
         for operand in operands:
@@ -37,12 +40,7 @@ def fold(graph: Graph, fake_mode: FakeTensorMode) -> bool:
 
 
 def _is_foldable(node: Node) -> bool:
-    # A folded dequantize would store the weight in float again.
-    if (
-        ir.is_random(node)
-        or "dequantize" in ir.op_name(node)
-        or any(isinstance(x, ir.SYMBOLIC) for x in ir.leaves(node))
-    ):
+    if ir.is_random(node) or any(isinstance(x, ir.SYMBOLIC) for x in ir.leaves(node)):
         return False
     operands = [data for operand in node.all_input_nodes if (data := _known(operand)) is not None]
     if len(operands) < len(node.all_input_nodes):

@@ -6,6 +6,7 @@ dataclass that `lowerkit_backend` names.
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 import pluggy
@@ -77,6 +78,27 @@ class HostRunner:
     simulated: bool = False
 
 
+class Int8(Enum):
+    """How an op runs on int8 tensors."""
+
+    # A convolution or a matrix product with a constant weight. Quantization spreads out from these.
+    WEIGHTED = auto()
+    # It gives its result a scale of its own, as `add` does.
+    RESCALES = auto()
+    # It cannot rescale, so its operands and results have one scale and zero point.
+    SHARES_QPARAMS = auto()
+    # A clamp, which the op before it applies for free.
+    ACTIVATION = auto()
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """What a backend can run quantized. The core quantizes an op only if the backend also claims it."""
+
+    modes: tuple[str, ...]
+    role: Callable[[Node], Int8 | None]
+
+
 # Adds to the formats of a graph. The nodes in the collection will not run on this backend.
 FormatPass: TypeAlias = Callable[[Graph, Formats, Collection[Node]], None]
 
@@ -89,6 +111,11 @@ def lowerkit_backend() -> BackendInfo:
 @hookspec(firstresult=True)
 def lowerkit_ops_to_preserve(options: Any) -> Iterable[Op]:
     """Ops that it wants whole. It need not filter them: the core refuses those that cannot be kept."""
+
+
+@hookspec(firstresult=True)
+def lowerkit_quantizer(options: Any) -> Quantizer | None:
+    """Its quantization modes, and the ops that it can run in them."""
 
 
 @hookspec(firstresult=True)

@@ -85,6 +85,11 @@ def origin(node: Node) -> Origin:
     return cast(Origin, node.meta["origin"])
 
 
+def identity(node: Node) -> object:
+    """The same for a node and its twin in a copy of the graph."""
+    return origin(node).path if "origin" in node.meta else node.name
+
+
 def op_name(node: Node) -> str:
     return str(node.target) if isinstance(node.target, Op) else getattr(node.target, "__name__", str(node.target))
 

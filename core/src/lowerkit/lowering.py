@@ -1,7 +1,7 @@
 """`lower`: the way from a model to a verified program."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from lowerkit.compile import build
 from lowerkit.errors import LowerkitWarning
 from lowerkit.export import export
 from lowerkit.facts import facts, warnings_of
-from lowerkit.prepare import bind_skips, prepare
+from lowerkit.prepare import bind_skips, prepare, quantized
 from lowerkit.program import Program
+from lowerkit.quantize.settings import Quantize
 from lowerkit.quiet import quiet
 from lowerkit.repair import Verification, verified
 from lowerkit.report import Report
@@ -27,8 +28,8 @@ def lower(
     inputs: Any = None,
     backends: Any = ("xnnpack",),
     dynamic_shapes: Any = None,
-    quantize: Any = None,
-    calibration: Any = None,
+    quantize: str | Quantize | None = None,
+    calibration: Iterable[Any] | None = None,
     verify: bool | Verify = True,
 ) -> Program:
     """Turn a model into an ExecuTorch program that has been run and compared with PyTorch.
@@ -39,13 +40,15 @@ def lower(
         backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
             on ExecuTorch's portable kernels.
         dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
+        quantize: "int8", "int8-dynamic", "int4", or a `Quantize`.
+        calibration: Typical inputs for "int8", each in the form of `inputs`. It is read once.
         verify: False, or a `Verify` with further inputs or another tolerance.
 
     Raises:
         LowerkitError: If no correct program can be made. The model and inputs are never changed.
     """
     with quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        requests = request.read(model, inputs, backends, dynamic_shapes)
+        requests = request.read(model, Method(model, inputs, backends, dynamic_shapes, quantize, calibration))
         settings, more_calls = request.read_verify(verify, [one.name for one in requests])
         if settings:
             sandbox.start()
@@ -54,12 +57,13 @@ def lower(
         state = written_tensors([one.program for one in exports])
         methods = [prepare(one, state) for one in exports]  # ask what to preserve, filter, decompose, fold
         bind_skips(methods)
+        methods = [quantized(method) for method in methods]
         if settings:  # `build`, then verify, and build again without each op at fault
             built, verification = verified(methods, state, more_calls, settings)
         else:  # formats, claims, partitions, compile, to_edge_transform_and_lower
             built, verification = build(methods, {}), Verification(skipped="verify=False")
-        report = Report(facts(methods, built, verification))
+        report = facts(methods, built, verification)
 
-    for message in warnings_of(verification) if settings else ():
+    for message in warnings_of(report) if settings else ():
         warnings.warn(message, LowerkitWarning, stacklevel=2)
-    return Program(built.pte, report)
+    return Program(built.pte, Report(report))

@@ -31,6 +31,10 @@ class Origin:
     def piece(self, name: str, whole: str) -> "Origin":
         return replace(self, path=(*self.path, name), part_of=(*self.part_of, whole))
 
+    def beside(self, name: str) -> "Origin":
+        """For an op that a pass adds next to this one."""
+        return replace(self, path=(*self.path, name), part_of=())
+
     def __str__(self) -> str:
         return place(self.module, self.source)
 

@@ -117,7 +117,8 @@ class _Offers:
             return "control flow runs in the runtime, which calls the delegates in its bodies"
         if ir.data_dependent_sizes(node):
             return "a size depends on the values in a tensor"
-        return self.backend.skip.reason(node)
+        pattern = self.backend.skip.match(node)
+        return pattern and f"kept off by {pattern}"
 
     def _answer(self, node: Node, formats: Formats) -> Claim | Decline:
         around = (node, *node.all_input_nodes)

@@ -1,6 +1,17 @@
 """Everything that a backend may import from the core. See docs/backends.md."""
 
-from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, FormatPass, HostRunner, Partition, hookimpl
+from lowerkit.hookspecs import (
+    BackendInfo,
+    Claim,
+    Compiled,
+    Decline,
+    FormatPass,
+    HostRunner,
+    Int8,
+    Partition,
+    Quantizer,
+    hookimpl,
+)
 from lowerkit.ir import arguments, constant
 from lowerkit.layout import (
     CHANNELS_LAST,
@@ -13,6 +24,7 @@ from lowerkit.layout import (
     heaviest,
     reshaped_order,
 )
+from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, scales_of, spread
 from lowerkit.rules import Builder, Rules, refuse, require
 from lowerkit.shapes import (
     Order,
@@ -32,9 +44,12 @@ from lowerkit.weights import content_key
 __all__ = [
     "CHANNELS_LAST",
     "CONTIGUOUS",
+    "DEQUANTIZE",
     "INHERITED",
     "PERMUTED",
+    "QUANTIZE",
     "RESHAPED",
+    "ROUND_ROWS",
     "BackendInfo",
     "Builder",
     "Claim",
@@ -43,10 +58,13 @@ __all__ = [
     "FormatPass",
     "Formats",
     "HostRunner",
+    "Int8",
     "Layout",
     "Op",
     "Order",
     "Partition",
+    "QParams",
+    "Quantizer",
     "Rules",
     "Shape",
     "Size",
@@ -65,4 +83,6 @@ __all__ = [
     "regrouping",
     "require",
     "reshaped_order",
+    "scales_of",
+    "spread",
 ]

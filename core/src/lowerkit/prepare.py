@@ -1,7 +1,7 @@
 """The steps that are done once, however often verification has the program rebuilt."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,13 +10,15 @@ from torch import nn
 from lowerkit import precision, preserve
 from lowerkit.backends import Backend
 from lowerkit.capture import capture
-from lowerkit.decompose import Decomposer
+from lowerkit.decompose import Decomposer, tidy
 from lowerkit.dims import Dims
 from lowerkit.export import Exported
 from lowerkit.interface import example_inputs, interface
 from lowerkit.ir import MethodGraph
 from lowerkit.preserve import Preservation
-from lowerkit.signature import Signature
+from lowerkit.quantize.adopt import adopt
+from lowerkit.quantize.flow import Quantization, quantize
+from lowerkit.signature import Signature, dtype_name
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,23 @@ class Prepared:
     signature: Signature
     dims: Dims
     example: Sequence[Any]
-    # As exported, which is what verification reasons about.
+    # As exported.
     captured: MethodGraph
     preservations: Sequence[Preservation]
     decomposer: Decomposer
     decomposed: MethodGraph
     notes: Sequence[str]
+    quantization: Quantization | None = None
+
+    @property
+    def reference(self) -> MethodGraph:
+        """What the program must agree with."""
+        return self.quantization.method if self.quantization else self.captured
+
+    @property
+    def stored_signature(self) -> Signature:
+        """That of the program, which differs from the model's if it takes int8."""
+        return self.quantization.signature if self.quantization else self.signature
 
     @property
     def name(self) -> str:
@@ -49,13 +62,25 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     if isinstance(request.model, nn.Module) and request.model.training:
         notes.append("The model was in training mode, and was lowered as in eval mode.")
 
+    for graph in captured.graphs():
+        adopt(graph)
     method = captured.copy()
-    if precision.widen_bfloat16(method):
-        notes.append("The model is in bfloat16. The program computes and stores its weights in float32.")
+    for dtype in (torch.bfloat16, *[torch.float16] * bool(request.quantize)):
+        if precision.widen(method, dtype):
+            notes.append(f"The model is in {dtype_name(dtype)}. The program computes in float32.")
     preservations = preserve.ask(request.backends)
     decomposer = Decomposer(preserve.granted(preservations), dims)
     decomposer.decompose(method)
     return Prepared(exported, signature, dims, example, captured, preservations, decomposer, method, notes)
+
+
+def quantized(method: Prepared) -> Prepared:
+    if not method.exported.request.quantize:
+        return method
+    quantization = quantize(method.decomposed, method.exported.request, method.signature, method.example)
+    decomposed = quantization.method.copy()
+    tidy(decomposed)
+    return replace(method, decomposed=decomposed, quantization=quantization)
 
 
 def bind_skips(methods: Sequence[Prepared]) -> None:

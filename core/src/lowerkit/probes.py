@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch.export import ExportedProgram
 
 from lowerkit import formulas, origin
 from lowerkit.errors import LowerkitError, summary
+from lowerkit.evaluate import run
 from lowerkit.export import borrowed
 from lowerkit.prepare import Prepared
 from lowerkit.request import as_call
 from lowerkit.signature import Signature
-from lowerkit.upstream.pytorch import pytree
+from lowerkit.upstream.pytorch import QUANTIZE, pytree
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,8 @@ class Probe:
     # The inputs that the method writes to, then its outputs.
     expected: Sequence[Any]
     seconds: float
+    # Of a quantized method, whose `expected` is the quantized model's: what the float model gives.
+    unquantized: Sequence[Any] = ()
 
 
 def probes(
@@ -51,7 +54,20 @@ def probes(
                 notes.append(f"Not verified on {label}, on which the model fails in PyTorch{where}: {summary(error)}")
                 for tensor, value in zip(state.values(), before, strict=True):
                     tensor.copy_(value)
-    return found, notes
+    return _of_the_quantized_models(found) if any(method.quantization for method in methods) else found, notes
+
+
+def _of_the_quantized_models(calls: Sequence[Probe]) -> list[Probe]:
+    """Float methods are run again too, since they may share state with a quantized one."""
+    state: dict[str, torch.Tensor] = {}
+    found = []
+    for call in calls:
+        quantization = call.method.quantization
+        int8 = quantization.inputs if quantization else {}
+        inputs = [QUANTIZE(x, *int8[index].arguments) if index in int8 else x for index, x in enumerate(call.inputs)]
+        expected = run(call.method.reference, inputs, state)
+        found.append(replace(call, inputs=inputs, expected=expected, unquantized=call.expected if quantization else ()))
+    return found
 
 
 def _runnable(model: nn.Module | ExportedProgram) -> nn.Module:

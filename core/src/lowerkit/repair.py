@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class Verification:
     probes: Sequence[Probe] = ()
     demoted: Sequence[Demotion] = ()
     notes: Sequence[str] = ()
+    sqnr: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def verified(
     except _CannotRun as stop:
         return stop.built, Verification(f"this host cannot run the delegate of {stop.backend}", demoted=demoted)
     assert attempt.build
-    return attempt.build, Verification("", attempt.verdict.max_error, calls, demoted, notes)
+    return attempt.build, Verification("", attempt.verdict.max_error, calls, demoted, notes, attempt.verdict.sqnr)
 
 
 def _attempt(methods: Sequence[Prepared], bars: Bars, verifier: Verifier) -> _Attempt:
@@ -144,7 +145,7 @@ def _faulty_kernel(failed: _Attempt, verifier: Verifier) -> Node:
 
 
 def _fails_alone(alone: OneOp) -> bool:
-    method = prepare(export(Request("forward", alone, alone.inputs, {}, (), None)), {})
+    method = prepare(export(Request("forward", alone, alone.inputs, {})), {})
     return bool(Verifier(probes([method], {}, {})[0], None).check(build([method], {}).pte).failure)
 
 

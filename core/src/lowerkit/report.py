@@ -24,7 +24,18 @@ class Report:
         return copy.deepcopy(self._facts)
 
     def __str__(self) -> str:
-        sections = (_verdict, _delegation, _size, _fallbacks, _demotions, _refusals, _methods, _notes)
+        sections = (
+            _verdict,
+            _delegation,
+            _size,
+            _quantized,
+            _fallbacks,
+            _demotions,
+            _precisions,
+            _refusals,
+            _methods,
+            _notes,
+        )
         return "\n".join(line for section in sections for line in section(self._facts))
 
     __repr__ = __str__
@@ -38,7 +49,7 @@ def _verdict(facts: dict[str, Any]) -> Iterator[str]:
     runners = ", ".join(f"{name}: {kind}" for name, kind in verification["runners"].items())
     repaired = f", after demoting {_count(len(verification['demoted']), 'op')}" if verification["demoted"] else ""
     yield (
-        f"Verified: agrees with PyTorch on {_count(len(verification['inputs']), 'call')}{repaired}, "
+        f"Verified: agrees with {'the quantized model in ' * bool(facts['quantization'])}PyTorch on {_count(len(verification['inputs']), 'call')}{repaired}, "
         f"max error {verification['max_error']:.1e} of the largest value ({runners})"
     )
 
@@ -56,6 +67,27 @@ def _delegation(facts: dict[str, Any]) -> Iterator[str]:
 def _size(facts: dict[str, Any]) -> Iterator[str]:
     arena = max(method["arena_bytes"] for method in facts["methods"].values())
     yield f"Size: {_bytes(facts['size_bytes'])}, and {_bytes(arena)} of planned memory outside the delegates"
+
+
+def _quantized(facts: dict[str, Any]) -> Iterator[str]:
+    for name, one in facts["quantization"].items():
+        counts = Counter(layer["precision"] for layer in one["layers"])
+        layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common()) or "no"
+        loss = ", ".join(f"{output} {ratio:.1f} dB" for output, ratio in one["sqnr_db"].items()) or "not measured"
+        yield f"Quantized {name} ({one['mode']}): {layers} layers. SQNR against the float model: {loss}"
+        if one["warning"]:
+            yield f"WARNING: {one['warning']}"
+
+
+def _precisions(facts: dict[str, Any]) -> Iterator[str]:
+    """The layers that are not in the mode asked for."""
+    groups = defaultdict(list)
+    for one in facts["quantization"].values():
+        for layer in one["layers"]:
+            if layer["precision"] != one["mode"]:
+                groups[layer["precision"], layer["reason"]].append(layer)
+    for (precision, reason), layers in groups.items():
+        yield f"In {precision}: {_count(len(layers), 'layer')} ({reason}) {_places(layers)}"
 
 
 def _fallbacks(facts: dict[str, Any]) -> Iterator[str]:
@@ -93,7 +125,8 @@ def _methods(facts: dict[str, Any]) -> Iterator[str]:
             "?" if size is None else str(size) if low == high else f"{size}: {low}..{high}"
             for size, (low, high) in zip(slot["shape"], slot["bounds"], strict=True)
         ]
-        return f"{slot['name']}: {slot['dtype']}[{', '.join(dims)}]"
+        qparams = f" (scale {slot['scale']:.6g}, zero point {slot['zero_point']})" if "scale" in slot else ""
+        return f"{slot['name']}: {slot['dtype']}[{', '.join(dims)}]{qparams}"
 
     for name, method in facts["methods"].items():
         inputs, outputs = (", ".join(map(described, method[side])) for side in ("inputs", "outputs"))

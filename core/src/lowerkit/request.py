@@ -2,9 +2,10 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,19 +14,21 @@ from torch.export import ExportedProgram
 
 from lowerkit.backends import Backend, resolve
 from lowerkit.errors import LowerkitError
+from lowerkit.quantize.settings import Quantize
 from lowerkit.signature import as_tensor
 from lowerkit.upstream.pytorch import pytree
 
 
 @dataclass(frozen=True)
 class Method:
-    """One method of a program. An argument left at None takes the value given to `lower`."""
+    """One method of a program. An argument left at None takes the value given to `lower`; `quantize=False` declines it."""
 
     module: nn.Module | ExportedProgram
     inputs: Any = None
-    _: KW_ONLY
     backends: Any = None
     dynamic_shapes: Any = None
+    quantize: str | Quantize | Literal[False] | None = None
+    calibration: Iterable[Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,27 +58,26 @@ class Request:
     model: nn.Module | ExportedProgram
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    backends: tuple[Backend, ...]
-    dynamic_shapes: Any
+    backends: tuple[Backend, ...] = ()
+    dynamic_shapes: Any = None
+    quantize: Quantize | None = None
+    calibration: Any = None
 
 
-def read(model: Any, inputs: Any, backends: Any, dynamic_shapes: Any) -> list[Request]:
-    if isinstance(model, Mapping):
-        if not model or not all(isinstance(name, str) and name for name in model):
-            raise LowerkitError("give methods as {name: lowerkit.Method(module, inputs)}, with at least one")
-        methods = dict(model)
-    else:
-        methods = {"forward": model}
-    shared = None
+def read(model: Any, shared: Method) -> list[Request]:
+    """`shared` holds `lower`'s own arguments."""
+    if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
+        raise LowerkitError("give methods as {name: lowerkit.Method(module, inputs)}, with at least one")
+    methods = model if isinstance(model, Mapping) else {"forward": model}
+    if isinstance(shared.calibration, Iterator) and len(methods) > 1:
+        shared = replace(shared, calibration=list(shared.calibration))
+    shared_backends = cache(lambda: resolve(shared.backends))
     requests = []
     for name, given in methods.items():
         method = given if isinstance(given, Method) else Method(given)
-        if method.backends is None and shared is None:
-            shared = resolve(backends)
-        chosen = resolve(method.backends) if method.backends is not None else shared or ()
-        own_inputs = inputs if method.inputs is None else method.inputs
-        shapes = dynamic_shapes if method.dynamic_shapes is None else method.dynamic_shapes
-        requests.append(_request(name, method.module, own_inputs, chosen, shapes))
+        backends = shared_backends() if method.backends is None else resolve(method.backends)
+        own = {key: value for key, value in vars(method).items() if value is not None or key == "module"}
+        requests.append(_request(name, replace(shared, **own), backends))
     return requests
 
 
@@ -109,7 +111,9 @@ def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     )
 
 
-def _request(name: str, model: Any, inputs: Any, backends: tuple[Backend, ...], shapes: Any) -> Request:
+def _request(name: str, method: Method, backends: tuple[Backend, ...]) -> Request:
+    model, inputs, shapes, quantize = method.module, method.inputs, method.dynamic_shapes, method.quantize
+    quantize = quantize if isinstance(quantize, Quantize) else None if quantize in (None, False) else Quantize(quantize)
     if isinstance(model, ExportedProgram):
         if shapes is not None:
             raise LowerkitError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export.export")
@@ -124,7 +128,7 @@ def _request(name: str, model: Any, inputs: Any, backends: tuple[Backend, ...], 
             f"the model must be a torch.nn.Module (not scripted) or an ExportedProgram, not {type(model).__name__}"
         )
     args, kwargs = _own_copy((args, kwargs))
-    return Request(name, model, args, kwargs, backends, shapes)
+    return Request(name, model, args, kwargs, backends, shapes, quantize, method.calibration)
 
 
 def _check_fits(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

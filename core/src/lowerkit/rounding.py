@@ -12,8 +12,10 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir, work
-from lowerkit.evaluate import Watcher, evaluate
+from lowerkit.evaluate import Watcher, run
 from lowerkit.probes import Probe
+from lowerkit.quantize.adopt import is_quantized
+from lowerkit.quantize.forms import QUANTIZE, ROUND_ROWS, row_qparams
 from lowerkit.upstream.pytorch import pytree
 
 # Results that IEEE 754 fixes to the bit, or that involve no rounding.
@@ -28,7 +30,7 @@ _SEEDS = (0, 1)
 
 def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
     """For each result of each call, how far each element moved."""
-    graphs = {probe.method.name: probe.method.captured for probe in probes}
+    graphs = {probe.method.name: probe.method.reference for probe in probes}
     exact = replay(probes, graphs)
     moved: list[list[torch.Tensor | None]] = [[None] * len(results) for results in exact]
     # Opposite nudges, so that one of the two tips each near tie.
@@ -38,25 +40,18 @@ def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
                 if isinstance(a, torch.Tensor) and a.shape == b.shape:
                     distance = (as_float(a) - as_float(b)).abs().nan_to_num(0, 0, 0)
                     row[index] = distance if (before := row[index]) is None else torch.maximum(before, distance)
-    return moved
+    # A value that is rounded to the next step instead may be any value, and not only a near tie.
+    quantized = {name for name, graph in graphs.items() if is_quantized(graph)}
+    return [
+        [x.max().expand(x.shape) if x is not None and x.numel() and probe.method.name in quantized else x for x in row]
+        for probe, row in zip(probes, moved, strict=True)
+    ]
 
 
-def replay(
-    probes: Sequence[Probe], graphs: Mapping[str, ir.MethodGraph], watcher: Watcher = lambda _node, arguments: arguments
-) -> list[list[Any]]:
-    """The calls on these graphs of their methods, with results as the runtime gives them."""
+def replay(probes: Sequence[Probe], graphs: Mapping[str, ir.MethodGraph], watcher: Watcher | None = None) -> list[Any]:
+    """The results of the calls on these graphs of their methods."""
     state: dict[str, torch.Tensor] = {}
-    return [_run(graphs[probe.method.name], probe.inputs, state, watcher) for probe in probes]
-
-
-def _run(method: ir.MethodGraph, inputs: Sequence[Any], state: dict[str, torch.Tensor], watcher: Watcher) -> list[Any]:
-    given = iter(inputs)
-    held = {node.name: ir.state(node) for node in ir.placeholders(method.graph)}
-    values = [state.get(one.name, one.start) if one else next(given) for one in held.values()]
-    results = evaluate(method.graph, values, watcher)
-    writes = [(held[name], value) for name, value in zip(method.written, results, strict=False)]
-    state.update({one.name: value for one, value in writes if one})
-    return [*(value for one, value in writes if not one), *results[len(writes) :]]
+    return [run(graphs[probe.method.name], probe.inputs, state, watcher) for probe in probes]
 
 
 def as_float(tensor: torch.Tensor) -> torch.Tensor:
@@ -77,6 +72,10 @@ def _nudging(seed: int, sign: int) -> Watcher:
             reach = x.nan_to_num(0, 0, 0).abs().max() if work.family(node) in _ORDERING else x.nan_to_num(0, 0, 0)
             return (x + noise * reach).to(x.dtype)
 
+        if node.target in (QUANTIZE, ROUND_ROWS):  # Integer kernels may land on either neighbouring step.
+            (x, *rest), keywords = arguments
+            step = rest[0] if rest else row_qparams(x)[0]
+            return (x + sign * step * (torch.rand(x.shape, generator=generator) - 0.5), *rest), keywords
         halves = any(x.dtype in (torch.float16, torch.bfloat16) for x in ir.tensors(ir.value(node)))
         # A backend may keep more precision between half-precision ops than PyTorch does.
         exact = work.family(node) in _EXACT and not (halves and work.family(node) in ("add", "div", "mul", "sub"))

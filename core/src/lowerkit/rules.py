@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from lowerkit import ir, layout
-from lowerkit.hookspecs import Claim, Decline, Partition
+from lowerkit.hookspecs import Claim, Decline, Int8, Partition
 from lowerkit.layout import CONTIGUOUS, Formats, Layout
+from lowerkit.quantize.forms import scales_of
 from lowerkit.shapes import Order, Size, Symbolic, TensorType, contiguous, example, size_of, type_of
 from lowerkit.upstream.pytorch import Op, pytree, schema
 
@@ -45,8 +46,8 @@ class Builder(Protocol[V]):
     def input(self, tensor: TensorType) -> V:
         """The next argument of the delegate call."""
 
-    def constant(self, data: torch.Tensor, *, shared: bool = False) -> V:
-        """A tensor known at lowering time. See `Partition.shared`."""
+    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> V:
+        """A tensor known at lowering time. See `Partition.shared` and `scales_of`."""
 
     def arrange(self, x: V, order: Order) -> V:
         """The same tensor with its dims in this order in memory."""
@@ -58,6 +59,7 @@ class _Rule:
     layout: Layout
     symbolic: Collection[str]
     preserve: bool
+    int8: Int8 | None
     arity: int
     wants_graph: bool
     wants_out: bool
@@ -71,7 +73,12 @@ class Rules(Generic[V]):
         self._rules: dict[Any, _Rule] = {}
 
     def __call__(
-        self, *ops: Op, layout: Layout = CONTIGUOUS, symbolic: Collection[str] = (), preserve: bool = False
+        self,
+        *ops: Op,
+        layout: Layout = CONTIGUOUS,
+        symbolic: Collection[str] = (),
+        preserve: bool = False,
+        int8: Int8 | None = None,
     ) -> Callable[[F], F]:
         """Register a function as the rule for `ops`.
 
@@ -85,6 +92,7 @@ class Rules(Generic[V]):
             layout: In which order the result is held.
             symbolic: The arguments, by their names in the schema, that may hold a `Symbolic` size.
             preserve: Whether to ask the core to keep these ops whole.
+            int8: How the backend runs them quantized, if it does.
         """
 
         def register(function: F) -> F:
@@ -94,7 +102,9 @@ class Rules(Generic[V]):
             for op in ops:
                 if op in self._rules:
                     raise ValueError(f"{op} has two rules")
-                self._rules[op] = _Rule(function, layout, symbolic, preserve, arity, wants_graph, "out" in parameters)
+                self._rules[op] = _Rule(
+                    function, layout, symbolic, preserve, int8, arity, wants_graph, "out" in parameters
+                )
             return function
 
         return register
@@ -106,6 +116,9 @@ class Rules(Generic[V]):
     @property
     def ops_to_preserve(self) -> list[Op]:
         return [op for op, rule in self._rules.items() if rule.preserve]
+
+    def int8_role(self, node: Node) -> Int8 | None:
+        return self._rules[node.target].int8 if node.target in self._rules else None
 
     def infer_formats(self, graph: Graph, formats: Formats, elsewhere: Collection[Node]) -> None:
         layout.infer(graph, {op: rule.layout for op, rule in self._rules.items()}, formats, elsewhere)
@@ -131,7 +144,9 @@ class Rules(Generic[V]):
         for node in partition.nodes:
             for operand in node.all_input_nodes:
                 if operand not in values and (data := ir.constant(operand)) is not None:
-                    values[operand] = builder.constant(data, shared=operand in partition.shared)
+                    values[operand] = builder.constant(
+                        data, shared=operand in partition.shared, scales=scales_of(operand)
+                    )
             if node.target is operator.getitem:
                 results, index = map_aggregate(node.args, lambda x: values.get(x, x))  # type: ignore[misc]
                 result = results[index]

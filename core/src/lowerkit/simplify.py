@@ -103,6 +103,8 @@ def _unflatten_linear(view: Node) -> None:
         bias, rows, weight = product.args
     else:
         return
+    if "scales" in weight.meta and product.target is aten.addmm.default:
+        return
     if rows.target not in _VIEWS or ir.value(weight).dim() != 2 or (bias and ir.value(bias).dim() != 1):
         return
     x, flat = rows.args[0], type_of(ir.value(product)).shape
@@ -121,7 +123,7 @@ def _key(node: Node) -> Hashable:
     """Equal for nodes that have the same value, and None if that cannot be told."""
     if (data := ir.constant(node)) is not None:
         place = bytes(raw(data)) if data.numel() <= _SMALL_CONSTANT else (data.data_ptr(), data.stride())
-        return place, data.shape, data.dtype
+        return place, data.shape, data.dtype, "scales" in node.meta
     pure = isinstance(node.target, Op) and not ir.is_random(node) and not node.meta.get("unbacked_bindings")
     if not (pure or node.target is operator.getitem):
         return None

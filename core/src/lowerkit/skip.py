@@ -1,4 +1,4 @@
-"""Matches the patterns of `lowerkit.backend(name, skip=[...])` against ops."""
+"""Matches the patterns of `backend(skip=...)` and `Quantize(skip=..., overrides=...)` against ops."""
 
 import difflib
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +14,14 @@ from lowerkit.upstream.pytorch import Op, OpFamily
 
 
 class Skip:
-    def __init__(self, patterns: Sequence[Any]) -> None:
+    def __init__(self, patterns: Any, argument: str = "skip") -> None:
+        """`argument` is what the user called the patterns."""
+        patterns = list(patterns) if isinstance(patterns, list | tuple | set | frozenset) else [patterns]
         for pattern in patterns:
             is_module_type = isinstance(pattern, type) and issubclass(pattern, nn.Module)
             if not (is_module_type or isinstance(pattern, str | nn.Module | Op | OpFamily) or callable(pattern)):
-                raise LowerkitError(f"skip takes module names, modules, module types and ops, not {pattern!r}")
-        self._patterns = patterns
+                raise LowerkitError(f"{argument} takes module names, modules, module types and ops, not {pattern!r}")
+        self._patterns, self._argument = patterns, argument
         self._tests: list[tuple[str, Callable[[Node], bool]]] = []
 
     def bind(self, modules: Sequence[tuple[str, nn.Module]], ops: Sequence[Node]) -> None:
@@ -31,10 +33,11 @@ class Skip:
             if not any(map(test, ops)) and not any(_selects(pattern, *named) for named in modules):
                 close = difflib.get_close_matches(label, [*names, *map(ir.op_name, ops)], n=1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
-                raise LowerkitError(f"skip={label!r} matches no module and no op of the model.{hint}")
+                raise LowerkitError(f"{self._argument}={label!r} matches no module and no op of the model.{hint}")
 
-    def reason(self, node: Node) -> str | None:
-        return next((f"kept off by skip={label!r}" for label, test in self._tests if test(node)), None)
+    def match(self, node: Node) -> str | None:
+        """The first pattern that the op matches, as the user wrote it."""
+        return next((f"{self._argument}={label!r}" for label, test in self._tests if test(node)), None)
 
 
 def _label(pattern: Any, modules: Iterable[tuple[str, nn.Module]]) -> str:

@@ -1,7 +1,7 @@
 """Loads the saved bytes in another process, runs them, and compares with PyTorch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.fx import Node
 from lowerkit import ir, rounding, sandbox, structure
 from lowerkit.ir import MethodGraph
 from lowerkit.probes import Probe
+from lowerkit.quantize.accuracy import sqnr
+from lowerkit.quantize.forms import DEQUANTIZE
 from lowerkit.rounding import as_float
 
 # The error allowed without further thought, as a share of an output's largest value.
@@ -27,12 +29,14 @@ class Verdict:
     # The call that failed, if the program got that far.
     probe: Probe | None = None
     max_error: float = 0.0
+    # Against the float model, in the worst call: by method, then by result.
+    sqnr: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 class Verifier:
     def __init__(self, probes: Sequence[Probe], tolerance: float | None) -> None:
         self.probes, self._tolerance = probes, tolerance
-        graphs = {probe.method.name: probe.method.captured for probe in probes}
+        graphs = {probe.method.name: probe.method.reference for probe in probes}
         self.random = {name: _random_results(graph) for name, graph in graphs.items()}
         self._tolerances = {name: tolerance_of(graph) for name, graph in graphs.items()}
 
@@ -50,6 +54,7 @@ class Verifier:
 
     def judge(self, answers: Sequence[Sequence[Any]]) -> Verdict:
         largest = 0.0
+        losses: dict[str, dict[str, float]] = {}
         for number, (probe, results) in enumerate(zip(self.probes, answers, strict=True)):
             method = probe.method
             written = [method.signature.inputs[index].name for index in method.signature.written]
@@ -67,7 +72,13 @@ class Verifier:
                 if fault:
                     return Verdict(f"on {probe.label}, {name} {fault}", probe)
                 largest = max(largest, error)
-        return Verdict(max_error=largest)
+                if method.quantization and index not in self.random[method.name]:
+                    int8 = method.quantization.outputs.get(index)
+                    ratio = sqnr(DEQUANTIZE(got, *int8.arguments) if int8 else got, probe.unquantized[index])
+                    if ratio is not None:
+                        worst = losses.setdefault(method.name, {})
+                        worst[name] = min(ratio, worst.get(name, ratio))
+        return Verdict(max_error=largest, sqnr=losses)
 
     @cached_property
     def _slack(self) -> list[list[torch.Tensor | None]]:
@@ -98,7 +109,14 @@ def compare(got: Any, want: Any, tolerance: float, slack: torch.Tensor | None = 
         return "" if got == want else f"is {got!r}, where PyTorch gives {want!r}", 0.0
     got, want = torch.as_tensor(got), torch.as_tensor(want)
     if not (want.is_floating_point() or want.is_complex()):
-        wrong = int(((got != want) & (True if slack is None else slack == 0)).sum())
+        excused = (
+            False
+            if slack is None
+            else (slack > 0)
+            if want.dtype != torch.int8
+            else (got - want.int()).abs() <= 2 * slack
+        )
+        wrong = int(((got != want) & ~torch.as_tensor(excused)).sum())
         return f"differs from PyTorch's in {wrong} of {want.numel()} values" if wrong else "", 0.0
     got, want = as_float(got), as_float(want)
     finite = want.isfinite()

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 import torch._decomp
+import torch.ao.quantization.fx._decomposed
 import torch.export.dynamic_shapes as dynamic_shapes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
@@ -22,7 +23,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
+    "DEQUANTIZE",
     "MODULO",
+    "QUANTIZE",
     "FakeTensorMode",
     "FloorDiv",
     "HigherOrderOperator",
@@ -48,6 +51,8 @@ __all__ = [
 
 Op: TypeAlias = OpOverload
 OpFamily: TypeAlias = OpOverloadPacket
+QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 MODULO = (Mod, PythonMod)
 
 

@@ -50,8 +50,8 @@ def _fused(node: Node, readers: Counter[Node]) -> Node | None:
     changed = [weight.data, torch.zeros_like(channels) if bias is None else bias.float()]
     if node.kind in ("Add", "Subtract"):
         changed[1] = changed[1] + channels if node.kind == "Add" else changed[1] - channels
-    elif weight.shared or readers[weight] > 1:
-        return None  # The file would hold the weight twice.
+    elif weight.shared or readers[weight] > 1 or weight.scales is not None:
+        return None  # The file would hold the weight twice, or in float.
     else:
         scale = channels if node.kind == "Multiply" else 1 / channels
         changed = [weight.data * scale.reshape(-1, *[1] * (weight.data.dim() - 1)), changed[1] * scale]
@@ -73,7 +73,7 @@ def _producer(node: Node, readers: Counter[Node], *, per_channel: bool) -> Node 
         elif node.kind == "StaticTranspose":
             passes = not per_channel or node.params["perm"][-1] == len(node.shape) - 1
         else:
-            passes = node.kind == "Convert" and node.inputs[0].dtype in FLOATS
+            passes = node.kind == "Convert" and node.dtype in FLOATS and node.inputs[0].dtype in FLOATS
         if not passes:
             break
         node = node.inputs[0]

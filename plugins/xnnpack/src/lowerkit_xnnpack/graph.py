@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from lowerkit.plugin import Order, Shape, Symbolic, TensorType, contiguous, example, heaviest, require
+from lowerkit.plugin import Order, QParams, Shape, Symbolic, TensorType, contiguous, example, heaviest, require, spread
 
 MAX_RANK = 6
 FLOATS = (torch.float32, torch.float16)
@@ -27,7 +27,7 @@ Operand: TypeAlias = "Value | float"
 
 @dataclass(eq=False)
 class Node:
-    # "Input", "Constant", or a node type of the schema without its "XNN".
+    # "Input", "Constant", "RoundRows", or a node type of the schema without its "XNN".
     kind: str
     shape: Shape
     dtype: torch.dtype
@@ -36,6 +36,10 @@ class Node:
     bounds: tuple[float, float] = UNBOUNDED
     data: torch.Tensor | None = None
     shared: bool = False
+    # Of a quantized weight. See `scales_of`.
+    scales: torch.Tensor | None = None
+    # Of an int8 tensor that stands for floats.
+    qparams: QParams | None = None
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,19 @@ class Value(TensorType):
         if self.node.data is not None:
             return replace(self.graph.constant(self.node.data.to(dtype)), shape=self.shape, order=self.order)
         require(dtype in FLOATS, f"XNNPACK cannot convert to {dtype}")
+        if self.dtype == torch.int8:
+            return self.dequantized(QParams(1.0, 0)).to(dtype)
         source = self.to(torch.float32) if self.dtype in BYTES and dtype != torch.float32 else self
         return self.graph.emit("Convert", [source], self.shape, self.order, dtype=dtype)
+
+    def dequantized(self, qparams: QParams) -> "Value":
+        """XNNPACK ties qparams to the tensor. If it has others already, the difference is made up in float."""
+        source = self.node
+        while source.kind.startswith("Static"):
+            source = source.inputs[0]
+        held = source.qparams = source.qparams or qparams
+        floats = self.graph.emit("Convert", [self], self.shape, self.order, dtype=torch.float32)
+        return floats * (qparams.scale / held.scale) + (held.zero_point - qparams.zero_point) * qparams.scale
 
     def __add__(self, other: Operand) -> "Value":
         return binary("Add", self, other)
@@ -106,8 +121,8 @@ class Graph:
         self.inputs.append(_checked(Node("Input", tensor.shape, tensor.dtype)))
         return Value(tensor.shape, tensor.dtype, tensor.order, self, self.inputs[-1])
 
-    def constant(self, data: torch.Tensor, *, shared: bool = False) -> Value:
-        node = Node("Constant", tuple(data.shape), data.dtype, data=data, shared=shared)
+    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> Value:
+        node = Node("Constant", tuple(data.shape), data.dtype, data=data, shared=shared, scales=scales)
         return Value(node.shape, data.dtype, contiguous(data.dim()), self, node)
 
     def full(self, shape: Sequence[int], number: float, dtype: torch.dtype) -> Value:
@@ -143,6 +158,7 @@ class Graph:
         ):
             shared = any(x.shared for x in nodes)
             node = Node("Constant", stored, node.dtype, data=fold(*(x.data for x in nodes)), shared=shared)
+            node.scales = _moved_scales(kind, nodes, fold)
         else:
             for part in (*nodes, node):
                 _checked(part)
@@ -255,6 +271,23 @@ def _aligned(x: Value, order: Order) -> Value:
     if all(dim >= extra for dim in order[extra:]):
         return x.arranged(tuple(dim - extra for dim in order[extra:]))
     return with_rank(x, len(order)).arranged(order)
+
+
+def _moved_scales(kind: str, weights: Sequence[Node], move: Callable[..., torch.Tensor]) -> torch.Tensor | None:
+    """The scales of a quantized weight go with it when a rule rearranges it."""
+    pairs = [(x.scales, x.data.shape) for x in weights if x.scales is not None and x.data is not None]
+    if len(pairs) < len(weights) or not kind.startswith(("Static", "Concatenate")):
+        return None
+    if kind == "StaticTranspose":
+        return move(pairs[0][0])
+    return move(*(spread(scales, shape).expand(shape) for scales, shape in pairs))
+
+
+def qparams_of(node: Node) -> QParams:
+    """Of a tensor of bytes. One that only moves another has the same."""
+    while node.qparams is None and node.inputs:
+        node = node.inputs[0]
+    return node.qparams or QParams(1.0, 0)
 
 
 def _checked(node: Node) -> Node:

@@ -14,10 +14,12 @@ from lowerkit.plugin import (
     HostRunner,
     Op,
     Partition,
+    Quantizer,
     hookimpl,
 )
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import Graph
+from lowerkit_xnnpack.integers import in_integers
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
 
@@ -30,6 +32,11 @@ def lowerkit_backend() -> BackendInfo:
 @hookimpl
 def lowerkit_ops_to_preserve() -> list[Op]:
     return rule.ops_to_preserve
+
+
+@hookimpl
+def lowerkit_quantizer() -> Quantizer:
+    return Quantizer(("int8", "int8-dynamic", "int4"), rule.int8_role)
 
 
 @hookimpl
@@ -57,4 +64,4 @@ def _compile(partition: Partition) -> Compiled | Decline:
         return Decline(f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses")
     graph = Graph()
     outputs = [value.node for value in rule.emit(partition, graph)]
-    return serialize(graph.inputs, fuse(outputs))
+    return serialize(graph.inputs, in_integers(fuse(outputs)))

@@ -75,6 +75,7 @@ def concat(parts: Sequence[Value], dim: int) -> Value:
         parts = [concat(parts[start : start + _MAX_CONCAT], dim) for start in range(0, len(parts), _MAX_CONCAT)]
     if len(parts) == 1:
         return parts[0]
+    require(parts[0].dtype != torch.int8, "XNNPACK joins int8 tensors only where they stand for floats")
     lead = heaviest([part for part in parts if part.data is None] or parts)
     axis = lead.axis(dim)
     shape = _with(lead.shape, dim, sum(part.shape[dim] for part in parts))

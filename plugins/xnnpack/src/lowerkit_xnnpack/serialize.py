@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,18 +12,18 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import se
 
 from lowerkit.plugin import Compiled, content_key, example
 from lowerkit_xnnpack.fuse import WEIGHTED
-from lowerkit_xnnpack.graph import BYTES, UNBOUNDED, Node, in_order
+from lowerkit_xnnpack.graph import BYTES, FLOATS, UNBOUNDED, Node, in_order, qparams_of
 
 MAX_ARGUMENTS = 4096
 _NO_ID = 0xFFFFFFFF
 _NOT_INLINE = 0xFFFFFFFFFFFFFFFF
 _EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 0x1, 0x2
 _DATATYPES = {
-    torch.float32: schema.XNNDatatype.xnn_datatype_fp32,
-    torch.float16: schema.XNNDatatype.xnn_datatype_fp16,
-    torch.bool: schema.XNNDatatype.xnn_datatype_quint8,
-    torch.uint8: schema.XNNDatatype.xnn_datatype_quint8,
-    torch.int8: schema.XNNDatatype.xnn_datatype_qint8,
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bool: "quint8",
+    torch.uint8: "quint8",
+    torch.int8: "qint8",
 }
 
 
@@ -34,28 +34,29 @@ def serialize(inputs: Sequence[Node], results: Sequence[Node]) -> Compiled:
         outputs.append(node if node.inputs and node not in outputs else Node("Copy", node.shape, node.dtype, (node,)))
     external = {node: index for index, node in enumerate([*inputs, *outputs])}
     ids = {node: index for index, node in enumerate(in_order(outputs))}
+    # The runtime's weight cache finds packed weights by key, so equal bytes packed differently need two keys.
     packings = {node.inputs[1]: _packing(node) for node in ids if node.kind in WEIGHTED}
-
     named_data, values = {}, []
     constants = [schema.ConstantDataOffset(0, 0)]  # Index 0 stands for no data.
+
+    def store(data: torch.Tensor, packing: str = "") -> int:
+        data = data.contiguous()
+        named_data[key := content_key(data) + packing] = data
+        constants.append(schema.ConstantDataOffset(_NOT_INLINE, data.nbytes, key))
+        return len(constants) - 1
+
     for node, index in ids.items():
-        if node.data is not None:
-            data = node.data.contiguous()
-            key = content_key(data) + packings.get(node, "")
-            named_data[key] = data
-            constants.append(schema.ConstantDataOffset(_NOT_INLINE, data.nbytes, key))
+        datatype, quantization = _type(node, store)
         tensor = schema.XNNTensorValue(
-            datatype=_DATATYPES[node.dtype],
+            datatype=getattr(schema.XNNDatatype, f"xnn_datatype_{datatype}"),
             num_dims=len(node.shape),
             dims=[example(size) for size in node.shape],
-            constant_buffer_idx=0 if node.data is None else len(constants) - 1,
+            constant_buffer_idx=0 if node.data is None else store(node.data, packings.get(node, "")),
             external_id=external.get(node, _NO_ID),
             flags=0 if node not in external else _EXTERNAL_INPUT if node.kind == "Input" else _EXTERNAL_OUTPUT,
             id_out=index,
         )
-        if node.dtype in BYTES:
-            tensor = schema.XNNQuantizedTensorValue(tensor, schema.PerTensorQuant(scale=1.0, zero_point=0))
-        values.append(schema.XValue(tensor))
+        values.append(schema.XValue(schema.XNNQuantizedTensorValue(tensor, quantization) if quantization else tensor))
 
     graph = schema.XNNGraph(
         version="0",
@@ -70,9 +71,22 @@ def serialize(inputs: Sequence[Node], results: Sequence[Node]) -> Compiled:
     return Compiled(serialize_xnnpack_binary(graph, bytearray()), named_data=named_data, transposes=transposes)
 
 
+def _type(node: Node, store: Callable[[torch.Tensor], int]) -> tuple[str, Any]:
+    """XNNPACK's name for the node's datatype, and its quantization."""
+    if node.kind == "RoundRows":
+        return "qdint8", schema.PerTokenDynamicQuant(num_nonbatch_dims=1)
+    if node.scales is None or node.dtype in FLOATS:
+        qparams = qparams_of(node) if node.dtype in BYTES else None
+        return _DATATYPES[node.dtype], qparams and schema.PerTensorQuant(qparams.scale, qparams.zero_point)
+    where = {"scale": [], "channel_dim": 0, "scale_buffer_idx": store(node.scales), "num_scales": node.scales.numel()}
+    if node.scales.dim() == 2:
+        return "qbint4", schema.PerChannelGroupQuant(group_size=example(node.shape[1]) // node.scales.shape[1], **where)
+    return "qcint8" if node.dtype == torch.int8 else "qcint32", schema.PerChannelQuant(**where)
+
+
 def _xnode(node: Node, ids: dict[Node, int]) -> Any:
     """The schema's nodes list their inputs in order, then their output. What a node does not set is 0."""
-    kind = getattr(schema, f"XNN{node.kind}")
+    kind = schema.XNNConvert if node.kind == "RoundRows" else getattr(schema, f"XNN{node.kind}")
     names = [field.name for field in dataclasses.fields(kind)]
     slots = [name for name in names if name.endswith("_id") and name != "output_id"]
     given = {
@@ -87,8 +101,11 @@ def _xnode(node: Node, ids: dict[Node, int]) -> Any:
 
 
 def _packing(node: Node) -> str:
-    """The runtime's weight cache finds packed weights by key, so equal bytes packed differently need two keys."""
-    return hashlib.sha256(repr((node.kind, node.inputs[1].shape, node.params)).encode()).hexdigest()[:8]
+    weight = node.inputs[1]
+    scales = weight.scales is not None and content_key(weight.scales)
+    qparams = node.dtype == torch.int8 and (qparams_of(node.inputs[0]), node.qparams)
+    how = (node.kind, node.inputs[0].kind == "RoundRows", weight.shape, node.params, scales, qparams)
+    return hashlib.sha256(repr(how).encode()).hexdigest()[:8]
 
 
 def _number(value: Any) -> Any:

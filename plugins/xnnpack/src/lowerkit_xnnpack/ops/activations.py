@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from lowerkit.plugin import INHERITED, Op, TensorType, require
+from lowerkit.plugin import INHERITED, Int8, Op, TensorType, require
 from lowerkit_xnnpack import arithmetic
 from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, sigmoid, sqrt, square, unary
 from lowerkit_xnnpack.graph import Value, binary
@@ -45,7 +45,6 @@ _PLAIN: dict[Op, Callable[[Value], Value]] = {
     aten.log10.default: lambda x: _log(x) * (1 / math.log(10)),
     aten.neg.default: arithmetic.negate,
     aten.reciprocal.default: lambda x: 1 / x,
-    aten.relu.default: lambda x: clamp(x, low=0),
     aten.rsqrt.default: in_float32(lambda x: 1 / _sqrt(x)),  # Its own gives NaN for 0.
     aten.sigmoid.default: sigmoid,
     aten.silu.default: lambda x: x * sigmoid(x),
@@ -60,7 +59,12 @@ for _op, _function in _PLAIN.items():
     )
 
 
-@rule(aten.hardtanh.default, aten.clamp.default, layout=INHERITED)
+@rule(aten.relu.default, layout=INHERITED, int8=Int8.ACTIVATION)
+def relu(x: Value) -> Value:
+    return clamp(x, low=0)
+
+
+@rule(aten.hardtanh.default, aten.clamp.default, layout=INHERITED, int8=Int8.ACTIVATION)
 def clamp_to_numbers(x: Value, low: float | None, high: float | None) -> Value:
     return clamp(x, -math.inf if low is None else low, math.inf if high is None else high)
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lowerkit.plugin import INHERITED, TensorType, require
+from lowerkit.plugin import INHERITED, Int8, TensorType, require
 from lowerkit_xnnpack.arithmetic import maximum, minimum, trunc
 from lowerkit_xnnpack.graph import FLOATS, Operand, Value
 from lowerkit_xnnpack.movement import expand
@@ -25,19 +25,19 @@ def _promoted(out: TensorType, *operands: Operand) -> list[Value]:
     return [x.to(dtype) if isinstance(x, Value) else graph.full((), x, dtype) for x in operands]
 
 
-@rule(aten.add.Tensor, aten.add.Scalar, layout=INHERITED)
+@rule(aten.add.Tensor, aten.add.Scalar, layout=INHERITED, int8=Int8.RESCALES)
 def add(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
     a, b, factor = _promoted(out, x, y, alpha)
     return (a + b * factor).to(out.dtype)
 
 
-@rule(aten.sub.Tensor, aten.sub.Scalar, layout=INHERITED)
+@rule(aten.sub.Tensor, aten.sub.Scalar, layout=INHERITED, int8=Int8.RESCALES)
 def subtract(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
     a, b, factor = _promoted(out, x, y, alpha)
     return (a - b * factor).to(out.dtype)
 
 
-@rule(aten.mul.Tensor, aten.mul.Scalar, layout=INHERITED)
+@rule(aten.mul.Tensor, aten.mul.Scalar, layout=INHERITED, int8=Int8.RESCALES)
 def multiply(x: Operand, y: Operand, *, out: TensorType) -> Value:
     a, b = _promoted(out, x, y)
     return (a * b).to(out.dtype)

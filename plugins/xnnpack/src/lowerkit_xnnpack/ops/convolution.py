@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-from lowerkit.plugin import CHANNELS_LAST, Size, channels_last, require
+from lowerkit.plugin import CHANNELS_LAST, Int8, Size, channels_last, require
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import pad, reshape, squeeze, take, unsqueeze
@@ -16,7 +16,7 @@ NHWC = channels_last(4)
 _MAX_DEPTHWISE_TAPS = 25
 
 
-@rule(aten.convolution.default, layout=CHANNELS_LAST)
+@rule(aten.convolution.default, layout=CHANNELS_LAST, int8=Int8.WEIGHTED)
 def convolution(
     x: Value,
     weight: Value,

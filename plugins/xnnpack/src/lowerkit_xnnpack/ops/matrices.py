@@ -1,11 +1,12 @@
 """Matrix products."""
 
+from lowerkit.plugin import Int8
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.graph import Value
 from lowerkit_xnnpack.ops.table import ROWS, aten, rule
 
 
-@rule(aten.linear.default, layout=ROWS, preserve=True)
+@rule(aten.linear.default, layout=ROWS, preserve=True, int8=Int8.WEIGHTED)
 def linear(x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.rank == 2:
         return contraction.linear(x, weight, bias)
@@ -13,13 +14,13 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
     return y if bias is None else y + bias
 
 
-@rule(aten.matmul.default, preserve=True)
-@rule(aten.mm.default, aten.bmm.default)
+@rule(aten.matmul.default, preserve=True, int8=Int8.WEIGHTED)
+@rule(aten.mm.default, aten.bmm.default, int8=Int8.WEIGHTED)
 def matmul(a: Value, b: Value) -> Value:
     return contraction.matmul(a, b)
 
 
-@rule(aten.addmm.default)
+@rule(aten.addmm.default, int8=Int8.WEIGHTED)
 def addmm(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     y = contraction.matmul(a, b) * alpha
     return y + bias * beta if beta else y  # With beta 0 not even a NaN in the bias counts.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from lowerkit.plugin import CHANNELS_LAST, TensorType, channels_last, require
+from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, channels_last, require
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import mean
 from lowerkit_xnnpack.graph import Value, require_float, with_rank
@@ -15,7 +15,7 @@ from lowerkit_xnnpack.window import Window
 NHWC = channels_last(4)
 
 
-@rule(aten.max_pool2d_with_indices.default, layout=CHANNELS_LAST)
+@rule(aten.max_pool2d_with_indices.default, layout=CHANNELS_LAST, int8=Int8.SHARES_QPARAMS)
 def max_pool(
     x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> tuple[Value, None]:

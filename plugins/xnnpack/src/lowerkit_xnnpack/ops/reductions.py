@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerkit.plugin import INHERITED, TensorType, refuse, require
+from lowerkit.plugin import INHERITED, Int8, TensorType, refuse, require
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.arithmetic import exp, in_float32, log, square, unary
 from lowerkit_xnnpack.graph import FLOATS, Value, with_rank
@@ -33,7 +33,7 @@ def total(x: Value, dims: Dims, _keepdim: bool, _dtype: torch.dtype | None, *, o
     return reshape(contraction.total(_wide(x, out), _or_all(dims, x)), out.shape).to(out.dtype)
 
 
-@rule(aten.mean.dim, layout=REDUCED)
+@rule(aten.mean.dim, layout=REDUCED, int8=Int8.RESCALES)
 def mean(x: Value, dims: Dims, _keepdim: bool, _dtype: torch.dtype | None, *, out: TensorType) -> Value:
     return reshape(contraction.mean(_wide(x, out), _or_all(dims, x)), out.shape).to(out.dtype)
 

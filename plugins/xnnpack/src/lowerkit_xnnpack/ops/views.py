@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from lowerkit.plugin import INHERITED, PERMUTED, RESHAPED, Size, TensorType, product, refuse, require
+from lowerkit.plugin import INHERITED, PERMUTED, RESHAPED, Int8, Size, TensorType, product, refuse, require
 from lowerkit_xnnpack import movement
 from lowerkit_xnnpack.graph import Value, with_rank
 from lowerkit_xnnpack.movement import concat, every, narrow, reshape, take, unsqueeze
@@ -10,13 +10,19 @@ from lowerkit_xnnpack.ops.table import REDUCED, aten, rule
 
 
 @rule(
-    aten.view.default, aten.squeeze.dims, aten.squeeze.dim, aten.unsqueeze.default, layout=RESHAPED, symbolic=["size"]
+    aten.view.default,
+    aten.squeeze.dims,
+    aten.squeeze.dim,
+    aten.unsqueeze.default,
+    layout=RESHAPED,
+    symbolic=["size"],
+    int8=Int8.SHARES_QPARAMS,
 )
 def view(x: Value, _how: object, *, out: TensorType) -> Value:
     return reshape(x, out.shape)
 
 
-@rule(aten.permute.default, layout=PERMUTED)
+@rule(aten.permute.default, layout=PERMUTED, int8=Int8.SHARES_QPARAMS)
 def permute(x: Value, dims: list[int]) -> Value:
     return x.permute(dims)
 
@@ -45,25 +51,25 @@ def _index(x: Value, dim: int, index: int) -> int:
     return max(index + size, 0) if isinstance(size, int) else refuse("XNNPACK cannot count back from a dynamic size")
 
 
-@rule(aten.slice.Tensor, layout=INHERITED, symbolic=["end"])
+@rule(aten.slice.Tensor, layout=INHERITED, symbolic=["end"], int8=Int8.SHARES_QPARAMS)
 def slice_(x: Value, dim: int, start: int | None, _end: Size | None, step: int, *, out: TensorType) -> Value:
     count = out.shape[dim]
     require(count != 0, "a tensor is empty")
     return every(narrow(x, dim, _index(x, dim, start or 0), (count - 1) * step + 1), dim, step)
 
 
-@rule(aten.select.int, layout=REDUCED)
+@rule(aten.select.int, layout=REDUCED, int8=Int8.SHARES_QPARAMS)
 def select(x: Value, dim: int, index: int, *, out: TensorType) -> Value:
     return reshape(narrow(x, dim, _index(x, dim, index), 1), out.shape)
 
 
-@rule(aten.split_with_sizes.default, layout=INHERITED)
+@rule(aten.split_with_sizes.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
 def split(x: Value, sizes: list[int], dim: int) -> list[Value | None]:
     starts = accumulate(sizes, initial=0)
     return [narrow(x, dim, start, size) if size else None for start, size in zip(starts, sizes, strict=False)]
 
 
-@rule(aten.cat.default, layout=INHERITED)
+@rule(aten.cat.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
 def cat(parts: list[Value], dim: int, *, out: TensorType) -> Value:
     require(all(part.rank == out.rank for part in parts), "a tensor is empty")
     return concat([part.to(out.dtype) for part in parts], dim)
@@ -92,7 +98,7 @@ def copy(_old: Value, new: Value, *, out: TensorType) -> Value:
     return movement.expand(new.to(out.dtype), out.shape)
 
 
-@rule(aten.constant_pad_nd.default, layout=INHERITED)
+@rule(aten.constant_pad_nd.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
 def constant_pad(x: Value, amounts: list[int], value: float) -> Value:
     return movement.pad(x, _by_dim(x, amounts), float(value))
 
@@ -131,7 +137,7 @@ def roll(x: Value, shifts: list[int], dims: list[int]) -> Value:
     return x
 
 
-@rule(aten.index_select.default, layout=INHERITED)
+@rule(aten.index_select.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
 def index_select(x: Value, dim: int, index: Value) -> Value:
     if index.data is None or not x.rank:
         refuse("XNNPACK has no gather")

@@ -1,0 +1,180 @@
+"""Quantizes one method: choose the layers, calibrate, meet the user's bound, and round."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from lowerkit import ir
+from lowerkit.errors import LowerkitError
+from lowerkit.hookspecs import Claim, Int8
+from lowerkit.ir import MethodGraph
+from lowerkit.quantize import borders
+from lowerkit.quantize.accuracy import Judge, raised_to_meet
+from lowerkit.quantize.annotate import Annotator, to_observe
+from lowerkit.quantize.calibrate import Ranges, batches, calibrate
+from lowerkit.quantize.forms import QParams, scales_of
+from lowerkit.quantize.settings import FLOAT, INT4, INT8, INT8_DYNAMIC, Quantize
+from lowerkit.quantize.weights import fold_batch_norms, weight_of
+from lowerkit.request import Request
+from lowerkit.signature import Signature
+from lowerkit.skip import Skip
+from lowerkit.weights import memory
+
+aten = torch.ops.aten
+# So many calibration batches are kept in memory, to measure accuracy on.
+KEPT_BATCHES = 16
+_MATRIX_LAYERS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: Node
+    precision: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Quantization:
+    mode: str
+    # The quantized PyTorch model, against which the program is verified.
+    method: MethodGraph
+    signature: Signature
+    layers: Mapping[object, Layer]
+    judge: Judge
+    # Of the flat inputs and results that are int8.
+    inputs: Mapping[int, QParams]
+    outputs: Mapping[int, QParams]
+
+
+def quantize(method: MethodGraph, request: Request, signature: Signature, example: Sequence[Any]) -> Quantization:
+    settings = request.quantize
+    assert settings
+    for graph in method.graphs():
+        fold_batch_norms(graph, method.fake_mode)
+    roles, obstacles = _roles(method, request, settings)
+    layers = _layers(method, request, settings, obstacles)
+    roles = {key: role for key, role in roles.items() if key not in obstacles}
+
+    kept: list[Sequence[Any]] = []
+
+    def keeping_the_first() -> Iterator[Sequence[Any]]:
+        for inputs in batches(request.calibration, signature):
+            if len(kept) < KEPT_BATCHES:  # Copies, since a loader may fill one buffer again and again.
+                kept.append([x.clone() if isinstance(x, torch.Tensor) else x for x in inputs])
+            yield inputs
+
+    ranges = Ranges()
+    if INT8 in settings.modes:
+        if request.calibration is None:
+            raise LowerkitError(
+                "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
+            )
+        needs = {node: to_observe(node, role) for node in method.ops() if (role := roles.get(ir.identity(node)))}
+        ranges = calibrate(method, keeping_the_first(), {x for needed in needs.values() for x in needed})
+        for key, layer in layers.items():
+            problem = next(filter(None, map(ranges.problem, needs.get(layer.node, ()))), "")
+            if problem and layer.precision == INT8:
+                layers[key] = Layer(layer.node, FLOAT, problem)
+    elif request.calibration is not None:
+        next((None for _ in keeping_the_first() if len(kept) == KEPT_BATCHES), None)
+
+    judge = Judge(Annotator(method, roles, ranges, settings.group_size), signature, kept or [example])
+    for key, (precision, reason) in raised_to_meet(settings, precisions(layers), judge).items():
+        layers[key] = Layer(layers[key].node, precision, reason)
+    quantized = judge.annotator.apply(precisions(layers))
+    stored, inputs = borders.take_int8(quantized, signature) if settings.int8_inputs else (signature, {})
+    outputs = borders.return_int8(quantized, signature) if settings.int8_outputs else {}
+    return Quantization(settings.mode, quantized, stored, layers, judge, inputs, outputs)
+
+
+def precisions(layers: Mapping[object, Layer]) -> dict[object, str]:
+    return {key: layer.precision for key, layer in layers.items()}
+
+
+def _roles(method: MethodGraph, request: Request, settings: Quantize) -> tuple[dict[object, Int8], dict[object, str]]:
+    """How each op runs in int8 on the backend that will take it, and why others must stay in float."""
+    quantizers = {backend: backend.quantizer() for backend in request.backends}
+    offered = {backend.name: one.modes if one else () for backend, one in quantizers.items()}
+    for mode in settings.modes:
+        if not any(mode in modes for modes in offered.values()):
+            has = "; ".join(f"{name} has {', '.join(modes) or 'none'}" for name, modes in offered.items())
+            raise LowerkitError(f"no backend can run quantize={mode!r}: {has or 'the portable kernels have no mode'}")
+
+    roles, obstacles = {}, {}
+    for graph in method.graphs():
+        taken: set[Node] = set()
+        for backend, quantizer in quantizers.items():
+            formats = backend.formats(graph, taken)
+            for node in (node for node in ir.ops(graph) if node not in taken):
+                key, role = ir.identity(node), quantizer and quantizer.role(node)
+                if backend.skip.match(node) or ir.data_dependent_sizes(node):
+                    obstacles[key] = f"it does not run on {backend.name}"
+                    continue
+                answer = backend.op_support(node, formats)
+                if not isinstance(answer, Claim):
+                    obstacles[key] = f"{backend.name} declines it: {answer.reason}"
+                    continue
+                taken.add(node)
+                obstacles.pop(key, None)
+                if not role or ir.tensors(ir.value(node))[0].dtype != torch.float32:
+                    obstacles[key] = f"{backend.name} cannot run it quantized"
+                elif role is Int8.WEIGHTED and not weight_of(node):
+                    obstacles[key] = "it has no constant weight"
+                else:
+                    roles[key] = role
+    return roles, obstacles
+
+
+def _layers(
+    method: MethodGraph, request: Request, settings: Quantize, obstacles: dict[object, str]
+) -> dict[object, Layer]:
+    """The precision asked for each op that has a weight. Adds to `obstacles` what the user keeps in float."""
+    ops = list(method.ops())
+    modules = list(request.model.named_modules(remove_duplicate=False)) if isinstance(request.model, nn.Module) else []
+    wishes = [(Skip([pattern], "overrides"), mode) for pattern, mode in settings.overrides.items()]
+    wishes.append((Skip(settings.skip, "skip"), FLOAT))
+    for patterns, _ in wishes:
+        patterns.bind(modules, ops)
+    tables = Counter(
+        memory(found[0].meta["constant"])
+        for op in ops
+        if op.target is aten.embedding.default and (found := weight_of(op))
+    )
+
+    layers = {}
+    for node in ops:
+        key, mode, reason = ir.identity(node), settings.mode, f"the mode is {settings.mode}"
+        for patterns, wished in wishes:
+            if label := patterns.match(node):
+                mode, reason = wished, f"by {label}"
+        is_table = node.target is aten.embedding.default
+        if mode == FLOAT:
+            obstacles[key] = reason
+        elif is_table:  # The portable kernel copies rows of any dtype.
+            obstacles.pop(key, None)
+        found = weight_of(node) if is_table or node.target in (*_MATRIX_LAYERS, aten.convolution.default) else None
+        if not found or ir.value(node).dtype != torch.float32 or scales_of(found[0]) is not None:
+            continue
+        data, channels = found[0].meta["constant"], found[1]
+        if key in obstacles:
+            mode, reason = FLOAT, obstacles[key]
+        elif not data.sum().isfinite():
+            mode, reason = FLOAT, "its weight is not finite"
+        elif is_table:
+            mode, reason = INT8, "a table has a scale for each row"
+        elif mode != INT8 and node.target not in _MATRIX_LAYERS:
+            mode, reason = FLOAT, f"{mode} quantizes only matrix products and tables"
+        elif mode == INT4 and tables[memory(data)]:
+            mode, reason = INT8_DYNAMIC, "its weight is tied to an int8 table, and is stored once"
+        elif mode == INT4 and data.shape[1 - channels] % settings.group_size:
+            mode, reason = (
+                INT8_DYNAMIC,
+                f"its {data.shape[1 - channels]} inputs do not make groups of {settings.group_size}",
+            )
+        layers[key] = Layer(node, mode, reason)
+    return layers

@@ -1,0 +1,72 @@
+"""The three forms that quantization takes in a graph, whoever quantized it.
+
+- A static activation is PT2E's pair of QUANTIZE and DEQUANTIZE around an int8 tensor.
+- A dynamic activation is ROUND_ROWS, from float to float.
+- A weight is a float constant that also carries its scales, of which it is an exact multiple.
+
+So a quantized graph is still a float graph that means what it says. Running a part of it in
+integers is a backend's optimization, and a part that no backend fuses is slower but not wrong.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lowerkit.upstream.pytorch import DEQUANTIZE, QUANTIZE
+
+__all__ = ["DEQUANTIZE", "QUANTIZE", "ROUND_ROWS", "QParams", "block_scales", "row_qparams", "scales_of", "spread"]
+
+
+@dataclass(frozen=True)
+class QParams:
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def covering(cls, low: float, high: float) -> "QParams":
+        """Zero is exact, as padding needs. A tensor that was seen to hold only zeros gets a range of 1."""
+        low, high = min(low, 0), max(high, 0)
+        scale = float(torch.tensor((high - low if high - low > 1e-20 else 1) / 255, dtype=torch.float32))
+        return cls(scale, round(-128 - low / scale))
+
+    @property
+    def arguments(self) -> tuple[float, int, int, int, torch.dtype]:
+        """Those of QUANTIZE and DEQUANTIZE after the tensor."""
+        return self.scale, self.zero_point, -128, 127, torch.int8
+
+
+def row_qparams(x: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    scale = ((high - low) / 255).clamp(min=1e-30)
+    return scale, (-128 - low / scale).round()
+
+
+def round_rows(x: Tensor) -> Tensor:
+    """Each vector along the last dim, rounded to 256 steps over its own range."""
+    scale, zero = row_qparams(x)
+    return (((x / scale).round() + zero).clamp(-128, 127) - zero) * scale
+
+
+torch.library.custom_op("lowerkit::round_rows", round_rows, mutates_args=()).register_fake(
+    lambda x: x.new_empty(x.shape)
+)
+ROUND_ROWS = torch.ops.lowerkit.round_rows.default
+
+
+def scales_of(node: Node) -> Tensor | None:
+    """Of a quantized constant. They have its rank, and each stands for an equal block of it."""
+    return node.meta.get("scales")
+
+
+def spread(scales: Tensor, shape: torch.Size) -> Tensor:
+    """Block scales in a form that broadcasts to `shape`."""
+    for dim, (count, size) in enumerate(zip(scales.shape, shape, strict=True)):
+        if 1 < count < size:
+            scales = scales.repeat_interleave(size // count, dim)
+    return scales
+
+
+def block_scales(scales: Tensor, shape: torch.Size, block: list[int]) -> Tensor:
+    return scales.float().reshape([size // width for size, width in zip(shape, block, strict=True)])

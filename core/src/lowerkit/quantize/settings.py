@@ -1,0 +1,69 @@
+"""What the user asks of quantization."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from lowerkit.errors import LowerkitError
+
+INT8, INT8_DYNAMIC, INT4, FLOAT = "int8", "int8-dynamic", "int4", "float32"
+MODES = (INT8, INT8_DYNAMIC, INT4)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """How to quantize, for `lower(quantize=...)`.
+
+    Attributes:
+        mode: "int8" (static, needs `calibration`), "int8-dynamic" or "int4".
+        skip: What stays in float, in the patterns of `backend(skip=...)`.
+        overrides: Another mode for what a pattern matches. The last that matches counts.
+        min_sqnr: In dB against the float model. The most sensitive layers are kept in higher
+            precision, as few as it takes for every output to reach it.
+        metric: In place of SQNR: takes a function that is called like the model, and returns a
+            score for which higher is better.
+        min_metric: The score that `metric` must reach.
+        group_size: How many int4 weights share a scale.
+        int8_inputs: Take int8 where a float input would be quantized at once. The report has the qparams.
+        int8_outputs: Return int8 where an output would be dequantized last.
+    """
+
+    mode: str
+    _: KW_ONLY
+    skip: Any = ()
+    overrides: Mapping[Any, str] = field(default_factory=dict)
+    min_sqnr: float | None = None
+    metric: Callable[[Callable[..., Any]], float] | None = None
+    min_metric: float | None = None
+    group_size: int = 32
+    int8_inputs: bool = False
+    int8_outputs: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.overrides, Mapping):
+            raise LowerkitError("overrides must be a mapping from patterns to modes")
+        object.__setattr__(self, "mode", _mode(self.mode, MODES))
+        object.__setattr__(self, "overrides", {key: _mode(x, (*MODES, FLOAT)) for key, x in self.overrides.items()})
+        for name in ("min_sqnr", "min_metric"):
+            if not isinstance(getattr(self, name), int | float | None):
+                raise LowerkitError(f"{name} must be a number, not {getattr(self, name)!r}")
+        if (self.metric is None) != (self.min_metric is None) or (self.metric and not callable(self.metric)):
+            raise LowerkitError("metric, a function, and min_metric, the score that it must reach, go together")
+        if self.metric and self.min_sqnr is not None:
+            raise LowerkitError("give min_sqnr or metric, not both")
+        if type(self.group_size) is not int or self.group_size <= 0 or self.group_size % 32:
+            raise LowerkitError(f"group_size must be a multiple of 32, not {self.group_size!r}")
+        if (self.int8_inputs or self.int8_outputs) and INT8 not in self.modes:
+            raise LowerkitError("int8 inputs and outputs need the static mode, 'int8'")
+
+    @property
+    def modes(self) -> set[str]:
+        """Every mode that it asks for."""
+        return {self.mode, *self.overrides.values()} - {FLOAT}
+
+
+def _mode(given: Any, allowed: tuple[str, ...]) -> str:
+    mode = given.strip().lower().replace("_", "-") if isinstance(given, str) else None
+    if mode not in allowed:
+        raise LowerkitError(f"no quantization mode {given!r}. The modes: {', '.join(allowed)}")
+    return str(mode)
