@@ -46,7 +46,7 @@ def assert_agrees(got, want, tolerance=None):
             assert a == b
             continue
         inexact = b.is_floating_point() or b.is_complex()
-        scale = float(b[b.isfinite()].abs().max()) if inexact and b.isfinite().any() else 0
+        scale = float(b.detach()[b.isfinite()].abs().max()) if inexact and b.isfinite().any() else 0
         allowed = (tolerance or TOLERANCES.get(b.dtype, 1e-4)) * scale
         torch.testing.assert_close(a, b.detach(), rtol=0, atol=allowed, equal_nan=True)
 

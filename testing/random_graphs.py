@@ -291,7 +291,9 @@ def _lowered(example, backends, **options):
     layouts = [[(list(x.shape), x.stride()) for x in call] for call in example.calls]
     note(f"{layouts}, {example.dynamic_shapes}\n{example.model}")
     try:
-        program = lowerkit.lower(example.model, example.calls[0], backends, example.dynamic_shapes, verify=False, **options)
+        program = lowerkit.lower(
+            example.model, example.calls[0], backends, example.dynamic_shapes, verify=False, **options
+        )
     except lowerkit.LowerkitError as error:
         # Some ops cannot be exported or taken apart for a dynamic size, and say so.
         assume(not (example.dynamic_shapes and re.search("cannot be exported|lowered only where", str(error))))

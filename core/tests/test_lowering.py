@@ -131,7 +131,7 @@ def test_plugins_load_only_when_asked_for_and_a_broken_one_harms_no_other(monkey
     assert lowerkit.lower(nn.ReLU(), X, " Good", verify=False).report.to_dict()["ops"][0]["backend"] == "good"
     with pytest.raises(LowerkitError, match=r"'bad' is installed but fails to import.*absent_module"):
         lowerkit.lower(nn.ReLU(), X, ["bad"])
-    with pytest.raises(LowerkitError, match="Installed backends: bad, good. Did you mean 'good'"):
+    with pytest.raises(LowerkitError, match=r"Installed backends: bad, good\. Did you mean 'good'"):
         lowerkit.lower(nn.ReLU(), X, ["godo"])
 
 
@@ -161,3 +161,13 @@ def test_the_report_leads_with_what_matters():
     assert stored["methods"]["forward"]["outputs"] == [
         {"name": "output", "dtype": "float32", "shape": [4, 8], "bounds": [[4, 4], [8, 8]]}
     ]
+
+
+def test_a_mode_that_a_backend_lacks_names_those_it_has():
+    class OnlyStatic(Toy):
+        @plugin.hookimpl
+        def lowerkit_quantizer(self):
+            return plugin.Quantizer(("int8",), lambda node: None)
+
+    with pytest.raises(LowerkitError, match="no backend can run quantize='int4': toy has int8; other has none"):
+        lowerkit.lower(nn.Linear(8, 8), X, [OnlyStatic(), Toy(name="other")], quantize="int4")

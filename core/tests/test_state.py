@@ -92,3 +92,18 @@ def test_changing_the_thread_count_never_loses_state():
     with pytest.raises(LowerkitError, match="lose its state"):
         lowerkit.load(program.buffer, threads=77)
     assert_agrees(runner(X), 2 * X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2).add_(x).relu_(),
+        lambda x: ((y := x * 2).view(-1).relu_(), y),
+        lambda x: ((y := x * 2).T, y.relu_()),
+        lambda x: ((y := x * 2).contiguous().relu_(), y + 1),
+        lambda x: ((y := x * 2).split(1)[0].relu_(), y),
+        lambda x: x.half().mul_(x),
+    ],
+)
+def test_an_in_place_op_is_seen_by_every_alias(function):
+    check(function, (2, 3), backends=[])

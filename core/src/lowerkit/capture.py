@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from lowerkit import ir, origin, portable, strides
 from lowerkit.errors import LowerkitError
+from lowerkit.functionalize import functional_twin
 from lowerkit.ir import MethodGraph, State
 from lowerkit.origin import Origin
 from lowerkit.upstream.pytorch import FakeTensorMode, Op, fake_mode_of
@@ -109,7 +110,7 @@ def _copy_op(old: Node, graph: Graph, known: dict[Node, Any], place: Origin, fak
                 "unroll the loop to a fixed length, or loop in the app over a method that does one step."
             )
         args = _with_bodies(args, graph, place, fake_mode)
-    node = graph.create_node("call_function", old.target, args, kwargs, name=old.name)
+    node = graph.create_node("call_function", functional_twin(old) or old.target, args, kwargs, name=old.name)
     node.meta.update(val=result, origin=place, unbacked_bindings=bindings, checks_a_size=bounds_a_size)
     strides.make_explicit(node)
     return node

@@ -74,11 +74,13 @@ def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, obse
 
 def _apply(node: Node, args: Any, kwargs: Any) -> Any:
     op: Any = node.target
-    # Strides mean nothing in these graphs, so the two ops that care are given ones that suit them.
+    # Strides mean nothing in these graphs, so the ops that care are given ones that suit them.
     if op in (aten.view.default, aten._unsafe_view.default):
         op = aten.reshape.default
     elif op in (aten.as_strided.default, aten.as_strided_copy.default, aten.view.dtype, aten.view_as_complex.default):
         args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+    elif op is aten.native_group_norm.default:
+        args = (args[0].contiguous(), *args[1:])
     elif op is higher_order.cond:
         return args[1 if args[0] else 2](*args[3])
     elif op is higher_order.map_impl:

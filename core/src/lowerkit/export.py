@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from lowerkit import ir, origin
+from lowerkit import origin
 from lowerkit.errors import LowerkitError, summary
+from lowerkit.functionalize import functionalized
 from lowerkit.request import Request
-from lowerkit.upstream import exir
-from lowerkit.upstream.pytorch import HigherOrderOperator, Op, dim_specs, module_attributes, pytree, schema
+from lowerkit.upstream.pytorch import dim_specs, module_attributes, pytree
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def export(request: Request) -> Exported:
     model, example = request.model, (request.args, request.kwargs)
     try:
         if isinstance(model, ExportedProgram):
-            return Exported(request, _functionalized(model), [])
+            return Exported(request, functionalized(model), [])
         specs = _dim_specs(model, request)
         dims = [specs.get(id(leaf), {}) for leaf in pytree.tree_leaves(example)]
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: _widened(x, specs.get(id(x), {})), example)
@@ -38,7 +37,7 @@ def export(request: Request) -> Exported:
         def attempt(strict: bool) -> Exported:
             with borrowed([model]):
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=request.dynamic_shapes, strict=strict)
-            return Exported(request, _functionalized(program), dims)
+            return Exported(request, functionalized(program), dims)
 
         try:
             return attempt(strict=False)
@@ -79,34 +78,6 @@ def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) 
             held.update(before)
         for tensor, start in values:
             tensor.data.copy_(start)
-
-
-def _functionalized(program: ExportedProgram) -> ExportedProgram:
-    if not all(map(_is_functional, program.graph.nodes)):
-        program = program.run_decompositions({})
-    # Only a retrace of the whole graph can take apart an op whose result's size depends on data.
-    tried: set[Any] = set()
-    while ops := {op for op in _sized_by_data(program) if op in exir.decompositions()} - tried:
-        program = program.run_decompositions({op: exir.decompositions()[op] for op in ops})
-        tried |= ops
-    return program
-
-
-def _is_functional(node: Node) -> bool:
-    """Functionalizing is a retrace, as slow as the export itself, which many models do not need."""
-    if node.op != "call_function" or not isinstance(node.target, Op | HigherOrderOperator):
-        return True
-    # The "export" ops reach into tensor subclasses, which the retrace unwraps.
-    if not isinstance(node.target, Op) or schema(node.target).is_mutable or node.target.namespace == "export":
-        return False
-    # The norms update their running statistics in place, and their schemas do not say so.
-    named = ir.arguments(node)
-    return not (named.get("running_mean") and named.get("training", named.get("use_input_stats")))
-
-
-def _sized_by_data(program: ExportedProgram) -> set[Any]:
-    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
-    return {node.target for graph in graphs for node in graph.nodes if node.meta.get("unbacked_bindings")}
 
 
 def _dim_specs(model: nn.Module, request: Request) -> dict[int, dict[int, Any]]:

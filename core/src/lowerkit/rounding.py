@@ -5,6 +5,7 @@ with the operands of every inexact op nudged by a few units of rounding. A deep 
 model moves a lot, a near tie in an argmax flips, and a wrong op is explained by neither.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,27 +26,27 @@ _EXACT = frozenset(
 )
 # Among equal values these may pick any.
 _ORDERING = frozenset({"argsort", "kthvalue", "median", "mode", "sort", "topk"})
-_SEEDS = (0, 1)
 
 
 def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
     """For each result of each call, how far each element moved."""
     graphs = {probe.method.name: probe.method.reference for probe in probes}
+    quantized = {name for name, graph in graphs.items() if is_quantized(graph)}
+    # Beside a step of int8, the rounding of floats is nothing.
+    coarse = quantized == set(graphs)
     exact = replay(probes, graphs)
     moved: list[list[torch.Tensor | None]] = [[None] * len(results) for results in exact]
     # Opposite nudges, so that one of the two tips each near tie.
-    for seed, sign in ((seed, sign) for seed in _SEEDS for sign in (1, -1)):
-        for row, clean, noisy in zip(moved, exact, replay(probes, graphs, _nudging(seed, sign)), strict=True):
-            for index, (a, b) in enumerate(zip(clean, noisy, strict=True)):
-                if isinstance(a, torch.Tensor) and a.shape == b.shape:
+    for seed, sign in itertools.product(range(1 if coarse else 2), (1, -1)):
+        noisy = replay(probes, graphs, _nudging(seed, sign, floats=not coarse))
+        for probe, row, *results in zip(probes, moved, exact, noisy, strict=True):
+            for index, (a, b) in enumerate(zip(*results, strict=True)):
+                if isinstance(a, torch.Tensor) and a.shape == b.shape and a.numel():
                     distance = (as_float(a) - as_float(b)).abs().nan_to_num(0, 0, 0)
+                    if probe.method.name in quantized:  # Any value may land on another step, not only a near tie.
+                        distance = distance.max().expand(distance.shape)
                     row[index] = distance if (before := row[index]) is None else torch.maximum(before, distance)
-    # A value that is rounded to the next step instead may be any value, and not only a near tie.
-    quantized = {name for name, graph in graphs.items() if is_quantized(graph)}
-    return [
-        [x.max().expand(x.shape) if x is not None and x.numel() and probe.method.name in quantized else x for x in row]
-        for probe, row in zip(probes, moved, strict=True)
-    ]
+    return moved
 
 
 def replay(probes: Sequence[Probe], graphs: Mapping[str, ir.MethodGraph], watcher: Watcher | None = None) -> list[Any]:
@@ -59,7 +60,7 @@ def as_float(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.float32 else tensor.double()
 
 
-def _nudging(seed: int, sign: int) -> Watcher:
+def _nudging(seed: int, sign: int, *, floats: bool) -> Watcher:
     generator = torch.Generator().manual_seed(seed)
 
     def watcher(node: Node, arguments: Any) -> Any:
@@ -76,6 +77,8 @@ def _nudging(seed: int, sign: int) -> Watcher:
             (x, *rest), keywords = arguments
             step = rest[0] if rest else row_qparams(x)[0]
             return (x + sign * step * (torch.rand(x.shape, generator=generator) - 0.5), *rest), keywords
+        if not floats:
+            return arguments
         halves = any(x.dtype in (torch.float16, torch.bfloat16) for x in ir.tensors(ir.value(node)))
         # A backend may keep more precision between half-precision ops than PyTorch does.
         exact = work.family(node) in _EXACT and not (halves and work.family(node) in ("add", "div", "mul", "sub"))

@@ -51,7 +51,7 @@ class Skeleton:
 
 
 class _Decomposed(ExportedProgram):
-    def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+    def run_decompositions(self, *_args: Any, **_kwargs: Any) -> ExportedProgram:
         """ExecuTorch would retrace twice to find that every op is functional and has a kernel."""
         return self
 

@@ -82,7 +82,7 @@ class Verifier:
 
     @cached_property
     def _slack(self) -> list[list[torch.Tensor | None]]:
-        """It costs five runs in PyTorch, so it is worked out only for a program that needs it."""
+        """It costs several runs in PyTorch, so it is worked out only for a program that needs it."""
         return rounding.slack(self.probes)
 
 

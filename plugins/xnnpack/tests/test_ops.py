@@ -32,7 +32,7 @@ DELEGATED = {
     **{name: (getattr(torch, name), ROWS) for name in UNARY.split()},
     **{name: (getattr(F, name), ROWS) for name in ACTIVATIONS.split()},
     **{
-        name: (lambda x, f=getattr(torch, name): f(x.abs() + 0.1), ROWS)
+        name: (lambda x, name=name: getattr(torch, name)(x.abs() + 0.1), ROWS)
         for name in "log log2 log10 sqrt rsqrt reciprocal".split()
     },
     "gelu tanh": (nn.GELU("tanh"), torch.linspace(-4, 0.5, 32)),

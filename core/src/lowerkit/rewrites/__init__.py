@@ -3,7 +3,18 @@
 A rewrite applies only to an op that no backend took whole, and its pieces are offered to the backends again.
 """
 
-from lowerkit.rewrites import elementwise, fourier, indexing, layers, numbers, ordering, pooling, prims, quantized, scans  # noqa: F401
+from lowerkit.rewrites import (
+    elementwise,
+    fourier,
+    indexing,
+    layers,
+    numbers,
+    ordering,
+    pooling,
+    prims,
+    quantized,
+    scans,
+)
 from lowerkit.rewrites.complex import is_complex_arithmetic
 from lowerkit.rewrites.registry import rewrites_of
 

@@ -45,8 +45,8 @@ def decompositions() -> dict[Op, Callable[..., Any]]:
 
 
 def edge_config(ops: list[Op]) -> EdgeCompileConfig:
-    # Dim orders are skipped since every tensor is contiguous. The validity check calls len() on a delegate's result, which fixes a dynamic dim, and
-    # rejects ops that do have a kernel. `portable.has_kernel` asks the runtime instead.
+    # The validity check calls len() on a delegate's result, which fixes a dynamic dim, and rejects ops
+    # that do have a kernel. `portable.has_kernel` asks the runtime instead. Every tensor is contiguous.
     return EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=ops)
 
 

@@ -1,6 +1,8 @@
 """ExecuTorch's C++ runtime, without its Python wrappers, whose import pulls in the whole compiler."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,7 +14,7 @@ __all__ = ["delegates", "kernels", "open_program", "set_threads", "threads"]
 
 def open_program(pte: bytes) -> Any:
     """The caller keeps `pte` alive: the runtime reads it in place."""
-    threads()
+    _start_pool()
     return _C._load_program_from_buffer(pte, program_verification=_C.Verification.InternalConsistency)
 
 
@@ -24,19 +26,6 @@ def delegates() -> frozenset[str]:
     return frozenset(_C._get_registered_backend_names())
 
 
-@cache
-def _start_pool() -> None:
-    """The pool is made on first use, and prints how it counted the cores."""
-    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(nowhere, 2)
-        _C._threadpool_get_thread_count()
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        os.close(nowhere)
-
-
 def threads() -> int:
     _start_pool()
     return int(_C._threadpool_get_thread_count())
@@ -44,4 +33,24 @@ def threads() -> int:
 
 def set_threads(count: int) -> None:
     """Frees the process's one thread pool, which every method loaded so far still points to."""
-    _C._unsafe_reset_threadpool(count)
+    with _unlogged():
+        _C._unsafe_reset_threadpool(count)
+
+
+@cache
+def _start_pool() -> None:
+    with _unlogged():
+        _C._threadpool_get_thread_count()
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Making a pool writes to the process's stderr how the cores were counted."""
+    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(nowhere)

@@ -37,6 +37,10 @@ def in_integers(outputs: Sequence[Node]) -> list[Node]:
         weight = node.kind == "FullyConnected" and node.dtype == torch.float32 and _stored(node, node.inputs[1])
         rounded = (node.inputs[0], weight) if weight else ()
         node.inputs = (*rounded, *map(_unrounded, node.inputs[len(rounded) :]))
+        if weight and len(node.inputs) == 3 and node.inputs[0].kind != "RoundRows":
+            # The kernel for float rows and int8 weights would scale the bias with the weights.
+            product = replace(node, inputs=node.inputs[:2], bounds=UNBOUNDED)
+            node.kind, node.inputs = "Add", (product, node.inputs[2])
     return list(map(_unrounded, outputs))
 
 
