@@ -26,8 +26,8 @@ UNARY = (
     "{x} * 0.5;{x} + 1.5;3 - {x};{x} / 3;{x}.clone();{x}.erf()"
 ).split(";")
 BINARY = (
-    "{x} + {y};{x} - {y};{x} * {y};{x} / ({y}.abs() + 0.5);torch.add({x}, {y}, alpha=-2);torch.sub({x}, {y}, alpha=0.5);"
-    "torch.maximum({x}, {y});torch.minimum({x}, {y});torch.where({x} > 0.1, {x}, {y})"
+    "{x} + {y};{x} - {y};{x} * {y};{x} / ({y}.abs() + 0.5);torch.add({x}, {y}, alpha=-2);"
+    "torch.sub({x}, {y}, alpha=0.5);torch.maximum({x}, {y});torch.minimum({x}, {y});torch.where({x} > 0.1, {x}, {y})"
 ).split(";")
 MAX_ELEMENTS = 20_000
 STEPS = []

@@ -107,3 +107,10 @@ def test_a_recurrent_layer_of_dynamic_length_names_the_dim():
         lowerkit.lower(
             Fn(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(3, 4)), torch.randn(4, 1, 3), [], (({0: Dim("steps", max=8)},),)
         )
+
+
+def test_an_assumption_about_a_scaled_size_is_checked_too():
+    halved = Fn(lambda x: F.adaptive_max_pool2d(F.interpolate(x, scale_factor=0.5), 2))
+    program = check(halved, (1, 1, 3, 4), backends=[], dynamic_shapes=(({2: Dim.AUTO(max=9)},),))
+    with pytest.raises(LowerkitError, match="exported for shapes with"):
+        program(torch.ones(1, 1, 8, 4))

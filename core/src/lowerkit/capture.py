@@ -102,7 +102,7 @@ def _copy_op(old: Node, graph: Graph, known: dict[Node, Any], place: Origin, fak
     bounds_a_size = old.target is aten._assert_scalar.default and bool(ir.data_dependent_sizes(old))
     if is_assertion and not bounds_a_size:
         return None
-    args, kwargs = map_arg((old.args, old.kwargs), known.__getitem__)  # type: ignore[misc]
+    args, kwargs = map_arg((old.args, old.kwargs), known.__getitem__)
     if any(isinstance(argument, GraphModule) for argument in args):
         if not portable.has_kernel(old.target):
             raise LowerkitError(
@@ -133,11 +133,10 @@ def _with_bodies(args: Sequence[Any], graph: Graph, place: Origin, fake_mode: Fa
         olds = ir.placeholders(module.graph)
         given = dict(zip(olds[len(olds) - len(operands) :], map(ir.constant, operands), strict=True))
         for old in sorted(olds, key=lambda old: given.get(old) is not None):
-            data = given.get(old)
-            fixed = data is not None
-            known[old] = (
-                ir.add_constant(inner, data, fake_mode) if fixed else _placeholder(inner, old.name, ir.value(old))
-            )
+            if (data := given.get(old)) is None:
+                known[old] = _placeholder(inner, old.name, ir.value(old))
+            else:
+                known[old] = ir.add_constant(inner, data, fake_mode)
         _copy(module, inner, known, place.piece(str(index), "a branch or loop"), fake_mode)
         front[index] = graph.get_attr("body")
         front[index].meta["body"] = inner

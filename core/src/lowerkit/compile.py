@@ -68,8 +68,9 @@ def _compile(methods: Sequence[Prepared], placements: Sequence[Placement]) -> di
             given = backend.compile({name: list(partitions.values()) for name, partitions in by_method.items()})
             for name, partitions in by_method.items():
                 for step, answer in zip(partitions, given[name], strict=True):
-                    unnamed = not isinstance(answer, Decline) and answer.delegate_id is None
-                    answers[step] = replace(answer, delegate_id=backend.delegate_id) if unnamed else answer
+                    answers[step] = answer
+                    if not isinstance(answer, Decline) and answer.delegate_id is None:
+                        answers[step] = replace(answer, delegate_id=backend.delegate_id)
         except LowerkitError:
             raise
         except Exception as error:

@@ -21,7 +21,7 @@ class Dims:
     """The symbols in the inputs of one method."""
 
     def __init__(self, method: MethodGraph, inputs: Sequence[str], specs: Sequence[dict[int, Any]]) -> None:
-        self._env = method.fake_mode.shape_env
+        self._env: Any = method.fake_mode.shape_env
         self._names: dict[sympy.Symbol, str] = {}
         self.bounds: dict[str, tuple[int, int]] = {}
         for node, name, spec in zip(method.inputs, inputs, itertools.chain(specs, itertools.repeat({})), strict=False):

@@ -20,7 +20,7 @@ Observer = Callable[[Node, Any], None]
 
 
 def call(node: Node, lookup: Callable[[Node], Any]) -> Any:
-    return _apply(node, *map_aggregate((node.args, node.kwargs), lambda x: lookup(x) if isinstance(x, Node) else x))
+    return _apply(node, *ir.mapped(node, lambda x: lookup(x) if isinstance(x, Node) else x))
 
 
 def run(
@@ -59,7 +59,7 @@ def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, obse
         elif node.op == "get_attr":
             values[node] = ir.constant(node)
         elif node.op == "call_function":
-            arguments = map_aggregate((node.args, node.kwargs), lookup)
+            arguments = ir.mapped(node, lookup)
             watched = watcher(node, arguments) if watcher and isinstance(node.target, Op) else arguments
             values[node] = _apply(node, *watched)
             for operand in node.all_input_nodes:

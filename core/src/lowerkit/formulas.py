@@ -1,6 +1,7 @@
 """Sizes and conditions stored as text, such as "2*height + 1". A file's text is never given to `eval`."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import cache, reduce
@@ -10,6 +11,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.USub: operator.neg,
@@ -23,15 +25,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.And: operator.and_,
     ast.Or: operator.or_,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (abs, float, max, min, round)},
+    **{f"math.{function.__name__}": function for function in (math.ceil, math.floor, math.sqrt, math.trunc)},
+}
 
 
 def evaluate(formula: str | int, sizes: Mapping[str, int]) -> int:
-    """Raises ValueError for anything but integer arithmetic and comparisons."""
+    """Raises ValueError for anything but arithmetic and comparisons."""
 
     def walk(node: ast.AST) -> Any:
         match node:
-            case ast.Constant(int() as number):
+            case ast.Constant(int() | float() as number):
                 return number
             case ast.Name(name) if name in sizes:
                 return sizes[name]
@@ -41,7 +46,7 @@ def evaluate(formula: str | int, sizes: Mapping[str, int]) -> int:
                 return _OPERATORS[type(op)](walk(a), walk(b))
             case ast.BoolOp(op, operands):
                 return reduce(_OPERATORS[type(op)], map(walk, operands))
-            case ast.Call(ast.Name(name), operands, []) if name in _FUNCTIONS:
+            case ast.Call(function, operands, []) if (name := ast.unparse(function)) in _FUNCTIONS:
                 return _FUNCTIONS[name](*map(walk, operands))
         raise ValueError(f"cannot evaluate {formula!r}")
 
@@ -51,7 +56,7 @@ def evaluate(formula: str | int, sizes: Mapping[str, int]) -> int:
 @cache
 def names(formula: str | int) -> frozenset[str]:
     found = {node.id for node in ast.walk(_parsed(str(formula))) if isinstance(node, ast.Name)}
-    return frozenset(found - set(_FUNCTIONS))
+    return frozenset(found - {"math", *_FUNCTIONS})
 
 
 @cache

@@ -9,7 +9,7 @@ It differs from torch.export's graph in four ways, each of which spares the pass
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -145,10 +145,8 @@ def tensors(result: Any) -> list[torch.Tensor]:
 
 def data_dependent_sizes(node: Node) -> set[sympy.Symbol]:
     """The symbols in the node's arguments and shapes that only the data decides, as after `nonzero`."""
-    found: list[Any] = []
-    map_aggregate((node.args, node.kwargs), lambda leaf: found.append(value(leaf) if isinstance(leaf, Node) else leaf))
-    leaves = pytree.tree_leaves([found, value(node)])
-    sizes = [size for leaf in leaves for size in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])]
+    held = pytree.tree_leaves([value(x) if isinstance(x, Node) else x for x in (node, *leaves(node))])
+    sizes = [size for leaf in held for size in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])]
     return set(free_unbacked_symbols([size for size in sizes if isinstance(size, SYMBOLIC)]))
 
 
@@ -218,3 +216,8 @@ def solved(expr: sympy.Expr, symbol: sympy.Symbol, size: Any) -> sympy.Expr:
 def leaves(node: Node) -> list[Any]:
     """The node's arguments, with lists flattened."""
     return list(pytree.tree_leaves((node.args, node.kwargs)))
+
+
+def mapped(node: Node, function: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """The node's args and kwargs, with `function` applied to each of its leaves."""
+    return map_aggregate(node.args, function), map_aggregate(node.kwargs, function)

@@ -48,7 +48,7 @@ def lower(
         LowerkitError: If no correct program can be made. The model and inputs are never changed.
     """
     with quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        requests = request.read(model, Method(model, inputs, backends, dynamic_shapes, quantize, calibration))
+        requests = request.read(model, Method(nn.Module(), inputs, backends, dynamic_shapes, quantize, calibration))
         settings, more_calls = request.read_verify(verify, [one.name for one in requests])
         if settings:
             sandbox.start()

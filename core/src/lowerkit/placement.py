@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch.fx import Graph, Node
 
@@ -48,7 +48,7 @@ def place(method: MethodGraph, backends: Sequence[Backend], decomposer: Decompos
             return placement
 
 
-def _place_graph(graph: Graph, offers: Sequence["_Offers"], placement: Placement, bars: dict) -> bool:
+def _place_graph(graph: Graph, offers: Sequence["_Offers"], placement: Placement, bars: dict[Any, str]) -> bool:
     """Returns False if some claims had to be withdrawn."""
     claims: list[tuple[str, Sequence[Node]]] = []
     taken: set[Node] = set()

@@ -25,7 +25,7 @@ from lowerkit.layout import (
     reshaped_order,
 )
 from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, scales_of, spread
-from lowerkit.rules import Builder, Rules, refuse, require
+from lowerkit.rules import Builder, Rules, refuse, require, static
 from lowerkit.shapes import (
     Order,
     Shape,
@@ -85,4 +85,5 @@ __all__ = [
     "reshaped_order",
     "scales_of",
     "spread",
+    "static",
 ]

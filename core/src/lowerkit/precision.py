@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph
@@ -40,7 +39,7 @@ def widen(method: MethodGraph, half: torch.dtype) -> bool:
         return new
 
     for node in [node for graph in method.graphs() for node in graph.nodes if node not in borders]:
-        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), wide)  # type: ignore[misc]
+        node.args, node.kwargs = ir.mapped(node, wide)
         if (data := ir.constant(node)) is not None and is_half(node):
             key = (memory(data), data.shape, data.stride())  # Tied weights stay tied.
             node.meta["constant"] = weights[key] = weights[key] if key in weights else data.float()

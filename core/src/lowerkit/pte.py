@@ -80,8 +80,8 @@ def write(emitted: "Emitted", named_data: Mapping[str, torch.Tensor], signatures
         stored.setdefault(len(data), []).append((data, offset))
     metadata = {"version": FORMAT_VERSION, "methods": {name: one.to_json() for name, one in signatures.items()}}
     named = []
-    for key, item in {**named_data, METADATA_KEY: json.dumps(metadata).encode()}.items():
-        data = item if isinstance(item, bytes) else raw(item)
+    entries = {key: raw(tensor) for key, tensor in named_data.items()}
+    for key, data in (entries | {METADATA_KEY: memoryview(json.dumps(metadata).encode())}).items():
         twins = (at for other, at in stored.get(len(data), ()) if other[:64] == data[:64] and _equal(other, data))
         if (offset := next(twins, None)) is None:
             stored.setdefault(len(data), []).append((data, offset := segments.append(data)))
@@ -136,7 +136,8 @@ def _contents(program: Any, segments: memoryview, name: str) -> Contents:
 
 def _flat_signature(plan: Any) -> Signature:
     """For a method that lowerkit did not write, which says only what the runtime needs."""
-    slots, bounds = [], {}
+    slots = []
+    bounds: dict[str, tuple[int, int]] = {}
     for index, number in enumerate(plan.inputs):
         name, tensor = f"input{index}", plan.values[number].val
         if not isinstance(tensor, schema.Tensor):

@@ -77,8 +77,8 @@ def verified(
                     f"{failure}. Write that step with other ops or dtypes."
                 )
             bars[backend, ir.origin(node).path] = f"demoted by verification: {failure}"
-            path = settings.reproducers and _reproducer(node, attempt, verifier, Path(settings.reproducers))
-            demoted.append(Demotion(node, backend, failure, path or None))
+            path = _reproducer(node, attempt, verifier, Path(settings.reproducers)) if settings.reproducers else None
+            demoted.append(Demotion(node, backend, failure, path))
     except _CannotRun as stop:
         return stop.built, Verification(f"this host cannot run the delegate of {stop.backend}", demoted=demoted)
     assert attempt.build

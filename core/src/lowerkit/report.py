@@ -48,8 +48,9 @@ def _verdict(facts: dict[str, Any]) -> Iterator[str]:
         return
     runners = ", ".join(f"{name}: {kind}" for name, kind in verification["runners"].items())
     repaired = f", after demoting {_count(len(verification['demoted']), 'op')}" if verification["demoted"] else ""
+    model = "the quantized model in PyTorch" if facts["quantization"] else "PyTorch"
     yield (
-        f"Verified: agrees with {'the quantized model in ' * bool(facts['quantization'])}PyTorch on {_count(len(verification['inputs']), 'call')}{repaired}, "
+        f"Verified: agrees with {model} on {_count(len(verification['inputs']), 'call')}{repaired}, "
         f"max error {verification['max_error']:.1e} of the largest value ({runners})"
     )
 

@@ -21,7 +21,10 @@ from lowerkit.upstream.pytorch import pytree
 
 @dataclass(frozen=True)
 class Method:
-    """One method of a program. An argument left at None takes the value given to `lower`; `quantize=False` declines it."""
+    """One method of a program. An argument left at None takes the value given to `lower`.
+
+    `quantize=False` keeps a method in float when `lower` quantizes the others.
+    """
 
     module: nn.Module | ExportedProgram
     inputs: Any = None
@@ -65,7 +68,7 @@ class Request:
 
 
 def read(model: Any, shared: Method) -> list[Request]:
-    """`shared` holds `lower`'s own arguments."""
+    """`shared` holds `lower`'s own arguments, and no model."""
     if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
         raise LowerkitError("give methods as {name: lowerkit.Method(module, inputs)}, with at least one")
     methods = model if isinstance(model, Mapping) else {"forward": model}

@@ -12,7 +12,6 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
 
 from lowerkit import ir, layout
 from lowerkit.hookspecs import Claim, Decline, Int8, Partition
@@ -38,6 +37,11 @@ def refuse(reason: str) -> NoReturn:
 def require(condition: object, reason: str) -> None:
     if not condition:
         refuse(reason)
+
+
+def static(size: Size, reason: str) -> int:
+    """The size as an int. A dynamic one declines the op."""
+    return size if isinstance(size, int) else refuse(reason)
 
 
 class Builder(Protocol[V]):
@@ -148,8 +152,8 @@ class Rules(Generic[V]):
                         data, shared=operand in partition.shared, scales=scales_of(operand)
                     )
             if node.target is operator.getitem:
-                results, index = map_aggregate(node.args, lambda x: values.get(x, x))  # type: ignore[misc]
-                result = results[index]
+                results, index = ir.mapped(node, lambda x: values.get(x, x))[0]
+                result: Any = results[index]
                 require(result is not None, f"its result {index} is used, which this backend does not compute")
             else:
                 result = self._apply(node, builder, values, partition.formats)

@@ -121,12 +121,12 @@ def _resize_pool(threads: int) -> None:
     with ExitStack() as locks:
         runners = list(_RUNNERS)
         for runner in runners:
-            locks.enter_context(runner._lock)  # noqa: SLF001
-        if any(runner._has_state for runner in runners):  # noqa: SLF001
+            locks.enter_context(runner._lock)
+        if any(runner._has_state for runner in runners):
             raise LowerkitError(
                 f"threads={threads} would replace the runtime's thread pool, and another runner would lose its "
                 "state. Reset or delete that runner, or load both with the same number of threads."
             )
         for runner in runners:
-            runner._methods.clear()  # noqa: SLF001
+            runner._methods.clear()
         runtime.set_threads(threads)

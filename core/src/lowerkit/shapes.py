@@ -89,7 +89,7 @@ def example(size: Size) -> int:
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[arg-type]
+    result: Size = math.prod(sizes)
     return result
 
 

@@ -55,7 +55,7 @@ class Signature:
         """The flat inputs of a call, as the caller gave them."""
         first = self.arguments.get(self.positional[0]) if self.positional else None
         if len(args) == 1 and not kwargs and isinstance(args[0], Mapping) and first is None:
-            args, kwargs = (), args[0]  # A tokenizer's output, without the stars.
+            return self.flatten((), args[0])  # A tokenizer's output, without the stars.
         named = dict(zip(self.positional, args, strict=False))
         faults = [
             *[f"got {len(args)} positional"] * (len(args) > len(self.positional)),

@@ -99,7 +99,7 @@ def _unflatten_linear(view: Node) -> None:
         return
     if product.target is aten.linear.default:
         rows, weight, bias = ir.arguments(product).values()
-    elif product.target is aten.addmm.default and (data := ir.constant(product.args[2])) is not None:
+    elif product.target is aten.addmm.default and ir.constant(product.args[2]) is not None:
         bias, rows, weight = product.args
     else:
         return
@@ -113,7 +113,7 @@ def _unflatten_linear(view: Node) -> None:
         return
     if product.target is aten.addmm.default:
         with view.graph.inserting_before(product):
-            weight = ir.add_constant(view.graph, data.t(), ir.value(x).fake_mode)
+            weight = ir.add_constant(view.graph, weight.meta["constant"].t(), ir.value(x).fake_mode)
     product.target, product.args = aten.linear.default, (x, weight, bias)
     with ir.value(x).fake_mode:
         product.meta["val"] = ir.value(x).new_empty([*ir.value(x).shape[:-1], flat[-1]])

@@ -23,7 +23,6 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate
 
 from lowerkit import ir, portable
 from lowerkit.hookspecs import Compiled
@@ -101,7 +100,7 @@ def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleto
     flat = ModuleCallSignature(
         [], [], pytree.tree_structure(((0,) * len(inputs), {})), pytree.tree_structure((0,) * len(method.results))
     )
-    env = method.fake_mode.shape_env
+    env: Any = method.fake_mode.shape_env
     program = _Decomposed(
         root=GraphModule(writer.root, graph),
         graph=graph,
@@ -173,14 +172,14 @@ class _Writer:
         return self._add(exir.RELAYOUT, (node,), {"dim_order": list(order)}, ir.value(node))
 
     def _write_op(self, node: Node) -> None:
-        args, kwargs = map_aggregate((node.args, node.kwargs), self._lookup)  # type: ignore[misc]
+        args, kwargs = ir.mapped(node, self._lookup)
         if bodies := ir.bodies(node):
             needed = list(dict.fromkeys(x for body in bodies for x in self.constants_needed(body)))
-            front = [
-                self._write_body(body, needed) if (body := ir.body(x)) else y
-                for x, y in zip(node.args, args, strict=True)
-            ]
-            args = (*front[:-1], [*front[-1], *(self.known[x] for x in needed)])
+            *front, operands = args
+            for index, argument in enumerate(node.args):
+                if (body := ir.body(argument)) is not None:
+                    front[index] = self._write_body(body, needed)
+            args = (*front, [*operands, *(self.known[x] for x in needed)])
         kwargs = {name: argument for name, argument in kwargs.items() if name not in ir.PLACEMENT_ARGUMENTS}
         new = self.known[node] = self._add(portable.kernel_op(node.target), args, kwargs, ir.value(node))
         if bindings := node.meta.get("unbacked_bindings"):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from lowerkit import ir, strides
 from lowerkit.upstream.pytorch import (
@@ -42,7 +42,7 @@ class _Mutates(Exception):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, fake_mode: FakeTensorMode) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.calls: list[_Call] = []
         self._fake_mode = fake_mode
 
@@ -60,7 +60,7 @@ class _Recorder(TorchDispatchMode):
 def inline(node: Node, function: Callable[..., Any], fake_mode: FakeTensorMode) -> list[Node] | None:
     """The new ops, or None if `function` returns NotImplemented. It takes the op's own arguments."""
     operands = {operand: _stand_in(operand, fake_mode) for operand in node.all_input_nodes}
-    args, kwargs = pytree.tree_map(lambda x: x, map_arg((node.args, node.kwargs), operands.__getitem__))
+    args, kwargs = ir.mapped(node, lambda x: operands[x] if isinstance(x, Node) else x)
     args, kwargs = [list(x) if isinstance(x, list) else x for x in args], dict(kwargs)
     try:
         with composites_kept_whole():
@@ -70,7 +70,8 @@ def inline(node: Node, function: Callable[..., Any], fake_mode: FakeTensorMode) 
     if result is NotImplemented or (len(calls) == 1 and calls[0].op is node.target and calls[0].args == tuple(args)):
         return None
 
-    graph, added = node.graph, []
+    graph = node.graph
+    added: list[Node] = []
     nodes = {id(fake): operand for operand, fake in operands.items()}
 
     def lookup(leaf: Any) -> Any:

@@ -3,10 +3,10 @@
 It reads pickled jobs from its parent on standard input, and answers each step with a pickle.
 """
 
+import io
 import os
 import pickle
 import signal
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,9 +33,10 @@ def main() -> None:
         answers.flush()
 
     answer([])
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    jobs = io.BufferedReader(io.FileIO(0))
+    while jobs.peek(1):
         try:
-            for results in _run(*pickle.load(sys.stdin.buffer)):
+            for results in _run(*pickle.load(jobs)):
                 answer(results)
         except RuntimeError as error:
             answer(str(error))

@@ -343,3 +343,12 @@ def test_a_model_quantized_by_torchao_lowers_as_it_is(kernels, config, kernel):
     quantization.quantize_(model, eval(config, {**vars(quantization), "torch": torch}))
     lowerkit.lower(model, X)
     assert [one for one in kernels if "Connected" in one] == [f"FullyConnected:{kernel}"] * 3
+
+
+def test_a_dim_added_between_int8_tensors_of_dynamic_shape():
+    model, shapes = (
+        Fn(lambda m, x: m.fc(x).unsqueeze(1), fc=nn.Linear(3, 3)),
+        (({0: Dim("a", max=5), 1: Dim("b", max=5)},),),
+    )
+    program, x = lower(model, (4, 4, 3), dynamic_shapes=shapes)
+    assert_agrees(program(x[:2, :3]), model(x[:2, :3]), 0.03)

@@ -77,13 +77,11 @@ class Judge:
 
 def raised_to_meet(settings: Quantize, precisions: Precisions, judge: Judge) -> dict[object, tuple[str, str]]:
     """The fewest layers to keep in higher precision, each with that precision and the reason."""
-    if settings.metric:
-        name, bound, metric = "min_metric", settings.min_metric, settings.metric
+    name, bound = ("min_metric", settings.min_metric) if settings.metric else ("min_sqnr", settings.min_sqnr)
 
-        def score(chosen: Precisions) -> float:
-            return float(metric(judge.as_function(chosen)))
-    else:
-        name, bound, score = "min_sqnr", settings.min_sqnr, judge.worst_sqnr
+    def score(chosen: Precisions) -> float:
+        return float(settings.metric(judge.as_function(chosen))) if settings.metric else judge.worst_sqnr(chosen)
+
     if bound is None or score(precisions) >= bound:
         return {}
     harm = judge.alone(precisions)

@@ -64,7 +64,7 @@ def batches(calibration: Any, signature: Signature) -> Iterator[list[Any]]:
     """The flat inputs of each batch, checked."""
     if isinstance(calibration, torch.Tensor | Mapping | str | bytes) or not isinstance(calibration, Iterable):
         raise LowerkitError(
-            f"calibration must be an iterable of batches, each in the form of `inputs`, not {type(calibration).__name__}"
+            f"calibration must be an iterable of batches, each like `inputs`, not {type(calibration).__name__}"
         )
     index = -1
     # The real stderr, since lowering mutes the usual one. tqdm shows nothing unless it is a terminal.

@@ -11,12 +11,13 @@ from lowerkit.quantize.forms import spread
 from lowerkit.upstream.pytorch import FakeTensorMode
 
 aten = torch.ops.aten
+_RIGHT_OPERANDS: dict[Any, str] = {aten.mm.default: "mat2", aten.addmm.default: "mat2", aten.matmul.default: "other"}
 _TINY = 1e-20
 
 
 def weight_of(node: Node) -> tuple[Node, int] | None:
     """The constant weight of a layer, and the dim along which its output channels run."""
-    name = {aten.mm.default: "mat2", aten.addmm.default: "mat2", aten.matmul.default: "other"}.get(node.target)
+    name = _RIGHT_OPERANDS.get(node.target)
     named = ir.arguments(node)
     weight: Any = named.get(name or "weight")
     data = ir.constant(weight)
@@ -61,10 +62,9 @@ def fold_batch_norms(graph: Graph, fake_mode: FakeTensorMode) -> None:
         given = [*statistics, named["bias"]]
         if not found or any(x is not None and ir.constant(x) is None for x in given):
             continue
-        gain, shift, mean, variance, bias = (
-            1 if x is None and i == 0 else 0 if x is None else x.meta["constant"] for i, x in enumerate(given)
-        )
-        scale, weight = gain * (variance + eps).rsqrt(), found[0].meta["constant"]
+        absent = (1, 0, 0, 1, 0)
+        gain, shift, mean, variance, bias = (x.meta["constant"] if x else n for x, n in zip(given, absent, strict=True))
+        scale, weight = gain * torch.rsqrt(variance + eps), found[0].meta["constant"]
         if found[1]:  # Transposed: [groups * inputs, outputs, ...]
             by_group = scale.view(named["groups"], 1, -1, *[1] * (weight.dim() - 2))
             weight = (weight.unflatten(0, (named["groups"], -1)) * by_group).flatten(0, 1)

@@ -3,7 +3,7 @@
 A rewrite applies only to an op that no backend took whole, and its pieces are offered to the backends again.
 """
 
-from lowerkit.rewrites import (
+from lowerkit.rewrites import (  # noqa: F401  (each registers its rewrites)
     elementwise,
     fourier,
     indexing,

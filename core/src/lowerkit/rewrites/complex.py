@@ -17,7 +17,7 @@ from lowerkit.rewrites.registry import aten, call, rewrite
 from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import is_composite, pytree, untraced
 
-Parts = tuple[Any, Any]
+Parts = tuple[Any, ...]
 _BORDERS = (aten.view_as_real.default, aten.view_as_complex.default)
 # f(a + bi) = f(a) + f(b)i, as for every op that only moves data.
 _LINEAR = frozenset({"add", "cumsum", "index_put", "mean", "neg", "scatter_add", "sub", "sum", "where"})
@@ -37,7 +37,7 @@ def parts(z: Any) -> Parts:
         tuple(torch.view_as_real(z).unbind(-1))
         if z.is_complex()
         else (z, torch.zeros((), dtype=z.dtype).expand(z.shape))
-    )  # type: ignore[return-value]
+    )
 
 
 @rewrite(aten.complex.default)
@@ -87,7 +87,7 @@ def on_parts(*arguments: Any, node: Node) -> Any:
         return NotImplemented  # Its pieces come back here.
     if family == "_to_copy":
         wide = result.dtype.to_real()
-        pair = [part.to(wide) for part in parts(arguments[0])]
+        pair = tuple(part.to(wide) for part in parts(arguments[0]))
         return joined(*pair) if result.is_complex() else pair[0]
     if family in _BY_FAMILY:
         pair = _BY_FAMILY[family](*arguments)

@@ -36,8 +36,10 @@ def real_to_complex(x: Tensor, dims: list[int], normalization: int, onesided: bo
 
 @rewrite(aten._fft_c2r.default)
 def complex_to_real(z: Tensor, dims: list[int], normalization: int, length: int) -> Tensor:
-    half = (part.movedim(dims[-1], -1) for part in _transformed(parts(z), dims[:-1], normalization, forward=False))
-    real, imaginary = _mirrored(*half, length)
+    real, imaginary = (
+        part.movedim(dims[-1], -1) for part in _transformed(parts(z), dims[:-1], normalization, forward=False)
+    )
+    real, imaginary = _mirrored((real, imaginary), length)
     # The real part of the inverse transform, from the forward transforms of the two parts.
     result: Tensor = (_of_real(real)[0] + _of_real(imaginary)[1]) * _scale(length, normalization)
     return result.movedim(-1, dims[-1])
@@ -57,7 +59,7 @@ def _of_real(x: Tensor, *, onesided: bool = False) -> Parts:
     length = x.shape[-1]
     if not fixed(length) or length > _MAX_MATRIX:
         half = parts(aten._fft_r2c(x, [x.dim() - 1], 0, True))
-        return half if onesided else _mirrored(*half, length)
+        return half if onesided else _mirrored(half, length)
     with untraced():
         turns = torch.outer(torch.arange(length), torch.arange(length // 2 + 1 if onesided else length)) % length
         angles = turns.double() * (-2 * math.pi / length)
@@ -66,9 +68,9 @@ def _of_real(x: Tensor, *, onesided: bool = False) -> Parts:
     return x @ matrices[0], x @ matrices[1]
 
 
-def _mirrored(real: Tensor, imaginary: Tensor, length: int) -> Parts:
+def _mirrored(half: Parts, length: int) -> Parts:
     """A real signal's whole spectrum from its first half."""
-    place = torch.arange(length)
+    (real, imaginary), place = half, torch.arange(length)
     source = torch.minimum(place, length - place)
     sign = 1 - 2 * (source < place).to(real.dtype)
     return real.index_select(-1, source), imaginary.index_select(-1, source) * sign

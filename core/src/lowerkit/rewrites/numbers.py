@@ -34,7 +34,7 @@ def remainder(x: Any, y: Any) -> Tensor:
     return x - torch.floor_divide(x, y) * y
 
 
-@rewrite(aten.add.Tensor, aten.sub.Tensor, when=lambda node: node.kwargs.get("alpha", 1) != 1)
+@rewrite(aten.add.Tensor, aten.sub.Tensor, when=lambda node: ir.arguments(node)["alpha"] != 1)
 def with_alpha(x: Any, y: Any, alpha: Any, *, node: Node) -> Tensor:
     """The optimized kernels scale the wrong operand when they broadcast the first."""
     dtype = ir.value(node).dtype

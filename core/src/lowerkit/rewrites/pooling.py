@@ -55,7 +55,7 @@ def max_pool_3d(
 
 @rewrite(aten._adaptive_avg_pool3d.default)
 def adaptive_avg_pool_3d(x: Tensor, size: list[int]) -> Tensor:
-    return _separately(x, lambda image, part: F.adaptive_avg_pool2d(image, part(size, image.shape[-1])))
+    return _separately(x, lambda image, part: aten.adaptive_avg_pool2d(image, part(size, image.shape[-1])))
 
 
 @rewrite(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)

@@ -12,8 +12,8 @@ from lowerkit.rewrites.registry import rewrite
 
 prims = torch.ops.prims
 _SAME_IN_TORCH = (
-    "abs add ceil cos eq erfc exp exp2 floor fmax fmin ge gt hypot le lgamma log log1p lt maximum minimum mul ne neg pow "
-    "reciprocal round rsqrt sign signbit sin sqrt sub tanh where"
+    "abs add ceil cos eq erfc exp exp2 floor fmax fmin ge gt hypot le lgamma log log1p lt maximum minimum mul "
+    "ne neg pow reciprocal round rsqrt sign signbit sin sqrt sub tanh where"
 ).split()
 
 

@@ -1,6 +1,7 @@
 """Running products, extremes and log-sums, in as many steps as the length has bits."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ def _doublings(x: Tensor, dim: int) -> Iterator[Callable[[Tensor], tuple[Tensor,
     length = x.shape[dim]
     place = torch.arange(length)
     shape = [length if d == dim % x.dim() else 1 for d in range(x.dim())]
+
+    def looking_back(places: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y.index_select(dim, places.clamp(min=0)), (places >= 0).view(shape)
+
     for bit in range(max(largest_size(length) - 1, 0).bit_length()):
-        back = place - (1 << bit)
-        yield lambda y, back=back: (y.index_select(dim, back.clamp(min=0)), (back >= 0).view(shape))
+        yield partial(looking_back, place - (1 << bit))
 
 
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

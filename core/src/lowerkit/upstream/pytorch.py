@@ -56,7 +56,7 @@ DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 MODULO = (Mod, PythonMod)
 
 
-def schema(op: Op) -> Any:
+def schema(op: Any) -> Any:
     return op._schema
 
 
@@ -120,7 +120,7 @@ def module_attributes(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def largest_size(size: Any) -> int:

@@ -1,6 +1,7 @@
 """Sums over dims: matrix products and reductions. A reduction keeps its dims, with size 1."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch.nn import functional as F
 
@@ -98,7 +99,12 @@ def largest(x: Value, dims: Sequence[int]) -> Value:
         return x
     require(x.is_static(*dims), "XNNPACK's max pool needs a fixed window, and this dimension is dynamic")
     x, image = _as_image(x, dims)
-    window = {"pooling_height": 1, "pooling_width": image.shape[2], "stride_height": 1, "stride_width": 1}
+    window: dict[str, Any] = {
+        "pooling_height": 1,
+        "pooling_width": image.shape[2],
+        "stride_height": 1,
+        "stride_width": 1,
+    }
     pooled = x.graph.emit(
         "MaxPooling2d", [image], _reduced(image.shape, [2]), image.order, dilation_height=1, dilation_width=1, **window
     )

@@ -32,16 +32,33 @@ def in_integers(outputs: Sequence[Node]) -> list[Node]:
             replaced[node] = puller.quantized(node.inputs[0], node.qparams)
     outputs = [replaced.get(node, node) for node in outputs]
 
-    # XNNPACK takes dynamically rounded rows only into a quantized matrix product. Others use them unrounded.
-    for node in list(in_order(outputs)):
-        weight = node.kind == "FullyConnected" and node.dtype == torch.float32 and _stored(node, node.inputs[1])
-        rounded = (node.inputs[0], weight) if weight else ()
-        node.inputs = (*rounded, *map(_unrounded, node.inputs[len(rounded) :]))
-        if weight and len(node.inputs) == 3 and node.inputs[0].kind != "RoundRows":
-            # The kernel for float rows and int8 weights would scale the bias with the weights.
-            product = replace(node, inputs=node.inputs[:2], bounds=UNBOUNDED)
-            node.kind, node.inputs = "Add", (product, node.inputs[2])
+    nodes = list(in_order(outputs))
+    has_int8 = any(node.dtype == torch.int8 for node in nodes)
+    for node in nodes:
+        _quantize_product(node)
+        if has_int8:
+            _keep_rank(node)
     return list(map(_unrounded, outputs))
+
+
+def _quantize_product(node: Node) -> None:
+    """XNNPACK takes dynamically rounded rows only into a quantized matrix product. Others use them unrounded."""
+    weight = node.kind == "FullyConnected" and node.dtype == torch.float32 and _stored(node, node.inputs[1])
+    rounded = (node.inputs[0], weight) if weight else ()
+    node.inputs = (*rounded, *map(_unrounded, node.inputs[len(rounded) :]))
+    if weight and len(node.inputs) == 3 and node.inputs[0].kind != "RoundRows":
+        # The kernel for float rows and int8 weights would scale the bias with the weights.
+        product = replace(node, inputs=node.inputs[:2], bounds=UNBOUNDED)
+        node.kind, node.inputs = "Add", (product, node.inputs[2])
+
+
+def _keep_rank(node: Node) -> None:
+    """XNNPACK makes a table of arithmetic with single numbers between int8 tensors, and forgets that one of
+    them may have added dims. A slice of the whole hides the pattern."""
+    numbers = [x for x in node.inputs if x.data is not None and x.data.numel() == 1]
+    if numbers and all(len(x.shape) < len(node.shape) for x in node.inputs if x not in numbers):
+        whole = [0] * len(node.shape)
+        node.kind, node.inputs, node.params = "StaticSlice", (replace(node),), {"offsets": whole, "sizes": whole}
 
 
 class _Puller:
@@ -130,7 +147,9 @@ def _per_channel(weight: Node) -> Node | None:
     """The weight in int8, if it has one scale for each output channel."""
     if weight.scales is None or weight.data is None or weight.dtype != torch.float32:
         return None
-    rows = spread(weight.scales, weight.data.shape[:1] + weight.scales.shape[1:]).flatten(1).expand(weight.shape[0], -1)
+    rows = (
+        spread(weight.scales, weight.data.shape[:1] + weight.scales.shape[1:]).flatten(1).expand(len(weight.data), -1)
+    )
     scales = rows[:, 0].contiguous()
     if not (rows == rows[:, :1]).all() or not scales.min() > 1e-37:
         return None

@@ -1,6 +1,6 @@
 """The geometry of a sliding window along one dim."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lowerkit.plugin import Size
 
@@ -27,7 +27,7 @@ class Window(NamedTuple):
         """PyTorch's `ceil_mode`, for every input size: a last partial window counts if it starts before the padding."""
         return self._replace(after=min(self.after + self.stride - 1, self.span - 1))
 
-    def spacing(self, width: "Window") -> dict[str, int]:
+    def spacing(self, width: "Window") -> dict[str, Any]:
         """The fields that convolutions and pools have in common, with this window as the height."""
         return {
             "padding_top": self.before,

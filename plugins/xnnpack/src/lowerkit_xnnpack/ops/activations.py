@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from lowerkit.plugin import INHERITED, Int8, Op, TensorType, require
+from lowerkit.plugin import INHERITED, Int8, Op, TensorType, require, static
 from lowerkit_xnnpack import arithmetic
 from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, sigmoid, sqrt, square, unary
 from lowerkit_xnnpack.graph import Value, binary
@@ -108,9 +108,7 @@ def prelu(x: Value, slope: Value) -> Value:
 
 @rule(aten.glu.default, layout=INHERITED, preserve=True)
 def glu(x: Value, dim: int) -> Value:
-    half = x.shape[dim] // 2
-    require(isinstance(half, int), "it halves a dynamic dimension")
-    assert isinstance(half, int)
+    half = static(x.shape[dim], "it halves a dynamic dimension") // 2
     return narrow(x, dim, 0, half) * sigmoid(narrow(x, dim, half, half))
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lowerkit.plugin import refuse, require
+from lowerkit.plugin import require, static
 from lowerkit_xnnpack.arithmetic import FLOAT_MAX, clamp, in_float32, maximum
 from lowerkit_xnnpack.contraction import matmul, total
 from lowerkit_xnnpack.graph import Value, with_rank
@@ -29,9 +29,8 @@ def attention(
     enable_gqa: bool,
 ) -> Value:
     require(not dropout_p, f"dropout_p={dropout_p}: XNNPACK has no random numbers")
-    width = query.shape[-1]
     if scale is None:
-        scale = 1 / math.sqrt(width) if isinstance(width, int) else refuse("its scale depends on a dynamic size")
+        scale = 1 / math.sqrt(static(query.shape[-1], "its scale depends on a dynamic size"))
     if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
         return _grouped(query, key, value, mask, is_causal, scale)
     scores = matmul(query * scale, key.transpose(-2, -1))
@@ -55,17 +54,18 @@ def _bias(mask: Value) -> tuple[Value, Value]:
 
 
 def _causal(scores: Value) -> Value:
-    rows, columns = scores.shape[-2:]
-    if not isinstance(rows, int) or not isinstance(columns, int):
-        refuse("is_causal needs a mask of dynamic size, which a delegate cannot make")
-    row, column = (scores.graph.constant(torch.arange(float(count))) for count in (rows, columns))
+    sizes = [
+        static(size, "is_causal needs a mask of dynamic size, which a delegate cannot make")
+        for size in scores.shape[-2:]
+    ]
+    row, column = (scores.graph.constant(torch.arange(float(size))) for size in sizes)
     return clamp(column - unsqueeze(row, 1), 0, 1) * _LEFT_OUT
 
 
 def _grouped(query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: float) -> Value:
     """The queries of a group get a dim of their own, over which keys and values broadcast without a copy."""
     *batch, heads, length, _ = query.shape
-    groups = key.shape[-3]
+    groups = static(key.shape[-3], "its head count is dynamic")
     require(groups == value.shape[-3] and query.is_static(-3), "its keys and values have different head counts")
 
     def split(x: Value) -> Value:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
-from lowerkit.plugin import CHANNELS_LAST, Int8, Size, channels_last, require
+from lowerkit.plugin import CHANNELS_LAST, Int8, Size, channels_last, example, require
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import pad, reshape, squeeze, take, unsqueeze
@@ -42,7 +43,7 @@ def convolution(
         return [*values, *values][:2] if values else (0, 0)
 
     sides = zip(weight.shape[2:], both(stride), both(dilation), both(padding), strict=True)
-    windows = [Window(int(kernel), step, gap, edge, edge) for kernel, step, gap, edge in sides]  # type: ignore[arg-type]
+    windows = [Window(example(kernel), step, gap, edge, edge) for kernel, step, gap, edge in sides]
     if transposed:
         return _transposed(x, weight, bias, windows, both(output_padding), groups)
     return _split_depthwise(x, weight, bias, windows, groups) or _direct(x, weight, bias, windows, groups)
@@ -114,7 +115,7 @@ def _emit(
     windows: Sequence[Window],
     groups: int,
     sizes: Sequence[Size],
-    **params: int,
+    **params: Any,
 ) -> Value:
     height, width = windows
     return x.graph.emit(

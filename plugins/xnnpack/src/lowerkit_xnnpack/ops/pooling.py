@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, channels_last, require
+from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, channels_last, static
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import mean
 from lowerkit_xnnpack.graph import Value, require_float, with_rank
@@ -49,22 +49,22 @@ def avg_pool(
 
 @rule(aten._adaptive_avg_pool2d.default, layout=CHANNELS_LAST)
 @in_float32
-def adaptive_avg_pool(x: Value, _size: list[int], *, out: TensorType) -> Value:
+def adaptive_avg_pool(x: Value, size: list[int], *, out: TensorType) -> Value:
     if out.shape[-2:] == (1, 1):
         return mean(x, [-2, -1])
-    sizes = [(old, new) for old, new in zip(x.shape[-2:], out.shape[-2:], strict=True)]
-    require(x.is_static(-2, -1), "its windows depend on a dynamic height or width")
-    if any(old % new for old, new in sizes):  # type: ignore[operator]
-        return resampled(x, out, lambda eye, size, _axis: aten._adaptive_avg_pool2d(eye, size))
-    return _pool("AvgPooling2d", x, [Window(old // new, old // new, 1, 0, 0) for old, new in sizes])  # type: ignore[arg-type]
+    olds = [static(old, "its windows depend on a dynamic height or width") for old in x.shape[-2:]]
+    if any(old % new for old, new in zip(olds, size, strict=True)):
+        return resampled(x, out, lambda eye, to, _axis: aten._adaptive_avg_pool2d(eye, to))
+    steps = [old // new for old, new in zip(olds, size, strict=True)]
+    return _pool("AvgPooling2d", x, [Window(step, step, 1, 0, 0) for step in steps])
 
 
 def _windows(
     x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> list[Window]:
     windows = []
-    for size, *window, edge in zip(x.shape[-2:], kernel, stride or kernel, dilation, padding, strict=True):
-        down = Window(*window, edge, edge)  # type: ignore[call-arg]
+    for size, length, step, gap, edge in zip(x.shape[-2:], kernel, stride or kernel, dilation, padding, strict=True):
+        down = Window(length, step, gap, edge, edge)
         up = down.rounding_up()
         windows.append(up if ceil_mode and up.output_size(size) != down.output_size(size) else down)
     return windows

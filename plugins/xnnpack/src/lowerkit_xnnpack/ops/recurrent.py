@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lowerkit.plugin import contiguous, refuse, require
+from lowerkit.plugin import Op, contiguous, require, static
 from lowerkit_xnnpack.arithmetic import clamp, in_float32, sigmoid, tanh
 from lowerkit_xnnpack.contraction import linear
 from lowerkit_xnnpack.graph import Value
@@ -14,8 +14,7 @@ Cell = Callable[[Value, Value, Sequence[Value]], Sequence[Value]]
 
 
 def _gates(x: Value, count: int) -> list[Value]:
-    width = x.shape[-1] // count
-    assert isinstance(width, int)
+    width = static(x.shape[-1], "its hidden size is dynamic") // count
     return [narrow(x, -1, index * width, width) for index in range(count)]
 
 
@@ -32,7 +31,7 @@ def _gru(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
     return [candidate + keep * (state[0] - candidate)]
 
 
-def _register(op: object, cell: Cell) -> None:
+def _register(op: Op, cell: Cell) -> None:
     @rule(op, preserve=True)
     @in_float32
     def layers(
@@ -65,9 +64,7 @@ def _register(op: object, cell: Cell) -> None:
 def _unrolled(
     cell: Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], has_biases: bool, *, backwards: bool
 ) -> tuple[Value, Sequence[Value]]:
-    length = x.shape[0]
-    if not isinstance(length, int):
-        refuse("its sequence length is dynamic, and a delegate cannot loop")
+    length = static(x.shape[0], "its sequence length is dynamic, and a delegate cannot loop")
     input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
     projection = weights[-1] if len(weights) % 2 else None
     projected = linear(x, weights[0], input_bias)  # For all steps at once.

@@ -1,10 +1,11 @@
 """Resizing images."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from lowerkit.plugin import CHANNELS_LAST, Op, TensorType, channels_last, contiguous, refuse, require
+from lowerkit.plugin import CHANNELS_LAST, Op, TensorType, channels_last, contiguous, refuse, require, static
 from lowerkit_xnnpack.arithmetic import clamp, in_float32
 from lowerkit_xnnpack.contraction import along
 from lowerkit_xnnpack.graph import Value, dynamic_dims, require_float
@@ -57,9 +58,7 @@ def _whole_factors(x: Value, out: TensorType, scales: Scales) -> list[int] | Non
 
 def _spread(x: Value, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -> Value:
     """Upsample each channel by a transposed convolution, which unlike XNNPACK's resize takes dynamic sizes."""
-    channels = x.shape[1]
-    if not isinstance(channels, int):
-        refuse("its channel count is dynamic")
+    channels = static(x.shape[1], "its channel count is dynamic")
     weight = x.graph.constant(torch.outer(*kernels).to(x.dtype).expand(channels, 1, -1, -1))
     padding = [(len(kernel) - factor) // 2 for kernel, factor in zip(kernels, factors, strict=True)]
     return convolution(x, weight, None, list(factors), padding, [1, 1], True, [0, 0], channels)
@@ -94,7 +93,11 @@ def bilinear(x: Value, _size: list[int] | None, align_corners: bool, scales: Sca
     by_ratio = align_corners or all(isinstance(old, int) and old * scale == new for old, new, scale in sizes)
     if not by_ratio or (align_corners and 1 in out.shape[2:]):
         return resampled(x, out, _by_pytorch(aten.upsample_bilinear2d.default, scales, align_corners))
-    size = {"new_height": out.shape[2], "new_width": out.shape[3], "flags": _ALIGN_CORNERS * align_corners}
+    size: dict[str, Any] = {
+        "new_height": out.shape[2],
+        "new_width": out.shape[3],
+        "flags": _ALIGN_CORNERS * align_corners,
+    }
     return x.graph.emit("StaticResizeBilinear2D", [x.arranged(NHWC)], out.shape, NHWC, **size)
 
 

@@ -22,7 +22,7 @@ def ROWS(node: Node, operands: Sequence[TensorType], shape: Shape) -> Order:
 
 def REDUCED(node: Node, operands: Sequence[TensorType], shape: Shape) -> Order:
     """The dims that are left stay in their order."""
-    x, dims = operands[0], arguments(node).get("dim")
+    x, dims = operands[0], arguments(node).get("dim", [])
     if len(shape) in (0, x.rank):
         return x.order if shape else ()
     dropped = {dim % x.rank for dim in (dims if isinstance(dims, list | tuple) else [dims])}
