@@ -76,6 +76,7 @@ def test_a_size_of_one_is_not_promised_where_it_leaves_nothing():
         lambda x: F.pad(x, (0, 0, 0, 10 - x.shape[0])),
         lambda x: (x[-1], x.shape[0] * 2),
         lambda x: x.cumprod(0),
+        lambda x: x.roll(3, 0),
         lambda x: x.sort(0),
         lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
     ],
@@ -114,3 +115,11 @@ def test_an_assumption_about_a_scaled_size_is_checked_too():
     program = check(halved, (1, 1, 3, 4), backends=[], dynamic_shapes=(({2: Dim.AUTO(max=9)},),))
     with pytest.raises(LowerkitError, match="exported for shapes with"):
         program(torch.ones(1, 1, 8, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "largest", "named"), [(torch.relu, 10**9, "'args_0'"), (lambda x: x @ x.T, 10**5, "aten.mm")]
+)
+def test_a_tensor_past_the_limit_is_refused_before_anything_runs(function, largest, named):
+    with pytest.raises(lowerkit.LowerkitError, match=f"{named}.* GB at shape .{largest}.*limit.*2 GB.*max of a Dim"):
+        lowerkit.lower(Fn(function), torch.ones(3, 4), [], dynamic_shapes=[({0: Dim("rows", max=largest)},)])

@@ -37,7 +37,7 @@ class Dims:
         if not expr.free_symbols <= set(self._names):
             return None
         renamed = expr.xreplace({old: sympy.Symbol(name, integer=True) for old, name in self._names.items()})
-        return PythonPrinter().doprint(renamed)
+        return PythonPrinter().doprint(renamed).replace("torch.sym_", "")
 
     def range(self, size: Any) -> list[int | None]:
         """The smallest and largest value of a size, taking it to grow or shrink steadily with the dims."""

@@ -15,6 +15,7 @@ from lowerkit.dims import Dims
 from lowerkit.export import Exported
 from lowerkit.interface import example_inputs, interface
 from lowerkit.ir import MethodGraph
+from lowerkit.limits import require_sizes_fit
 from lowerkit.preserve import Preservation
 from lowerkit.quantize.adopt import adopt
 from lowerkit.quantize.flow import Quantization, quantize
@@ -71,6 +72,7 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     preservations = preserve.ask(request.backends)
     decomposer = Decomposer(preserve.granted(preservations), dims)
     decomposer.decompose(method)
+    require_sizes_fit(method, dims)
     return Prepared(exported, signature, dims, example, captured, preservations, decomposer, method, notes)
 
 

@@ -19,8 +19,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
     "Max": torch.sym_max,
     "Min": torch.sym_min,
     "IntTrueDiv": operator.truediv,
@@ -78,6 +76,9 @@ class Sizes:
         operands = [self._compute(argument) for argument in expr.args]
         if name in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] > 0:
             name, operands = "Mul", operands[:1] * operands[1]
+        if name in ("Mod", "PythonMod"):  # The runtime's own gives the sign of the dividend.
+            a, b = operands
+            return self._call(operator.sub, a, self._call(operator.mul, self._call(operator.floordiv, a, b), b))
         if name == "FloorToInt":
             return self._call(operator.neg, self._call(math.ceil, self._call(operator.neg, *operands)))
         if name == "Unequality":
