@@ -75,10 +75,10 @@ def backend():
 
 
 def test_an_argument_that_the_rule_does_not_take_must_have_its_default(backend):
-    backend.rule(aten.add.Tensor)(lambda x, y: x)
-    program = backend.lower(lambda x: (x + x, torch.add(x, x, alpha=2)), torch.randn(3))
-    assert ops_on(program, "ruled") == ["add"]
-    assert reasons(program, "ruled") == ["alpha=2 is not supported"]
+    backend.rule(aten.gelu.default)(lambda x: x)
+    program = backend.lower(lambda x: (aten.gelu(x), aten.gelu(x, approximate="tanh")), torch.randn(3))
+    assert ops_on(program, "ruled") == ["gelu"]
+    assert reasons(program, "ruled") == ["approximate=tanh is not supported"]
 
 
 def test_a_result_of_the_wrong_shape_is_declined(backend):

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import hookspecs
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer
+from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer, Simulator
 from lowerkit.layout import Formats
 from lowerkit.skip import Skip
 from lowerkit.upstream.pytorch import Op
@@ -71,6 +71,10 @@ class Backend:
     def quantizer(self) -> Quantizer | None:
         return self._hook.lowerkit_quantizer(options=self.options)
 
+    @property
+    def needs_int8(self) -> bool:
+        return bool((quantizer := self.quantizer()) and quantizer.once_quantized)
+
     def formats(self, graph: Graph, elsewhere: Collection[Node]) -> Formats:
         formats: Formats = {}
         for format_pass in self._hook.lowerkit_format_passes(options=self.options) or ():
@@ -111,6 +115,17 @@ def resolve(choices: Any) -> tuple[Backend, ...]:
     if len(set(names)) < len(names):
         raise LowerkitError(f"backends={names} names a backend twice")
     return backends
+
+
+def simulator_for(delegate_id: str, name: str | None) -> Simulator:
+    """From the installed plugin `name`. For a file that does not say which, from the one that the id suggests."""
+    name = name or delegate_id.lower().removesuffix("backend")
+    if name not in metadata.entry_points(group="lowerkit").names:
+        raise LowerkitError(f"If a plugin can simulate it, install that: by convention its package is lowerkit-{name}")
+    runner = Backend(backend(name)).runner()
+    if not runner or delegate_id not in runner.simulators:
+        raise LowerkitError(f"The plugin {name!r} cannot simulate it either: it runs only on the device")
+    return runner.simulators[delegate_id]
 
 
 def _installed(name: str) -> object:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lowerkit import edge, ir, pte, weights
+from lowerkit import bridge, edge, ir, pte, weights
 from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import Compiled, Decline, Partition
+from lowerkit.hookspecs import Compiled, Decline, Partition, Simulator
 from lowerkit.partition import Step
 from lowerkit.placement import Bars, Placement, place
 from lowerkit.prepare import Prepared
@@ -19,6 +19,21 @@ class Build:
     placements: Sequence[Placement]
     compiled: Mapping[Step, Compiled]
     arena_bytes: Mapping[str, int]
+    # What verification runs. It is `pte`, unless a partition has a stand-in.
+    host_pte: bytes
+    # By delegate id, for the delegates in `host_pte` that the runtime lacks.
+    simulators: Mapping[str, Simulator]
+    # For each backend in use: "real", "simulated", or None if this host cannot run it.
+    runners: Mapping[str, str | None]
+
+    @property
+    def artifacts(self) -> dict[str, bytes]:
+        return {
+            f"{placement.method.name}_{number}{suffix}": data
+            for placement in self.placements
+            for number, step in enumerate(step for step in placement.all_steps() if step.backend)
+            for suffix, data in self.compiled[step].artifacts.items()
+        }
 
 
 class BackendFailed(LowerkitError):
@@ -43,11 +58,37 @@ def build(methods: Sequence[Prepared], bars: Bars) -> Build:
             break
         bars = {**bars, **declined}
     compiled = {step: answer for step, answer in answers.items() if isinstance(answer, Compiled)}
+    on_host = {step: answer.stand_in or answer for step, answer in compiled.items()}
+    data, arenas = _written(methods, placements, compiled)
+    host_pte = _written(methods, placements, on_host)[0] if any(x.stand_in for x in compiled.values()) else data
+    return Build(data, placements, compiled, arenas, host_pte, *_runners(methods, on_host))
+
+
+def _runners(
+    methods: Sequence[Prepared], compiled: Mapping[Step, Compiled]
+) -> tuple[dict[str, Simulator], dict[str, str | None]]:
+    runners = {backend.name: backend.runner() for method in methods for backend in method.backends}
+    simulators: dict[str, Simulator] = {}
+    kinds: dict[str, str | None] = {}
+    for name, delegate_id in sorted({(str(step.backend), str(one.delegate_id)) for step, one in compiled.items()}):
+        runner, kind = runners[name], None
+        if runner and delegate_id in bridge.native_delegates():
+            kind = "real"
+        elif runner and delegate_id in runner.simulators:
+            kind, simulators[delegate_id] = "simulated", runner.simulators[delegate_id]
+        kinds[name] = kind and kinds.get(name, kind)
+    return simulators, kinds
+
+
+def _written(
+    methods: Sequence[Prepared], placements: Sequence[Placement], compiled: Mapping[Step, Compiled]
+) -> tuple[bytes, dict[str, int]]:
+    """The file, and the planned memory of each method."""
     emitted = edge.emit({placement.method.name: skeleton(placement, compiled) for placement in placements})
     named_data = {key: data for answer in compiled.values() for key, data in answer.named_data.items()}
-    data = pte.write(emitted, named_data, {method.name: method.stored_signature for method in methods})
-    arenas = {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
-    return Build(data, placements, compiled, arenas)
+    plugins = {str(answer.delegate_id): str(step.backend) for step, answer in compiled.items()}
+    data = pte.write(emitted, named_data, {method.name: method.stored_signature for method in methods}, plugins)
+    return data, {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
 
 
 def _compile(methods: Sequence[Prepared], placements: Sequence[Placement]) -> dict[Step, Compiled | Decline]:

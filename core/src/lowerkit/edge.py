@@ -1,13 +1,14 @@
 """Takes skeletons through ExecuTorch: `to_edge_transform_and_lower`, memory planning and emission."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
 from lowerkit import ir
+from lowerkit.channels_last import TO_NCHW, TO_NHWC
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.quiet import quiet
 from lowerkit.skeleton import DelegateCall, Skeleton
@@ -72,6 +73,8 @@ def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:
         raise LowerkitError(f"ExecuTorch cannot emit the ops outside the delegates: {summary(error, 3)}") from error
     for plan in manager.executorch_program.execution_plan:
         _make_contiguous(plan)
+        _rename_as_channels_last(plan, plan.inputs, skeletons[plan.name].nhwc_inputs)
+        _rename_as_channels_last(plan, plan.outputs, skeletons[plan.name].nhwc_outputs)
     return Emitted(manager.executorch_program, exir.mutable_data(manager))
 
 
@@ -84,6 +87,14 @@ def _make_contiguous(plan: Any) -> None:
     for number, value in enumerate(plan.values):
         if isinstance(value.val, schema.Tensor) and number not in kept:
             value.val.dim_order = list(range(len(value.val.sizes)))
+
+
+def _rename_as_channels_last(plan: Any, values: list[int], places: Sequence[int]) -> None:
+    """Put an NCHW tensor, on the same planned memory, in the place of each NHWC one."""
+    for place in places:
+        stored = plan.values[values[place]].val
+        values[place] = len(plan.values)
+        plan.values.append(schema.EValue(replace(stored, sizes=[stored.sizes[d] for d in TO_NCHW], dim_order=TO_NHWC)))
 
 
 def _lowered(call: DelegateCall) -> Any:

@@ -31,13 +31,14 @@ def run(
     observe: Observer | None = None,
 ) -> list[Any]:
     """One call, with its results as the runtime gives them. `state` carries over to the next."""
-    given = iter(inputs)
+    given = (x.permute(0, 2, 3, 1) if index in method.nhwc_inputs else x for index, x in enumerate(inputs))
     held = {node.name: ir.state(node) for node in ir.placeholders(method.graph)}
     values = [state.get(one.name, one.start) if one else next(given) for one in held.values()]
     results = _evaluate(method.graph, values, watcher, observe)
     writes = [(held[name], value) for name, value in zip(method.written, results, strict=False)]
     state.update({one.name: value for one, value in writes if one})
-    return [*(value for one, value in writes if not one), *results[len(writes) :]]
+    returned = [x.permute(0, 3, 1, 2) if i in method.nhwc_results else x for i, x in enumerate(results[len(writes) :])]
+    return [*(value for one, value in writes if not one), *returned]
 
 
 def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, observe: Observer | None) -> list[Any]:

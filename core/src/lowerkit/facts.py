@@ -33,6 +33,7 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
     return {
         "version": REPORT_VERSION,
         "size_bytes": len(built.pte),
+        "simulation_only": sorted({one.simulation_only for one in built.compiled.values()} - {""}),
         "delegated_share": sum(op["flops"] for op in ops if op["backend"] != PORTABLE) / total if total else 0.0,
         "methods": {method.name: _method(method, built.arena_bytes[method.name]) for method in methods},
         "ops": ops,
@@ -41,7 +42,7 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
                 "method": placement.method.name,
                 "backend": step.backend,
                 "ops": sum(node.target is not operator.getitem for node in step.nodes),
-                "transposes": built.compiled[step].transposes,
+                **{name: getattr(built.compiled[step], name) for name in ("transposes", "weight_bytes", "arena_bytes")},
             }
             for placement in built.placements
             for step in placement.all_steps()
@@ -51,7 +52,7 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
             {"backend": one.backend, "op": str(one.op), "granted": not one.reason, "reason": one.reason}
             for one in preservations
         ],
-        "verification": _verification(methods, built, verification),
+        "verification": _verification(built, verification),
         "quantization": {
             method.name: _quantization(method.quantization, verification.sqnr.get(method.name, {}))
             for method in methods
@@ -128,25 +129,24 @@ def _method(method: Prepared, arena_bytes: int) -> dict[str, Any]:
         [{**described(*one), **(asdict(qparams[index]) if index in qparams else {})} for index, one in enumerate(side)]
         for side, qparams in zip(sides, int8, strict=True)
     )
+    nhwc = [len(signature.written) + index for index in method.decomposed.nhwc_results]
+    nhwc += [place for place, index in enumerate(signature.written) if signature.inputs[index].channels_last]
     slots = zip(taken, signature.inputs, strict=True)
     return {
         "inputs": [{**one, "channels_last": slot.channels_last} for one, slot in slots if slot.reaches_runtime],
-        "outputs": returned,
+        "outputs": [{**one, "channels_last": index in nhwc} for index, one in enumerate(returned)],
         "stateful": signature.stateful,
         "arena_bytes": arena_bytes,
     }
 
 
-def _verification(methods: Sequence[Prepared], built: Build, verification: Verification) -> dict[str, Any]:
-    used = {step.backend for step in built.compiled}
-    runners = {b.name: b.runner() for method in methods for b in method.backends if b.name in used}
-    kinds = {name: "simulated" if runner.simulated else "real" for name, runner in runners.items() if runner}
+def _verification(built: Build, verification: Verification) -> dict[str, Any]:
     return {
         "status": "skipped" if verification.skipped else "passed",
         "reason": verification.skipped,
         "max_error": verification.max_error,
         "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verification.probes],
-        "runners": {} if verification.skipped else kinds or {PORTABLE: "real"},
+        "runners": {} if verification.skipped else dict(built.runners) or {PORTABLE: "real"},
         "demoted": [_demotion(one) for one in verification.demoted],
     }
 

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from lowerkit.layout import Formats
+from lowerkit.quantize.forms import QParams
 from lowerkit.upstream.pytorch import Op
 
 hookspec = pluggy.HookspecMarker("lowerkit")
@@ -69,13 +70,44 @@ class Compiled:
     transposes: int = 0
     # In place of the backend's usual one.
     delegate_id: str | None = None
+    # For the report: its weights, and the memory that it needs at run time beside the planned memory.
+    weight_bytes: int | None = None
+    arena_bytes: int | None = None
+    # Files for other tools, by their suffix. They are in `Program.artifacts`, and not in the .pte.
+    artifacts: Mapping[str, bytes] = field(default_factory=dict)
+    # Why no device can run it, if none can. The report and `save` say so.
+    simulation_only: str = ""
+    # What verification runs instead, if the payload is machine code that no host can.
+    stand_in: "Compiled | None" = None
+
+
+@dataclass(frozen=True)
+class Blob:
+    """One delegate call, as the runtime read it from the saved bytes."""
+
+    method: str
+    payload: bytes
+    compile_specs: Mapping[str, bytes]
+    # By key. It can be called only while the blob is being loaded.
+    named_data: Callable[[str], bytes]
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """A loaded blob. Of the delegate call's arguments, the first `inputs` go to `run`, which returns the rest."""
+
+    inputs: int
+    run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+Simulator: TypeAlias = Callable[[Blob], Simulation]
 
 
 @dataclass(frozen=True)
 class HostRunner:
-    """The ExecuTorch runtime on this host has the backend's delegate built in."""
+    """The runtime runs a delegate that it has built in. Any other is run by the simulator with its id."""
 
-    simulated: bool = False
+    simulators: Mapping[str, Simulator] = field(default_factory=dict)
 
 
 class Int8(Enum):
@@ -85,6 +117,8 @@ class Int8(Enum):
     WEIGHTED = auto()
     # It gives its result a scale of its own, as `add` does.
     RESCALES = auto()
+    # It rescales, and needs operands whose zero point is 0.
+    SYMMETRIC = auto()
     # It cannot rescale, so its operands and results have one scale and zero point.
     SHARES_QPARAMS = auto()
     # A clamp, which the op before it applies for free.
@@ -96,7 +130,10 @@ class Quantizer:
     """What a backend can run quantized. The core quantizes an op only if the backend also claims it."""
 
     modes: tuple[str, ...]
-    role: Callable[[Node], Int8 | None]
+    # `QParams` stands for an op that rescales to just these, as a softmax may.
+    role: Callable[[Node], Int8 | QParams | None]
+    # For a backend that has no float: whether it would claim the op once that is quantized. Every such op then is.
+    once_quantized: Callable[[Node, Formats], Claim | Decline] | None = None
 
 
 # Adds to the formats of a graph. The nodes in the collection will not run on this backend.

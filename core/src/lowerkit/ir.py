@@ -44,6 +44,9 @@ class MethodGraph:
     graph: Graph
     written: tuple[str, ...]
     fake_mode: FakeTensorMode
+    # The `inputs` and `results` that have shape NHWC here, and are channels-last NCHW outside. See `channels_last`.
+    nhwc_inputs: tuple[int, ...] = ()
+    nhwc_results: tuple[int, ...] = ()
 
     def copy(self) -> "MethodGraph":
         return replace(self, graph=_copied(self.graph))
@@ -115,6 +118,11 @@ def ops(graph: Graph) -> list[Node]:
 
 def picks(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is operator.getitem]
+
+
+def results(node: Node) -> list[Node]:
+    """The nodes that hold the op's tensors."""
+    return [node] if isinstance(value(node), torch.Tensor) else picks(node)
 
 
 def bodies(node: Node) -> list[Graph]:

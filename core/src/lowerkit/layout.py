@@ -47,6 +47,24 @@ def RESHAPED(_node: Node, operands: Sequence[TensorType], shape: Shape) -> Order
     return reshaped_order(operands[0], shape) or contiguous(len(shape))
 
 
+def ROWS(node: Node, operands: Sequence[TensorType], shape: Shape) -> Order:
+    """For kernels that work along the innermost dim: the op's `dim`, or its last, goes there."""
+    if not shape or operands[0].rank != len(shape):
+        return contiguous(len(shape))
+    last = ir.arguments(node).get("dim", -1) % len(shape)
+    return (*(dim for dim in operands[0].order if dim != last), last)
+
+
+def REDUCED(node: Node, operands: Sequence[TensorType], shape: Shape) -> Order:
+    """The dims that are left stay in their order."""
+    x, dims = operands[0], ir.arguments(node).get("dim", [])
+    if len(shape) in (0, x.rank):
+        return x.order if shape else ()
+    dropped = {dim % x.rank for dim in (dims if isinstance(dims, list | tuple) else [dims])}
+    kept = [dim for dim in range(x.rank) if dim not in dropped]
+    return tuple(kept.index(dim) for dim in x.order if dim in kept)
+
+
 def heaviest(operands: Sequence[T]) -> T:
     """The operand that would cost most to transpose. Of two alike, the one that has left PyTorch's order."""
     return max(operands, key=lambda x: (math.prod(map(example, x.shape)), x.order != contiguous(x.rank)))

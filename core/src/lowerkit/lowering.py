@@ -14,7 +14,7 @@ from lowerkit.compile import build
 from lowerkit.errors import LowerkitWarning
 from lowerkit.export import export
 from lowerkit.facts import facts, warnings_of
-from lowerkit.prepare import bind_skips, prepare, quantized
+from lowerkit.prepare import bind_skips, prepare, quantized, require_int8_where_needed, with_borders
 from lowerkit.program import Program
 from lowerkit.quantize.settings import Quantize
 from lowerkit.quiet import quiet
@@ -57,7 +57,8 @@ def lower(
         state = written_tensors([one.program for one in exports])
         methods = [prepare(one, state) for one in exports]  # ask what to preserve, filter, decompose, fold
         bind_skips(methods)
-        methods = [quantized(method) for method in methods]
+        require_int8_where_needed(methods)
+        methods = [with_borders(quantized(method)) for method in methods]
         if settings:  # `build`, then verify, and build again without each op at fault
             built, verification = verified(methods, state, more_calls, settings)
         else:  # formats, claims, partitions, compile, to_edge_transform_and_lower
@@ -66,4 +67,4 @@ def lower(
 
     for message in warnings_of(report) if settings else ():
         warnings.warn(message, LowerkitWarning, stacklevel=2)
-    return Program(built.pte, Report(report))
+    return Program(built.pte, Report(report), built.artifacts, built.simulators)

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Graph, Node
 
 from lowerkit import ir, work
+from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,9 @@ class Step:
     @property
     def is_idle(self) -> bool:
         """Whether a delegate call for it would have nothing to compute, or nothing to compute from."""
-        return not self.inputs or all(work.only_moves_data(x) for x in self.nodes if x.target is not operator.getitem)
+        in_int8 = all(x.dtype == torch.int8 for x in ir.tensors([*map(ir.value, (*self.inputs, *self.outputs))]))
+        free = (operator.getitem, *(QUANTIZE, DEQUANTIZE) * in_int8)
+        return not self.inputs or all(work.only_moves_data(x) for x in self.nodes if x.target not in free)
 
 
 class Tangled(Exception):

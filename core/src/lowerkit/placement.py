@@ -26,6 +26,8 @@ class Placement:
     formats: dict[str, Formats] = field(default_factory=lambda: defaultdict(dict))
     # For each op, why each backend before the one that runs it does not.
     reasons: dict[Node, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    # Those that were claimed together with another op, which the claim names first.
+    followers: set[Node] = field(default_factory=set)
 
     def all_steps(self) -> list[Step]:
         return [step for steps in self.steps.values() for step in steps]
@@ -62,6 +64,7 @@ def _place_graph(graph: Graph, offers: Sequence["_Offers"], placement: Placement
             elif node not in taken:
                 claims.append((name, answer.nodes))
                 taken.update(answer.nodes)
+                placement.followers.update(answer.nodes[1:])
 
     withdrawn: list[tuple[str | None, Sequence[Node], str]]
     try:

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowerkit import precision, preserve
+from lowerkit import channels_last, precision, preserve
 from lowerkit.backends import Backend
 from lowerkit.capture import capture
 from lowerkit.decompose import Decomposer, tidy
 from lowerkit.dims import Dims
+from lowerkit.errors import LowerkitError
 from lowerkit.export import Exported
 from lowerkit.interface import example_inputs, interface
 from lowerkit.ir import MethodGraph
 from lowerkit.limits import require_sizes_fit
 from lowerkit.preserve import Preservation
-from lowerkit.quantize.adopt import adopt
+from lowerkit.quantize.adopt import adopt, dequantize_for_each_user
 from lowerkit.quantize.flow import Quantization, quantize
+from lowerkit.quantize.forms import DEQUANTIZE
 from lowerkit.signature import Signature, dtype_name
 
 
@@ -83,6 +85,30 @@ def quantized(method: Prepared) -> Prepared:
     decomposed = quantization.method.copy()
     tidy(decomposed)
     return replace(method, decomposed=decomposed, quantization=quantization)
+
+
+def with_borders(method: Prepared) -> Prepared:
+    """Ready to be cut into partitions."""
+    decomposed = channels_last.as_stored(method.decomposed, method.captured)
+    if decomposed.nhwc_inputs:
+        tidy(decomposed)
+    if any(backend.needs_int8 for backend in method.backends):
+        for graph in decomposed.graphs():
+            dequantize_for_each_user(graph)
+    return replace(method, decomposed=decomposed)
+
+
+def require_int8_where_needed(methods: Sequence[Prepared]) -> None:
+    def has_int8(method: Prepared) -> bool:
+        settings = method.exported.request.quantize
+        return "int8" in settings.modes if settings else any(op.target is DEQUANTIZE for op in method.captured.ops())
+
+    for backend in {backend for method in methods for backend in method.backends if backend.needs_int8}:
+        if not any(has_int8(method) for method in methods if backend in method.backends):
+            raise LowerkitError(
+                f"backend {backend.name!r} has only the mode int8. Pass quantize='int8' and calibration=, an iterable "
+                "of typical inputs, or lower a model that PT2E has quantized"
+            )
 
 
 def bind_skips(methods: Sequence[Prepared]) -> None:

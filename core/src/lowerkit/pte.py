@@ -35,7 +35,8 @@ _TENSOR_ALIGNMENT = 16
 @dataclass(frozen=True)
 class Contents:
     signatures: dict[str, Signature]
-    delegates: frozenset[str]
+    # By id, the plugin that made each, if the file says.
+    delegates: dict[str, str | None]
     kernels: frozenset[str]
 
 
@@ -63,7 +64,12 @@ class _Segments:
         return schema.SubsegmentOffsets(self.segment(start, self.size - start), offsets)
 
 
-def write(emitted: "Emitted", named_data: Mapping[str, torch.Tensor], signatures: Mapping[str, Signature]) -> bytes:
+def write(
+    emitted: "Emitted",
+    named_data: Mapping[str, torch.Tensor],
+    signatures: Mapping[str, Signature],
+    plugins: Mapping[str, str],
+) -> bytes:
     program, segments = emitted.program, _Segments()
     constants = [buffer.storage for buffer in program.constant_buffer]
     constant_segment = segments.pack(constants)
@@ -78,7 +84,8 @@ def write(emitted: "Emitted", named_data: Mapping[str, torch.Tensor], signatures
     stored: dict[int, list[tuple[bytes | memoryview, int]]] = {}
     for data, offset in zip(constants, constant_segment.offsets, strict=True):
         stored.setdefault(len(data), []).append((data, offset))
-    metadata = {"version": FORMAT_VERSION, "methods": {name: one.to_json() for name, one in signatures.items()}}
+    methods = {name: one.to_json() for name, one in signatures.items()}
+    metadata = {"version": FORMAT_VERSION, "methods": methods, "plugins": plugins}
     named = []
     entries = {key: raw(tensor) for key, tensor in named_data.items()}
     for key, data in (entries | {METADATA_KEY: memoryview(json.dumps(metadata).encode())}).items():
@@ -122,6 +129,7 @@ def read(data: bytes, name: str) -> Contents:
 def _contents(program: Any, segments: memoryview, name: str) -> Contents:
     plans = program.execution_plan
     signatures = {plan.name: _flat_signature(plan) for plan in plans}
+    plugins = {}
     for entry in program.named_data or ():
         if entry.key == METADATA_KEY:
             segment = program.segments[entry.segment_index]
@@ -129,7 +137,8 @@ def _contents(program: Any, segments: memoryview, name: str) -> Contents:
             if stored["version"] > FORMAT_VERSION:
                 raise LowerkitError(f"{name} was written by a newer lowerkit (format {stored['version']}): upgrade")
             signatures = {method: Signature.from_json(one) for method, one in stored["methods"].items()}
-    delegates = frozenset(delegate.id for plan in plans for delegate in plan.delegates)
+            plugins = stored.get("plugins", {})
+    delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
     return Contents(signatures, delegates, kernels)
 

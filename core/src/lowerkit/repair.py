@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from lowerkit import ir, rounding
+from lowerkit import bridge, ir, rounding
 from lowerkit.backends import PORTABLE
 from lowerkit.compile import BackendFailed, Build, build
 from lowerkit.errors import LowerkitError
@@ -19,8 +19,8 @@ from lowerkit.isolate import OneOp, isolated
 from lowerkit.placement import Bars, Placement
 from lowerkit.prepare import Prepared, prepare
 from lowerkit.probes import Probe, probes
+from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE
 from lowerkit.request import Request, Verify
-from lowerkit.upstream import runtime
 from lowerkit.verify import Verdict, Verifier
 
 
@@ -51,8 +51,8 @@ class _Attempt:
 
 
 class _CannotRun(Exception):
-    def __init__(self, built: Build, backend: str) -> None:
-        self.built, self.backend = built, backend
+    def __init__(self, built: Build, reason: str) -> None:
+        self.built, self.reason = built, reason
 
 
 def verified(
@@ -80,8 +80,10 @@ def verified(
             path = _reproducer(node, attempt, verifier, Path(settings.reproducers)) if settings.reproducers else None
             demoted.append(Demotion(node, backend, failure, path))
     except _CannotRun as stop:
-        return stop.built, Verification(f"this host cannot run the delegate of {stop.backend}", demoted=demoted)
+        return stop.built, Verification(stop.reason, demoted=demoted)
     assert attempt.build
+    if attempt.build.host_pte is not attempt.build.pte:
+        notes.append("The machine code in this file has not been run. What it was compiled from was simulated.")
     return attempt.build, Verification("", attempt.verdict.max_error, calls, demoted, notes, attempt.verdict.sqnr)
 
 
@@ -90,11 +92,14 @@ def _attempt(methods: Sequence[Prepared], bars: Bars, verifier: Verifier) -> _At
         built = build(methods, bars)
     except BackendFailed as error:
         return _Attempt(Verdict(str(error)), error.placements)
-    runners = {backend.name: backend.runner() for method in methods for backend in method.backends}
-    for step, compiled in built.compiled.items():
-        if not runners[str(step.backend)] or compiled.delegate_id not in runtime.delegates():
-            raise _CannotRun(built, str(step.backend))
-    return _Attempt(verifier.check(built.pte), built.placements, built)
+    if missing := [name for name, kind in built.runners.items() if not kind]:
+        raise _CannotRun(built, f"this host cannot run the delegate of {missing[0]}")
+    if built.simulators:
+        try:
+            bridge.library()
+        except LowerkitError as error:
+            raise _CannotRun(built, str(error)) from error
+    return _Attempt(verifier.check(built), built.placements, built)
 
 
 def _culprit(methods: Sequence[Prepared], bars: Bars, verifier: Verifier, failed: _Attempt) -> tuple[str, Node]:
@@ -105,6 +110,7 @@ def _culprit(methods: Sequence[Prepared], bars: Bars, verifier: Verifier, failed
         for step in placement.all_steps()
         for node in step.nodes
         if step.backend and node.target is not operator.getitem
+        if not (node in placement.followers and node.target in (QUANTIZE, DEQUANTIZE))
     ]
     names = {backend.name for method in methods for backend in method.backends}
     attempts = {len(suspects): failed}
@@ -146,7 +152,7 @@ def _faulty_kernel(failed: _Attempt, verifier: Verifier) -> Node:
 
 def _fails_alone(alone: OneOp) -> bool:
     method = prepare(export(Request("forward", alone, alone.inputs, {})), {})
-    return bool(Verifier(probes([method], {}, {})[0], None).check(build([method], {}).pte).failure)
+    return bool(Verifier(probes([method], {}, {})[0], None).check(build([method], {})).failure)
 
 
 def _reproducer(node: Node, failed: _Attempt, verifier: Verifier, folder: Path) -> Path | None:

@@ -26,6 +26,7 @@ class Report:
     def __str__(self) -> str:
         sections = (
             _verdict,
+            _simulation,
             _delegation,
             _size,
             _quantized,
@@ -55,6 +56,10 @@ def _verdict(facts: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def _simulation(facts: dict[str, Any]) -> Iterator[str]:
+    return (f"FOR SIMULATION ONLY: {reason}" for reason in facts["simulation_only"])
+
+
 def _delegation(facts: dict[str, Any]) -> Iterator[str]:
     calls = Counter(partition["backend"] for partition in facts["partitions"])
     where = " and ".join(f"{_count(count, 'partition')} on {name}" for name, count in calls.items())
@@ -68,6 +73,13 @@ def _delegation(facts: dict[str, Any]) -> Iterator[str]:
 def _size(facts: dict[str, Any]) -> Iterator[str]:
     arena = max(method["arena_bytes"] for method in facts["methods"].values())
     yield f"Size: {_bytes(facts['size_bytes'])}, and {_bytes(arena)} of planned memory outside the delegates"
+    if planned := [one for one in facts["partitions"] if one["arena_bytes"] is not None]:
+        weights, scratch = sum(one["weight_bytes"] or 0 for one in planned), max(one["arena_bytes"] for one in planned)
+        yield (
+            f"Flash: {_bytes(facts['size_bytes'])}, with {_bytes(weights)} of delegated weights. RAM: "
+            f"{_bytes(arena + scratch)}, the planned memory and an arena of {_bytes(scratch)}. "
+            f"Transposes by partition: {', '.join(str(one['transposes']) for one in planned)}"
+        )
 
 
 def _quantized(facts: dict[str, Any]) -> Iterator[str]:
@@ -127,7 +139,7 @@ def _methods(facts: dict[str, Any]) -> Iterator[str]:
             for size, (low, high) in zip(slot["shape"], slot["bounds"], strict=True)
         ]
         qparams = f" (scale {slot['scale']:.6g}, zero point {slot['zero_point']})" if "scale" in slot else ""
-        return f"{slot['name']}: {slot['dtype']}[{', '.join(dims)}]{qparams}"
+        return f"{slot['name']}: {slot['dtype']}[{', '.join(dims)}]{' channels-last' * slot['channels_last']}{qparams}"
 
     for name, method in facts["methods"].items():
         inputs, outputs = (", ".join(map(described, method[side])) for side in ("inputs", "outputs"))

@@ -16,7 +16,7 @@ from lowerkit import ir, work
 from lowerkit.evaluate import Watcher, run
 from lowerkit.probes import Probe
 from lowerkit.quantize.adopt import is_quantized
-from lowerkit.quantize.forms import QUANTIZE, ROUND_ROWS, row_qparams
+from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE, ROUND_ROWS, row_qparams
 from lowerkit.upstream.pytorch import pytree
 
 # Results that IEEE 754 fixes to the bit, or that involve no rounding.
@@ -44,9 +44,17 @@ def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
                 if isinstance(a, torch.Tensor) and a.shape == b.shape and a.numel():
                     distance = (as_float(a) - as_float(b)).abs().nan_to_num(0, 0, 0)
                     if probe.method.name in quantized:  # Any value may land on another step, not only a near tie.
-                        distance = distance.max().expand(distance.shape)
+                        distance = distance.max().clamp(min=_step(probe, index) / 2).expand(distance.shape)
                     row[index] = distance if (before := row[index]) is None else torch.maximum(before, distance)
     return moved
+
+
+def _step(probe: Probe, index: int) -> float:
+    """Between neighbouring values of a result that was int8 last. A short one may meet no tie by chance."""
+    results = probe.method.reference.results
+    node = results[index - len(probe.expected)] if len(probe.expected) - index <= len(results) else None
+    target = node.target if isinstance(node, Node) else None
+    return ir.arguments(node)["scale"] if node and target is DEQUANTIZE else float(target is QUANTIZE)
 
 
 def replay(probes: Sequence[Probe], graphs: Mapping[str, ir.MethodGraph], watcher: Watcher | None = None) -> list[Any]:

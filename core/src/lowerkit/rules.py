@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from lowerkit import ir, layout
 from lowerkit.hookspecs import Claim, Decline, Int8, Partition
 from lowerkit.layout import CONTIGUOUS, Formats, Layout
-from lowerkit.quantize.forms import scales_of
+from lowerkit.quantize.forms import QParams, scales_of
 from lowerkit.shapes import Order, Size, Symbolic, TensorType, contiguous, example, size_of, type_of
 from lowerkit.upstream.pytorch import Op, pytree, schema
 
@@ -63,7 +63,7 @@ class _Rule:
     layout: Layout
     symbolic: Collection[str]
     preserve: bool
-    int8: Int8 | None
+    int8: Int8 | QParams | None
     arity: int
     wants_graph: bool
     wants_out: bool
@@ -82,7 +82,7 @@ class Rules(Generic[V]):
         layout: Layout = CONTIGUOUS,
         symbolic: Collection[str] = (),
         preserve: bool = False,
-        int8: Int8 | None = None,
+        int8: Int8 | QParams | None = None,
     ) -> Callable[[F], F]:
         """Register a function as the rule for `ops`.
 
@@ -121,30 +121,25 @@ class Rules(Generic[V]):
     def ops_to_preserve(self) -> list[Op]:
         return [op for op, rule in self._rules.items() if rule.preserve]
 
-    def int8_role(self, node: Node) -> Int8 | None:
+    def int8_role(self, node: Node) -> Int8 | QParams | None:
         return self._rules[node.target].int8 if node.target in self._rules else None
 
     def infer_formats(self, graph: Graph, formats: Formats, elsewhere: Collection[Node]) -> None:
         layout.infer(graph, {op: rule.layout for op, rule in self._rules.items()}, formats, elsewhere)
 
-    def support(self, node: Node, formats: Formats) -> Claim | Decline:
-        """The dry run."""
-        if node.target not in self._rules:
-            return Decline(f"no rule for {ir.op_name(node)}")
+    def support(self, node: Node, formats: Formats, builder: Callable[[], Builder[V]] | None = None) -> Claim | Decline:
+        """The dry run. `builder` stands in for the usual one, where the backend's options change what it takes."""
         nodes = (node, *ir.picks(node))
         inputs = tuple(operand for operand in node.all_input_nodes if ir.constant(operand) is None)
-        try:
-            self.emit(Partition(nodes, inputs, (), formats), self._builder())
-        except Unsupported as refusal:
-            return Decline(str(refusal))
-        return Claim((node,))
+        return self._tried(Partition(nodes, inputs, (), formats), builder) or Claim((node,))
 
     def emit(self, partition: Partition, builder: Builder[V]) -> list[V]:
         """Run the rules of a partition, and return its outputs."""
         values: dict[Node, Any] = {}
+        inside = set(partition.nodes)
         for node in partition.inputs:
             held = layout.held(node, partition.formats)
-            values[node] = builder.arrange(builder.input(type_of(ir.value(node))), held.order)
+            values[node] = builder.arrange(builder.input(self._type(node, None, inside)), held.order)
         for node in partition.nodes:
             for operand in node.all_input_nodes:
                 if operand not in values and (data := ir.constant(operand)) is not None:
@@ -156,13 +151,28 @@ class Rules(Generic[V]):
                 result: Any = results[index]
                 require(result is not None, f"its result {index} is used, which this backend does not compute")
             else:
-                result = self._apply(node, builder, values, partition.formats)
+                result = self._apply(node, builder, values, partition.formats, inside)
             if isinstance(ir.value(node), torch.Tensor):
                 result = _conformed(result, layout.held(node, partition.formats), builder)
             values[node] = result
         return [builder.arrange(values[node], contiguous(values[node].rank)) for node in partition.outputs]
 
-    def _apply(self, node: Node, builder: Builder[V], values: Mapping[Node, Any], formats: Formats) -> Any:
+    def _tried(self, partition: Partition, builder: Callable[[], Builder[V]] | None) -> Decline | None:
+        if unknown := [x for x in partition.nodes if x.target not in self._rules and x.target is not operator.getitem]:
+            return Decline(f"no rule for {ir.op_name(unknown[0])}")
+        try:
+            self.emit(partition, (builder or self._builder)())
+        except Unsupported as refusal:
+            return Decline(str(refusal))
+        return None
+
+    def _type(self, node: Node, order: Order | None, _inside: Collection[Node]) -> TensorType:
+        """Of the node's first result."""
+        return type_of(ir.tensors(ir.value(node))[0], order)
+
+    def _apply(
+        self, node: Node, builder: Builder[V], values: Mapping[Node, Any], formats: Formats, inside: Collection[Node]
+    ) -> Any:
         rule = self._rules[node.target]
         named = _normalized(node)
         defaults = {parameter.name: parameter.default_value for parameter in schema(node.target).arguments}
@@ -173,8 +183,7 @@ class Rules(Generic[V]):
             dynamic = any(isinstance(leaf, (Symbolic, *ir.SYMBOLIC)) for leaf in pytree.tree_leaves(given))
             require(not dynamic or name in rule.symbolic, f"{name} depends on a dynamic size")
         arguments = [_mapped(given, lambda x: values[x] if isinstance(x, Node) else x) for given in named.values()]
-        result = ir.tensors(ir.value(node))[0]
-        keywords = {"out": type_of(result, formats.get(node))} if rule.wants_out else {}
+        keywords = {"out": self._type(node, formats.get(node), inside)} if rule.wants_out else {}
         return rule.function(*[builder] * rule.wants_graph, *arguments[: rule.arity], **keywords)
 
 

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowerkit import pte, structure
+from lowerkit import backends, bridge, pte, structure
 from lowerkit.errors import LowerkitError, summary
+from lowerkit.hookspecs import Simulator
+from lowerkit.host import Methods
 from lowerkit.upstream import runtime
 
 # The runtime has one thread pool, and replacing it breaks every method that is loaded.
@@ -24,15 +26,26 @@ _POOL_LOCK = threading.RLock()
 class Runner:
     """A loaded program. Calls from several threads take turns. Make one with `lowerkit.load`."""
 
-    def __init__(self, data: bytes, name: str, threads: int | None = None) -> None:
+    def __init__(
+        self, data: bytes, name: str, threads: int | None = None, simulators: Mapping[str, Simulator] = {}
+    ) -> None:
         contents = pte.read(data, name)
-        if missing := sorted(contents.delegates - runtime.delegates()):
-            raise LowerkitError(f"{name} needs the delegate {missing[0]}, which this host's ExecuTorch runtime lacks")
+        self._simulators = {}
+        for delegate_id in sorted(set(contents.delegates) - bridge.native_delegates()):
+            try:
+                plugin = contents.delegates[delegate_id]
+                self._simulators[delegate_id] = simulators.get(delegate_id) or backends.simulator_for(
+                    delegate_id, plugin
+                )
+            except LowerkitError as error:
+                raise LowerkitError(
+                    f"{name} needs the delegate {delegate_id}, which this host's runtime lacks. {error}"
+                ) from error
         if missing := sorted(contents.kernels - runtime.kernels()):
             raise LowerkitError(f"{name} needs kernels that this host's runtime lacks: {', '.join(missing)}")
         self._data, self._name, self._signatures = data, name, contents.signatures
         self._lock = threading.RLock()
-        self._methods: dict[str, Any] = {}
+        self._methods: Methods | None = None
         self._has_state = False
         with _POOL_LOCK:
             if threads is not None and threads != runtime.threads():
@@ -57,11 +70,9 @@ class Runner:
     def reset(self) -> None:
         """Put the state back to the values with which it was saved."""
         with self._lock:
-            self._methods.clear()
+            self._methods = None
             try:
-                # All at once, since loading a method sets the state that it shares with the others.
-                self._program = runtime.open_program(self._data)
-                self._methods = {name: self._program.load_method(name) for name in self._signatures}
+                self._methods = Methods(self._data, self._simulators)
             except RuntimeError as error:
                 raise LowerkitError(f"the runtime cannot load {self._name}: {summary(error)}") from error
             self._has_state = False
@@ -71,17 +82,19 @@ class Runner:
         leaves = signature.flatten(args, kwargs)
         inputs = signature.for_runtime(signature.checked(leaves))
         with self._lock:
-            if not self._methods:
+            if self._methods is None:
                 self.reset()
+            # The runtime does not run a method again once it has failed partway.
+            methods, self._methods = self._methods, None
+            assert methods
             try:
-                results = self._methods[method](inputs)
+                results = methods.call(method, inputs)
             except RuntimeError as error:
-                # The runtime does not run a method again once it has failed partway.
-                self._methods.clear()
                 raise LowerkitError(
                     f"the runtime failed in {method!r}, and its log says where. An index out of range is the usual "
                     f"cause.{' The state has been reset.' * signature.stateful} ({summary(error)})"
                 ) from error
+            self._methods = methods
             self._has_state |= signature.stateful
         _write_back([leaves[index] for index in signature.written], results)
         return structure.build(signature.outputs, iter(results[len(signature.written) :]))
@@ -128,5 +141,5 @@ def _resize_pool(threads: int) -> None:
                 "state. Reset or delete that runner, or load both with the same number of threads."
             )
         for runner in runners:
-            runner._methods.clear()
+            runner._methods = None
         runtime.set_threads(threads)

@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import cloudpickle
+
 from lowerkit.errors import LowerkitError
+from lowerkit.hookspecs import Simulator
 
 
 class RunFailed(Exception):
@@ -76,7 +79,9 @@ def start() -> _Worker:
     return _worker
 
 
-def run(pte: bytes, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
+def run(
+    pte: bytes, simulators: Mapping[str, Simulator], calls: Sequence[tuple[str, list[Any]]], seconds: float
+) -> list[list[Any]]:
     """Load the program, and make the calls in order, each within `seconds`."""
     worker = start()
     try:
@@ -88,7 +93,8 @@ def run(pte: bytes, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> l
             worker.ready = True
         worker.log.seek(0)
         worker.log.truncate()
-        worker.send((pte, list(calls)))
+        # By value where it must be, for a backend that a script or a notebook defines.
+        worker.send((pte, cloudpickle.dumps(dict(simulators)), list(calls)))
         worker.receive(seconds, None)
         return [worker.receive(seconds, index) for index in range(len(calls))]
     except BaseException:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
+from lowerkit.quantize.forms import QParams
 from lowerkit.upstream.pytorch import FloorDiv
 
 
@@ -57,6 +58,8 @@ class TensorType:
     shape: Shape
     dtype: torch.dtype
     order: Order
+    # Set by `Int8Rules` on a partition's inputs and on a rule's `out`.
+    qparams: QParams | None = field(default=None, kw_only=True)
 
     @property
     def rank(self) -> int:
@@ -91,6 +94,16 @@ def example(size: Size) -> int:
 def product(sizes: Sequence[Size]) -> Size:
     result: Size = math.prod(sizes)
     return result
+
+
+def dynamic_dims(shape: Shape) -> int:
+    return sum(isinstance(size, Symbolic) for size in shape)
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    rank = max(len(a), len(b))
+    pairs = zip(*((1,) * (rank - len(shape)) + shape for shape in (a, b)), strict=True)
+    return tuple(n if m == 1 else m for m, n in pairs)
 
 
 def size_of(size: Any) -> Any:

@@ -125,7 +125,7 @@ def _key(node: Node) -> Hashable:
         place = bytes(raw(data)) if data.numel() <= _SMALL_CONSTANT else (data.data_ptr(), data.stride())
         return place, data.shape, data.dtype, "scales" in node.meta
     pure = isinstance(node.target, Op) and not ir.is_random(node) and not node.meta.get("unbacked_bindings")
-    if not (pure or node.target is operator.getitem):
+    if not (pure or node.target is operator.getitem) or node.meta.get("own"):
         return None
 
     def frozen(argument: Any) -> Hashable:

@@ -47,6 +47,9 @@ class DelegateCall:
 class Skeleton:
     program: ExportedProgram
     calls: Mapping[int, DelegateCall]
+    # As in `MethodGraph`, but counted as the runtime does.
+    nhwc_inputs: Sequence[int]
+    nhwc_outputs: Sequence[int]
 
 
 class _Decomposed(ExportedProgram):
@@ -110,7 +113,9 @@ def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleto
         module_call_graph=[ModuleCallEntry("", flat)],
         constants={name: row_major(node.meta["constant"]) for name, node in constants.items()},
     )
-    return Skeleton(program, writer.calls)
+    returned_first = len(set(method.written) - set(kinds))
+    nhwc_inputs = [inputs.index(method.inputs[index]) for index in method.nhwc_inputs]
+    return Skeleton(program, writer.calls, nhwc_inputs, [returned_first + index for index in method.nhwc_results])
 
 
 class _Writer:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir, rounding, sandbox, structure
+from lowerkit.compile import Build
 from lowerkit.ir import MethodGraph
 from lowerkit.probes import Probe
 from lowerkit.quantize.accuracy import sqnr
@@ -40,11 +41,12 @@ class Verifier:
         self.random = {name: _random_results(graph) for name, graph in graphs.items()}
         self._tolerances = {name: tolerance_of(graph) for name, graph in graphs.items()}
 
-    def check(self, pte: bytes) -> Verdict:
+    def check(self, built: Build) -> Verdict:
         calls = [(probe.method.name, probe.method.signature.for_runtime(probe.inputs)) for probe in self.probes]
         try:
             # The portable kernels can be hundreds of times slower than PyTorch.
-            answers = sandbox.run(pte, calls, seconds=60 + 1000 * max(probe.seconds for probe in self.probes))
+            seconds = 60 + 1000 * max(probe.seconds for probe in self.probes)
+            answers = sandbox.run(built.host_pte, built.simulators, calls, seconds)
         except sandbox.RunFailed as failure:
             if failure.call is None:
                 return Verdict(f"the program does not load: {failure}")

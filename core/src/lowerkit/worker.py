@@ -10,23 +10,23 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+from lowerkit.errors import LowerkitError
 
-def _run(pte: bytes, calls: list[tuple[str, list[Any]]]) -> Iterator[list[Any]]:
-    from lowerkit.upstream import runtime
 
-    program = runtime.open_program(pte)
-    names = map(program.get_method_name, range(program.num_methods()))
-    methods = {name: program.load_method(name) for name in names}
+def _run(pte: bytes, simulators: bytes, calls: list[tuple[str, list[Any]]]) -> Iterator[list[Any]]:
+    from lowerkit.host import Methods
+
+    methods = Methods(pte, pickle.loads(simulators))
     yield []
     for name, inputs in calls:
-        yield methods[name](inputs)
+        yield methods.call(name, inputs)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
-    import lowerkit.upstream.runtime  # noqa: F401  (while the parent is still lowering)
+    import lowerkit.host  # noqa: F401  (while the parent is still lowering)
 
     def answer(message: object) -> None:
         pickle.dump(message, answers)
@@ -38,7 +38,7 @@ def main() -> None:
         try:
             for results in _run(*pickle.load(jobs)):
                 answer(results)
-        except RuntimeError as error:
+        except (RuntimeError, LowerkitError) as error:
             answer(str(error))
     os._exit(0)  # Tearing torch down takes a second.
 

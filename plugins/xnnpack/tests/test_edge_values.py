@@ -24,14 +24,15 @@ def test_finite_input(name):
     function = FUNCTIONS[name]
     program = lowerkit.lower(Fn(function), FINITE, verify=False)
     assert ops_on(program, "portable") == []
-    torch.testing.assert_close(program(FINITE), function(FINITE), rtol=2e-5, atol=1e-6, equal_nan=True)
+    # In float32, PyTorch's own gelu overflows at the largest value on some CPUs.
+    torch.testing.assert_close(program(FINITE), function(FINITE.double()).float(), rtol=2e-5, atol=1e-6, equal_nan=True)
 
 
 def test_an_op_is_demoted_only_if_the_inputs_show_a_difference():
     def forward(x):
-        return (x * 2).log() + 1
+        return (x * 2).cumsum(0) + 1  # As a product with a triangle of ones, in which 0 * inf is NaN on any CPU.
 
     assert ops_on(check(forward, torch.rand(4), backends=["xnnpack"], verify=True), "portable") == []
-    with pytest.warns(lowerkit.LowerkitWarning, match="aten.log.*NaN or infinity"):
-        program = check(forward, torch.tensor([1, torch.nan, torch.inf]), backends=["xnnpack"], verify=True)
-    assert ops_on(program, "portable") == ["log"]
+    with pytest.warns(lowerkit.LowerkitWarning, match="aten.cumsum.*NaN or infinity"):
+        program = check(forward, torch.tensor([1, 2, torch.inf]), backends=["xnnpack"], verify=True)
+    assert ops_on(program, "portable") == ["cumsum"]

@@ -35,7 +35,8 @@ def nodes(monkeypatch):
 )
 def test_batch_norm_and_activation_fold_into_the_layer_before(nodes, layers, shape, kinds, dtype):
     check(trained(nn.Sequential(*layers())).to(dtype), torch.randn(shape).to(dtype), backends=["xnnpack"])
-    assert nodes == kinds.split()
+    widened = kinds == "ConvTranspose2d" and dtype == torch.float16  # XNNPACK has that kernel only in float32.
+    assert nodes == (["Convert", kinds, "Convert"] if widened else [kinds])
 
 
 def test_batch_norm_with_nothing_to_fold_into_is_a_multiply_and_an_add(nodes):

@@ -53,6 +53,17 @@ def adopt(graph: Graph) -> None:
     ir.drop_unused(graph)
 
 
+def dequantize_for_each_user(graph: Graph) -> None:
+    """So that each op can be claimed together with its own."""
+    for node in graph.find_nodes(op="call_function", target=DEQUANTIZE):
+        for user in [user for user in node.users if "origin" in user.meta]:
+            with graph.inserting_before(user):
+                own = graph.node_copy(node)
+            own.meta.update(origin=ir.origin(user).beside(f"operand{user.all_input_nodes.index(node)}"), own=True)
+            user.replace_input_with(node, own)
+    ir.drop_unused(graph)
+
+
 def _with_numbers(node: Node) -> None:
     scale, zero = map(ir.constant, node.args[1:3])
     if scale is not None and zero is not None and all(isinstance(bound, int) for bound in node.args[3:5]):

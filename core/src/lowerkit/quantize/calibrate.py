@@ -20,6 +20,7 @@ with quiet():
 
 # With fewer values than this a histogram cannot tell an outlier from the range.
 _ENOUGH_FOR_A_HISTOGRAM = 4096
+_MASKING = -9e3
 
 
 class Ranges:
@@ -45,7 +46,10 @@ class Ranges:
         """Why the node's result has no range, if it has none."""
         if ir.identity(node) in self._unbounded:
             return "a tensor held NaN or infinity in calibration"
-        return "" if ir.identity(node) in self._observers else "calibration never reached it"
+        if (observer := self._observers.get(ir.identity(node))) is None:
+            return "calibration never reached it"
+        is_mask = observer.min_val <= _MASKING and abs(observer.max_val) < observer.min_val / -100
+        return "a tensor holds the large negative values of a mask" if is_mask else ""
 
     def of(self, node: Node) -> tuple[float, float]:
         """The range that loses least, which may clip outliers."""

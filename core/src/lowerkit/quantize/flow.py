@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from lowerkit import ir
+from lowerkit import ir, work
 from lowerkit.errors import LowerkitError
 from lowerkit.hookspecs import Claim, Int8
 from lowerkit.ir import MethodGraph
 from lowerkit.quantize import borders
 from lowerkit.quantize.accuracy import Judge, raised_to_meet
-from lowerkit.quantize.annotate import Annotator, to_observe
+from lowerkit.quantize.annotate import Annotator, Role, to_observe
 from lowerkit.quantize.calibrate import Ranges, batches, calibrate
 from lowerkit.quantize.forms import QParams, scales_of
 from lowerkit.quantize.settings import FLOAT, INT4, INT8, INT8_DYNAMIC, Quantize
@@ -56,8 +56,8 @@ def quantize(method: MethodGraph, request: Request, signature: Signature, exampl
     assert settings
     for graph in method.graphs():
         fold_batch_norms(graph, method.fake_mode)
-    roles, obstacles = _roles(method, request, settings)
-    layers = _layers(method, request, settings, obstacles)
+    roles, need_int8, obstacles = _roles(method, request, settings)
+    layers = _layers(method, request, settings, need_int8, obstacles)
     roles = {key: role for key, role in roles.items() if key not in obstacles}
 
     kept: list[Sequence[Any]] = []
@@ -74,7 +74,11 @@ def quantize(method: MethodGraph, request: Request, signature: Signature, exampl
             raise LowerkitError(
                 "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
             )
-        needs = {node: to_observe(node, role) for node in method.ops() if (role := roles.get(ir.identity(node)))}
+        needs = {
+            node: to_observe(node, role, needs_int8=ir.identity(node) in need_int8)
+            for node in method.ops()
+            if (role := roles.get(ir.identity(node)))
+        }
         ranges = calibrate(method, keeping_the_first(), {x for needed in needs.values() for x in needed})
         for key, layer in layers.items():
             problem = next(filter(None, map(ranges.problem, needs.get(layer.node, ()))), "")
@@ -83,7 +87,9 @@ def quantize(method: MethodGraph, request: Request, signature: Signature, exampl
     elif request.calibration is not None:
         next((None for _ in keeping_the_first() if len(kept) == KEPT_BATCHES), None)
 
-    judge = Judge(Annotator(method, roles, ranges, settings.group_size), signature, kept or [example])
+    judge = Judge(
+        Annotator(method, roles, need_int8 & set(roles), ranges, settings.group_size), signature, kept or [example]
+    )
     for key, (precision, reason) in raised_to_meet(settings, precisions(layers), judge).items():
         layers[key] = Layer(layers[key].node, precision, reason)
     quantized = judge.annotator.apply(precisions(layers))
@@ -96,8 +102,10 @@ def precisions(layers: Mapping[object, Layer]) -> dict[object, str]:
     return {key: layer.precision for key, layer in layers.items()}
 
 
-def _roles(method: MethodGraph, request: Request, settings: Quantize) -> tuple[dict[object, Int8], dict[object, str]]:
-    """How each op runs in int8 on the backend that will take it, and why others must stay in float."""
+def _roles(
+    method: MethodGraph, request: Request, settings: Quantize
+) -> tuple[dict[object, Role], set[object], dict[object, str]]:
+    """How each op runs in int8 on its backend, which ops it runs in nothing else, and why others must stay in float."""
     quantizers = {backend: backend.quantizer() for backend in request.backends}
     offered = {backend.name: one.modes if one else () for backend, one in quantizers.items()}
     for mode in settings.modes:
@@ -105,7 +113,7 @@ def _roles(method: MethodGraph, request: Request, settings: Quantize) -> tuple[d
             has = "; ".join(f"{name} has {', '.join(modes) or 'none'}" for name, modes in offered.items())
             raise LowerkitError(f"no backend can run quantize={mode!r}: {has or 'the portable kernels have no mode'}")
 
-    roles, obstacles = {}, {}
+    roles, need_int8, obstacles = {}, set(), {}
     for graph in method.graphs():
         taken: set[Node] = set()
         for backend, quantizer in quantizers.items():
@@ -115,7 +123,8 @@ def _roles(method: MethodGraph, request: Request, settings: Quantize) -> tuple[d
                 if backend.skip.match(node) or ir.data_dependent_sizes(node):
                     obstacles[key] = f"it does not run on {backend.name}"
                     continue
-                answer = backend.op_support(node, formats)
+                once_quantized = quantizer and quantizer.once_quantized
+                answer = (once_quantized or backend.op_support)(node, formats)
                 if not isinstance(answer, Claim):
                     obstacles[key] = f"{backend.name} declines it: {answer.reason}"
                     continue
@@ -127,13 +136,17 @@ def _roles(method: MethodGraph, request: Request, settings: Quantize) -> tuple[d
                     obstacles[key] = "it has no constant weight"
                 else:
                     roles[key] = role
-    return roles, obstacles
+                    need_int8.update([key] * bool(once_quantized))
+    return roles, need_int8, obstacles
 
 
 def _layers(
-    method: MethodGraph, request: Request, settings: Quantize, obstacles: dict[object, str]
+    method: MethodGraph, request: Request, settings: Quantize, need_int8: set[object], obstacles: dict[object, str]
 ) -> dict[object, Layer]:
-    """The precision asked for each op that has a weight. Adds to `obstacles` what the user keeps in float."""
+    """The precision asked for each op that has a weight, or computes where there is no float.
+
+    Adds to `obstacles` what the user keeps in float.
+    """
     ops = list(method.ops())
     modules = list(request.model.named_modules(remove_duplicate=False)) if isinstance(request.model, nn.Module) else []
     wishes = [(Skip([pattern], "overrides"), mode) for pattern, mode in settings.overrides.items()]
@@ -158,6 +171,8 @@ def _layers(
         elif is_table:  # The portable kernel copies rows of any dtype.
             obstacles.pop(key, None)
         found = weight_of(node) if is_table or node.target in (*_MATRIX_LAYERS, aten.convolution.default) else None
+        if not found and key in need_int8 and not work.only_moves_data(node):
+            layers[key] = Layer(node, mode if mode == INT8 else FLOAT, reason)
         if not found or ir.value(node).dtype != torch.float32 or scales_of(found[0]) is not None:
             continue
         data, channels = found[0].meta["constant"], found[1]

@@ -31,6 +31,21 @@ class QParams:
         scale = float(torch.tensor((high - low if high - low > 1e-20 else 1) / 255, dtype=torch.float32))
         return cls(scale, round(-128 - low / scale))
 
+    @classmethod
+    def symmetric(cls, low: float, high: float) -> "QParams":
+        largest = max(-low, high)
+        return cls(float(torch.tensor((largest if largest > 1e-20 else 1) / 127, dtype=torch.float32)), 0)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        return (-128 - self.zero_point) * self.scale, (127 - self.zero_point) * self.scale
+
+    def integers(self, data: Tensor) -> Tensor:
+        return ((data / self.scale).round() + self.zero_point).clamp(-128, 127).to(torch.int8)
+
+    def rounded(self, data: Tensor) -> Tensor:
+        return (self.integers(data).float() - self.zero_point) * self.scale
+
     @property
     def arguments(self) -> tuple[float, int, int, int, torch.dtype]:
         """Those of QUANTIZE and DEQUANTIZE after the tensor."""

@@ -4,12 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch  # noqa: F401  (loads the libraries that the bindings link to)
 from executorch.extension.pybindings import _C
 
-__all__ = ["delegates", "kernels", "open_program", "set_threads", "threads"]
+__all__ = ["HOME", "delegates", "kernels", "open_program", "set_threads", "threads"]
+
+# Of the wheel, which has the headers and libraries too.
+HOME = Path(_C.__file__).parents[2]
 
 
 def open_program(pte: bytes) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.nn import functional as F
 
-from lowerkit.plugin import require
-from lowerkit_xnnpack.graph import FLOATS, UNBOUNDED, Operand, Value, binary, require_float
+from lowerkit.plugin import UNBOUNDED, require
+from lowerkit_xnnpack.graph import FLOATS, Operand, Value, binary, require_float
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FLOAT_MAX = torch.finfo(torch.float32).max

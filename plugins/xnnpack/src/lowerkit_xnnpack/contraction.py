@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.nn import functional as F
 
-from lowerkit.plugin import Shape, contiguous, product, require
+from lowerkit.plugin import Shape, broadcast, contiguous, dynamic_dims, product, require
 from lowerkit_xnnpack.arithmetic import clamp, negate
-from lowerkit_xnnpack.graph import Value, broadcast, dynamic_dims, require_float
+from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import narrow, squeeze, unsqueeze
 
 _TRANSPOSE_B = 0x1

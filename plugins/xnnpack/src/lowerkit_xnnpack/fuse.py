@@ -9,16 +9,17 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerkit_xnnpack.graph import FLOATS, UNBOUNDED, Node, in_order
+from lowerkit.plugin import UNBOUNDED, Stored, in_order
+from lowerkit_xnnpack.graph import FLOATS
 
 # Their weight has the output channels first, and their result has them last.
 WEIGHTED = ("FullyConnected", "Conv2d", "ConvTranspose2d")
 
 
-def fuse(outputs: Sequence[Node]) -> list[Node]:
+def fuse(outputs: Sequence[Stored]) -> list[Stored]:
     nodes = list(in_order(outputs))
     readers = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
-    replaced: dict[Node, Node] = {}
+    replaced: dict[Stored, Stored] = {}
     for node in nodes:
         node.inputs = tuple(replaced.get(operand, operand) for operand in node.inputs)
         if stand_in := _fused(node, readers) or _round_trip(node):
@@ -27,7 +28,7 @@ def fuse(outputs: Sequence[Node]) -> list[Node]:
     return [replaced.get(node, node) for node in outputs]
 
 
-def _fused(node: Node, readers: Counter[Node]) -> Node | None:
+def _fused(node: Stored, readers: Counter[Stored]) -> Stored | None:
     """If `node` was folded into a producer, what now holds its result."""
     if node.kind == "Clamp":
         producer = _producer(node.inputs[0], readers, per_channel=False)
@@ -58,12 +59,12 @@ def _fused(node: Node, readers: Counter[Node]) -> Node | None:
     changed = [tensor.to(producer.dtype) for tensor in changed]
     if not all(bool(tensor.sum(dtype=torch.float32).isfinite()) for tensor in changed):
         return None
-    new_weight, new_bias = (Node("Constant", tuple(tensor.shape), tensor.dtype, data=tensor) for tensor in changed)
+    new_weight, new_bias = (Stored("Constant", tuple(tensor.shape), tensor.dtype, data=tensor) for tensor in changed)
     producer.inputs = (source, weight if node.kind in ("Add", "Subtract") else new_weight, new_bias)
     return x
 
 
-def _producer(node: Node, readers: Counter[Node], *, per_channel: bool) -> Node | None:
+def _producer(node: Stored, readers: Counter[Stored], *, per_channel: bool) -> Stored | None:
     """The weighted node whose result reaches only `node`, unchanged in value and, if asked, still channels-last."""
     while readers[node] == 1:
         if node.kind in WEIGHTED:
@@ -80,7 +81,7 @@ def _producer(node: Node, readers: Counter[Node], *, per_channel: bool) -> Node 
     return None
 
 
-def _round_trip(node: Node) -> Node | None:
+def _round_trip(node: Stored) -> Stored | None:
     """float16 to float32 and back, once what stood between has been folded away."""
     if node.kind == "Convert" and node.dtype == torch.float16 and node.inputs[0].kind == "Convert":
         source = node.inputs[0].inputs[0]

@@ -11,9 +11,8 @@ from dataclasses import replace
 
 import torch
 
-from lowerkit.plugin import QParams, spread
+from lowerkit.plugin import UNBOUNDED, QParams, Stored, in_order, per_channel, qparams_of
 from lowerkit_xnnpack.fuse import WEIGHTED
-from lowerkit_xnnpack.graph import UNBOUNDED, Node, in_order, qparams_of
 
 # Rounding before or after these is the same.
 _COMMUTING = ("Static", "Concatenate", "MaxPooling2d")
@@ -22,10 +21,10 @@ _TABULATED = ("Gelu", "Hardswish", "Sigmoid", "Tanh")
 Bounds = tuple[float, float]
 
 
-def in_integers(outputs: Sequence[Node]) -> list[Node]:
+def in_integers(outputs: Sequence[Stored]) -> list[Stored]:
     nodes = list(in_order(outputs))
     puller = _Puller(Counter([*outputs, *(operand for node in nodes for operand in node.inputs)]))
-    replaced: dict[Node, Node] = {}
+    replaced: dict[Stored, Stored] = {}
     for node in nodes:
         node.inputs = tuple(replaced.get(operand, operand) for operand in node.inputs)
         if node.kind == "Convert" and node.qparams:
@@ -41,7 +40,7 @@ def in_integers(outputs: Sequence[Node]) -> list[Node]:
     return list(map(_unrounded, outputs))
 
 
-def _quantize_product(node: Node) -> None:
+def _quantize_product(node: Stored) -> None:
     """XNNPACK takes dynamically rounded rows only into a quantized matrix product. Others use them unrounded."""
     weight = node.kind == "FullyConnected" and node.dtype == torch.float32 and _stored(node, node.inputs[1])
     rounded = (node.inputs[0], weight) if weight else ()
@@ -52,7 +51,7 @@ def _quantize_product(node: Node) -> None:
         node.kind, node.inputs = "Add", (product, node.inputs[2])
 
 
-def _keep_rank(node: Node) -> None:
+def _keep_rank(node: Stored) -> None:
     """XNNPACK makes a table of arithmetic with single numbers between int8 tensors, and forgets that one of
     them may have added dims. A slice of the whole hides the pattern."""
     numbers = [x for x in node.inputs if x.data is not None and x.data.numel() == 1]
@@ -62,18 +61,18 @@ def _keep_rank(node: Node) -> None:
 
 
 class _Puller:
-    def __init__(self, readers: Counter[Node]) -> None:
+    def __init__(self, readers: Counter[Stored]) -> None:
         self._readers = readers
-        self._made: dict[tuple[Node, QParams], Node] = {}
+        self._made: dict[tuple[Stored, QParams], Stored] = {}
 
-    def quantized(self, node: Node, qparams: QParams) -> Node:
+    def quantized(self, node: Stored, qparams: QParams) -> Stored:
         """An int8 node for the float `node`."""
         if (node, qparams) not in self._made:
             made = self._pulled(node, qparams, UNBOUNDED)
-            self._made[node, qparams] = made or Node("Convert", node.shape, torch.int8, (node,), qparams=qparams)
+            self._made[node, qparams] = made or Stored("Convert", node.shape, torch.int8, (node,), qparams=qparams)
         return self._made[node, qparams]
 
-    def _pulled(self, node: Node, qparams: QParams, bounds: Bounds) -> Node | None:
+    def _pulled(self, node: Stored, qparams: QParams, bounds: Bounds) -> Stored | None:
         if bounds == UNBOUNDED and _grid(node, through_moves=False) == qparams:
             return node.inputs[0]
         if node.dtype != torch.float32 or not node.inputs:
@@ -101,9 +100,9 @@ class _Puller:
             return replace(int8, inputs=tuple(map(self.quantized, node.inputs, grids)))
         return None
 
-    def _weighted(self, node: Node, qparams: QParams) -> Node | None:
+    def _weighted(self, node: Stored, qparams: QParams) -> Stored | None:
         x, weight, *rest = node.inputs
-        grid, stored = _grid(x), _per_channel(weight)
+        grid, stored = _grid(x), per_channel(weight)
         if not grid or not stored or stored.scales is None:
             return None
         units = stored.scales * grid.scale
@@ -111,11 +110,11 @@ class _Puller:
         multipliers = units / qparams.scale
         if not (multipliers.min() >= 2**-32 and multipliers.max() < 256 and bias.abs().max() < 2**31 - 2**26):
             return None
-        int32 = Node("Constant", tuple(bias.shape), torch.int32, data=bias.to(torch.int32), scales=units)
+        int32 = Stored("Constant", tuple(bias.shape), torch.int32, data=bias.to(torch.int32), scales=units)
         return replace(node, inputs=(self.quantized(x, grid), stored, int32))
 
 
-def _grid(node: Node, *, through_moves: bool = True) -> QParams | None:
+def _grid(node: Stored, *, through_moves: bool = True) -> QParams | None:
     """The qparams of the int8 tensor that the float `node` holds exactly, if there is one."""
     if node.kind == "Convert" and node.inputs[0].dtype == torch.int8:
         return qparams_of(node.inputs[0])
@@ -143,35 +142,21 @@ def _within(first: Bounds, then: Bounds, qparams: QParams) -> Bounds:
     return -math.inf if low < lowest else low, math.inf if high > highest else high
 
 
-def _per_channel(weight: Node) -> Node | None:
-    """The weight in int8, if it has one scale for each output channel."""
-    if weight.scales is None or weight.data is None or weight.dtype != torch.float32:
-        return None
-    rows = (
-        spread(weight.scales, weight.data.shape[:1] + weight.scales.shape[1:]).flatten(1).expand(len(weight.data), -1)
-    )
-    scales = rows[:, 0].contiguous()
-    if not (rows == rows[:, :1]).all() or not scales.min() > 1e-37:
-        return None
-    integers = (weight.data / scales.view(-1, *[1] * (weight.data.dim() - 1))).round_()
-    return Node("Constant", weight.shape, torch.int8, data=integers.to(torch.int8), scales=scales)
-
-
-def _stored(layer: Node, weight: Node) -> Node | None:
+def _stored(layer: Stored, weight: Stored) -> Stored | None:
     """The weight of a float matrix product in the fewest bits for which XNNPACK has a kernel."""
     scales, data = weight.scales, weight.data
     if scales is None or data is None or scales.shape[0] != data.shape[0] or layer.inputs[0].kind != "RoundRows":
-        return _per_channel(weight)
+        return per_channel(weight)
     group = data.shape[1] // scales.shape[1]
     if group % 32 or not scales.min() > 1e-37:
-        return _per_channel(weight)
+        return per_channel(weight)
     integers = (data.unflatten(1, (-1, group)) / scales.unsqueeze(2)).round_().flatten(1)
     if integers.min() < -8 or integers.max() > 7 or (scales.shape[1] == 1 and (scales.bfloat16() != scales).any()):
-        return _per_channel(weight)
+        return per_channel(weight)
     nibbles = integers.add_(8).to(torch.uint8)
     packed = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    return Node("Constant", weight.shape, torch.uint8, data=packed, scales=scales.bfloat16())
+    return Stored("Constant", weight.shape, torch.uint8, data=packed, scales=scales.bfloat16())
 
 
-def _unrounded(node: Node) -> Node:
+def _unrounded(node: Stored) -> Stored:
     return node.inputs[0] if node.kind == "RoundRows" else node

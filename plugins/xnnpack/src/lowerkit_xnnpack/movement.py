@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from lowerkit.plugin import Shape, Size, contiguous, heaviest, refuse, regrouping, require, reshaped_order
-from lowerkit_xnnpack.graph import Value, dynamic_dims, require_float, with_rank
+from lowerkit.plugin import Shape, Size, dynamic_dims, heaviest, refuse, regrouping, require
+from lowerkit_xnnpack.graph import Value, require_float, with_rank
 
 _MAX_CONCAT = 5
 # A dim is split or merged by slices only up to this many.
@@ -19,12 +19,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     shape = tuple(shape)
     if shape == x.shape:
         return x
-    if dynamic_dims(shape) > 1:
-        return _regrouped(x, shape)
-    order = reshaped_order(x, shape)
-    if order is None:
-        x, order = x.arranged(contiguous(x.rank)), contiguous(len(shape))
-    return x.graph.reinterpret(x, shape, order)
+    return _regrouped(x, shape) if dynamic_dims(shape) > 1 else x.reshaped(shape)
 
 
 def unsqueeze(x: Value, dim: int) -> Value:

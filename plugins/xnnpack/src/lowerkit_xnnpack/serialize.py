@@ -10,9 +10,9 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
 
-from lowerkit.plugin import Compiled, content_key, example
+from lowerkit.plugin import UNBOUNDED, Compiled, Stored, content_key, example, in_order, qparams_of
 from lowerkit_xnnpack.fuse import WEIGHTED
-from lowerkit_xnnpack.graph import BYTES, FLOATS, UNBOUNDED, Node, in_order, qparams_of
+from lowerkit_xnnpack.graph import BYTES, FLOATS
 
 MAX_ARGUMENTS = 4096
 _NO_ID = 0xFFFFFFFF
@@ -27,11 +27,11 @@ _DATATYPES = {
 }
 
 
-def serialize(inputs: Sequence[Node], results: Sequence[Node]) -> Compiled:
+def serialize(inputs: Sequence[Stored], results: Sequence[Stored]) -> Compiled:
     # Each output needs a node of its own to write it.
-    outputs: list[Node] = []
+    outputs: list[Stored] = []
     for node in results:
-        outputs.append(node if node.inputs and node not in outputs else Node("Copy", node.shape, node.dtype, (node,)))
+        outputs.append(node if node.inputs and node not in outputs else Stored("Copy", node.shape, node.dtype, (node,)))
     external = {node: index for index, node in enumerate([*inputs, *outputs])}
     ids = {node: index for index, node in enumerate(in_order(outputs))}
     # The runtime's weight cache finds packed weights by key, so equal bytes packed differently need two keys.
@@ -71,7 +71,7 @@ def serialize(inputs: Sequence[Node], results: Sequence[Node]) -> Compiled:
     return Compiled(serialize_xnnpack_binary(graph, bytearray()), named_data=named_data, transposes=transposes)
 
 
-def _type(node: Node, store: Callable[[torch.Tensor], int]) -> tuple[str, Any]:
+def _type(node: Stored, store: Callable[[torch.Tensor], int]) -> tuple[str, Any]:
     """XNNPACK's name for the node's datatype, and its quantization."""
     if node.kind == "RoundRows":
         return "qdint8", schema.PerTokenDynamicQuant(num_nonbatch_dims=1)
@@ -84,7 +84,7 @@ def _type(node: Node, store: Callable[[torch.Tensor], int]) -> tuple[str, Any]:
     return "qcint8" if node.dtype == torch.int8 else "qcint32", schema.PerChannelQuant(**where)
 
 
-def _xnode(node: Node, ids: dict[Node, int]) -> Any:
+def _xnode(node: Stored, ids: dict[Stored, int]) -> Any:
     """The schema's nodes list their inputs in order, then their output. What a node does not set is 0."""
     kind = schema.XNNConvert if node.kind == "RoundRows" else getattr(schema, f"XNN{node.kind}")
     names = [field.name for field in dataclasses.fields(kind)]
@@ -94,13 +94,14 @@ def _xnode(node: Node, ids: dict[Node, int]) -> Any:
         **dict(zip(slots, map(ids.__getitem__, node.inputs), strict=False)),
         "output_id": ids[node],
         "num_dims": len(node.shape),
+        "new_shape": [size if isinstance(size, int) else 0 for size in node.shape],
         **node.params,
     }
     bounds = None if node.bounds == UNBOUNDED else schema.OutputMinMax(*map(_number, node.bounds))
     return schema.XNode(kind(**{name: _number(given.get(name, 0)) for name in names}), 0, bounds)
 
 
-def _packing(node: Node) -> str:
+def _packing(node: Stored) -> str:
     weight = node.inputs[1]
     scales = weight.scales is not None and content_key(weight.scales)
     qparams = node.dtype == torch.int8 and (qparams_of(node.inputs[0]), node.qparams)

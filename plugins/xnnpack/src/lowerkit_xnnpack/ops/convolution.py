@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from lowerkit.plugin import CHANNELS_LAST, Int8, Size, channels_last, example, require
+from lowerkit.plugin import CHANNELS_LAST, Int8, Size, Window, channels_last, convolution_windows, require
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import pad, reshape, squeeze, take, unsqueeze
 from lowerkit_xnnpack.ops.table import aten, rule
-from lowerkit_xnnpack.window import Window
 
 NHWC = channels_last(4)
 # XNNPACK's depthwise kernels go up to this many taps. Beyond, it uses a grouped kernel that is many times slower.
@@ -39,13 +38,9 @@ def convolution(
         lifted = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding]
         return squeeze(convolution(unsqueeze(x, 2), unsqueeze(weight, 2), bias, *lifted, groups), 2)
 
-    def both(values: Sequence[int]) -> Sequence[int]:
-        return [*values, *values][:2] if values else (0, 0)
-
-    sides = zip(weight.shape[2:], both(stride), both(dilation), both(padding), strict=True)
-    windows = [Window(example(kernel), step, gap, edge, edge) for kernel, step, gap, edge in sides]
+    windows = convolution_windows(weight.shape[2:], stride, padding or [0], dilation)
     if transposed:
-        return _transposed(x, weight, bias, windows, both(output_padding), groups)
+        return _transposed(x, weight, bias, windows, [*output_padding, *output_padding, 0, 0][:2], groups)
     return _split_depthwise(x, weight, bias, windows, groups) or _direct(x, weight, bias, windows, groups)
 
 
@@ -130,6 +125,18 @@ def _emit(
         groups=groups,
         group_input_channels=weight.shape[1],
         group_output_channels=weight.shape[0] // groups,
-        **height.spacing(width),
+        **spacing(height, width),
         **params,
     )
+
+
+def spacing(height: Window, width: Window) -> dict[str, Any]:
+    """The fields that convolutions and pools have in common."""
+    return {
+        "padding_top": height.before,
+        "padding_bottom": height.after,
+        "padding_left": width.before,
+        "padding_right": width.after,
+        "dilation_height": height.dilation,
+        "dilation_width": width.dilation,
+    }

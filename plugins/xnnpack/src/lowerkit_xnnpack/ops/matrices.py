@@ -1,9 +1,9 @@
 """Matrix products."""
 
-from lowerkit.plugin import Int8
+from lowerkit.plugin import ROWS, Int8
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.graph import Value
-from lowerkit_xnnpack.ops.table import ROWS, aten, rule
+from lowerkit_xnnpack.ops.table import aten, rule
 
 
 @rule(aten.linear.default, layout=ROWS, preserve=True, int8=Int8.WEIGHTED)

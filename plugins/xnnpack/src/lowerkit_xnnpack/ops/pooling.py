@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, channels_last, static
+from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, Window, channels_last, pool_windows, static
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import mean
 from lowerkit_xnnpack.graph import Value, require_float, with_rank
 from lowerkit_xnnpack.movement import every, pad, squeeze
+from lowerkit_xnnpack.ops.convolution import spacing
 from lowerkit_xnnpack.ops.resizing import resampled
 from lowerkit_xnnpack.ops.table import aten, rule
-from lowerkit_xnnpack.window import Window
 
 NHWC = channels_last(4)
 
@@ -19,7 +19,7 @@ NHWC = channels_last(4)
 def max_pool(
     x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> tuple[Value, None]:
-    windows = _windows(x, kernel, stride, padding, dilation, ceil_mode)
+    windows = pool_windows(x.shape[-2:], kernel, stride, padding, dilation, ceil_mode)
     # XNNPACK pads by repeating the edge, which a dilated window may otherwise have stepped over.
     if any(window.dilation > 1 for window in windows):
         x, windows = _padded(x, windows, [(window.before, window.after) for window in windows], -math.inf)
@@ -38,7 +38,7 @@ def avg_pool(
     divisor: int | None,
 ) -> Value:
     """XNNPACK does not count its own padding, so what must count is padded beforehand."""
-    windows = _windows(x, kernel, stride, padding, [1, 1], ceil_mode)
+    windows = pool_windows(x.shape[-2:], kernel, stride, padding, [1, 1], ceil_mode)
     if divisor:
         x, windows = _padded(x, windows, [(window.before, window.after) for window in windows], 0)
         return _pool("AvgPooling2d", x, windows) * (math.prod(kernel) / divisor)
@@ -57,17 +57,6 @@ def adaptive_avg_pool(x: Value, size: list[int], *, out: TensorType) -> Value:
         return resampled(x, out, lambda eye, to, _axis: aten._adaptive_avg_pool2d(eye, to))
     steps = [old // new for old, new in zip(olds, size, strict=True)]
     return _pool("AvgPooling2d", x, [Window(step, step, 1, 0, 0) for step in steps])
-
-
-def _windows(
-    x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
-) -> list[Window]:
-    windows = []
-    for size, length, step, gap, edge in zip(x.shape[-2:], kernel, stride or kernel, dilation, padding, strict=True):
-        down = Window(length, step, gap, edge, edge)
-        up = down.rounding_up()
-        windows.append(up if ceil_mode and up.output_size(size) != down.output_size(size) else down)
-    return windows
 
 
 def _padded(
@@ -95,5 +84,5 @@ def _pool(kind: str, x: Value, windows: Sequence[Window]) -> Value:
         pooling_width=width.kernel,
         stride_height=height.stride,
         stride_width=width.stride,
-        **height.spacing(width),
+        **spacing(height, width),
     )

@@ -2,10 +2,10 @@
 
 import torch
 
-from lowerkit.plugin import DEQUANTIZE, INHERITED, QUANTIZE, ROUND_ROWS, QParams, require
+from lowerkit.plugin import DEQUANTIZE, INHERITED, QUANTIZE, ROUND_ROWS, ROWS, QParams, require
 from lowerkit_xnnpack.arithmetic import clamp, unary
 from lowerkit_xnnpack.graph import Value
-from lowerkit_xnnpack.ops.table import ROWS, rule
+from lowerkit_xnnpack.ops.table import rule
 
 
 def _qparams(scale: float, zero_point: int, dtype: torch.dtype) -> QParams:
@@ -19,9 +19,7 @@ def quantize(x: Value, scale: float, zero_point: int, low: int, high: int, dtype
     qparams, x = _qparams(scale, zero_point, dtype), x.to(torch.float32)
     if (low, high) != (-128, 127):
         x = clamp(x, (low - zero_point) * scale, (high - zero_point) * scale)
-    result = x.graph.emit("Convert", [x], x.shape, x.order, dtype=torch.int8, to=qparams)
-    result.node.qparams = qparams
-    return result
+    return x.graph.emit("Convert", [x], x.shape, x.order, dtype=torch.int8, qparams=qparams)
 
 
 @rule(DEQUANTIZE, layout=INHERITED)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerkit.plugin import INHERITED, Int8, TensorType, refuse, require
+from lowerkit.plugin import INHERITED, REDUCED, ROWS, Int8, TensorType, refuse, require
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.arithmetic import exp, in_float32, log, square, unary
 from lowerkit_xnnpack.graph import FLOATS, Value, with_rank
 from lowerkit_xnnpack.movement import reshape
-from lowerkit_xnnpack.ops.table import REDUCED, ROWS, aten, rule
+from lowerkit_xnnpack.ops.table import aten, rule
 
 _MAX_TRIANGLE = 512
 Dims = list[int] | None

@@ -5,10 +5,20 @@ from typing import Any
 
 import torch
 
-from lowerkit.plugin import CHANNELS_LAST, Op, TensorType, channels_last, contiguous, refuse, require, static
+from lowerkit.plugin import (
+    CHANNELS_LAST,
+    Op,
+    TensorType,
+    channels_last,
+    contiguous,
+    dynamic_dims,
+    refuse,
+    require,
+    static,
+)
 from lowerkit_xnnpack.arithmetic import clamp, in_float32
 from lowerkit_xnnpack.contraction import along
-from lowerkit_xnnpack.graph import Value, dynamic_dims, require_float
+from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import narrow
 from lowerkit_xnnpack.ops.convolution import convolution
 from lowerkit_xnnpack.ops.table import aten, rule

@@ -2,11 +2,23 @@
 
 from itertools import accumulate
 
-from lowerkit.plugin import INHERITED, PERMUTED, RESHAPED, Int8, Size, TensorType, product, refuse, require
+from lowerkit.plugin import (
+    INHERITED,
+    PERMUTED,
+    REDUCED,
+    RESHAPED,
+    Int8,
+    Size,
+    TensorType,
+    pad_amounts,
+    product,
+    refuse,
+    require,
+)
 from lowerkit_xnnpack import movement
 from lowerkit_xnnpack.graph import Value, with_rank
 from lowerkit_xnnpack.movement import concat, every, narrow, reshape, take, unsqueeze
-from lowerkit_xnnpack.ops.table import REDUCED, aten, rule
+from lowerkit_xnnpack.ops.table import aten, rule
 
 
 @rule(
@@ -100,13 +112,13 @@ def copy(_old: Value, new: Value, *, out: TensorType) -> Value:
 
 @rule(aten.constant_pad_nd.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
 def constant_pad(x: Value, amounts: list[int], value: float) -> Value:
-    return movement.pad(x, _by_dim(x, amounts), float(value))
+    return movement.pad(x, pad_amounts(x.rank, amounts), float(value))
 
 
 @rule(aten.reflection_pad1d.default, aten.reflection_pad2d.default, layout=INHERITED, preserve=True)
 @rule(aten.reflection_pad3d.default, layout=INHERITED, preserve=True)
 def reflection_pad(x: Value, amounts: list[int]) -> Value:
-    for dim, (before, after) in _by_dim(x, amounts).items():
+    for dim, (before, after) in pad_amounts(x.rank, amounts).items():
         last = _length(x, dim, after) - 1
         x = _bordered(x, dim, [*range(before, 0, -1)], [*range(last - 1, last - 1 - after, -1)], (before, after))
     return x
@@ -115,7 +127,7 @@ def reflection_pad(x: Value, amounts: list[int]) -> Value:
 @rule(aten.replication_pad1d.default, aten.replication_pad2d.default, layout=INHERITED, preserve=True)
 @rule(aten.replication_pad3d.default, layout=INHERITED, preserve=True)
 def replication_pad(x: Value, amounts: list[int]) -> Value:
-    for dim, (before, after) in _by_dim(x, amounts).items():
+    for dim, (before, after) in pad_amounts(x.rank, amounts).items():
         x = _bordered(x, dim, [0] * before, [_length(x, dim, after) - 1] * after, (before, after))
     return x
 
@@ -142,11 +154,6 @@ def index_select(x: Value, dim: int, index: Value) -> Value:
     if index.data is None or not x.rank:
         refuse("XNNPACK has no gather")
     return take(x, dim, index.data.reshape(-1).tolist())
-
-
-def _by_dim(x: Value, amounts: list[int]) -> dict[int, tuple[int, int]]:
-    """PyTorch lists pad amounts from the last dim."""
-    return {x.rank - 1 - index // 2: (amounts[index], amounts[index + 1]) for index in range(0, len(amounts), 2)}
 
 
 def _length(x: Value, dim: int, needed: object) -> int:

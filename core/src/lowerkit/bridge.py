@@ -1,0 +1,198 @@
+"""Runs a delegate that this host's runtime lacks, by having the runtime call its plugin's simulator.
+
+The C++ side is compiled on first use and cached, so that lowerkit's wheels stay pure Python.
+"""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p, string_at
+from functools import cache, partial, wraps
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.hookspecs import Blob, Simulation, Simulator
+from lowerkit.upstream import runtime
+
+_SOURCE = Path(__file__).with_suffix(".cpp")
+_DTYPES = {
+    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
+    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16},
+}
+# The runtime has no way to unregister a backend. These are the ids that lead here.
+_registered: set[str] = set()
+_simulations: "weakref.WeakValueDictionary[int, Simulation]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+# What the runtime is doing for this thread: `simulators`, the simulations `loaded` so far, and an `error`.
+_current = threading.local()
+
+
+class _Spec(ctypes.Structure):
+    _fields_ = (("key", c_char_p), ("data", c_void_p), ("size", c_size_t))
+
+
+class _View(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("sizes", POINTER(c_int32)),
+        ("rank", c_size_t),
+        ("bytes", c_size_t),
+        ("dtype", c_int),
+    )
+
+
+def native_delegates() -> frozenset[str]:
+    """The ids that the runtime runs by itself."""
+    return runtime.delegates() - _registered
+
+
+@contextmanager
+def loading(simulators: Mapping[str, Simulator]) -> Iterator[list[Simulation]]:
+    """Methods loaded in this block call `simulators`, by delegate id, for as long as the list is kept."""
+    with _lock:
+        for name in set(simulators) - _registered:
+            if not _function("lowerkit_register")(name.encode(), _init, _execute):
+                raise LowerkitError(f"the runtime has no room for another delegate, {name}")
+            _registered.add(name)
+    _current.simulators, _current.loaded = simulators, []
+    try:
+        with passing_errors():
+            yield _current.loaded
+    finally:
+        del _current.simulators, _current.loaded
+
+
+@contextmanager
+def passing_errors() -> Iterator[None]:
+    """An exception cannot pass through the runtime, which reports only a code. This raises it on the other side."""
+    try:
+        yield
+    except RuntimeError:
+        error = vars(_current).pop("error", None)
+        if isinstance(error, Exception):
+            raise LowerkitError(f"the simulator of a delegate failed: {summary(error, 3)}") from error
+        if error is not None:
+            raise error from None
+        raise
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Raises LowerkitError if it cannot be built."""
+    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]
+    cached = platformdirs.user_cache_path("lowerkit") / f"bridge-{metadata.version('executorch')}-{digest}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(cached)
+    with tempfile.TemporaryDirectory() as folder:
+        _compile(built := Path(folder, cached.name))
+        with suppress(OSError):  # Without a cache, each process builds its own.
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copy(built, cached.with_suffix(f".{os.getpid()}"))).replace(cached)
+        return ctypes.CDLL(built)
+
+
+def _compile(target: Path) -> None:
+    include, libraries = runtime.HOME / "include", runtime.HOME / "lib"
+    command = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *("-std=c++17", "-O1", "-shared", "-fPIC", "-DC10_USING_CUSTOM_GENERATED_MACROS"),
+        *(f"-I{include}", f"-I{include / 'executorch/runtime/core/portable_type/c10'}"),
+        *(str(_SOURCE), f"-L{libraries}", "-lexecutorch", "-o", str(target)),
+    ]
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        why = error.strerror if isinstance(error, OSError) else error.stderr[-300:].strip()
+        raise LowerkitError(
+            f"simulating a delegate takes a C++17 compiler, once, and {command[0]!r} failed ({why}). Install g++ "
+            "or clang++, or name yours in the CXX environment variable"
+        ) from error
+
+
+def _callback(prototype: Any) -> Callable[[Callable[..., Any]], Any]:
+    def wrap(function: Callable[..., Any]) -> Any:
+        @wraps(function)
+        def guarded(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except BaseException as error:
+                _current.error = error
+                return 0
+
+        return prototype(guarded)
+
+    return wrap
+
+
+@_callback(CFUNCTYPE(c_void_p, c_char_p, c_char_p, c_void_p, c_size_t, POINTER(_Spec), c_size_t, c_void_p))
+def _init(name: bytes, method: bytes, payload: int, size: int, specs: Any, count: int, named: int | None) -> int:
+    settings = {spec.key.decode(): string_at(spec.data, spec.size) for spec in specs[:count]}
+    blob = Blob(method.decode(), _copied(payload, size), settings, partial(_named_data, named))
+    _current.loaded.append(simulation := _current.simulators[name.decode()](blob))
+    _simulations[id(simulation)] = simulation
+    return id(simulation)
+
+
+@_callback(CFUNCTYPE(c_bool, c_void_p, POINTER(c_void_p), c_size_t))
+def _execute(handle: int, arguments: Any, count: int) -> bool:
+    simulation, values = _simulations[handle], [c_void_p(address) for address in arguments[:count]]
+    results = simulation.run([_read(value) for value in values[: simulation.inputs]])
+    for value, result in zip(values[simulation.inputs :], results, strict=True):
+        _write(value, result)
+    return True
+
+
+def _named_data(named: int | None, key: str) -> bytes:
+    found: list[bytes] = []
+    take = CFUNCTYPE(None, c_void_p, c_size_t)(lambda data, size: found.append(_copied(data, size)))
+    _function("lowerkit_named_data")(c_void_p(named), key.encode(), take)
+    if not found:
+        raise KeyError(f"the program has no named data {key!r}")
+    return found[0]
+
+
+def _read(value: c_void_p) -> torch.Tensor:
+    view = _view(value)
+    tensor = torch.empty(view.sizes[: view.rank], dtype=_DTYPES[view.dtype])
+    ctypes.memmove(tensor.data_ptr(), view.data, view.bytes)
+    return tensor
+
+
+def _write(value: c_void_p, result: torch.Tensor) -> None:
+    sizes: Sequence[int] = result.shape
+    fits = _function("lowerkit_resize")(value, (c_int32 * len(sizes))(*sizes), c_size_t(len(sizes)))
+    view, result = _view(value), result.contiguous()
+    if not fits or result.dtype != _DTYPES[view.dtype]:
+        planned = f"{_DTYPES[view.dtype]} {view.sizes[: view.rank]}"
+        raise ValueError(f"it returned {result.dtype} {list(sizes)}, where the program has room for {planned}")
+    ctypes.memmove(view.data, result.data_ptr(), view.bytes)
+
+
+def _view(value: c_void_p) -> _View:
+    if not _function("lowerkit_view")(value, ctypes.byref(view := _View())):
+        raise TypeError("an argument of the delegate call is not a tensor")
+    return view
+
+
+def _copied(address: int, size: int) -> bytes:
+    """`string_at` stops at 2 GB."""
+    return bytes((ctypes.c_char * size).from_address(address)) if size else b""
+
+
+def _function(name: str) -> Any:
+    function = library()[name]
+    function.restype = c_bool
+    return function

@@ -1,0 +1,29 @@
+"""A program's methods, loaded into this process's runtime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lowerkit import bridge
+from lowerkit.hookspecs import Simulator
+from lowerkit.upstream import runtime
+
+
+class Methods:
+    """All at once, since loading a method sets the state that it shares with the others.
+
+    A failure is the runtime's RuntimeError, or a LowerkitError from a simulator.
+    """
+
+    def __init__(self, pte: bytes, simulators: Mapping[str, Simulator]) -> None:
+        # The runtime reads the bytes in place, and a method crashes if it outlives its program.
+        self._pte, self._program = pte, runtime.open_program(pte)
+        names = map(self._program.get_method_name, range(self._program.num_methods()))
+        with bridge.loading(simulators) as self._simulations:
+            self._methods = {name: self._program.load_method(name) for name in names}
+
+    def call(self, name: str, inputs: Sequence[Any]) -> list[Any]:
+        with bridge.passing_errors():
+            return self._methods[name](inputs)
+
+    def __del__(self) -> None:
+        self._methods = {}

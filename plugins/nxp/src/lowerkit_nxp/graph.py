@@ -1,0 +1,80 @@
+"""The TensorFlow Lite graph under construction. Every tensor in it is int8, whatever a rule sees as its dtype."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lowerkit.plugin import Dataflow, Order, Ordered, QParams, Shape, Stored, example, qparams_of, require
+from lowerkit_nxp.targets import TARGETS, Target
+
+# TensorFlow Lite Micro's slice and pad go no further.
+MAX_RANK = 5
+
+
+@dataclass(frozen=True)
+class Value(Ordered):
+    graph: "Graph"
+
+    @property
+    def grid(self) -> QParams:
+        """The scale and zero point of a tensor that is not a constant."""
+        return qparams_of(self.node)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, which `Graph.check` has seen to be fixed."""
+        return tuple(map(example, self.shape))
+
+
+class Graph(Dataflow[Value]):
+    """A node's kind is a builtin operator, and its params are the fields of that operator's options."""
+
+    TRANSPOSE, RESHAPE, MOVES = "TRANSPOSE", "RESHAPE", ("SLICE",)
+
+    def __init__(self, target: Target = TARGETS["imxrt700"]) -> None:
+        super().__init__(Value)
+        self.target = target
+
+    def check(self, node: Stored) -> None:
+        require(all(isinstance(size, int) for size in node.shape), "a size is dynamic, and Neutron's are all fixed")
+        require(len(node.shape) <= MAX_RANK, f"it needs {len(node.shape)} dimensions, and Neutron holds {MAX_RANK}")
+        require(0 not in node.shape, "a tensor is empty")
+
+    def op(
+        self, kind: str, inputs: Sequence[Value], shape: Shape, order: Order, qparams: QParams | None, **options: Any
+    ) -> Value:
+        """With no `qparams`, the result has those of the first input."""
+        return self.emit(kind, inputs, shape, order, qparams=qparams or inputs[0].grid, **options)
+
+    def numbers(self, values: Any) -> Value:
+        """An operand that tells an operator what to do, such as its axes."""
+        return self.constant(torch.tensor(values, dtype=torch.int32))
+
+    def quantized(self, x: Value, qparams: QParams | None = None) -> Value:
+        """`x` in int8. Without `qparams`, a constant gets those that suit it."""
+        data = x.node.data
+        if data is None or x.node.qparams:
+            return self.requantize(x, qparams or x.grid)
+        require(not data.isnan().any() and (qparams or data.isfinite().all()), "a constant operand is not finite")
+        qparams = qparams or QParams.symmetric(*map(float, data.aminmax()))
+        node = Stored("Constant", x.node.shape, torch.int8, data=qparams.integers(data.float()), qparams=qparams)
+        return replace(x, node=node, dtype=torch.float32)
+
+    def requantize(self, x: Value, qparams: QParams) -> Value:
+        return x if x.grid == qparams else self._plus_zero(x, qparams)
+
+    def own_nodes(self, outputs: Sequence[Value]) -> list[Stored]:
+        """Each output of a model needs an operator of its own to write it."""
+        nodes: list[Stored] = []
+        for node in (value.node for value in outputs):
+            nodes.append(
+                node if node.inputs and node not in nodes else Stored(self.RESHAPE, node.shape, node.dtype, (node,))
+            )
+        return nodes
+
+    def _plus_zero(self, x: Value, qparams: QParams) -> Value:
+        """An addition is the one way to rescale that Neutron is known to have."""
+        require(x.grid.scale < qparams.scale * 2**18, "its scales in and out are too far apart")
+        return self.op("ADD", [x, self.quantized(self.full((), 0, torch.float32), x.grid)], x.shape, x.order, qparams)

@@ -1,0 +1,81 @@
+"""Functions of two tensors, element by element."""
+
+import torch
+
+from lowerkit.plugin import INHERITED, Int8, QParams, TensorType, broadcast, heaviest, refuse, require
+from lowerkit_nxp.graph import Value
+from lowerkit_nxp.movement import with_rank
+from lowerkit_nxp.ops.table import aten, rule
+
+Operand = Value | float
+
+
+def binary(kind: str, left: Operand, right: Operand, qparams: QParams | None) -> Value:
+    graph = next(x.graph for x in (left, right) if isinstance(x, Value))
+    a, b = (x if isinstance(x, Value) else graph.full((), x, torch.float32) for x in (left, right))
+    shape = broadcast(a.shape, b.shape)
+    a, b = (with_rank(x, len(shape)) for x in (a, b))
+    whole = [x for x in (a, b) if x.shape == shape]
+    require(whole, f"it broadcasts both {list(a.shape)} and {list(b.shape)}, and Neutron needs one of full size")
+    order = heaviest([x for x in (a, b) if x.data is None]).order
+    # These two compare integers as they are.
+    a, b = (graph.quantized(x.arranged(order), qparams if kind in ("MAXIMUM", "MINIMUM") else None) for x in (a, b))
+    assert qparams
+    gain = a.grid.scale * b.grid.scale if kind == "MUL" else max(a.grid.scale, b.grid.scale)
+    require(gain < qparams.scale * (2**14 if kind == "MUL" else 2**18), "its scales in and out are too far apart")
+    if a.shape != b.shape and a.rank > 4:  # The kernels broadcast in four dims.
+        a, b = _in_four_dims(a, b)
+        result = graph.op(kind, [a, b], broadcast(a.shape, b.shape), a.order, qparams)
+        return graph.reinterpret(result, shape, order)
+    return graph.op(kind, [a, b], shape, order, qparams)
+
+
+def _in_four_dims(a: Value, b: Value) -> list[Value]:
+    """With two neighbouring dims merged that broadcast alike."""
+    shapes = a.stored_shape, b.stored_shape
+    for axis in range(a.rank - 1):
+        pairs = [shape[axis : axis + 2] for shape in shapes]
+        if pairs[0] == pairs[1] or (1, 1) in pairs or any(pairs[0][side] == pairs[1][side] == 1 for side in (0, 1)):
+            merged = [(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]) for shape in shapes]
+            return [x.graph.reinterpret(x, shape, (0, 1, 2, 3)) for x, shape in zip((a, b), merged, strict=True)]
+    refuse("it broadcasts in five dimensions, and Neutron does in four")
+
+
+def _scaled(y: Operand, alpha: float) -> Operand:
+    if isinstance(y, Value) and y.data is not None:
+        return y.graph.constant(y.data * alpha)
+    require(alpha == 1 or not isinstance(y, Value), f"alpha={alpha}: Neutron adds tensors as they are")
+    return y if isinstance(y, Value) else y * alpha
+
+
+@rule(aten.add.Tensor, aten.add.Scalar, layout=INHERITED, int8=Int8.RESCALES)
+def add(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
+    return binary("ADD", x, _scaled(y, alpha), out.qparams)
+
+
+@rule(aten.sub.Tensor, aten.sub.Scalar, layout=INHERITED, int8=Int8.RESCALES)
+def subtract(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
+    return binary("SUB", x, _scaled(y, alpha), out.qparams)
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar, layout=INHERITED, int8=Int8.RESCALES)
+def multiply(x: Operand, y: Operand, *, out: TensorType) -> Value:
+    return binary("MUL", x, y, out.qparams)
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, layout=INHERITED, int8=Int8.RESCALES)
+def divide(x: Operand, y: Operand, *, out: TensorType) -> Value:
+    divisor = y.data if isinstance(y, Value) else torch.tensor(y)
+    if divisor is None or divisor.numel() > 1 or not isinstance(x, Value):
+        refuse("Neutron has no division, so the divisor must be one fixed number")
+    return multiply(x, x.graph.constant(1 / divisor), out=out)
+
+
+@rule(aten.maximum.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
+def larger(x: Value, y: Value, *, out: TensorType) -> Value:
+    return binary("MAXIMUM", x, y, out.qparams)
+
+
+@rule(aten.minimum.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
+def smaller(x: Value, y: Value, *, out: TensorType) -> Value:
+    return binary("MINIMUM", x, y, out.qparams)

@@ -1,0 +1,53 @@
+"""From the converter's model to the bytes that ExecuTorch's NeutronBackend reads.
+
+They are a header, the microcode, the weights and the kernels, each padded to 16 bytes. The header is
+one byte for each of: the counts of inputs, outputs and arguments; the format of each input and output;
+which argument each input and output is; and the version.
+"""
+
+import struct
+from dataclasses import dataclass
+
+from ai_edge_litert import schema_py_generated as schema
+
+from lowerkit_nxp.sdk import NotConverted
+from lowerkit_nxp.tflite import ALIGNMENT
+
+MAX_TENSORS = 255
+_MAGIC = 0x64434D6E
+# The places of 32-bit words at the start of the microcode.
+_SCRATCH_WORD, _WORDS = 9, 15
+
+
+@dataclass(frozen=True)
+class Payload:
+    data: bytes
+    scratch_bytes: int
+
+
+def from_converted(converted: bytes, arguments: int) -> Payload:
+    """The model must be one NeutronGraph operator, since the runtime has no TensorFlow Lite kernels for a rest."""
+    try:
+        model = schema.ModelT.InitFromPackedBuf(converted)
+        [graph] = model.subgraphs
+        codes = [model.operatorCodes[op.opcodeIndex] for op in graph.operators or ()]
+        if [code.customCode for code in codes] != [b"NeutronGraph"]:
+            names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
+            left = sorted({names[code.builtinCode] for code in codes if not code.customCode})
+            raise NotConverted(f"it left {', '.join(left) or 'no operator'} for the CPU")
+        [operator] = graph.operators
+        *taken, microcode, weights, kernels = operator.inputs
+        parts = [model.buffers[graph.tensors[index].buffer].data for index in (microcode, weights, kernels)]
+        sections = [b"" if part is None else bytes(part) for part in parts]
+        words = struct.unpack_from(f"<{_WORDS}I", sections[0])
+        inputs = [list(graph.inputs).index(tensor) for tensor in taken]
+        outputs = [list(graph.outputs).index(tensor) for tensor in operator.outputs[: len(graph.outputs)]]
+    except (ValueError, TypeError, LookupError, struct.error) as error:
+        raise NotConverted(f"its result is not a model that ExecuTorch 1.5 knows ({error})") from error
+    if words[0] != _MAGIC:
+        raise NotConverted("its result holds no microcode that ExecuTorch 1.5 knows")
+    # Behind the results comes the scratch memory, and from version 1 the profile and debug buffers.
+    version = int(len(operator.outputs) == len(outputs) + 3)
+    formats = [0] * (len(inputs) + len(outputs))  # The model has its own transposes, so the runtime adds none.
+    header = bytes([len(inputs), len(outputs), arguments, *formats, *inputs, *outputs, version])
+    return Payload(b"".join(part + bytes(-len(part) % ALIGNMENT) for part in (header, *sections)), words[_SCRATCH_WORD])

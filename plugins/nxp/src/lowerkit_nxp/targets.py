@@ -1,0 +1,21 @@
+"""The chips, and the limits of the Neutron NPU in each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    # As NXP's converter knows it.
+    name: str
+    # Multiply-adds in one step. Channels are padded to a multiple of this.
+    macs: int
+    max_window: int = 4096  # A kernel's side, a stride or a dilation.
+    max_weights_per_output: int = 65535
+    max_transposed_stride: int = 2
+    softmax_channels: int = 2040
+    softmax_positions: int = 4096
+    softmax_values: int = 524288
+    resize_factors: tuple[int, ...] = (1, 2, 4, 8)
+
+
+TARGETS = {target.name: target for target in [Target("imxrt700", macs=8)]}
