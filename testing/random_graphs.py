@@ -268,11 +268,11 @@ def examples(draw, *, dynamic=False, dtype=torch.float32, layered=False):
     return Example(Generated(lines, names, outputs, constants), calls, ((axes,) * len(names),) if varied else None)
 
 
-def check_example(example, backends):
+def check_example(example, backends, tolerance=None):
     """Lower without verification, and compare with PyTorch."""
     program = _lowered(example, backends)
     for call, got in _results(program, example.calls):
-        assert_agrees(got, example.model(*call))
+        assert_agrees(got, example.model(*call), tolerance)
 
 
 def check_int8(example, backends, mode="int8"):
@@ -285,6 +285,7 @@ def check_int8(example, backends, mode="int8"):
             # A kernel may round a value to the other neighbouring step, which is as much as quantizing moves it.
             allowed = 2 * (quantized - exact).abs().max() + 3 / 255 * exact.abs().max()
             torch.testing.assert_close(ours, quantized, rtol=0, atol=float(allowed), equal_nan=True)
+    return program
 
 
 def _lowered(example, backends, **options):

@@ -20,8 +20,8 @@ from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE, QParams, scales_of
 from lowerkit.rules import Builder, Rules, Unsupported, V, require
 from lowerkit.shapes import Order, TensorType
 
-# For asking about an op that has not been quantized yet.
-_TYPICAL = QParams(1 / 128, 0)
+# For asking about an op that has not been quantized yet. No limit on the ratio of scales is in the way of these.
+_SOME_INPUT, _SOME_RESULT = QParams(1.0, 0), QParams(1e12, 0)
 _CONVERSION = "the backend takes and returns only int8. Quantize(int8_inputs=, int8_outputs=) leaves this to the caller"
 
 
@@ -49,10 +49,10 @@ class Int8Rules(Rules[V]):
             operands = [x for x in node.all_input_nodes if ir.constant(x) is None]
             results = [user for result in ir.results(ops[-1]) for user in result.users]
             if any(x.target is not DEQUANTIZE for x in operands) or any(x.target is not QUANTIZE for x in results):
+                if why := node.meta.get("in_float"):
+                    return Decline(f"it was not quantized ({why})")
                 answer = self._imagined(node, formats, builder)
-                return (
-                    answer if isinstance(answer, Decline) else Decline("it was left in float, and only int8 runs here")
-                )
+                return answer if isinstance(answer, Decline) else Decline("it is in float, and only int8 runs here")
             inside = [*operands, node, *ir.picks(node), *ops[1:], *results]
         conversions = [x for x in inside if x.target in (QUANTIZE, DEQUANTIZE)]
         if any(len(x.users) > 1 for x in conversions if x.target is DEQUANTIZE):
@@ -84,7 +84,7 @@ class Int8Rules(Rules[V]):
         wanted = DEQUANTIZE if tensor.dtype == torch.int8 else QUANTIZE
         found = [_qparams(*x.args[1:6]) for x in readers if x.target is wanted and x in inside]
         require(found or tensor.dtype == torch.float32, f"an operand is {tensor.dtype}, and only float32 is quantized")
-        return replace(tensor, qparams=found[0] if found else _TYPICAL)
+        return replace(tensor, qparams=found[0] if found else _SOME_RESULT if node in inside else _SOME_INPUT)
 
 
 def _convert(graph: Int8Builder[V], x: V, scale: float, zero: int, low: int, high: int, dtype: torch.dtype) -> V:

@@ -93,6 +93,9 @@ def quantize(method: MethodGraph, request: Request, signature: Signature, exampl
     for key, (precision, reason) in raised_to_meet(settings, precisions(layers), judge).items():
         layers[key] = Layer(layers[key].node, precision, reason)
     quantized = judge.annotator.apply(precisions(layers))
+    obstacles |= {key: layer.reason for key, layer in layers.items() if layer.precision == FLOAT}
+    for node in quantized.ops():  # For a backend without float to give as its reason.
+        node.meta["in_float"] = obstacles.get(ir.identity(node))
     stored, inputs = borders.take_int8(quantized, signature) if settings.int8_inputs else (signature, {})
     outputs = borders.return_int8(quantized, signature) if settings.int8_outputs else {}
     return Quantization(settings.mode, quantized, stored, layers, judge, inputs, outputs)

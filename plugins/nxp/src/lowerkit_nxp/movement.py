@@ -16,7 +16,7 @@ def narrow(x: Value, dim: int, start: int, size: int) -> Value:
         return x
     shape, axis = (*x.shape[:dim], size, *x.shape[dim + 1 :]), x.axis(dim)
     if x.data is not None:
-        return x.graph.emit("SLICE", [x], shape, x.order, fold=lambda data: data.narrow(axis, start, size))
+        return x.graph.emit("SLICE", [x], shape, x.order, fold=lambda data: data.narrow(axis, start, size), at=start)
     begin = x.graph.numbers([start * (d == dim) for d in x.order])
     return x.graph.op("SLICE", [x, begin, x.graph.numbers([shape[d] for d in x.order])], shape, x.order, None)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowerkit.plugin import INHERITED, Int8, QParams, TensorType, broadcast, heaviest, refuse, require
+from lowerkit.plugin import INHERITED, Int8, QParams, TensorType, broadcast, contiguous, heaviest, refuse, require
 from lowerkit_nxp.graph import Value
 from lowerkit_nxp.movement import with_rank
 from lowerkit_nxp.ops.table import aten, rule
@@ -18,26 +18,25 @@ def binary(kind: str, left: Operand, right: Operand, qparams: QParams | None) ->
     whole = [x for x in (a, b) if x.shape == shape]
     require(whole, f"it broadcasts both {list(a.shape)} and {list(b.shape)}, and Neutron needs one of full size")
     order = heaviest([x for x in (a, b) if x.data is None]).order
+    a, b = a.arranged(order), b.arranged(order)
+    if a.shape != b.shape and a.rank > 4:  # The kernels broadcast in four dims.
+        return graph.reinterpret(binary(kind, *_in_four_dims(a, b), qparams), shape, order)
     # These two compare integers as they are.
-    a, b = (graph.quantized(x.arranged(order), qparams if kind in ("MAXIMUM", "MINIMUM") else None) for x in (a, b))
+    a, b = (graph.quantized(x, qparams if kind in ("MAXIMUM", "MINIMUM") else None) for x in (a, b))
     assert qparams
     gain = a.grid.scale * b.grid.scale if kind == "MUL" else max(a.grid.scale, b.grid.scale)
     require(gain < qparams.scale * (2**14 if kind == "MUL" else 2**18), "its scales in and out are too far apart")
-    if a.shape != b.shape and a.rank > 4:  # The kernels broadcast in four dims.
-        a, b = _in_four_dims(a, b)
-        result = graph.op(kind, [a, b], broadcast(a.shape, b.shape), a.order, qparams)
-        return graph.reinterpret(result, shape, order)
     return graph.op(kind, [a, b], shape, order, qparams)
 
 
-def _in_four_dims(a: Value, b: Value) -> list[Value]:
+def _in_four_dims(a: Value, b: Value) -> tuple[Value, Value]:
     """With two neighbouring dims merged that broadcast alike."""
     shapes = a.stored_shape, b.stored_shape
     for axis in range(a.rank - 1):
         pairs = [shape[axis : axis + 2] for shape in shapes]
         if pairs[0] == pairs[1] or (1, 1) in pairs or any(pairs[0][side] == pairs[1][side] == 1 for side in (0, 1)):
-            merged = [(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]) for shape in shapes]
-            return [x.graph.reinterpret(x, shape, (0, 1, 2, 3)) for x, shape in zip((a, b), merged, strict=True)]
+            left, right = ((*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]) for shape in shapes)
+            return a.graph.reinterpret(a, left, contiguous(4)), b.graph.reinterpret(b, right, contiguous(4))
     refuse("it broadcasts in five dimensions, and Neutron does in four")
 
 

@@ -1,0 +1,50 @@
+"""The environment variable NEUTRON_STAND_IN chooses how it behaves."""
+
+import os
+import struct
+import time
+from types import SimpleNamespace
+
+import flatbuffers
+from ai_edge_litert import schema_py_generated as schema
+
+
+def CompilationContext():
+    return SimpleNamespace(compilationOpts=SimpleNamespace())
+
+
+def getNeutronTarget(name):
+    return {"imxrt700": "the target"}[name]
+
+
+def convertModel(data, context):
+    assert (type(data), context.targetOpts, context.compilationOpts.minNumOpsPerGraph) == (list, "the target", 1)
+    mode = os.environ["NEUTRON_STAND_IN"]
+    if mode == "hangs":
+        time.sleep(60)
+    if mode == "exits":
+        print("Converter error: out of tiles", flush=True)
+        os._exit(3)
+    if mode in ("converts nothing", "garbage"):
+        return data if mode == "converts nothing" else [1, 2, 3]
+
+    model, version = schema.ModelT.InitFromPackedBuf(bytes(data)), int(mode[-1])
+    [graph] = model.subgraphs
+    counts, weights = [len(graph.inputs), len(graph.outputs)], b"weights" * 5
+    words = [0x64434D6E, 0, 0, 0, 0, 0, 68, len(weights), 0, 4096, *[0] * (1 + 2 * version), *counts]
+    added = []
+    for section in (
+        struct.pack(f"<{len(words)}I", *words).ljust(68, b"m"),
+        weights,
+        b"kernels",
+        *[b""] * (1 + 2 * version),
+    ):
+        model.buffers.append(schema.BufferT(list(section) or None))
+        graph.tensors.append(schema.TensorT([len(section)], schema.TensorType.UINT8, len(model.buffers) - 1))
+        added.append(len(graph.tensors) - 1)
+    # In another order than the model's, which the header must record.
+    graph.operators = [schema.OperatorT(0, [*graph.inputs[::-1], *added[:3]], [*graph.outputs[::-1], *added[3:]])]
+    model.operatorCodes = [schema.OperatorCodeT(32, "NeutronGraph", builtinCode=schema.BuiltinOperator.CUSTOM)]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return list(builder.Output())

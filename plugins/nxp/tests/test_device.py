@@ -1,0 +1,133 @@
+"""The way to a board: the model for NXP's tools, the converter, the payload, and what is said without them."""
+
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ai_edge_litert import schema_py_generated as schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+from tflite_micro.python.tflite_micro import runtime as micro
+from torch import nn
+
+import lowerkit
+from harness import Fn, partitions, reasons
+from lowerkit_nxp import sdk
+from neutron import lowered
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    sdk.convert.cache_clear()
+    monkeypatch.syspath_prepend(Path(__file__).with_name("stand_in"))
+    return lambda mode: monkeypatch.setenv("NEUTRON_STAND_IN", mode)
+
+
+def delegate(program):
+    read = deserialize_pte_binary(program.buffer).program
+    [call] = read.execution_plan[0].delegates
+    return call.id, read.backend_delegate_data[call.processed.index].data
+
+
+def as_the_runtime_reads(payload):
+    """By the layout that `init` in ExecuTorch's NeutronBackend.cpp defines."""
+
+    def aligned(size):
+        return -(-size // 16) * 16
+
+    inputs, outputs, arguments = payload[:3]
+    maps = 3 + inputs + outputs
+    version = payload[maps + inputs + outputs]
+    microcode = aligned(maps + inputs + outputs + 1)
+    words = struct.unpack_from("<15I", payload, microcode)
+    assert words[0] == 0x64434D6E
+    assert words[11 + 2 * version :][:2] == (inputs, outputs)
+    weights = microcode + aligned(words[6])
+    return {
+        "arguments": arguments,
+        "formats": list(payload[3:maps]),
+        "maps": list(payload[maps : maps + inputs + outputs]),
+        "version": version,
+        "weights": payload[weights : weights + words[7]],
+        "kernels": payload[weights + aligned(words[7]) :],
+    }
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_with_the_sdk_the_payload_is_what_the_runtime_reads(stand_in, version, tmp_path):
+    stand_in(f"version {version}")
+    model = Fn(lambda a, b, c: (a * b, b + c))
+    program = lowered(model, *[(2, 4)] * 3, backends=[lowerkit.backend("nxp", sdk="require")], verify=True)
+    name, payload = delegate(program)
+    assert name == "NeutronBackend"
+    assert as_the_runtime_reads(payload) == {
+        "arguments": 3,
+        "formats": [0] * 5,
+        "maps": [2, 1, 0, 1, 0],
+        "version": version,
+        "weights": b"weights" * 5,
+        "kernels": b"kernels".ljust(16, b"\0"),
+    }
+    assert partitions(program)[0]["arena_bytes"] == 4096
+    assert "machine code in this file has not been run" in str(program.report)
+    program.save(tmp_path / "for the board.pte")  # With no warning.
+    with pytest.raises(lowerkit.LowerkitError, match=r"NeutronBackend.*only on the device"):
+        lowerkit.load(program.buffer)
+
+
+@pytest.mark.parametrize(
+    ("mode", "reason"),
+    [
+        ("exits", "status 3: Converter error: out of tiles"),
+        ("hangs", "ran for over 1 s"),
+        ("converts nothing", "left CONV_2D, RESHAPE for the CPU"),
+        ("garbage", "not a model"),
+    ],
+)
+def test_a_partition_that_the_converter_fails_on_falls_back(stand_in, mode, reason):
+    stand_in(mode)
+    program = lowered(
+        nn.Linear(4, 4), (2, 4), backends=[lowerkit.backend("nxp", sdk_seconds=1 if mode == "hangs" else 99)]
+    )
+    assert not partitions(program)
+    assert any(reason in given for given in reasons(program, "nxp"))
+
+
+def test_without_the_sdk_the_report_and_save_say_that_it_is_for_simulation(tmp_path):
+    program, x = lowered(nn.Linear(4, 4), (2, 4), verify=True), torch.randn(2, 4)
+    assert delegate(program) == ("LowerkitNxpSimulation", program.artifacts["forward_0.tflite"])
+    assert str(program.report).splitlines()[1].startswith("FOR SIMULATION ONLY")
+    with pytest.warns(lowerkit.LowerkitWarning, match="for simulation only.*SDK is not installed"):
+        program.save(tmp_path / "model.pte")
+    assert torch.equal(lowerkit.load(tmp_path / "model.pte")(x), program(x))
+
+
+def test_the_model_is_aligned_and_repeatable_and_its_arena_is_micros(capfd):
+    model, x = nn.Sequential(nn.Conv2d(3, 7, 3), nn.ReLU(), nn.Conv2d(7, 5, 3, 2)), torch.randn(1, 3, 20, 20)
+    program = lowered(model, x)
+    assert lowered(model, x).buffer == program.buffer
+    [data] = program.artifacts.values()
+    read, start = schema.Model.GetRootAs(data), np.frombuffer(data, np.uint8).ctypes.data
+    assert data[4:8] == b"TFL3"
+    assert {(read.Buffers(n).DataAsNumpy().ctypes.data - start) % 16 for n in range(1, read.BuffersLength())} == {0}
+    micro.Interpreter.from_bytes(data).print_allocations()
+    head = int(re.search(r"head (\d+) bytes", capfd.readouterr().err)[1])
+    assert partitions(program)[0]["arena_bytes"] == head
+    assert re.search(r"^Flash: .* RAM: ", str(program.report), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("options", "quantize", "message"),
+    [
+        ({}, None, "quantize='int8' and calibration="),
+        ({}, "int8-dynamic", "only the mode int8"),
+        ({"target": "imx95"}, "int8", "no target 'imx95'. The choices: imxrt700"),
+        ({"target": "i.MX RT700", "sdk": "Require"}, "int8", "SDK is not installed"),
+        ({"sdk_seconds": "long"}, "int8", "sdk_seconds must be a number"),
+    ],
+)
+def test_bad_requests(options, quantize, message):
+    with pytest.raises(lowerkit.LowerkitError, match=message):
+        lowerkit.lower(nn.Linear(2, 2), torch.ones(1, 2), [lowerkit.backend("nxp", **options)], quantize=quantize)
