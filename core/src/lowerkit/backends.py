@@ -15,6 +15,7 @@ from lowerkit import hookspecs
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer, Simulator
 from lowerkit.layout import Formats
+from lowerkit.quiet import quiet
 from lowerkit.skip import Skip
 from lowerkit.upstream.pytorch import Op
 
@@ -61,7 +62,7 @@ class Backend:
                 f"{choice.plugin!r} is not a backend: give a name such as 'xnnpack', the result of "
                 "lowerkit.backend(...), or an object that implements the lowerkit_backend hook"
             )
-        self.name, self.delegate_id = info.name, info.delegate_id
+        self.name, self.delegate_id, self.max_rank = info.name, info.delegate_id, info.max_rank
         self.options = _options(info, choice.options)
         self.skip = Skip(choice.skip)
 
@@ -139,7 +140,8 @@ def _installed(name: str) -> object:
             + f" its package, which by convention is lowerkit-{name}; backends=[] needs none."
         )
     try:
-        return entries[name].load()
+        with quiet():
+            return entries[name].load()
     except Exception as error:
         raise LowerkitError(f"backend {name!r} is installed but fails to import: {summary(error)}") from error
 

@@ -151,6 +151,9 @@ def _execute(handle: int, arguments: Any, count: int) -> bool:
     simulation, values = _simulations[handle], [c_void_p(address) for address in arguments[:count]]
     results = simulation.run([_read(value) for value in values[: simulation.inputs]])
     for value, result in zip(values[simulation.inputs :], results, strict=True):
+        if simulation.converts_results:
+            planned = _view(value)
+            result = result.to(_DTYPES[planned.dtype]).reshape(result.shape if planned.rank else ())
         _write(value, result)
     return True
 

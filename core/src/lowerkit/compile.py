@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+from torch.fx import Node
+
 from lowerkit import bridge, edge, ir, pte, weights
 from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.hookspecs import Compiled, Decline, Partition, Simulator
 from lowerkit.partition import Step
-from lowerkit.placement import Bars, Placement, place
+from lowerkit.placement import FLOAT32, Bars, Placement, place
 from lowerkit.prepare import Prepared
 from lowerkit.skeleton import skeleton
 
@@ -25,6 +28,14 @@ class Build:
     simulators: Mapping[str, Simulator]
     # For each backend in use: "real", "simulated", or None if this host cannot run it.
     runners: Mapping[str, str | None]
+    in_float32: frozenset[Node]
+
+    def precision(self, method: str) -> torch.dtype:
+        """The narrowest float in which a backend computes for the method."""
+        steps = [
+            step for one in self.placements if one.method.name == method for step in one.all_steps() if step.backend
+        ]
+        return next(filter(None, (self.compiled[step].computes_in for step in steps)), torch.float32)
 
     @property
     def artifacts(self) -> dict[str, bytes]:
@@ -47,7 +58,9 @@ class BackendFailed(LowerkitError):
 def build(methods: Sequence[Prepared], bars: Bars) -> Build:
     while True:
         placements = [place(method.decomposed, method.backends, method.decomposer, bars) for method in methods]
-        answers = _compile(methods, placements)
+        ops = [node for placement in placements for node in placement.method.ops()]
+        in_float32 = frozenset(node for node in ops if (FLOAT32, ir.origin(node).path) in bars)
+        answers = _compile(methods, placements, in_float32)
         declined = {
             (str(step.backend), ir.origin(node).path): answer.reason
             for step, answer in answers.items()
@@ -61,7 +74,7 @@ def build(methods: Sequence[Prepared], bars: Bars) -> Build:
     on_host = {step: answer.stand_in or answer for step, answer in compiled.items()}
     data, arenas = _written(methods, placements, compiled)
     host_pte = _written(methods, placements, on_host)[0] if any(x.stand_in for x in compiled.values()) else data
-    return Build(data, placements, compiled, arenas, host_pte, *_runners(methods, on_host))
+    return Build(data, placements, compiled, arenas, host_pte, *_runners(methods, on_host), in_float32)
 
 
 def _runners(
@@ -91,7 +104,9 @@ def _written(
     return data, {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
 
 
-def _compile(methods: Sequence[Prepared], placements: Sequence[Placement]) -> dict[Step, Compiled | Decline]:
+def _compile(
+    methods: Sequence[Prepared], placements: Sequence[Placement], in_float32: frozenset[Node]
+) -> dict[Step, Compiled | Decline]:
     shared = weights.shared(node for placement in placements for node in placement.method.ops())
     jobs: dict[Backend, dict[str, dict[Step, Partition]]] = {}
     for method, placement in zip(methods, placements, strict=True):
@@ -99,7 +114,7 @@ def _compile(methods: Sequence[Prepared], placements: Sequence[Placement]) -> di
             for step in placement.all_steps():
                 if step.backend == backend.name:
                     partition = Partition(
-                        step.nodes, step.inputs, step.outputs, placement.formats[backend.name], shared
+                        step.nodes, step.inputs, step.outputs, placement.formats[backend.name], shared, in_float32
                     )
                     jobs.setdefault(backend, {}).setdefault(method.name, {})[step] = partition
 

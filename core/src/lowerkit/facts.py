@@ -28,6 +28,7 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
     total = sum(op["flops"] for op in ops)
     preservations = dict.fromkeys(one for method in methods for one in method.preservations)
     notes = [*(note for method in methods for note in method.notes), *verification.notes]
+    notes += [note for one in built.compiled.values() for note in one.notes]
     if len(methods) > 1 and any(method.signature.stateful for method in methods):
         notes.append("The methods share state. In C++, load them all first, in a Module with share_memory_arenas=true.")
     return {
@@ -147,6 +148,7 @@ def _verification(built: Build, verification: Verification) -> dict[str, Any]:
         "max_error": verification.max_error,
         "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verification.probes],
         "runners": {} if verification.skipped else dict(built.runners) or {PORTABLE: "real"},
+        "widened": [{**_named(node), "reason": reason} for node, reason in verification.widened.items()],
         "demoted": [_demotion(one) for one in verification.demoted],
     }
 

@@ -32,6 +32,8 @@ class BackendInfo:
     delegate_id: str
     # A dataclass. Its fields are the keywords of `lowerkit.backend(name, ...)`.
     options: type = NoOptions
+    # The most dims that its tensors have. Beyond that, the core merges dims where an op allows it.
+    max_rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Partition:
     formats: Formats
     # Constants that other ops use too. Folding something into one would store it twice.
     shared: frozenset[Node] = frozenset()
+    # The ops for which verification found `Compiled.computes_in` too narrow.
+    in_float32: frozenset[Node] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,9 @@ class Compiled:
     # For the report: its weights, and the memory that it needs at run time beside the planned memory.
     weight_bytes: int | None = None
     arena_bytes: int | None = None
+    # torch.float16, if it computes a float32 model in that. Verification then allows for it.
+    computes_in: torch.dtype | None = None
+    notes: Sequence[str] = ()
     # Files for other tools, by their suffix. They are in `Program.artifacts`, and not in the .pte.
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
     # Why no device can run it, if none can. The report and `save` say so.
@@ -98,6 +105,8 @@ class Simulation:
 
     inputs: int
     run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+    # Whether the real delegate converts each result to the dtype planned for it, and takes shape [1] for no dims.
+    converts_results: bool = False
 
 
 Simulator: TypeAlias = Callable[[Blob], Simulation]

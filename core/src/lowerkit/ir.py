@@ -20,8 +20,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
 
 from lowerkit.origin import Origin
-from lowerkit.shapes import example, size_of
-from lowerkit.upstream.pytorch import FakeTensorMode, FloorDiv, Op, pytree, schema
+from lowerkit.shapes import TensorType, example, size_of, type_of
+from lowerkit.upstream.pytorch import FakeTensorMode, FloorDiv, Op, largest_size, pytree, schema
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Every tensor is a dense CPU value, so these arguments say nothing.
@@ -71,6 +71,15 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def tensor_types(node: Node) -> list[TensorType]:
+    """Of the node's results."""
+    return [type_of(tensor) for tensor in tensors(value(node))]
+
+
+def largest_shape(node: Node) -> list[int]:
+    return [largest_size(size) for size in value(node).shape]
+
+
 def constant(node: object) -> torch.Tensor | None:
     """The node's data, if that is known at lowering time."""
     return node.meta.get("constant") if isinstance(node, Node) else None
@@ -114,6 +123,10 @@ def outputs(graph: Graph) -> list[Any]:
 def ops(graph: Graph) -> list[Node]:
     """The nodes that compute something, which leaves out the picks from a result of several tensors."""
     return [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
+
+
+def is_pick(node: Node) -> bool:
+    return node.target is operator.getitem
 
 
 def picks(node: Node) -> list[Node]:

@@ -17,6 +17,8 @@ from lowerkit.partition import Step, Tangled, partition
 
 # Why a backend may not have the op with this `Origin.path`, nor any piece of it.
 Bars: TypeAlias = Mapping[tuple[str, tuple[str, ...]], str]
+# In the place of a backend: the op may run anywhere, but not in less than this.
+FLOAT32 = "float32"
 
 
 @dataclass

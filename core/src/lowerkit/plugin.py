@@ -17,7 +17,7 @@ from lowerkit.hookspecs import (
     hookimpl,
 )
 from lowerkit.int8_rules import Int8Rules
-from lowerkit.ir import arguments, constant
+from lowerkit.ir import arguments, constant, largest_shape, tensor_types
 from lowerkit.layout import (
     CHANNELS_LAST,
     CONTIGUOUS,
@@ -32,6 +32,7 @@ from lowerkit.layout import (
     reshaped_order,
 )
 from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, scales_of, spread
+from lowerkit.resampling import resize_matrices, whole_factors
 from lowerkit.rules import Builder, Rules, refuse, require, static
 from lowerkit.shapes import (
     Order,
@@ -50,6 +51,7 @@ from lowerkit.shapes import (
 from lowerkit.upstream.pytorch import Op
 from lowerkit.weights import content_key
 from lowerkit.window import Window, convolution_windows, pad_amounts, pool_windows
+from lowerkit.work import only_moves_data
 
 __all__ = [
     "CHANNELS_LAST",
@@ -102,7 +104,9 @@ __all__ = [
     "heaviest",
     "hookimpl",
     "in_order",
+    "largest_shape",
     "one_of",
+    "only_moves_data",
     "pad_amounts",
     "per_channel",
     "pool_windows",
@@ -112,7 +116,10 @@ __all__ = [
     "regrouping",
     "require",
     "reshaped_order",
+    "resize_matrices",
     "scales_of",
     "spread",
     "static",
+    "tensor_types",
+    "whole_factors",
 ]

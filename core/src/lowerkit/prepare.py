@@ -21,6 +21,7 @@ from lowerkit.preserve import Preservation
 from lowerkit.quantize.adopt import adopt, dequantize_for_each_user
 from lowerkit.quantize.flow import Quantization, quantize
 from lowerkit.quantize.forms import DEQUANTIZE
+from lowerkit.ranks import reduce_ranks
 from lowerkit.signature import Signature, dtype_name
 
 
@@ -74,6 +75,8 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     preservations = preserve.ask(request.backends)
     decomposer = Decomposer(preserve.granted(preservations), dims)
     decomposer.decompose(method)
+    if request.backends and (limit := request.backends[0].max_rank) and reduce_ranks(method, limit):
+        tidy(method)
     require_sizes_fit(method, dims)
     return Prepared(exported, signature, dims, example, captured, preservations, decomposer, method, notes)
 

@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,13 @@ from lowerkit.compile import BackendFailed, Build, build
 from lowerkit.errors import LowerkitError
 from lowerkit.export import export
 from lowerkit.isolate import OneOp, isolated
-from lowerkit.placement import Bars, Placement
+from lowerkit.placement import FLOAT32, Bars, Placement
 from lowerkit.prepare import Prepared, prepare
 from lowerkit.probes import Probe, probes
 from lowerkit.quantize.forms import DEQUANTIZE, QUANTIZE
 from lowerkit.request import Request, Verify
 from lowerkit.verify import Verdict, Verifier
+from lowerkit.widen import ops_to_widen
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Verification:
     demoted: Sequence[Demotion] = ()
     notes: Sequence[str] = ()
     sqnr: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # The ops kept in float32 on a backend that computes in less, and why.
+    widened: Mapping[Node, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,24 @@ def verified(
         notes.append("Outputs that depend on random numbers were checked for shape and dtype only.")
     bars: dict[tuple[str, tuple[str, ...]], str] = {}
     demoted: list[Demotion] = []
+    widened: dict[Node, str] = {}
+
+    def in_float32(nodes: Iterable[Node]) -> dict[tuple[str, tuple[str, ...]], str]:
+        return {(FLOAT32, ir.origin(node).path): "" for node in nodes}
+
+    def passes_with(nodes: Sequence[Node]) -> bool:
+        return not _attempt(methods, bars | in_float32(nodes), verifier).verdict.failure
+
     try:
         while (attempt := _attempt(methods, bars, verifier)).verdict.failure:
             failure = attempt.verdict.failure
-            backend, node = _culprit(methods, bars, verifier, attempt)
+            if attempt.build and attempt.verdict.probe and (wider := ops_to_widen(attempt.build, calls, passes_with)):
+                widened |= wider
+                bars |= in_float32(wider)
+                continue
+            # What float32 does not cure is looked for in float32, where rounding cannot be taken for it.
+            every_op = [node for placement in attempt.placements for node in placement.method.ops()]
+            backend, node = _culprit(methods, bars | in_float32(every_op), verifier, attempt)
             if (backend, ir.origin(node).path) in bars:
                 raise LowerkitError(
                     f"ExecuTorch's kernel for {ir.describe(node)} cannot compute it, and nothing else can: "
@@ -84,7 +101,9 @@ def verified(
     assert attempt.build
     if attempt.build.host_pte is not attempt.build.pte:
         notes.append("The machine code in this file has not been run. What it was compiled from was simulated.")
-    return attempt.build, Verification("", attempt.verdict.max_error, calls, demoted, notes, attempt.verdict.sqnr)
+    return attempt.build, Verification(
+        "", attempt.verdict.max_error, calls, demoted, notes, attempt.verdict.sqnr, widened
+    )
 
 
 def _attempt(methods: Sequence[Prepared], bars: Bars, verifier: Verifier) -> _Attempt:

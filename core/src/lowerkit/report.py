@@ -32,6 +32,7 @@ class Report:
             _quantized,
             _fallbacks,
             _demotions,
+            _widened,
             _precisions,
             _refusals,
             _methods,
@@ -121,6 +122,14 @@ def _demotions(facts: dict[str, Any]) -> Iterator[str]:
     for one in facts["verification"]["demoted"]:
         saved = f" (reproducer: {one['reproducer']})" if one["reproducer"] else ""
         yield f"Demoted from {one['backend']}: {one['op']} {_places([one])}: {one['reason']}{saved}"
+
+
+def _widened(facts: dict[str, Any]) -> Iterator[str]:
+    groups = defaultdict(list)
+    for op in facts["verification"]["widened"]:
+        groups[op["reason"]].append(op)
+    for reason, ops in groups.items():
+        yield f"Kept in float32: {_count(len(ops), 'op')} ({reason}) {_places(ops)}"
 
 
 def _refusals(facts: dict[str, Any]) -> Iterator[str]:

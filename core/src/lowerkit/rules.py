@@ -8,6 +8,7 @@ import inspect
 import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import torch
@@ -151,11 +152,16 @@ class Rules(Generic[V]):
                 result: Any = results[index]
                 require(result is not None, f"its result {index} is used, which this backend does not compute")
             else:
-                result = self._apply(node, builder, values, partition.formats, inside)
+                run = partial(self._apply, node, builder, values, partition.formats, inside)
+                result = self.around_rule(node, builder, run)
             if isinstance(ir.value(node), torch.Tensor):
                 result = _conformed(result, layout.held(node, partition.formats), builder)
             values[node] = result
         return [builder.arrange(values[node], contiguous(values[node].rank)) for node in partition.outputs]
+
+    def around_rule(self, node: Node, builder: Builder[V], run: Callable[[], Any]) -> Any:  # noqa: ARG002
+        """For a subclass to do something before or after every rule. `run` calls that of `node`."""
+        return run()
 
     def _tried(self, partition: Partition, builder: Callable[[], Builder[V]] | None) -> Decline | None:
         if unknown := [x for x in partition.nodes if x.target not in self._rules and x.target is not operator.getitem]:

@@ -52,9 +52,10 @@ class Verifier:
                 return Verdict(f"the program does not load: {failure}")
             probe = self.probes[failure.call]
             return Verdict(f"the program fails on {probe.label}: {failure}", probe)
-        return self.judge(answers)
+        return self.judge(answers, {name: TOLERANCES.get(built.precision(name), 0) for name in self._tolerances})
 
-    def judge(self, answers: Sequence[Sequence[Any]]) -> Verdict:
+    def judge(self, answers: Sequence[Sequence[Any]], at_least: Mapping[str, float] = {}) -> Verdict:
+        """`at_least` is the tolerance that a backend's own precision calls for, by method."""
         largest = 0.0
         losses: dict[str, dict[str, float]] = {}
         for number, (probe, results) in enumerate(zip(self.probes, answers, strict=True)):
@@ -64,7 +65,8 @@ class Verifier:
             if not len(results) == len(probe.expected) == len(names):
                 return Verdict(f"on {probe.label} it has {len(results)} results, not {len(probe.expected)}", probe)
             for index, (name, got, want) in enumerate(zip(names, results, probe.expected, strict=True)):
-                tolerance = self._tolerances[method.name] if self._tolerance is None else self._tolerance
+                usual = max(self._tolerances[method.name], at_least.get(method.name, 0))
+                tolerance = usual if self._tolerance is None else self._tolerance
                 if index in self.random[method.name]:
                     fault, error = form_differs(got, want), 0.0
                 else:

@@ -21,7 +21,7 @@ from lowerkit.plugin import (
     in_order,
 )
 from lowerkit_nxp import memory, payload, sdk, simulator, tflite
-from lowerkit_nxp.graph import Graph
+from lowerkit_nxp.graph import MAX_RANK, Graph
 from lowerkit_nxp.ops import rule
 from lowerkit_nxp.options import Options
 from lowerkit_nxp.targets import TARGETS
@@ -29,7 +29,7 @@ from lowerkit_nxp.targets import TARGETS
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("nxp", delegate_id="NeutronBackend", options=Options)
+    return BackendInfo("nxp", delegate_id="NeutronBackend", options=Options, max_rank=MAX_RANK)
 
 
 @hookimpl

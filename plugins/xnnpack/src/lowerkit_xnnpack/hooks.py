@@ -18,7 +18,7 @@ from lowerkit.plugin import (
     hookimpl,
 )
 from lowerkit_xnnpack.fuse import fuse
-from lowerkit_xnnpack.graph import Graph
+from lowerkit_xnnpack.graph import MAX_RANK, Graph
 from lowerkit_xnnpack.integers import in_integers
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
@@ -26,7 +26,7 @@ from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("xnnpack", delegate_id="XnnpackBackend")
+    return BackendInfo("xnnpack", delegate_id="XnnpackBackend", max_rank=MAX_RANK)
 
 
 @hookimpl

@@ -54,7 +54,7 @@ def adaptive_avg_pool(x: Value, size: list[int], *, out: TensorType) -> Value:
         return mean(x, [-2, -1])
     olds = [static(old, "its windows depend on a dynamic height or width") for old in x.shape[-2:]]
     if any(old % new for old, new in zip(olds, size, strict=True)):
-        return resampled(x, out, lambda eye, to, _axis: aten._adaptive_avg_pool2d(eye, to))
+        return resampled(x, out, aten._adaptive_avg_pool2d.default)
     steps = [old // new for old, new in zip(olds, size, strict=True)]
     return _pool("AvgPooling2d", x, [Window(step, step, 1, 0, 0) for step in steps])
 

@@ -1,6 +1,6 @@
 """Resizing images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from lowerkit.plugin import (
     contiguous,
     dynamic_dims,
     refuse,
-    require,
+    resize_matrices,
     static,
+    whole_factors,
 )
 from lowerkit_xnnpack.arithmetic import clamp, in_float32
 from lowerkit_xnnpack.contraction import along
@@ -25,45 +26,13 @@ from lowerkit_xnnpack.ops.table import aten, rule
 
 NHWC = channels_last(4)
 _ALIGN_CORNERS = 0x8
-_MAX_MATRIX = 1 << 20
 Scales = list[float] | None
 
 
-def resampled(x: Value, out: TensorType, resize: Callable[[torch.Tensor, list[int], int], torch.Tensor]) -> Value:
-    """Any resize that is linear and treats height and width apart, as two matrix products.
-
-    PyTorch itself supplies each matrix, by `resize(identity, size, axis)`, so every convention is kept.
-    """
-    for axis, dim in enumerate((-2, -1)):
-        old, new = x.shape[dim], out.shape[dim]
-        if not isinstance(old, int) or not isinstance(new, int):
-            refuse("its sampling points depend on a dynamic height or width")
-        require(old * new <= _MAX_MATRIX, f"XNNPACK has no such kernel, and a {new} x {old} matrix is too large")
-        eye = torch.eye(old).reshape(1, old, 1, old) if axis else torch.eye(old).reshape(1, old, old, 1)
-        matrix = resize(eye, [1, new] if axis else [new, 1], axis).reshape(old, new).T
-        if not torch.equal(matrix, torch.eye(old)):
-            x = along(x, dim, x.graph.constant(matrix.to(x.dtype)))
+def resampled(x: Value, out: TensorType, op: Op, *options: bool, scales: Scales = None) -> Value:
+    for dim, matrix in resize_matrices(op, x, out, *options, scales=scales):
+        x = along(x, dim, x.graph.constant(matrix.to(x.dtype)))
     return x
-
-
-def _by_pytorch(op: Op, scales: Scales, *options: bool) -> Callable[[torch.Tensor, list[int], int], torch.Tensor]:
-    def resize(eye: torch.Tensor, size: list[int], axis: int) -> torch.Tensor:
-        # Two lanes of the other dim, since PyTorch's antialiasing kernel mishandles one.
-        lanes = eye.expand(-1, -1, 2, -1) if axis else eye.expand(-1, -1, -1, 2)
-        factors = [scales[axis] if scales and place == axis else None for place in (0, 1)]
-        result: torch.Tensor = op(lanes.contiguous(), [2, size[1]] if axis else [size[0], 2], *options, *factors)
-        return result.narrow(3 - axis, 0, 1)
-
-    return resize
-
-
-def _whole_factors(x: Value, out: TensorType, scales: Scales) -> list[int] | None:
-    """The factors, if the resize just multiplies both sizes by integers."""
-    if scales:
-        return [int(scale) for scale in scales] if all(scale == int(scale) for scale in scales) else None
-    sizes = list(zip(x.shape[2:], out.shape[2:], strict=True))
-    factors = [next((n for n in range(1, 65) if old * n == new), 0) for old, new in sizes]
-    return factors if all(factors) else None
 
 
 def _spread(x: Value, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -> Value:
@@ -77,9 +46,9 @@ def _spread(x: Value, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -
 @rule(aten.upsample_nearest2d.vec, layout=CHANNELS_LAST, symbolic=["output_size"], preserve=True)
 def nearest(x: Value, _size: list[int] | None, scales: Scales, *, out: TensorType) -> Value:
     require_float(x)
-    factors = _whole_factors(x, out, scales)
+    factors = whole_factors(x, out, scales)
     if not factors:
-        return resampled(x, out, _by_pytorch(aten.upsample_nearest2d.default, scales))
+        return resampled(x, out, aten.upsample_nearest2d.default, scales=scales)
     if dynamic_dims(x.shape) > 1:
         return _spread(x, factors, [torch.ones(factor) for factor in factors])
     batch, channels, height, width = x.shape
@@ -92,7 +61,7 @@ def nearest(x: Value, _size: list[int] | None, scales: Scales, *, out: TensorTyp
 @in_float32
 def bilinear(x: Value, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> Value:
     if not out.is_static(2, 3):
-        factors = _whole_factors(x, out, scales)
+        factors = whole_factors(x, out, scales)
         if not factors or align_corners:
             refuse("its result has a dynamic size, and it does not just multiply the sizes by integers")
         tents = [_tent(factor) for factor in factors]
@@ -102,7 +71,7 @@ def bilinear(x: Value, _size: list[int] | None, align_corners: bool, scales: Sca
     sizes = zip(x.shape[2:], out.shape[2:], scales or (), strict=False)
     by_ratio = align_corners or all(isinstance(old, int) and old * scale == new for old, new, scale in sizes)
     if not by_ratio or (align_corners and 1 in out.shape[2:]):
-        return resampled(x, out, _by_pytorch(aten.upsample_bilinear2d.default, scales, align_corners))
+        return resampled(x, out, aten.upsample_bilinear2d.default, align_corners, scales=scales)
     size: dict[str, Any] = {
         "new_height": out.shape[2],
         "new_width": out.shape[3],
@@ -120,7 +89,7 @@ def _by_matrices(op: Op) -> None:
     @rule(op.overloadpacket.vec, layout=CHANNELS_LAST, preserve=True)
     @in_float32
     def resize(x: Value, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> Value:
-        return resampled(x, out, _by_pytorch(op, scales, align_corners))
+        return resampled(x, out, op, align_corners, scales=scales)
 
 
 for _op in (aten.upsample_bicubic2d, aten._upsample_bicubic2d_aa, aten._upsample_bilinear2d_aa):

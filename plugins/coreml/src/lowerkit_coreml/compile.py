@@ -1,0 +1,110 @@
+"""From partitions to what ExecuTorch's CoreMLBackend loads."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import coremltools as ct
+import numpy as np
+import torch
+from coremltools.converters.mil.backend.mil.load import load as to_proto
+from coremltools.converters.mil.mil import Program
+from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
+
+from lowerkit.plugin import Compiled, Partition, constant, content_key, example, largest_shape, tensor_types
+from lowerkit_coreml import package
+from lowerkit_coreml.graph import Graph
+from lowerkit_coreml.ops import rule
+from lowerkit_coreml.options import MACOS, USUAL_TARGET, Options, specification
+
+# The core has simplified the graph already, and the device's compiler fuses it.
+_PASSES = ["const_elimination", "add_conv_transpose_output_shape", "dead_code_elimination"]
+_MULTIFUNCTION = 18
+
+
+def compile_partitions(partitions: Mapping[str, Sequence[Partition]], options: Options) -> dict[str, list[Compiled]]:
+    """The runtime finds a function by its method's name, so one model can hold the nth partition of each method."""
+    compiled: dict[str, list[Compiled]] = {method: [] for method in partitions}
+    for row in zip_longest(*partitions.values()):
+        nth = {method: partition for method, partition in zip(partitions, row, strict=True) if partition}
+        together = options.newest_target >= _MULTIFUNCTION and _share_weights(list(nth.values()))
+        for group in [nth] if together else [{method: partition} for method, partition in nth.items()]:
+            for method, one in _compile(group, options).items():
+                compiled[method].append(one)
+    return compiled
+
+
+def _share_weights(partitions: Sequence[Partition]) -> bool:
+    weights = [
+        {data.data_ptr() for node in one.nodes for x in node.all_input_nodes if (data := constant(x)) is not None}
+        for one in partitions
+    ]
+    return len(set().union(*weights)) < sum(map(len, weights))
+
+
+def _compile(partitions: Mapping[str, Partition], options: Options) -> dict[str, Compiled]:
+    several = len(partitions) > 1
+    names = {method: f"function{index}" if several else "main" for index, method in enumerate(partitions)}
+    target, graphs = _functions(list(partitions.values()), options)
+    program = Program()
+    for name, graph, partition in zip(names.values(), graphs, partitions.values(), strict=True):
+        program.add_function(name, graph.function)
+        graph.function.set_input_types(tuple(map(_input_type, graph.function.inputs, partition.inputs)))
+    program.default_function_name, program.export_as_multifunction = next(iter(names.values())), several
+    for name in _PASSES:
+        PASS_REGISTRY[f"common::{name}"](program)
+    for graph in graphs:
+        for op in graph.function.find_ops(op_type="const"):
+            if np.size(op.val.val) > 1 and isinstance(data := op.val.val, np.ndarray):  # Equal weights are stored once.
+                op.weight_id = f"{data.dtype} {data.dtype.metadata} {data.shape} {content_key(torch.from_numpy(data))}"
+    with tempfile.TemporaryDirectory() as folder:
+        model = to_proto(program, folder, specification_version=specification(target), convert_to="mlprogram")
+        weights = b"".join(path.read_bytes() for path in Path(folder).iterdir())
+
+    signatures = {
+        method: {"inputNames": list(graph.function.inputs), "outputNames": [var.name for var in graph.function.outputs]}
+        for method, graph in zip(partitions, graphs, strict=True)
+    }
+    metadata = {"methods": signatures} if several else next(iter(signatures.values()))
+    key, blob = package.write(model.SerializeToString(deterministic=True), weights, metadata)
+    shared: dict[str, Any] = {
+        "compile_specs": {
+            "compute_units": options.compute_units.encode(),
+            "min_deployment_target": str(specification(target)).encode(),
+            "model_compute_precision": options.precision.encode(),
+            "model_type": b"model",
+        },
+        "computes_in": torch.float16 if options.precision == "float16" else None,
+        "weight_bytes": len(weights),
+        "notes": [f"Core ML needs iOS {target} or macOS {MACOS[target]}."],
+        "named_data": {key: torch.frombuffer(bytearray(blob), dtype=torch.uint8)} if several else {},
+    }
+    references = {method: {"version": 1, "key": key, "functionName": name} for method, name in names.items()}
+    return {
+        method: Compiled(package.REFERENCE + json.dumps(reference).encode() if several else blob, **shared)
+        for method, reference in references.items()
+    }
+
+
+def _functions(partitions: Sequence[Partition], options: Options) -> tuple[int, list[Graph]]:
+    """With the version of iOS that they are written for."""
+
+    def built(target: int) -> list[Graph]:
+        graphs = [Graph(options.precision, target) for _ in partitions]
+        for partition, graph in zip(partitions, graphs, strict=True):
+            rule.emit(partition, graph)
+        return graphs
+
+    graphs = built(options.newest_target)
+    if options.minimum_deployment_target or len(graphs) > 1 or graphs[0].needed > USUAL_TARGET:
+        return options.newest_target, graphs
+    return USUAL_TARGET, built(USUAL_TARGET)
+
+
+def _input_type(name: str, node: Any) -> Any:
+    sizes = zip(tensor_types(node)[0].shape, largest_shape(node), strict=True)
+    shape = [size if isinstance(size, int) else ct.RangeDim(1, most, default=example(size)) for size, most in sizes]
+    return ct.TensorType(name, shape or [1])

@@ -1,0 +1,67 @@
+"""The plugin's answers to the core."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.fx import Node
+
+from lowerkit.plugin import (
+    DEQUANTIZE,
+    QUANTIZE,
+    BackendInfo,
+    Claim,
+    Compiled,
+    Decline,
+    HostRunner,
+    Op,
+    Partition,
+    Quantizer,
+    hookimpl,
+)
+from lowerkit_coreml import integers, simulator
+from lowerkit_coreml.compile import compile_partitions
+from lowerkit_coreml.graph import MAX_RANK, Graph
+from lowerkit_coreml.ops import rule
+from lowerkit_coreml.options import Options
+
+DELEGATE_ID = "CoreMLBackend"
+aten = torch.ops.aten
+# Core ML has these too. The core refuses to keep them whole, since they alias, and offers what they come down to.
+_VIEWS = [aten.chunk.default, aten.flatten.using_ints, aten.reshape.default, aten.split.Tensor, aten.transpose.int]
+
+
+@hookimpl
+def lowerkit_backend() -> BackendInfo:
+    return BackendInfo("coreml", DELEGATE_ID, Options, max_rank=MAX_RANK)
+
+
+@hookimpl
+def lowerkit_ops_to_preserve() -> list[Op]:
+    return [*rule.ops, *_VIEWS]
+
+
+@hookimpl
+def lowerkit_quantizer() -> Quantizer:
+    return Quantizer(("int8", "int8-dynamic", "int4"), rule.int8_role)
+
+
+@hookimpl
+def lowerkit_op_support(node: Node, options: Options) -> Claim | Decline:
+    answer = rule.support(node, {}, lambda: Graph(options.precision, options.newest_target))
+    if isinstance(answer, Claim) and node.target is QUANTIZE:  # int8 cannot cross the border.
+        paired = all(user.target is DEQUANTIZE and user.args[1:] == node.args[1:] for user in node.users)
+        return Claim((node, *node.users)) if paired else Decline("Core ML cannot return int8")
+    return answer if isinstance(answer, Decline) else integers.narrowing(node) or answer
+
+
+@hookimpl
+def lowerkit_compile(
+    partitions: Mapping[str, Sequence[Partition]], options: Options
+) -> Mapping[str, Sequence[Compiled | Decline]]:
+    return compile_partitions(partitions, options)
+
+
+@hookimpl
+def lowerkit_runner() -> HostRunner:
+    """On macOS the runtime has the real delegate, and the core uses that."""
+    return HostRunner({DELEGATE_ID: simulator.load})

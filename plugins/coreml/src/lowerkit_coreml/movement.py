@@ -1,0 +1,61 @@
+"""Moving data, on MIL variables."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from coremltools.converters.mil import Builder as mb
+
+from lowerkit.plugin import Shape, Size, dynamic_dims
+from lowerkit_coreml.graph import Graph, Var
+
+
+def reshape(graph: Graph, x: Var, shape: Shape) -> Var:
+    if dynamic_dims(shape) == 1:
+        shape = tuple(size if isinstance(size, int) else -1 for size in shape)
+    return mb.reshape(x=x, shape=graph.sizes(shape or (1,)))
+
+
+def with_rank(x: Var, rank: int) -> Var:
+    """With dims of size 1 put in front."""
+    return mb.expand_dims(x=x, axes=list(range(rank - x.rank))) if x.rank < rank else x
+
+
+def sliced(graph: Graph, x: Var, dim: int, start: Size, end: Size | None, step: int = 1) -> Var:
+    """As in Python, a negative place counts from the end."""
+
+    def along(value: Size, otherwise: int) -> list[Size]:
+        return [value if axis == dim else otherwise for axis in range(x.rank)]
+
+    return mb.slice_by_index(
+        x=x,
+        begin=graph.sizes(along(start, 0)),
+        end=graph.sizes(along(end or 0, 0)),
+        stride=along(step, 1),
+        end_mask=[axis != dim or end is None for axis in range(x.rank)],
+    )
+
+
+def pad(graph: Graph, x: Var, amounts: Mapping[int, Sequence[int]], fill: float) -> Var:
+    """Before and after each dim named. A negative amount crops."""
+    for dim, (before, after) in amounts.items():
+        if before < 0 or after < 0:
+            x = sliced(graph, x, dim, max(-before, 0), after if after < 0 else None)
+    grown = [max(side, 0) for dim in range(x.rank) for side in amounts.get(dim, (0, 0))]
+    return mb.pad(x=x, pad=grown, mode="constant", constant_val=graph.number(fill)) if any(grown) else x
+
+
+def gather(graph: Graph, op: str, x: Var, indices: Var, **axis: int) -> Var:
+    """Core ML gathers no bools."""
+    if x.dtype.__name__ != "bool":
+        return getattr(mb, op)(x=x, indices=indices, **axis)
+    return graph.cast(gather(graph, op, graph.cast(x, "int32"), indices, **axis), "bool")
+
+
+def per_channel(graph: Graph, vector: Var, rank: int) -> Var:
+    """So that it broadcasts along dim 1."""
+    return reshape(graph, vector, (math.prod(vector.shape), *[1] * (rank - 2))) if rank > 2 else vector
+
+
+def take(graph: Graph, x: Var, dim: int, indices: Sequence[int]) -> Var:
+    return gather(graph, "gather", x, np.array(indices, np.int32), axis=dim)

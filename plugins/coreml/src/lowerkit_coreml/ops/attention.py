@@ -1,0 +1,69 @@
+"""Scaled dot-product attention, whole."""
+
+import math
+
+import numpy as np
+import torch
+from coremltools.converters.mil import Builder as mb
+
+from lowerkit.plugin import require, static
+from lowerkit_coreml.graph import Graph, Value, Var, type_name
+from lowerkit_coreml.movement import take, with_rank
+from lowerkit_coreml.ops.table import aten, rule
+
+# Added to a score, this leaves it no weight, and unlike -inf gives no NaN when a whole row has it.
+_LEFT_OUT = {"fp16": -3e4, "fp32": -1e30}
+
+
+@rule(aten.scaled_dot_product_attention.default)
+def attention(
+    graph: Graph,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Var:
+    require(not dropout_p, f"dropout_p={dropout_p}: its random numbers would not be PyTorch's")
+    usual = 1 / math.sqrt(static(query.shape[-1], "its scale depends on a dynamic size"))
+    scale = usual if scale is None else scale
+    k, v = (_for_each_head(graph, x, query) if enable_gqa else x.var for x in (key, value))
+    bias, attends = _bias(graph, mask) if mask else (_causal(graph, query, key) if is_causal else None, None)
+    if graph.target >= 18 and query.rank >= 3 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        q = query.var if scale == usual else mb.mul(x=query.var, y=graph.number(scale / usual))
+        y = mb.scaled_dot_product_attention(query=q, key=k, value=v, attn_mask=bias and with_rank(bias, q.rank))
+    else:
+        scores = mb.matmul(x=mb.mul(x=query.var, y=graph.number(scale)), y=k, transpose_y=True)
+        y = mb.matmul(x=mb.softmax(x=scores if bias is None else mb.add(x=scores, y=bias), axis=-1), y=v)
+    return y if attends is None else mb.mul(x=y, y=attends)
+
+
+def _for_each_head(graph: Graph, x: Value, query: Value) -> Var:
+    heads, groups = (static(one.shape[-3], "its head count is dynamic") for one in (query, x))
+    return x.var if heads == groups else take(graph, x.var, x.rank - 3, [n * groups // heads for n in range(heads)])
+
+
+def _bias(graph: Graph, mask: Value) -> tuple[Var, Var]:
+    """What to add to the scores, and for each row 1, or 0 if it is fully masked: PyTorch gives zeros for those."""
+    low = _LEFT_OUT[graph.float]
+    if mask.dtype == torch.bool:
+        kept = graph.cast(mask.var, graph.float)
+        bias = mb.mul(x=mb.sub(x=graph.number(1), y=kept), y=graph.number(low))
+    else:  # In fp16 the lowest float32 would become -inf, which means something else.
+        given = mask.source if mask.data is None else mb.const(val=mask.data.float().numpy())
+        number = np.float32 if type_name(given) == "fp32" else np.float16
+        kept = graph.cast(mb.greater(x=given, y=number(-math.inf)), graph.float)
+        bias = graph.cast(mb.maximum(x=given, y=number(max(low, np.finfo(number).min))), graph.float)
+    return bias, mb.reduce_max(x=kept, axes=[-1], keep_dims=True)
+
+
+def _causal(graph: Graph, query: Value, key: Value) -> Var:
+    rows, columns = (
+        mb.range_1d(start=0, end=size if isinstance(size, int) else mb.squeeze(x=graph.sizes([size])), step=1)
+        for size in (query.shape[-2], key.shape[-2])
+    )
+    ahead = mb.greater(x=columns, y=mb.expand_dims(x=rows, axes=[1]))
+    return mb.mul(x=graph.cast(ahead, graph.float), y=graph.number(_LEFT_OUT[graph.float]))

@@ -1,0 +1,82 @@
+"""Matrix products and convolutions."""
+
+from dataclasses import replace
+
+from coremltools.converters.mil import Builder as mb
+
+from lowerkit.plugin import Int8, convolution_windows, require
+from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.movement import pad, per_channel
+from lowerkit_coreml.ops.table import aten, rule
+
+
+@rule(aten.linear.default, int8=Int8.WEIGHTED)
+def linear(x: Value, weight: Value, bias: Value | None) -> Var:
+    require(x.dtype.is_floating_point, "Core ML multiplies matrices of integers in float")
+    whole = bias is None or (bias.data is not None and bias.shape == weight.shape[:1])
+    if weight.data is not None and weight.rank == 2:
+        y = mb.linear(x=x.var, weight=weight.var, bias=bias.var if bias and whole else None)
+        return y if whole or not bias else mb.add(x=y, y=bias.var)
+    y = _product(x, weight, transposed=weight.rank == 2)
+    return mb.add(x=y, y=bias.var) if bias else y
+
+
+@rule(aten.matmul.default, aten.mm.default, aten.bmm.default, int8=Int8.WEIGHTED)
+def matmul(a: Value, b: Value) -> Var:
+    require(a.dtype.is_floating_point, "Core ML multiplies matrices of integers in float")
+    return linear(a, _transposed(b), None) if b.data is not None and b.rank == 2 else _product(a, b)
+
+
+@rule(aten.addmm.default, int8=Int8.WEIGHTED)
+def addmm(graph: Graph, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Var:
+    if alpha == beta == 1 and b.data is not None:
+        return linear(a, _transposed(b), bias)
+    y = mb.mul(x=matmul(a, b), y=graph.number(alpha))
+    return mb.add(x=y, y=mb.mul(x=bias.var, y=graph.number(beta))) if beta else y
+
+
+def _transposed(weight: Value) -> Value:
+    scales = None if weight.scales is None else weight.scales.T
+    return replace(weight, shape=weight.shape[::-1], source=weight.source.T, scales=scales)
+
+
+def _product(a: Value, b: Value, *, transposed: bool = False) -> Var:
+    """Vectors become matrices here, since MIL's own rule for them fails beside a batch."""
+    left = mb.expand_dims(x=a.var, axes=[0]) if a.rank == 1 else a.var
+    right = mb.expand_dims(x=b.var, axes=[1]) if b.rank == 1 else b.var
+    y = mb.matmul(x=left, y=right, transpose_y=transposed)
+    added = [y.rank - 2] * (a.rank == 1) + [y.rank - 1] * (b.rank == 1)
+    return mb.squeeze(x=y, axes=added) if added and len(added) < y.rank else y
+
+
+@rule(aten.convolution.default, int8=Int8.WEIGHTED)
+def convolution(
+    graph: Graph,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Var:
+    require(weight.data is not None, "its weight is computed at run time, which Core ML runs only for some shapes")
+    windows = convolution_windows(weight.shape[2:], stride, padding or [0], dilation)
+    # Output padding first cancels cropping. What is left of it holds only the bias.
+    extras = [*output_padding * len(windows), 0, 0, 0][: len(windows)] if transposed else [0] * len(windows)
+    beyond = {2 + n: (0, max(extra - w.after, 0)) for n, (w, extra) in enumerate(zip(windows, extras, strict=True))}
+    inside = bias is not None and bias.data is not None and not any(after for _, after in beyond.values())
+    y = (mb.conv_transpose if transposed else mb.conv)(
+        x=x.var,
+        weight=weight.var,
+        bias=bias.var if bias and inside else None,
+        strides=[window.stride for window in windows],
+        pad_type="custom",
+        pad=[n for w, extra in zip(windows, extras, strict=True) for n in (w.before, max(w.after - extra, 0))],
+        dilations=[window.dilation for window in windows],
+        groups=groups,
+    )
+    y = pad(graph, y, beyond, 0)
+    return mb.add(x=y, y=per_channel(graph, bias.var, x.rank)) if bias and not inside else y

@@ -1,0 +1,134 @@
+"""Ops that only move data, by places that are known at lowering time."""
+
+from itertools import accumulate
+
+import numpy as np
+from coremltools.converters.mil import Builder as mb
+
+from lowerkit.plugin import Op, Size, TensorType, pad_amounts, require, static
+from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.movement import pad, reshape, sliced, take, with_rank
+from lowerkit_coreml.ops.table import aten, rule
+
+
+def held(x: Value) -> Var:
+    x.graph.keep_precision(x)
+    return x.var
+
+
+@rule(aten.view.default, symbolic=["size"])
+def view(graph: Graph, x: Value, _size: list[Size], *, out: TensorType) -> Var:
+    return reshape(graph, held(x), out.shape)
+
+
+@rule(aten.unsqueeze.default)
+def unsqueeze(x: Value, dim: int) -> Var:
+    return mb.expand_dims(x=held(x), axes=[dim]) if x.rank else held(x)
+
+
+@rule(aten.squeeze.dims, aten.squeeze.dim)
+def squeeze(x: Value, dims: list[int] | int, *, out: TensorType) -> Var:
+    axes = [dim for dim in (dims if isinstance(dims, list) else [dims]) if out.rank and x.shape[dim] == 1]
+    return mb.squeeze(x=held(x), axes=axes) if axes else held(x)
+
+
+@rule(aten.permute.default)
+def permute(x: Value, dims: list[int]) -> Var:
+    return mb.transpose(x=held(x), perm=dims)
+
+
+@rule(aten.expand.default, symbolic=["size"])
+def expand(graph: Graph, x: Value, _size: object, _implicit: bool, *, out: TensorType) -> Var:
+    shape = (1,) * (out.rank - x.rank) + x.shape
+    counts = [new if old == 1 else 1 for old, new in zip(shape, out.shape, strict=True)]
+    y = with_rank(held(x), out.rank)
+    return y if set(counts) <= {1} else mb.tile(x=y, reps=graph.sizes(counts))
+
+
+@rule(aten.copy.default)
+def copy(graph: Graph, _old: Value, new: Value, *, out: TensorType) -> Var:
+    return expand(graph, new, None, False, out=out)
+
+
+@rule(aten.repeat.default, symbolic=["repeats"])
+def repeat(graph: Graph, x: Value, repeats: list[Size]) -> Var:
+    return mb.tile(x=with_rank(held(x), len(repeats)), reps=graph.sizes(repeats))
+
+
+@rule(aten.slice.Tensor, symbolic=["start", "end"])
+def slice_(graph: Graph, x: Value, dim: int, start: Size | None, end: Size | None, step: int) -> Var:
+    size = x.shape[dim]
+    if isinstance(size, int) and isinstance(start, int | None) and isinstance(end, int | None):
+        start, end, _ = slice(start, end).indices(size)
+    to_the_end = end == size or (isinstance(end, int) and end >= 2**31 - 1)
+    return sliced(graph, held(x), dim, start or 0, None if to_the_end else end, step)
+
+
+@rule(aten.select.int, symbolic=["index"])
+def select(graph: Graph, x: Value, dim: int, index: Size) -> Var:
+    y = sliced(graph, held(x), dim, index, index + 1 or None)
+    return mb.squeeze(x=y, axes=[dim]) if x.rank > 1 else y
+
+
+@rule(aten.split_with_sizes.default, symbolic=["split_sizes"])
+def split(graph: Graph, x: Value, sizes: list[Size], dim: int) -> list[Var]:
+    pairs = zip(accumulate(sizes, initial=0), sizes, strict=False)
+    return [None if size == 0 else sliced(graph, held(x), dim, start, start + size) for start, size in pairs]
+
+
+@rule(aten.cat.default)
+def cat(graph: Graph, parts: list[Value], dim: int, *, out: TensorType) -> Var:
+    graph.keep_precision(*parts)
+    return mb.concat(values=[graph.operand(part, out.dtype) for part in parts], axis=dim)
+
+
+@rule(aten.slice_scatter.default)
+def overwrite(graph: Graph, x: Value, new: Value, dim: int, start: int | None, end: int | None, step: int) -> Var:
+    require(step == 1, f"step={step}: only a whole run can be replaced")
+    graph.keep_precision(x, new)
+    size = static(x.shape[dim], "it writes into a dynamic dimension")
+    start, end, _ = slice(start, end).indices(size)
+    before, after = ([sliced(graph, x.var, dim, a, b)] if a < b else [] for a, b in ((0, start), (end, size)))
+    return mb.concat(values=[*before, graph.operand(new, x.dtype), *after], axis=dim)
+
+
+@rule(aten.constant_pad_nd.default)
+def constant_pad(graph: Graph, x: Value, amounts: list[int], value: float) -> Var:
+    return pad(graph, held(x), pad_amounts(x.rank, amounts), value)
+
+
+def _register_pad(mode: str, *ops: Op) -> None:
+    @rule(*ops)
+    def pad_from_inside(graph: Graph, x: Value, amounts: list[int]) -> Var:
+        """Core ML does this only in the last two dims."""
+        require(min(amounts) >= 0, "it crops as well as pads")
+        y, sides = held(x), pad_amounts(x.rank, amounts)
+        if len(sides) == 3:
+            last = static(x.shape[-3], "it pads a dynamic depth") - 1
+            before, after = sides.pop(x.rank - 3)
+            places = range(-before, last + after + 1)
+            inside = [last - abs(last - abs(n)) if mode == "reflect" else min(max(n, 0), last) for n in places]
+            y = take(graph, y, x.rank - 3, inside)
+        return mb.pad(x=y, pad=[side for dim in sorted(sides) for side in sides[dim]], mode=mode)
+
+
+for _mode, _name in (("reflect", "reflection"), ("replicate", "replication")):
+    _register_pad(_mode, *(getattr(aten, f"{_name}_pad{n}d").default for n in (1, 2, 3)))
+
+
+@rule(aten.flip.default)
+def flip(x: Value, dims: list[int]) -> Var:
+    return mb.reverse(x=held(x), axes=dims) if dims else held(x)
+
+
+@rule(aten.pixel_shuffle.default)
+def pixel_shuffle(x: Value, factor: int) -> Var:
+    require(x.rank == 4, "Core ML shuffles only a batch of images")
+    return mb.pixel_shuffle(x=held(x), upscale_factor=factor)
+
+
+@rule(aten.pixel_unshuffle.default)
+def pixel_unshuffle(graph: Graph, x: Value, factor: int) -> Var:
+    require(x.rank == 4, "Core ML shuffles only a batch of images")
+    graph.needs(16, "pixel_unshuffle")
+    return mb.pixel_unshuffle(x=held(x), downscale_factor=np.uint32(factor))
