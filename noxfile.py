@@ -8,10 +8,11 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "core", "xnnpack", "integration", "types"]
+nox.options.sessions = ["lint", "core", "xnnpack", "nxp", "coreml", "integration", "types"]
 nox.options.reuse_venv = "yes"
 
-BACKENDS = ["xnnpack"]
+# With what their tests need.
+BACKENDS = {"xnnpack": [], "nxp": ["tflite-micro"], "coreml": []}
 PLUGINS = [f"plugins/{name}" for name in BACKENDS]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
 
@@ -49,7 +50,7 @@ def core(session: nox.Session) -> None:
 def backend_session(name: str) -> None:
     def run(session: nox.Session) -> None:
         """One backend's tests, with only the core and that plugin installed."""
-        install(session, *PYTEST, projects=("core", f"plugins/{name}"))
+        install(session, *PYTEST, *BACKENDS[name], projects=("core", f"plugins/{name}"))
         pytest(session, f"plugins/{name}/tests")
 
     nox.session(run, name=name)
@@ -77,7 +78,7 @@ def types(session: nox.Session) -> None:
 def fuzz(session: nox.Session) -> None:
     """The random-graph tests at length, from a new seed."""
     install(session, *PYTEST, projects=("core", *PLUGINS))
-    pytest(session, "--hypothesis-profile=long", "-k", "random_graphs", "core/tests", *(f"{p}/tests" for p in PLUGINS))
+    pytest(session, "--hypothesis-profile=long", "-k", "random_graphs", *(f"{p}/tests/test_conformance.py" for p in PLUGINS))
 
 
 @nox.session

@@ -10,7 +10,8 @@ from torch.export import Dim
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import lowerkit
-from harness import assert_agrees, partitions
+from harness import partitions
+from lowerkit.testing import assert_agrees
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

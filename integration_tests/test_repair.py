@@ -9,8 +9,9 @@ from torch import nn
 from torch.export import Dim
 
 import lowerkit
-from harness import assert_agrees, ops_on, trained
+from harness import ops_on, trained
 from lowerkit.plugin import BackendInfo, HostRunner, hookimpl
+from lowerkit.testing import assert_agrees
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.arithmetic import clamp, tanh
 from lowerkit_xnnpack.graph import Graph, in_order

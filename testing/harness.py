@@ -4,11 +4,9 @@ import copy
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 import lowerkit
-
-TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 4e-2}
+from lowerkit.testing import assert_agrees
 
 
 class Fn(nn.Module):
@@ -36,19 +34,6 @@ def trained(model):
 def inputs_from(*specs):
     """A tuple stands for a random float tensor of that shape."""
     return tuple(torch.randn(spec) if isinstance(spec, tuple) else spec for spec in specs)
-
-
-def assert_agrees(got, want, tolerance=None):
-    got, want = tree_leaves(got), tree_leaves(want)
-    assert len(got) == len(want)
-    for a, b in zip(got, want, strict=True):
-        if not isinstance(b, torch.Tensor):
-            assert a == b
-            continue
-        inexact = b.is_floating_point() or b.is_complex()
-        scale = float(b.detach()[b.isfinite()].abs().max()) if inexact and b.isfinite().any() else 0
-        allowed = (tolerance or TOLERANCES.get(b.dtype, 1e-4)) * scale
-        torch.testing.assert_close(a, b.detach(), rtol=0, atol=allowed, equal_nan=True)
 
 
 def check(model, *specs, backends, more=(), tolerance=None, verify=False, **options):

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import Fn, assert_agrees, check
+from harness import Fn, check
+from lowerkit.testing import assert_agrees
 
 A, B = torch.randn(2, 3), torch.randn(2, 3)
 

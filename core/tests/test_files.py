@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import Fn, assert_agrees
+from harness import Fn
 from lowerkit import LowerkitError
+from lowerkit.testing import assert_agrees
 
 X, MODEL = torch.randn(2, 64), nn.Linear(64, 64)
 

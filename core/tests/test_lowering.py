@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import Fn, assert_agrees
+from harness import Fn
 from lowerkit import LowerkitError, plugin
+from lowerkit.testing import assert_agrees
 from toy import Toy, aten
 
 X = torch.randn(4, 8)

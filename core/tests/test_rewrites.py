@@ -3,11 +3,11 @@
 import pytest
 import torch
 from hypothesis import given
+from random_graphs import check_example, examples
 from torch import nn
 from torch.nn import functional as F
 
 from harness import check, trained
-from random_graphs import check_example, examples
 
 NAN = float("nan")
 TIES = torch.tensor([[3.0, 1, 3, 1, 2, 3] * 4, [2, NAN, 2, 0, 5, 2] * 4])

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import Fn, assert_agrees, check
+from harness import Fn, check
 from lowerkit import LowerkitError, Method
+from lowerkit.testing import assert_agrees
 
 X = torch.randn(2, 3)
 

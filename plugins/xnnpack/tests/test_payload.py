@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import lowerkit
-from harness import Fn, assert_agrees, check, partitions, trained
+from harness import Fn, check, partitions, trained
+from lowerkit.testing import assert_agrees
 from lowerkit_xnnpack import serialize
 
 

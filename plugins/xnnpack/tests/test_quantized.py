@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import lowerkit
-from harness import Fn, assert_agrees, ops_on, partitions, trained
+from harness import Fn, ops_on, partitions, trained
 from lowerkit import LowerkitError, Quantize
+from lowerkit.testing import assert_agrees
 from lowerkit_xnnpack import serialize
 
 IMAGE, ROWS = (2, 4, 8, 8), (6, 64)

@@ -144,6 +144,9 @@ class Graph:
         parts = [np.array([size], np.int32) if isinstance(size, int) else self._size(size.expr) for size in sizes]
         return mb.concat(values=parts, axis=0) if len(parts) > 1 else parts[0]
 
+    def knows(self, size: Size) -> bool:
+        return isinstance(size, int) or size.expr in self._sizes or size.expr.free_symbols <= set(self._sizes)
+
     def _size(self, expr: Any) -> Var:
         if expr.is_Integer:
             return np.array([int(expr)], np.int32)

@@ -10,7 +10,10 @@ from lowerkit.plugin import Decline, arguments, constant, only_moves_data, tenso
 aten = torch.ops.aten
 # An index that does not fit is out of range anyway.
 _INDEX_ARGUMENTS = ("index", "indices")
-_GIVE_INDICES = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.topk.default)
+_GIVE_INDICES = (
+    *(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.topk.default),
+    *(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default),
+)
 _CHOOSE = (aten.where.self, aten._to_copy.default, operator.getitem)
 _LIMIT = 2**31 - 1
 

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from coremltools.converters.mil import Builder as mb
 
-from lowerkit.plugin import Shape, Size, dynamic_dims
+from lowerkit.plugin import Shape, Size
 from lowerkit_coreml.graph import Graph, Var
 
 
 def reshape(graph: Graph, x: Var, shape: Shape) -> Var:
-    if dynamic_dims(shape) == 1:
-        shape = tuple(size if isinstance(size, int) else -1 for size in shape)
+    """Core ML infers one size, which is best spent on one that no tensor of the partition has."""
+    if dynamic := [dim for dim, size in enumerate(shape) if not isinstance(size, int)]:
+        inferred = min(dynamic, key=lambda dim: graph.knows(shape[dim]))
+        shape = (*shape[:inferred], -1, *shape[inferred + 1 :])
     return mb.reshape(x=x, shape=graph.sizes(shape or (1,)))
 
 

@@ -109,7 +109,8 @@ def _register_pad(mode: str, *ops: Op) -> None:
             places = range(-before, last + after + 1)
             inside = [last - abs(last - abs(n)) if mode == "reflect" else min(max(n, 0), last) for n in places]
             y = take(graph, y, x.rank - 3, inside)
-        return mb.pad(x=y, pad=[side for dim in sorted(sides) for side in sides[dim]], mode=mode)
+        flat = [side for dim in sorted(sides) for side in sides[dim]]
+        return mb.pad(x=y, pad=flat, mode=mode, constant_val=graph.number(0))
 
 
 for _mode, _name in (("reflect", "reflection"), ("replicate", "replication")):

@@ -1,0 +1,29 @@
+"""Looks into what the Core ML plugin emits."""
+
+from coremltools import proto
+from executorch.exir._serialize._program import deserialize_pte_binary
+
+from lowerkit_coreml import package
+
+
+def delegates(pte):
+    """Of each method's first call: the id, the compile specs and the payload."""
+    program = deserialize_pte_binary(pte).program
+    firsts = [plan.delegates[0] for plan in program.execution_plan]
+    return [
+        (
+            one.id,
+            {x.key: bytes(x.value) for x in one.compile_specs},
+            program.backend_delegate_data[one.processed.index].data,
+        )
+        for one in firsts
+    ]
+
+
+def model_of(pte):
+    return proto.Model_pb2.Model.FromString(package.read(delegates(pte)[0][2])[0])
+
+
+def op_types(program):
+    [block] = model_of(program.buffer).mlProgram.functions["main"].block_specializations.values()
+    return [op.type for op in block.operations]
