@@ -78,7 +78,13 @@ def types(session: nox.Session) -> None:
 def fuzz(session: nox.Session) -> None:
     """The random-graph tests at length, from a new seed."""
     install(session, *PYTEST, projects=("core", *PLUGINS))
-    pytest(session, "--hypothesis-profile=long", "-k", "random_graphs", *(f"{p}/tests/test_conformance.py" for p in PLUGINS))
+    pytest(
+        session,
+        "--hypothesis-profile=long",
+        "-k",
+        "random_graphs",
+        *(f"{p}/tests/test_conformance.py" for p in PLUGINS),
+    )
 
 
 @nox.session

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lowerkit.backends import backend
     from lowerkit.errors import LowerkitError, LowerkitWarning
+    from lowerkit.language_models import causal_lm
     from lowerkit.lowering import lower
+    from lowerkit.profile import Profile
     from lowerkit.program import Program
     from lowerkit.quantize.settings import Quantize
     from lowerkit.report import Report
@@ -17,12 +19,14 @@ __all__ = [
     "LowerkitError",
     "LowerkitWarning",
     "Method",
+    "Profile",
     "Program",
     "Quantize",
     "Report",
     "Runner",
     "Verify",
     "backend",
+    "causal_lm",
     "load",
     "lower",
 ]
@@ -32,6 +36,8 @@ _HOMES = {
     "LowerkitError": "errors",
     "LowerkitWarning": "errors",
     "Method": "request",
+    "Profile": "profile",
+    "causal_lm": "language_models",
     "Program": "program",
     "Quantize": "quantize.settings",
     "Report": "report",

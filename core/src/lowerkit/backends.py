@@ -13,9 +13,10 @@ from torch.fx import Graph, Node
 
 from lowerkit import hookspecs
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer, Simulator
+from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer
 from lowerkit.layout import Formats
 from lowerkit.quiet import quiet
+from lowerkit.simulation import Simulator
 from lowerkit.skip import Skip
 from lowerkit.upstream.pytorch import Op
 
@@ -62,7 +63,8 @@ class Backend:
                 f"{choice.plugin!r} is not a backend: give a name such as 'xnnpack', the result of "
                 "lowerkit.backend(...), or an object that implements the lowerkit_backend hook"
             )
-        self.name, self.delegate_id, self.max_rank = info.name, info.delegate_id, info.max_rank
+        self.name, self.delegate_id = info.name, info.delegate_id
+        self.max_rank, self.any_size = info.max_rank, info.any_size
         self.options = _options(info, choice.options)
         self.skip = Skip(choice.skip)
 

@@ -24,7 +24,7 @@ import platformdirs
 import torch
 
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import Blob, Simulation, Simulator
+from lowerkit.simulation import Blob, Simulation, Simulator
 from lowerkit.upstream import runtime
 
 _SOURCE = Path(__file__).with_suffix(".cpp")

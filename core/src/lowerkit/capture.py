@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from lowerkit import ir, origin, portable, strides
 from lowerkit.errors import LowerkitError
-from lowerkit.functionalize import functional_twin
+from lowerkit.functionalize import Functional, Overwrite, stored
 from lowerkit.ir import MethodGraph, State
 from lowerkit.origin import Origin
 from lowerkit.upstream.pytorch import FakeTensorMode, Op, fake_mode_of
@@ -30,30 +30,32 @@ _ASSERTIONS = (
 )
 
 
-def written_tensors(programs: Sequence[ExportedProgram]) -> dict[str, torch.Tensor]:
+def written_tensors(programs: Sequence[Functional]) -> dict[str, torch.Tensor]:
     """The user's own tensors that any of the programs writes to, each under one name."""
     found: dict[tuple[int, int], tuple[str, torch.Tensor]] = {}
-    for program in programs:
-        for spec in program.graph_signature.output_specs:
-            if spec.kind in _STATE_WRITES and spec.target:
-                tensor = _stored(program, spec.target)
-                found.setdefault(memory(tensor), (f"state{len(found)}_{spec.target.replace('.', '_')}", tensor))
+    for one in programs:
+        specs = _input_specs(one.program)
+        targets = [spec.target for spec in one.program.graph_signature.output_specs if spec.kind in _STATE_WRITES]
+        for target in filter(None, [*targets, *(specs[node].target for node in _overwritten(one))]):
+            tensor = stored(one.program, target)
+            found.setdefault(memory(tensor), (f"state{len(found)}_{target.replace('.', '_')}", tensor))
     return dict(found.values())
 
 
-def capture(name: str, program: ExportedProgram, written: Mapping[str, torch.Tensor]) -> MethodGraph:
+def capture(name: str, functional: Functional, written: Mapping[str, torch.Tensor]) -> MethodGraph:
     """A tensor in `written` is state in every method that reads it, and any other is a constant."""
+    program = functional.program
     fake_mode = fake_mode_of([ir.value(node) for node in program.graph.nodes])
     states = {memory(tensor): (state, tensor) for state, tensor in written.items()}
     graph, known = Graph(), {}
     targets: dict[str | None, Node] = {}
-    specs = dict(zip(ir.placeholders(program.graph), program.graph_signature.input_specs, strict=True))
+    specs = _input_specs(program)
     for old, spec in specs.items():
         if spec.kind == InputKind.USER_INPUT:
             known[old] = targets[old.name] = _placeholder(graph, old.name, ir.value(old))
         elif spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN):
             raise LowerkitError(f"the model uses {spec.target or 'an op with side effects'}, which a .pte cannot hold")
-        elif (key := memory(_stored(program, spec.target))) in states:
+        elif (key := memory(stored(program, spec.target))) in states:
             state, tensor = states[key]
             if state not in targets:
                 targets[state] = _placeholder(graph, state, ir.blank(tensor, fake_mode))
@@ -63,15 +65,23 @@ def capture(name: str, program: ExportedProgram, written: Mapping[str, torch.Ten
             known[old] = targets[spec.target] = targets[state]
     for old, spec in specs.items():
         if old not in known and old.users:
-            known[old] = ir.add_constant(graph, _stored(program, spec.target).detach(), fake_mode)
-    _copy(program.graph_module, graph, known, Origin((name,)), fake_mode)
+            known[old] = ir.add_constant(graph, stored(program, spec.target).detach(), fake_mode)
+    overwritten = {known[old].name: old for old in _overwritten(functional)}
+    _copy(program.graph_module, graph, known, Origin((name,)), fake_mode, functional.overwrites)
+    graph.output_node().args = ((*(known[old] for old in overwritten.values()), *ir.outputs(graph)),)
+    ir.drop_unused(graph)
     writes = [spec for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
-    return MethodGraph(name, graph, tuple(targets[spec.target].name for spec in writes), fake_mode)
+    return MethodGraph(name, graph, (*overwritten, *(targets[spec.target].name for spec in writes)), fake_mode)
 
 
-def _stored(program: ExportedProgram, target: Any) -> torch.Tensor:
-    tensor: torch.Tensor = program.state_dict[target] if target in program.state_dict else program.constants[target]
-    return tensor
+def _input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    return dict(zip(ir.placeholders(program.graph), program.graph_signature.input_specs, strict=True))
+
+
+def _overwritten(functional: Functional) -> list[Node]:
+    """The placeholders that in-place ops write to."""
+    names = {name for overwrite in functional.overwrites.values() for name in overwrite.names}
+    return [node for node in ir.placeholders(functional.program.graph) if node in names]
 
 
 def _placeholder(graph: Graph, name: str, value: Any) -> Node:
@@ -80,7 +90,14 @@ def _placeholder(graph: Graph, name: str, value: Any) -> Node:
     return node
 
 
-def _copy(module: GraphModule, graph: Graph, known: dict[Node, Any], outer: Origin, fake_mode: FakeTensorMode) -> None:
+def _copy(
+    module: GraphModule,
+    graph: Graph,
+    known: dict[Node, Any],
+    outer: Origin,
+    fake_mode: FakeTensorMode,
+    overwrites: Mapping[Node, Overwrite] = {},
+) -> None:
     for old in module.graph.nodes:
         if old.op == "output":
             graph.output(tuple(map_arg(old.args[0], known.__getitem__)))
@@ -89,9 +106,11 @@ def _copy(module: GraphModule, graph: Graph, known: dict[Node, Any], outer: Orig
             known[old] = held if isinstance(held, GraphModule) else ir.add_constant(graph, held, fake_mode)
         elif old.op == "call_function":
             known[old] = _copy_op(old, graph, known, origin.recorded(old, (*outer.path, old.name), outer), fake_mode)
+        if overwrite := overwrites.get(old):
+            known[old].target = overwrite.twin
+            known.update(dict.fromkeys(overwrite.names, known[old]))
         if isinstance(ir.value(old), ir.SYMBOLIC):
             known[old] = ir.value(old)
-    ir.drop_unused(graph)
 
 
 def _copy_op(old: Node, graph: Graph, known: dict[Node, Any], place: Origin, fake_mode: FakeTensorMode) -> Any:
@@ -110,7 +129,7 @@ def _copy_op(old: Node, graph: Graph, known: dict[Node, Any], place: Origin, fak
                 "unroll the loop to a fixed length, or loop in the app over a method that does one step."
             )
         args = _with_bodies(args, graph, place, fake_mode)
-    node = graph.create_node("call_function", functional_twin(old) or old.target, args, kwargs, name=old.name)
+    node = graph.create_node("call_function", old.target, args, kwargs, name=old.name)
     node.meta.update(val=result, origin=place, unbacked_bindings=bindings, checks_a_size=bounds_a_size)
     strides.make_explicit(node)
     return node
@@ -138,6 +157,7 @@ def _with_bodies(args: Sequence[Any], graph: Graph, place: Origin, fake_mode: Fa
             else:
                 known[old] = ir.add_constant(inner, data, fake_mode)
         _copy(module, inner, known, place.piece(str(index), "a branch or loop"), fake_mode)
+        ir.drop_unused(inner)
         front[index] = graph.get_attr("body")
         front[index].meta["body"] = inner
     return (*front, [operand for operand in operands if ir.constant(operand) is None])

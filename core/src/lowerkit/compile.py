@@ -1,5 +1,6 @@
 """From prepared methods to the bytes of a .pte: place, compile, and emit the rest through ExecuTorch."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,10 +10,11 @@ from torch.fx import Node
 from lowerkit import bridge, edge, ir, pte, weights
 from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import Compiled, Decline, Partition, Simulator
+from lowerkit.hookspecs import Compiled, Decline, Partition
 from lowerkit.partition import Step
 from lowerkit.placement import FLOAT32, Bars, Placement, place
 from lowerkit.prepare import Prepared
+from lowerkit.simulation import Simulator
 from lowerkit.skeleton import skeleton
 
 
@@ -29,6 +31,7 @@ class Build:
     # For each backend in use: "real", "simulated", or None if this host cannot run it.
     runners: Mapping[str, str | None]
     in_float32: frozenset[Node]
+    instructions: Mapping[Node, int]
 
     def precision(self, method: str) -> torch.dtype:
         """The narrowest float in which a backend computes for the method."""
@@ -72,9 +75,9 @@ def build(methods: Sequence[Prepared], bars: Bars) -> Build:
         bars = {**bars, **declined}
     compiled = {step: answer for step, answer in answers.items() if isinstance(answer, Compiled)}
     on_host = {step: answer.stand_in or answer for step, answer in compiled.items()}
-    data, arenas = _written(methods, placements, compiled)
+    data, arenas, instructions = _written(methods, placements, compiled)
     host_pte = _written(methods, placements, on_host)[0] if any(x.stand_in for x in compiled.values()) else data
-    return Build(data, placements, compiled, arenas, host_pte, *_runners(methods, on_host), in_float32)
+    return Build(data, placements, compiled, arenas, host_pte, *_runners(methods, on_host), in_float32, instructions)
 
 
 def _runners(
@@ -95,13 +98,15 @@ def _runners(
 
 def _written(
     methods: Sequence[Prepared], placements: Sequence[Placement], compiled: Mapping[Step, Compiled]
-) -> tuple[bytes, dict[str, int]]:
-    """The file, and the planned memory of each method."""
+) -> tuple[bytes, dict[str, int], Mapping[Node, int]]:
+    """The file, the planned memory of each method, and `Emitted.instructions`."""
     emitted = edge.emit({placement.method.name: skeleton(placement, compiled) for placement in placements})
+    gc.collect()  # ExecuTorch's graphs hold copies of the weights, in cycles.
     named_data = {key: data for answer in compiled.values() for key, data in answer.named_data.items()}
     plugins = {str(answer.delegate_id): str(step.backend) for step, answer in compiled.items()}
     data = pte.write(emitted, named_data, {method.name: method.stored_signature for method in methods}, plugins)
-    return data, {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
+    arenas = {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
+    return data, arenas, emitted.instructions
 
 
 def _compile(

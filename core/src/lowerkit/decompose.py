@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from lowerkit import ir, portable, trace
@@ -12,8 +11,9 @@ from lowerkit.dims import Dims
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.fold import fold
 from lowerkit.ir import MethodGraph
+from lowerkit.layers import simplify_layers
 from lowerkit.rewrites import is_complex_arithmetic, rewrites_of
-from lowerkit.simplify import keep_leading_dims, simplify
+from lowerkit.simplify import simplify
 from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import Op, is_composite, reference_decomposition
 
@@ -28,9 +28,9 @@ class Decomposer:
         tidy(method)  # What is constant need not be taken apart.
         for node in list(method.ops()):
             self._unless_preserved(method, node)
-        if torch.ops.aten.linear.default in self.preserved:
-            for graph in method.graphs():
-                keep_leading_dims(graph)
+        tidy(method)
+        for graph in method.graphs():
+            simplify_layers(graph, self.preserved)
         tidy(method)
 
     def expand(self, method: MethodGraph, node: Node, *, force: bool = False) -> bool:

@@ -1,17 +1,18 @@
 """Takes skeletons through ExecuTorch: `to_edge_transform_and_lower`, memory planning and emission."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+import torch
+from torch.fx import Graph, GraphModule, Node
 
 from lowerkit import ir
 from lowerkit.channels_last import TO_NCHW, TO_NHWC
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.quiet import quiet
-from lowerkit.skeleton import DelegateCall, Skeleton
+from lowerkit.skeleton import ORIGIN, OpaqueCall, Skeleton
 from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import Op
 
@@ -27,6 +28,8 @@ with quiet():
 class Emitted:
     program: Any  # executorch.exir.schema.Program
     state: list[bytes]
+    # The place in its method's chain of each of `Skeleton.marked` that has an instruction.
+    instructions: Mapping[Node, int] = field(default_factory=dict)
 
 
 class _InstallDelegates(ToOutVarPass):  # type: ignore[misc]
@@ -35,23 +38,31 @@ class _InstallDelegates(ToOutVarPass):  # type: ignore[misc]
     A `Partitioner` would do the same, but copies and sorts the whole graph for each partition.
     """
 
-    def __init__(self, calls: Mapping[int, DelegateCall]) -> None:
+    def __init__(self, calls: Mapping[int, OpaqueCall]) -> None:
         super().__init__()
         self._calls = calls
 
     def call(self, module: GraphModule) -> Any:
         for node in list(module.graph.nodes):
-            if getattr(node.target, "__name__", "") == "lowerkit.delegate.default":
+            opaque = getattr(node.target, "__name__", "")
+            handle = node.meta["debug_handle"] = node.meta.get("custom", {}).get(ORIGIN)
+            if opaque == "lowerkit.nonzero.default":
+                node.target, node.args = torch.ops.aten.nonzero.default, node.args[:1]
+            elif opaque == "lowerkit.delegate.default":
                 operands, number = node.args
                 name = f"lowered_{node.name}"
-                module.add_module(name, _lowered(self._calls[number]))
+                module.add_module(name, _lowered(self._calls[number], handle))
                 with module.graph.inserting_before(node):
                     node.target, node.args = executorch_call_delegate, (module.graph.get_attr(name), *operands)
         return super().call(module)
 
 
 def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:
-    programs = {name: skeleton.program for name, skeleton in skeletons.items()}
+    # ExecuTorch's memory planner fails on a method that has no tensor.
+    constants = {
+        name: ir.outputs(one.program.graph) for name, one in skeletons.items() if len(one.program.graph.nodes) == 1
+    }
+    programs = {name: skeleton.program for name, skeleton in skeletons.items() if name not in constants}
     graphs = [m.graph for p in programs.values() for m in p.graph_module.modules() if isinstance(m, GraphModule)]
     ops = {node.target for graph in graphs for node in graph.nodes if isinstance(node.target, Op)}
     stateful = any(program.graph_signature.buffers for program in programs.values())
@@ -61,7 +72,9 @@ def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=stateful and len(programs) > 1),
     )
     try:
-        edge = to_edge_transform_and_lower(programs, compile_config=exir.edge_config(list(ops)))
+        edge = to_edge_transform_and_lower(
+            programs, constant_methods=constants, compile_config=exir.edge_config(list(ops))
+        )
         for name, program in programs.items():
             lowered = edge.exported_program(name)
             for node in ir.placeholders(lowered.graph):
@@ -71,11 +84,16 @@ def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:
         manager = edge.to_executorch(config)
     except Exception as error:
         raise LowerkitError(f"ExecuTorch cannot emit the ops outside the delegates: {summary(error, 3)}") from error
-    for plan in manager.executorch_program.execution_plan:
+    for plan in manager.executorch_program.execution_plan[: len(programs)]:
         _make_contiguous(plan)
         _rename_as_channels_last(plan, plan.inputs, skeletons[plan.name].nhwc_inputs)
         _rename_as_channels_last(plan, plan.outputs, skeletons[plan.name].nhwc_outputs)
-    return Emitted(manager.executorch_program, exir.mutable_data(manager))
+    instructions = {
+        skeletons[name].marked[handle[0] if isinstance(handle, list) else handle]: place
+        for name, handles in manager.debug_handle_map.items()
+        for place, handle in handles.items()
+    }
+    return Emitted(manager.executorch_program, exir.mutable_data(manager), instructions)
 
 
 def _make_contiguous(plan: Any) -> None:
@@ -97,10 +115,12 @@ def _rename_as_channels_last(plan: Any, values: list[int], places: Sequence[int]
         plan.values.append(schema.EValue(replace(stored, sizes=[stored.sizes[d] for d in TO_NCHW], dim_order=TO_NHWC)))
 
 
-def _lowered(call: DelegateCall) -> Any:
+def _lowered(call: OpaqueCall, handle: int | None) -> Any:
     compiled = call.compiled
+    assert compiled
     specs = [CompileSpec(key, value) for key, value in compiled.compile_specs.items()]
     # The emitter looks into the delegate's source program only for debug handles.
     source = SimpleNamespace(graph=Graph())
+    source.graph.call_function(print).meta["debug_handle"] = handle
     source.graph.output([None] * len(call.results))
     return LoweredBackendModule(source, compiled.delegate_id, compiled.payload, specs)

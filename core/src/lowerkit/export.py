@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lowerkit import origin
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.functionalize import functionalized
+from lowerkit.functionalize import Functional, functionalized
 from lowerkit.request import Request
 from lowerkit.upstream.pytorch import dim_specs, module_attributes, pytree
 
@@ -20,16 +20,20 @@ from lowerkit.upstream.pytorch import dim_specs, module_attributes, pytree
 @dataclass(frozen=True)
 class Exported:
     request: Request
-    program: ExportedProgram
+    functional: Functional
     # The user's `Dim` for each dynamic axis of each flat input.
     dims: list[dict[int, Any]]
+
+    @property
+    def program(self) -> ExportedProgram:
+        return self.functional.program
 
 
 def export(request: Request) -> Exported:
     model, example = request.model, (request.args, request.kwargs)
     try:
         if isinstance(model, ExportedProgram):
-            return Exported(request, functionalized(model), [])
+            return Exported(request, functionalized(model, knows_aliases=False), [])
         specs = _dim_specs(model, request)
         dims = [specs.get(id(leaf), {}) for leaf in pytree.tree_leaves(example)]
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: _widened(x, specs.get(id(x), {})), example)
@@ -37,12 +41,12 @@ def export(request: Request) -> Exported:
         def attempt(strict: bool) -> Exported:
             with borrowed([model]):
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=request.dynamic_shapes, strict=strict)
-            return Exported(request, functionalized(program), dims)
+            return Exported(request, functionalized(program, knows_aliases=True), dims)
 
         try:
             return attempt(strict=False)
         except Exception:
-            # Only strict export sees that a plain attribute is one of the buffers, as in transformers' caches.
+            # A retrace fails on a write through a plain attribute, unless strict export has seen that it is a buffer.
             with suppress(Exception):
                 return attempt(strict=True)
             raise

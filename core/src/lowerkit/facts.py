@@ -12,11 +12,12 @@ from lowerkit import ir, structure, work
 from lowerkit.backends import PORTABLE
 from lowerkit.compile import Build
 from lowerkit.origin import place
-from lowerkit.placement import Placement
 from lowerkit.prepare import Prepared
 from lowerkit.quantize.flow import Quantization, precisions
+from lowerkit.quantize.forms import scales_of
 from lowerkit.repair import Demotion, Verification
 from lowerkit.signature import dtype_name
+from lowerkit.weights import memory
 
 REPORT_VERSION = 1
 # Below this many dB the noise is over a third of the signal.
@@ -24,12 +25,12 @@ USELESS_SQNR = 9.0
 
 
 def facts(methods: Sequence[Prepared], built: Build, verification: Verification) -> dict[str, Any]:
-    ops = [op for placement in built.placements for op in _ops(placement)]
+    ops = _ops(built)
     total = sum(op["flops"] for op in ops)
     preservations = dict.fromkeys(one for method in methods for one in method.preservations)
     notes = [*(note for method in methods for note in method.notes), *verification.notes]
     notes += [note for one in built.compiled.values() for note in one.notes]
-    if len(methods) > 1 and any(method.signature.stateful for method in methods):
+    if sum(method.signature.stateful for method in methods) > 1:
         notes.append("The methods share state. In C++, load them all first, in a Module with share_memory_arenas=true.")
     return {
         "version": REPORT_VERSION,
@@ -42,6 +43,7 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
             {
                 "method": placement.method.name,
                 "backend": step.backend,
+                "instruction": built.instructions.get(step.nodes[0]),
                 "ops": sum(node.target is not operator.getitem for node in step.nodes),
                 **{name: getattr(built.compiled[step], name) for name in ("transposes", "weight_bytes", "arena_bytes")},
             }
@@ -59,6 +61,7 @@ def facts(methods: Sequence[Prepared], built: Build, verification: Verification)
             for method in methods
             if method.quantization
         },
+        "tuning": [asdict(choice) for one in built.compiled.values() for choice in one.choices],
         "notes": list(dict.fromkeys(notes)),
     }
 
@@ -74,6 +77,7 @@ def warnings_of(report: dict[str, Any]) -> list[str]:
 
 def _quantization(quantization: Quantization, sqnr: Mapping[str, float]) -> dict[str, Any]:
     layers, warning = quantization.layers, ""
+    by_layer = quantization.judge.at_each_layer(precisions(layers)) if sqnr else {}
     worst = min(sqnr, key=sqnr.__getitem__, default="")
     if worst and sqnr[worst] < USELESS_SQNR:
         harm = list(quantization.judge.alone(precisions(layers)).items())[:3]
@@ -85,25 +89,48 @@ def _quantization(quantization: Quantization, sqnr: Mapping[str, float]) -> dict
     return {
         "mode": quantization.mode,
         "sqnr_db": dict(sqnr),
-        "layers": [{**_named(one.node), "precision": one.precision, "reason": one.reason} for one in layers.values()],
+        "layers": [
+            {**_named(one.node), "precision": one.precision, "reason": one.reason, "sqnr_db": by_layer.get(key)}
+            for key, one in layers.items()
+        ],
         "warning": warning,
     }
 
 
-def _ops(placement: Placement) -> list[dict[str, Any]]:
-    backends = {node: step.backend for step in placement.all_steps() for node in step.nodes}
+def _ops(built: Build) -> list[dict[str, Any]]:
+    steps = [step for placement in built.placements for step in placement.all_steps() if step.backend]
+    partitions = {node: index for index, step in enumerate(steps) for node in step.nodes}
+    listed = [
+        (one, node) for one in built.placements for node in one.method.ops() if not node.meta.get("checks_a_size")
+    ]
+    numbers = {result: index for index, (_, node) in enumerate(listed) for result in (node, *ir.picks(node))}
+    counted: set[object] = set()
     return [
         {
             "method": placement.method.name,
             **_named(node),
-            "backend": backends[node] or PORTABLE,
+            "backend": steps[partitions[node]].backend if node in partitions else PORTABLE,
             "reasons": dict(placement.reasons[node]),
             "part_of": list(ir.origin(node).part_of),
             "flops": work.flops(node),
+            "weight_bytes": sum(_weight_bytes(operand, counted) for operand in node.all_input_nodes),
+            "reads": [numbers[operand] for operand in node.all_input_nodes if operand in numbers],
+            "partition": partitions.get(node),
+            "instruction": None if node in partitions else built.instructions.get(node),
         }
-        for node in placement.method.ops()
-        if not node.meta.get("checks_a_size")
+        for placement, node in listed
     ]
+
+
+def _weight_bytes(node: Node, counted: set[object]) -> int:
+    """A weight that several ops share counts for the first."""
+    if (data := ir.constant(node)) is None or memory(data) in counted:
+        return 0
+    counted.add(memory(data))
+    if (scales := scales_of(node)) is None:
+        return data.nbytes
+    in_groups = scales.numel() > max(scales.shape)
+    return (data.numel() + scales.nbytes) // (2 if in_groups else 1)
 
 
 def _named(node: Node) -> dict[str, str]:

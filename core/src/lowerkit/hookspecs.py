@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from lowerkit.layout import Formats
 from lowerkit.quantize.forms import QParams
+from lowerkit.simulation import Simulator
 from lowerkit.upstream.pytorch import Op
 
 hookspec = pluggy.HookspecMarker("lowerkit")
@@ -34,6 +35,8 @@ class BackendInfo:
     options: type = NoOptions
     # The most dims that its tensors have. Beyond that, the core merges dims where an op allows it.
     max_rank: int | None = None
+    # Whether a size that changes with each call costs it nothing. Attention then gets only the used part of a cache.
+    any_size: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,18 @@ class Partition:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """What tuning found for one op."""
+
+    what: str
+    chosen: str
+    # Of each form that gave the right result. The first is the one that is used without tuning.
+    ms: Mapping[str, float]
+    cpu: str
+    threads: int
+
+
+@dataclass(frozen=True)
 class Compiled:
     payload: bytes
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
@@ -80,36 +95,13 @@ class Compiled:
     # torch.float16, if it computes a float32 model in that. Verification then allows for it.
     computes_in: torch.dtype | None = None
     notes: Sequence[str] = ()
+    choices: Sequence[Choice] = ()
     # Files for other tools, by their suffix. They are in `Program.artifacts`, and not in the .pte.
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
     # Why no device can run it, if none can. The report and `save` say so.
     simulation_only: str = ""
     # What verification runs instead, if the payload is machine code that no host can.
     stand_in: "Compiled | None" = None
-
-
-@dataclass(frozen=True)
-class Blob:
-    """One delegate call, as the runtime read it from the saved bytes."""
-
-    method: str
-    payload: bytes
-    compile_specs: Mapping[str, bytes]
-    # By key. It can be called only while the blob is being loaded.
-    named_data: Callable[[str], bytes]
-
-
-@dataclass(frozen=True)
-class Simulation:
-    """A loaded blob. Of the delegate call's arguments, the first `inputs` go to `run`, which returns the rest."""
-
-    inputs: int
-    run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
-    # Whether the real delegate converts each result to the dtype planned for it, and takes shape [1] for no dims.
-    converts_results: bool = False
-
-
-Simulator: TypeAlias = Callable[[Blob], Simulation]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """A program's methods, loaded into this process's runtime."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from lowerkit import bridge
-from lowerkit.hookspecs import Simulator
+from lowerkit.simulation import Simulator
 from lowerkit.upstream import runtime
 
 
@@ -14,9 +15,11 @@ class Methods:
     A failure is the runtime's RuntimeError, or a LowerkitError from a simulator.
     """
 
-    def __init__(self, pte: bytes, simulators: Mapping[str, Simulator]) -> None:
+    def __init__(
+        self, pte: bytes, simulators: Mapping[str, Simulator], weights: Path | None = None, *, traced: bool = False
+    ) -> None:
         # The runtime reads the bytes in place, and a method crashes if it outlives its program.
-        self._pte, self._program = pte, runtime.open_program(pte)
+        self._pte, self._program = pte, runtime.open_program(pte, weights, traced=traced)
         names = map(self._program.get_method_name, range(self._program.num_methods()))
         with bridge.loading(simulators) as self._simulations:
             self._methods = {name: self._program.load_method(name) for name in names}
@@ -24,6 +27,10 @@ class Methods:
     def call(self, name: str, inputs: Sequence[Any]) -> list[Any]:
         with bridge.passing_errors():
             return self._methods[name](inputs)
+
+    def write_trace(self, path: Path) -> None:
+        """The ETDump of the calls so far, if `traced`."""
+        self._program.write_etdump_result_to_file(str(path))
 
     def __del__(self) -> None:
         self._methods = {}

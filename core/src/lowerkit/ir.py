@@ -9,7 +9,7 @@ It differs from torch.export's graph in four ways, each of which spares the pass
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -21,7 +21,7 @@ from torch.fx.node import map_aggregate
 
 from lowerkit.origin import Origin
 from lowerkit.shapes import TensorType, example, size_of, type_of
-from lowerkit.upstream.pytorch import FakeTensorMode, FloorDiv, Op, largest_size, pytree, schema
+from lowerkit.upstream.pytorch import FakeTensorMode, FloorDiv, Op, as_when_exporting, largest_size, pytree, schema
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Every tensor is a dense CPU value, so these arguments say nothing.
@@ -164,11 +164,33 @@ def tensors(result: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def data_dependent_sizes(node: Node) -> set[sympy.Symbol]:
-    """The symbols in the node's arguments and shapes that only the data decides, as after `nonzero`."""
+def set_arguments(node: Node, named: Mapping[str, Any]) -> None:
+    """From what `arguments` gave."""
+    keywords = [parameter.name for parameter in schema(node.target).arguments if parameter.kwarg_only]
+    node.args = tuple(given for name, given in named.items() if name not in keywords)
+    node.kwargs = {name: named[name] for name in keywords}
+
+
+def symbols(node: Node) -> set[sympy.Symbol]:
+    """Those in the node's arguments and shapes."""
     held = pytree.tree_leaves([value(x) if isinstance(x, Node) else x for x in (node, *leaves(node))])
     sizes = [size for leaf in held for size in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])]
-    return set(free_unbacked_symbols([size for size in sizes if isinstance(size, SYMBOLIC)]))
+    return {symbol for size in sizes if isinstance(size, SYMBOLIC) for symbol in size.node.expr.free_symbols}
+
+
+def data_dependent_sizes(node: Node) -> set[sympy.Symbol]:
+    """The `symbols` that only the data decides, as after `nonzero`."""
+    return set(free_unbacked_symbols(list(symbols(node))))
+
+
+def add_op(op: Any, args: tuple[Any, ...], beside: Node, name: str) -> Node:
+    """At the graph's insertion point, as if from the same line as `beside`."""
+    node = beside.graph.call_function(op, args)
+    fake_mode = tensors(value(beside))[0].fake_mode  # type: ignore[attr-defined]
+    operands, _ = mapped(node, lambda x: blank(value(x), fake_mode) if isinstance(x, Node) else x)
+    with fake_mode, as_when_exporting():
+        node.meta.update(val=op(*operands), origin=origin(beside).beside(name))
+    return node
 
 
 def add_constant(graph: Graph, data: torch.Tensor, fake_mode: FakeTensorMode) -> Node:

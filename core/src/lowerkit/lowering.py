@@ -1,7 +1,9 @@
 """`lower`: the way from a model to a verified program."""
 
+import gc
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from lowerkit.request import Method, Verify
 
 
 def lower(
-    model: nn.Module | ExportedProgram | Mapping[str, Method],
+    model: nn.Module | ExportedProgram | Mapping[str, Method | float | Sequence[float]],
     inputs: Any = None,
     backends: Any = ("xnnpack",),
     dynamic_shapes: Any = None,
@@ -35,7 +37,8 @@ def lower(
     """Turn a model into an ExecuTorch program that has been run and compared with PyTorch.
 
     Args:
-        model: A module, an ExportedProgram, or a mapping from names to `Method`s.
+        model: A module, an ExportedProgram, or a mapping from names to `Method`s. In the place
+            of a `Method`, a number or a list of them makes a method that returns it.
         inputs: Example arguments: a tuple or list, one tensor, or a mapping of keyword arguments.
         backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
             on ExecuTorch's portable kernels.
@@ -47,14 +50,14 @@ def lower(
     Raises:
         LowerkitError: If no correct program can be made. The model and inputs are never changed.
     """
-    with quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), _older_objects_frozen():
         requests = request.read(model, Method(nn.Module(), inputs, backends, dynamic_shapes, quantize, calibration))
         settings, more_calls = request.read_verify(verify, [one.name for one in requests])
         if settings:
             sandbox.start()
 
         exports = [export(one) for one in requests]  # export, functionalize
-        state = written_tensors([one.program for one in exports])
+        state = written_tensors([one.functional for one in exports])
         methods = [prepare(one, state) for one in exports]  # ask what to preserve, filter, decompose, fold
         bind_skips(methods)
         require_int8_where_needed(methods)
@@ -68,3 +71,16 @@ def lower(
     for message in warnings_of(report) if settings else ():
         warnings.warn(message, LowerkitWarning, stacklevel=2)
     return Program(built.pte, Report(report), built.artifacts, built.simulators)
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Or each full garbage collection walks the million objects that importing torch made."""
+    ours = not gc.get_freeze_count()
+    if ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()

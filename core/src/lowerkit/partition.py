@@ -88,10 +88,11 @@ def partition(graph: Graph, claims: Sequence[tuple[str, Sequence[Node]]]) -> lis
 def _dependencies(unit_of: Mapping[Node, Step]) -> dict[Step, set[Step]]:
     needs: dict[Step, set[Step]] = {unit: set() for unit in unit_of.values()}
     tells = {symbol: unit for node, unit in unit_of.items() for symbol in node.meta.get("unbacked_bindings") or ()}
+    tells |= {symbol: unit for x, unit in unit_of.items() if x.meta.get("finds_a_size") for symbol in ir.symbols(x)}
     for node, unit in unit_of.items():
         needs[unit].update(unit_of[operand] for operand in node.all_input_nodes if operand in unit_of)
         if tells:
-            needs[unit].update(tells[symbol] for symbol in ir.data_dependent_sizes(node) if symbol in tells)
+            needs[unit].update(tells[symbol] for symbol in ir.symbols(node) if symbol in tells)
         needs[unit].discard(unit)
     return needs
 

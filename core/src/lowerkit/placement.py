@@ -39,17 +39,33 @@ def place(method: MethodGraph, backends: Sequence[Backend], decomposer: Decompos
     """Places a copy of `method`. What no backend takes whole is taken apart, and its pieces are offered again."""
     method, bars = method.copy(), dict(bars)
     offers = [_Offers(backend, bars) for backend in backends]
+    wholes: dict[tuple[str, ...], tuple[str, dict[str, str]]] = {}
     while True:
         placement = Placement(method)
         settled = [_place_graph(graph, offers, placement, bars) for graph in method.graphs()]
         left = [node for node in method.ops() if len(placement.reasons[node]) == len(backends)]
+        wholes |= {ir.origin(node).path: (ir.op_name(node), placement.reasons[node]) for node in left}
         expanded = [decomposer.expand(method, node, force=(PORTABLE, ir.origin(node).path) in bars) for node in left]
         if any(expanded):
             tidy(method)
         elif all(settled):
             for node in left:
                 portable.require_kernel(node, placement.reasons[node])
+                placement.reasons[node] = _with_the_wholes(node, placement.reasons[node], wholes)
             return placement
+
+
+def _with_the_wholes(
+    piece: Node, reasons: Mapping[str, str], wholes: Mapping[tuple[str, ...], tuple[str, dict[str, str]]]
+) -> dict[str, str]:
+    """Why the op that the user wrote was taken apart says more than why a piece of it fell back."""
+    path = ir.origin(piece).path if ir.origin(piece).part_of else ()
+    name, earlier = next((wholes[path[:n]] for n in range(2, len(path)) if path[:n] in wholes), ("", {}))
+    telling = {backend: why for backend, why in earlier.items() if not why.startswith("no rule for")}
+    return {
+        backend: why + f"; it is part of {name}: {telling[backend]}" if telling.get(backend, why) != why else why
+        for backend, why in reasons.items()
+    }
 
 
 def _place_graph(graph: Graph, offers: Sequence["_Offers"], placement: Placement, bars: dict[Any, str]) -> bool:

@@ -4,7 +4,6 @@ from lowerkit.dataflow import UNBOUNDED, Dataflow, Ordered, Stored, in_order, pe
 from lowerkit.errors import one_of
 from lowerkit.hookspecs import (
     BackendInfo,
-    Blob,
     Claim,
     Compiled,
     Decline,
@@ -13,7 +12,6 @@ from lowerkit.hookspecs import (
     Int8,
     Partition,
     Quantizer,
-    Simulation,
     hookimpl,
 )
 from lowerkit.int8_rules import Int8Rules
@@ -48,6 +46,8 @@ from lowerkit.shapes import (
     product,
     regrouping,
 )
+from lowerkit.simulation import Blob, Simulation
+from lowerkit.tuning import Trial, Tuner
 from lowerkit.upstream.pytorch import Op
 from lowerkit.weights import content_key
 from lowerkit.window import Window, convolution_windows, pad_amounts, pool_windows
@@ -91,6 +91,8 @@ __all__ = [
     "Stored",
     "Symbolic",
     "TensorType",
+    "Trial",
+    "Tuner",
     "Window",
     "arguments",
     "broadcast",

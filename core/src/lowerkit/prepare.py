@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowerkit import channels_last, precision, preserve
+from lowerkit import caches, channels_last, precision, preserve
 from lowerkit.backends import Backend
 from lowerkit.capture import capture
 from lowerkit.decompose import Decomposer, tidy
@@ -60,7 +60,7 @@ class Prepared:
 
 def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     request, notes = exported.request, []
-    captured = capture(request.name, exported.program, state)
+    captured = capture(request.name, exported.functional, state)
     signature, dims = interface(exported, captured)
     example = example_inputs(exported, signature)
     if isinstance(request.model, nn.Module) and request.model.training:
@@ -77,6 +77,8 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     decomposer.decompose(method)
     if request.backends and (limit := request.backends[0].max_rank) and reduce_ranks(method, limit):
         tidy(method)
+    if request.backends and request.backends[0].any_size:
+        caches.read_only_what_is_used(method)
     require_sizes_fit(method, dims)
     return Prepared(exported, signature, dims, example, captured, preservations, decomposer, method, notes)
 

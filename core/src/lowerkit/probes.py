@@ -38,7 +38,8 @@ def probes(
     models = {method.name: _runnable(method.exported.request.model) for method in methods}
     calls = [(method, *call) for method in methods for call in _calls(method, more.get(method.name, ()))]
     # Two more rounds show whether state persists, and whether one method spoils another's.
-    again = methods if any(method.signature.stateful for method in methods) else ()
+    stateful = any(method.signature.stateful for method in methods)
+    again = [method for method in methods if stateful and any(method.captured.ops())]
     calls += [(method, f"call {n} with the example", method.example, False) for n in (2, 3) for method in again]
 
     found, notes = [], []

@@ -1,18 +1,17 @@
 """What `lower` returns."""
 
 import os
-import shutil
 import threading
-import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
+from lowerkit import files, ptd
 from lowerkit.errors import LowerkitError, LowerkitWarning
-from lowerkit.hookspecs import Simulator
+from lowerkit.profile import Profile
 from lowerkit.report import Report
 from lowerkit.runner import Runner
+from lowerkit.simulation import Simulator
 
 
 class Program:
@@ -43,25 +42,16 @@ class Program:
         """What the backends made for other tools, by file name, such as "forward_0.tflite"."""
         return dict(self._artifacts)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the .pte. If that fails, a file already at `path` stays as it was."""
-        if not isinstance(path, str | os.PathLike):
-            raise LowerkitError(f"save takes a path, not {type(path).__name__}. The bytes are in program.buffer")
-        target = Path(path).expanduser().resolve()
-        partial = target.parent / f".lowerkit-{uuid.uuid4().hex}"
-        try:
-            try:
-                with partial.open("xb") as file:
-                    file.write(self._buffer)
-                    file.flush()
-                    os.fsync(file.fileno())
-                if target.is_file():
-                    shutil.copymode(target, partial)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise LowerkitError(f"cannot save {path}: {error.strerror}") from error
+    def save(self, path: files.AnyPath, *, weights: files.AnyPath | None = None) -> None:
+        """Write the .pte, and its weights to a .ptd if asked. If that fails, earlier files stay as they were."""
+        for given in (path, weights or ""):
+            if not isinstance(given, str | os.PathLike):
+                raise LowerkitError(f"save takes a path, not {type(given).__name__}. The bytes are in program.buffer")
+        if weights == path:
+            raise LowerkitError(f"the program and its weights cannot both go to {path}")
+        files.write(
+            dict(zip((path, weights), ptd.split(self._buffer), strict=True)) if weights else {path: self._buffer}
+        )
         for reason in self._report.to_dict()["simulation_only"]:
             warnings.warn(f"{path} is for simulation only: {reason}", LowerkitWarning, stacklevel=2)
 
@@ -70,6 +60,11 @@ class Program:
 
     def __getitem__(self, method: str) -> Callable[..., Any]:
         return self._runner()[method]
+
+    def profile(self, /, *args: Any, method: str | None = None, **kwargs: Any) -> Profile:
+        """Time calls with these inputs on this host. The program's state is left as it is."""
+        runner = self._runner()
+        return runner._profile(method or runner._main, args, kwargs, self._report.to_dict())
 
     def reset(self) -> None:
         """Put the state back to the values with which it was saved."""

@@ -4,10 +4,13 @@ lowerkit lays out the segments itself, since ExecuTorch's writer would store a w
 both a delegate and a kernel read it, as with a tied embedding.
 """
 
+import io
 import json
+import math
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -30,6 +33,8 @@ METADATA_KEY = "lowerkit.signatures"
 FORMAT_VERSION = 1
 _SEGMENT_ALIGNMENT = 128
 _TENSOR_ALIGNMENT = 16
+# A tensor may be a view of the model's own weight, and is put in order only while it is written.
+Data: TypeAlias = bytes | torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,23 @@ class Contents:
     # By id, the plugin that made each, if the file says.
     delegates: dict[str, str | None]
     kernels: frozenset[str]
+    # The keys of the weights that are in a .ptd, as far as the file says.
+    external: frozenset[str]
 
 
 class _Segments:
     """The bytes behind the flatbuffer. Segments may overlap: the runtime loads each by offset and size."""
 
     def __init__(self) -> None:
-        self.chunks: list[bytes | memoryview] = []
+        self.chunks: deque[Data] = deque()
         self.size = 0
         self.table: list[Any] = []
 
-    def append(self, data: bytes | memoryview, alignment: int = _SEGMENT_ALIGNMENT) -> int:
+    def append(self, data: Data, alignment: int = _SEGMENT_ALIGNMENT) -> int:
         padding = -self.size % alignment
         self.chunks += [bytes(padding), data]
-        self.size += padding + len(data)
-        return self.size - len(data)
+        self.size += padding + _size(data)
+        return self.size - _size(data)
 
     def segment(self, offset: int, size: int) -> int:
         self.table.append(schema.DataSegment(offset, size))
@@ -70,8 +77,19 @@ def write(
     signatures: Mapping[str, Signature],
     plugins: Mapping[str, str],
 ) -> bytes:
+    """Takes the constants out of `emitted`, so that each can be freed once it is in the file."""
+    return _assembled(*_laid_out(emitted, named_data, signatures, plugins))
+
+
+def _laid_out(
+    emitted: "Emitted",
+    named_data: Mapping[str, torch.Tensor],
+    signatures: Mapping[str, Signature],
+    plugins: Mapping[str, str],
+) -> tuple[Any, _Segments]:
     program, segments = emitted.program, _Segments()
     constants = [buffer.storage for buffer in program.constant_buffer]
+    program.constant_buffer.clear()
     constant_segment = segments.pack(constants)
     state = [segments.pack(emitted.state)] if len(emitted.state) > 1 else []  # The first is a placeholder.
 
@@ -81,38 +99,59 @@ def write(
             schema.DataLocation.SEGMENT, payloads[delegate.processed.index]
         )
 
-    stored: dict[int, list[tuple[bytes | memoryview, int]]] = {}
+    stored: dict[object, list[tuple[Data, int]]] = {}
     for data, offset in zip(constants, constant_segment.offsets, strict=True):
-        stored.setdefault(len(data), []).append((data, offset))
+        stored.setdefault(_fingerprint(data), []).append((data, offset))
     methods = {name: one.to_json() for name, one in signatures.items()}
     metadata = {"version": FORMAT_VERSION, "methods": methods, "plugins": plugins}
     named = []
-    entries = {key: raw(tensor) for key, tensor in named_data.items()}
-    for key, data in (entries | {METADATA_KEY: memoryview(json.dumps(metadata).encode())}).items():
-        twins = (at for other, at in stored.get(len(data), ()) if other[:64] == data[:64] and _equal(other, data))
-        if (offset := next(twins, None)) is None:
-            stored.setdefault(len(data), []).append((data, offset := segments.append(data)))
-        named.append(schema.NamedData(key, segments.segment(offset, len(data))))
+    entries: dict[str, Data] = {**named_data, METADATA_KEY: json.dumps(metadata).encode()}
+    for key, entry in entries.items():
+        alike = stored.setdefault(_fingerprint(entry), [])
+        if (offset := next((at for other, at in alike if _equal(other, entry)), None)) is None:
+            alike.append((entry, offset := segments.append(entry)))
+        named.append(schema.NamedData(key, segments.segment(offset, _size(entry))))
 
-    table = exir.flatbuffer(
-        replace(
-            program,
-            constant_buffer=[],
-            constant_segment=constant_segment,
-            mutable_data_segments=state,
-            backend_delegate_data=[],
-            named_data=named,
-            segments=segments.table,
-        )
-    )
+    tables = {"constant_segment": constant_segment, "mutable_data_segments": state, "named_data": named}
+    return replace(program, backend_delegate_data=[], **tables), segments
+
+
+def without_weights(program: Any, behind: memoryview, keys: list[str]) -> bytes:
+    """A file that `write` made, once its weights have gone to a .ptd under these keys."""
+    segments = _Segments()
+    [ours] = [entry for entry in program.named_data if entry.key == METADATA_KEY]
+    dropped = {program.constant_segment.segment_index, *(entry.segment_index for entry in program.named_data)}
+    for index in range(len(program.segments)):
+        data = b"" if index in dropped else bytes(segment_of(program, index, behind))
+        if index == ours.segment_index:
+            data = json.dumps(json.loads(bytes(segment_of(program, index, behind))) | {"external": keys}).encode()
+        segments.segment(segments.append(data), len(data))
+    constants = replace(program.constant_segment, offsets=[0])
+    return _assembled(replace(program, constant_segment=constants, named_data=[ours]), segments)
+
+
+def _assembled(program: Any, segments: _Segments) -> bytes:
+    table = exir.flatbuffer(replace(program, segments=segments.table))
     size = len(table) + exir.ExtendedHeader.EXPECTED_LENGTH
     padding = -size % _SEGMENT_ALIGNMENT
     header = exir.ExtendedHeader(size, size + padding, segments.size).to_bytes()
-    return b"".join([exir.with_header(table, header), bytes(padding), *segments.chunks])
+    file = io.BytesIO()
+    file.write(exir.with_header(table, header) + bytes(padding))
+    while segments.chunks:
+        file.write(_bytes(segments.chunks.popleft()))
+    return file.getvalue()
 
 
 def read(data: bytes, name: str) -> Contents:
     """`name` is what to call the file in a message."""
+    try:
+        return _contents(*parse(data, name), name)
+    except (ValueError, TypeError, LookupError) as error:
+        raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
+
+
+def parse(data: bytes, name: str = "the program") -> tuple[Any, memoryview]:
+    """The flatbuffer as ExecuTorch's dataclasses, and the bytes behind it."""
     if data[4:6] != b"ET":
         raise LowerkitError(f"{name} is {'not an ExecuTorch program (.pte)' if data else 'empty, so it is no .pte'}")
     try:
@@ -121,26 +160,41 @@ def read(data: bytes, name: str) -> Contents:
         if len(data) < (whole := max(end, start + header.segment_data_size if start else 0)):
             raise LowerkitError(f"{name} is truncated: it has {len(data):,} of its {whole:,} bytes")
         runtime.open_program(data)  # It checks the flatbuffer, which the Python reader trusts.
-        return _contents(exir.parse(data[:end]), memoryview(data)[start:], name)
+        return exir.parse(data[:end]), memoryview(data)[start:]
     except (RuntimeError, ValueError, TypeError, LookupError) as error:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
+
+
+def segment_of(program: Any, index: int, behind: memoryview) -> memoryview:
+    segment = program.segments[index]
+    return behind[segment.offset : segment.offset + segment.size]
+
+
+def tensors(program: Any) -> list[Any]:
+    return [x.val for plan in program.execution_plan for x in plan.values if isinstance(x.val, schema.Tensor)]
+
+
+def size_in_bytes(tensor: Any) -> int:
+    return math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize
 
 
 def _contents(program: Any, segments: memoryview, name: str) -> Contents:
     plans = program.execution_plan
     signatures = {plan.name: _flat_signature(plan) for plan in plans}
     plugins = {}
+    extras = filter(None, (tensor.extra_tensor_info for tensor in tensors(program)))
+    external = [extra.fully_qualified_name for extra in extras if extra.location == schema.TensorDataLocation.EXTERNAL]
     for entry in program.named_data or ():
         if entry.key == METADATA_KEY:
-            segment = program.segments[entry.segment_index]
-            stored = json.loads(bytes(segments[segment.offset : segment.offset + segment.size]))
+            stored = json.loads(bytes(segment_of(program, entry.segment_index, segments)))
             if stored["version"] > FORMAT_VERSION:
                 raise LowerkitError(f"{name} was written by a newer lowerkit (format {stored['version']}): upgrade")
             signatures = {method: Signature.from_json(one) for method, one in stored["methods"].items()}
             plugins = stored.get("plugins", {})
+            external += stored.get("external", [])
     delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
-    return Contents(signatures, delegates, kernels)
+    return Contents(signatures, delegates, kernels, frozenset(external))
 
 
 def _flat_signature(plan: Any) -> Signature:
@@ -161,5 +215,21 @@ def _flat_signature(plan: Any) -> Signature:
     return Signature(dict.fromkeys(names), names, slots, outputs, bounds, stateful=True)
 
 
-def _equal(a: bytes | memoryview, b: bytes | memoryview) -> bool:
-    return np.array_equal(np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8))
+def _size(data: Data) -> int:
+    return data.nbytes if isinstance(data, torch.Tensor) else len(data)
+
+
+def _bytes(data: Data) -> bytes | memoryview:
+    return raw(data) if isinstance(data, torch.Tensor) else data
+
+
+def _fingerprint(data: Data) -> tuple[int, bytes]:
+    """Its size and first bytes."""
+    start = data
+    if isinstance(data, torch.Tensor):
+        start = data.take(torch.arange(min(data.numel(), 64)))
+    return _size(data), bytes(_bytes(start)[:64])
+
+
+def _equal(a: Data, b: Data) -> bool:
+    return np.array_equal(np.frombuffer(_bytes(a), np.uint8), np.frombuffer(_bytes(b), np.uint8))

@@ -32,6 +32,7 @@ class Report:
             _quantized,
             _fallbacks,
             _demotions,
+            _tuning,
             _widened,
             _precisions,
             _refusals,
@@ -122,6 +123,21 @@ def _demotions(facts: dict[str, Any]) -> Iterator[str]:
     for one in facts["verification"]["demoted"]:
         saved = f" (reproducer: {one['reproducer']})" if one["reproducer"] else ""
         yield f"Demoted from {one['backend']}: {one['op']} {_places([one])}: {one['reason']}{saved}"
+
+
+def _tuning(facts: dict[str, Any]) -> Iterator[str]:
+    if not (choices := facts["tuning"]):
+        return
+    groups = defaultdict(list)
+    for one in choices:
+        if (gain := next(iter(one["ms"].values())) - one["ms"][one["chosen"]]) > 0:
+            groups[one["what"], one["chosen"]].append(gain)
+    yield (
+        f"Tuned for {choices[0]['cpu']} on {_count(choices[0]['threads'], 'thread')}: {sum(map(len, groups.values()))} of "
+        f"{_count(len(choices), 'op')} took another form, which timed alone saves {sum(map(sum, groups.values())):.3g} ms"
+    )
+    for (what, chosen), gains in sorted(groups.items(), key=lambda item: -sum(item[1])):
+        yield f"  {what} x{len(gains)}: {chosen} saves {sum(gains):.2g} ms"
 
 
 def _widened(facts: dict[str, Any]) -> Iterator[str]:

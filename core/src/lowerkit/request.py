@@ -67,6 +67,17 @@ class Request:
     calibration: Any = None
 
 
+class _Constant(nn.Module):
+    """A method that tells a number, or a list of them."""
+
+    def __init__(self, numbers: Any) -> None:
+        super().__init__()
+        self.numbers = numbers
+
+    def forward(self) -> Any:
+        return self.numbers
+
+
 def read(model: Any, shared: Method) -> list[Request]:
     """`shared` holds `lower`'s own arguments, and no model."""
     if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
@@ -77,6 +88,9 @@ def read(model: Any, shared: Method) -> list[Request]:
     shared_backends = cache(lambda: resolve(shared.backends))
     requests = []
     for name, given in methods.items():
+        if isinstance(model, Mapping) and all(isinstance(x, int | float) for x in pytree.tree_leaves(given) or [None]):
+            requests.append(Request(name, _Constant(given).eval(), (), {}))
+            continue
         method = given if isinstance(given, Method) else Method(given)
         backends = shared_backends() if method.backends is None else resolve(method.backends)
         own = {key: value for key, value in vars(method).items() if value is not None or key == "module"}

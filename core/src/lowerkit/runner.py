@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowerkit import backends, bridge, pte, structure
+from lowerkit import backends, bridge, files, profile, ptd, pte, structure
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import Simulator
 from lowerkit.host import Methods
+from lowerkit.simulation import Simulator
 from lowerkit.upstream import runtime
 
 # The runtime has one thread pool, and replacing it breaks every method that is loaded.
@@ -27,9 +27,18 @@ class Runner:
     """A loaded program. Calls from several threads take turns. Make one with `lowerkit.load`."""
 
     def __init__(
-        self, data: bytes, name: str, threads: int | None = None, simulators: Mapping[str, Simulator] = {}
+        self,
+        data: bytes,
+        name: str,
+        threads: int | None = None,
+        simulators: Mapping[str, Simulator] = {},
+        weights: Path | None = None,
     ) -> None:
-        contents = pte.read(data, name)
+        contents, self._weights = pte.read(data, name), weights
+        if weights:
+            ptd.check(weights, contents.external)
+        elif contents.external:
+            raise LowerkitError(f"{name} has its weights in a .ptd file: give its path as weights")
         self._simulators = {}
         for delegate_id in sorted(set(contents.delegates) - bridge.native_delegates()):
             try:
@@ -60,7 +69,7 @@ class Runner:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call `forward`, or the only method."""
-        return self[self.methods[0] if len(self._signatures) == 1 else "forward"](*args, **kwargs)
+        return self[self._main](*args, **kwargs)
 
     def __getitem__(self, method: str) -> Callable[..., Any]:
         if method not in self._signatures:
@@ -72,10 +81,23 @@ class Runner:
         with self._lock:
             self._methods = None
             try:
-                self._methods = Methods(self._data, self._simulators)
+                self._methods = Methods(self._data, self._simulators, self._weights)
             except RuntimeError as error:
                 raise LowerkitError(f"the runtime cannot load {self._name}: {summary(error)}") from error
             self._has_state = False
+
+    def _profile(self, method: str, args: Any, kwargs: Any, report: dict[str, Any] | None) -> profile.Profile:
+        """On methods loaded for the purpose, so that the state is left as it is."""
+        self[method]
+        signature = self._signatures[method]
+        inputs = signature.for_runtime(signature.checked(signature.flatten(args, kwargs)))
+        with _POOL_LOCK:
+            methods = Methods(self._data, self._simulators, self._weights, traced=True)
+            return profile.measure(methods, method, inputs, report, simulated=bool(self._simulators))
+
+    @property
+    def _main(self) -> str:
+        return self.methods[0] if len(self._signatures) == 1 else "forward"
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signatures[method]
@@ -100,24 +122,24 @@ class Runner:
         return structure.build(signature.outputs, iter(results[len(signature.written) :]))
 
 
-def load(source: str | os.PathLike[str] | bytes, threads: int | None = None) -> Runner:
+def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: files.AnyPath | None = None) -> Runner:
     """Load any .pte, from a path or from its bytes.
 
     Args:
         source: The runner keeps its own copy.
         threads: The size of the runtime's thread pool, which the whole process shares.
+        weights: The path of its .ptd, if it has one. That file must stay while the runner is in use.
     """
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
         raise LowerkitError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
+    if not isinstance(weights, str | os.PathLike | None):
+        raise LowerkitError(f"weights must be the path of a .ptd, not {type(weights).__name__}")
+    beside = None if weights is None else Path(weights).expanduser().absolute()
     if isinstance(source, bytes | bytearray | memoryview):
-        return Runner(bytes(source), "the data", threads)
+        return Runner(bytes(source), "the data", threads, weights=beside)
     if not isinstance(source, str | os.PathLike):
         raise LowerkitError(f"load takes the path or the bytes of a .pte, not {type(source).__name__}")
-    try:
-        data = Path(source).expanduser().read_bytes()
-    except OSError as error:
-        raise LowerkitError(f"cannot read {source}: {error.strerror}") from error
-    return Runner(data, str(source), threads)
+    return Runner(files.read(source), str(source), threads, weights=beside)
 
 
 def _write_back(inputs: Sequence[Any], results: Sequence[Any]) -> None:

@@ -15,8 +15,9 @@ from typing import Any
 
 import cloudpickle
 
+from lowerkit import worker as jobs
 from lowerkit.errors import LowerkitError
-from lowerkit.hookspecs import Simulator
+from lowerkit.simulation import Simulator
 
 
 class RunFailed(Exception):
@@ -37,6 +38,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
+            pipesize=1 << 20,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
 
@@ -83,6 +85,17 @@ def run(
     pte: bytes, simulators: Mapping[str, Simulator], calls: Sequence[tuple[str, list[Any]]], seconds: float
 ) -> list[list[Any]]:
     """Load the program, and make the calls in order, each within `seconds`."""
+    # By value where it must be, for a backend that a script or a notebook defines.
+    job = jobs.run, pte, cloudpickle.dumps(dict(simulators)), list(calls)
+    return _do(job, [None, *range(len(calls))], seconds)[1:]
+
+
+def race(ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, other_bytes: int) -> list[tuple[float, list[Any]]]:
+    """See `worker.race`."""
+    return _do((jobs.race, list(ptes), list(inputs), threads, other_bytes), [None], 600)[0]
+
+
+def _do(job: tuple[Any, ...], steps: Sequence[int | None], seconds: float) -> list[list[Any]]:
     worker = start()
     try:
         if not worker.ready:
@@ -93,10 +106,8 @@ def run(
             worker.ready = True
         worker.log.seek(0)
         worker.log.truncate()
-        # By value where it must be, for a backend that a script or a notebook defines.
-        worker.send((pte, cloudpickle.dumps(dict(simulators)), list(calls)))
-        worker.receive(seconds, None)
-        return [worker.receive(seconds, index) for index in range(len(calls))]
+        worker.send(job)
+        return [worker.receive(seconds, step) for step in steps]
     except BaseException:
         stop()  # A failed program may have left its memory in any state.
         raise

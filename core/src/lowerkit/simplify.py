@@ -13,9 +13,9 @@ from lowerkit.upstream.pytorch import Op, schema
 from lowerkit.weights import raw
 
 aten = torch.ops.aten
-_VIEWS = frozenset({aten.view.default, aten._unsafe_view.default, aten.reshape.default})
+VIEWS = frozenset({aten.view.default, aten._unsafe_view.default, aten.reshape.default})
 # These give their operand back if they leave its shape and dtype as they were.
-_MAYBE_IDENTITIES = _VIEWS | {
+_MAYBE_IDENTITIES = VIEWS | {
     aten._to_copy.default,
     aten.alias.default,
     aten.clone.default,
@@ -39,7 +39,7 @@ def simplify(graph: Graph) -> None:
         if node.target is aten.full_like.default:  # It needs only a shape, and may then be folded.
             node.target, node.args = aten.full.default, (list(ir.value(node).shape), node.args[1])
             node.kwargs = {"dtype": ir.value(node).dtype}
-        elif node.target in _VIEWS:
+        elif node.target in VIEWS:
             _skip_view_of_view(node)
         key = _key(node)
         twin = _passed_through(node) or (node if key is None else seen.setdefault(key, node))
@@ -71,6 +71,10 @@ def _passed_through(node: Node) -> Node | None:
     elif node.target is aten.constant_pad_nd.default:
         amounts: Any = node.args[1]
         return first if all(isinstance(amount, int) and amount == 0 for amount in amounts) else None
+    elif node.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor):
+        neutral = int(node.target is aten.mul.Tensor)  # Not for floats, where -0.0 + 0 is another number.
+        exact = neutral or not ir.value(node).is_floating_point()
+        first = first if exact and isinstance(node.args[1], int | float) and node.args[1] == neutral else None
     elif node.target is aten.view_as_real.default:
         first = first.args[0] if first.target is aten.view_as_complex.default else None
     elif node.target is aten.copy.default:
@@ -82,41 +86,8 @@ def _passed_through(node: Node) -> Node | None:
 
 def _skip_view_of_view(node: Node) -> None:
     source = node.all_input_nodes[0]
-    if source.target in _VIEWS:
+    if source.target in VIEWS:
         node.update_arg(0, source.args[0])
-
-
-def keep_leading_dims(graph: Graph) -> None:
-    """view(linear(view(x, [-1, k]))) needs no views. With two dynamic dims they would cut a partition."""
-    for node in ir.ops(graph):
-        if node.target in _VIEWS:
-            _unflatten_linear(node)
-
-
-def _unflatten_linear(view: Node) -> None:
-    product = view.all_input_nodes[0]
-    if len(product.users) > 1 or product.kwargs:
-        return
-    if product.target is aten.linear.default:
-        rows, weight, bias = ir.arguments(product).values()
-    elif product.target is aten.addmm.default and ir.constant(product.args[2]) is not None:
-        bias, rows, weight = product.args
-    else:
-        return
-    if "scales" in weight.meta and product.target is aten.addmm.default:
-        return
-    if rows.target not in _VIEWS or ir.value(weight).dim() != 2 or (bias and ir.value(bias).dim() != 1):
-        return
-    x, flat = rows.args[0], type_of(ir.value(product)).shape
-    shape, wanted = type_of(ir.value(x)).shape, type_of(ir.value(view)).shape
-    if shape[-1:] != type_of(ir.value(rows)).shape[-1:] or wanted[: len(shape) - 1] != shape[:-1]:
-        return
-    if product.target is aten.addmm.default:
-        with view.graph.inserting_before(product):
-            weight = ir.add_constant(view.graph, weight.meta["constant"].t(), ir.value(x).fake_mode)
-    product.target, product.args = aten.linear.default, (x, weight, bias)
-    with ir.value(x).fake_mode:
-        product.meta["val"] = ir.value(x).new_empty([*ir.value(x).shape[:-1], flat[-1]])
 
 
 def _key(node: Node) -> Hashable:

@@ -24,32 +24,36 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
-from lowerkit import ir, portable
+from lowerkit import caches, ir, portable
 from lowerkit.hookspecs import Compiled
 from lowerkit.partition import Step
 from lowerkit.placement import Placement
 from lowerkit.shapes import Order, channels_last, contiguous
 from lowerkit.sizes import Sizes
 from lowerkit.upstream import exir
-from lowerkit.upstream.pytorch import pytree
+from lowerkit.upstream.pytorch import TrainingIRVerifier, pytree
 from lowerkit.weights import row_major
 
 aten = torch.ops.aten
+ORIGIN = "lowerkit"
 
 
 @dataclass(frozen=True)
-class DelegateCall:
-    compiled: Compiled
+class OpaqueCall:
+    # None for a `nonzero`.
+    compiled: Compiled | None
     results: Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Skeleton:
     program: ExportedProgram
-    calls: Mapping[int, DelegateCall]
+    calls: Mapping[int, OpaqueCall]
     # As in `MethodGraph`, but counted as the runtime does.
     nhwc_inputs: Sequence[int]
     nhwc_outputs: Sequence[int]
+    # By the number under ORIGIN: a portable op, or the first of a partition. Those in bodies are left out.
+    marked: Sequence[Node]
 
 
 class _Decomposed(ExportedProgram):
@@ -59,7 +63,7 @@ class _Decomposed(ExportedProgram):
 
 
 # An op's arguments cannot hold an object, so the opaque op holds its number. A Skeleton keeps it alive.
-_CALLS: weakref.WeakValueDictionary[int, DelegateCall] = weakref.WeakValueDictionary()
+_CALLS: weakref.WeakValueDictionary[int, OpaqueCall] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
@@ -71,6 +75,17 @@ def _delegate(inputs: Sequence[torch.Tensor], number: int) -> list[torch.Tensor]
 @_delegate.register_fake
 def _recorded_results(inputs: Sequence[torch.Tensor], number: int) -> list[torch.Tensor]:
     return [inputs[0].new_empty(result.shape, dtype=result.dtype) for result in _CALLS[number].results]
+
+
+@torch.library.custom_op("lowerkit::nonzero", mutates_args=())
+def _nonzero(x: torch.Tensor, number: int) -> torch.Tensor:
+    """Hides a `nonzero` that `caches` added from ExecuTorch's retraces, which would give it a new size."""
+    raise NotImplementedError("it runs only in ExecuTorch")
+
+
+@_nonzero.register_fake
+def _recorded_result(x: torch.Tensor, number: int) -> torch.Tensor:
+    return _recorded_results([x], number)[0]
 
 
 def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleton:
@@ -111,23 +126,27 @@ def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleto
         state_dict={state.name: state.start for state in states.values()},
         range_constraints={symbol: env.var_to_range[symbol] for symbol in writer.sizes.symbols & set(env.var_to_range)},
         module_call_graph=[ModuleCallEntry("", flat)],
+        verifiers=[TrainingIRVerifier],  # It allows an op that writes in place.
         constants={name: row_major(node.meta["constant"]) for name, node in constants.items()},
     )
     returned_first = len(set(method.written) - set(kinds))
     nhwc_inputs = [inputs.index(method.inputs[index]) for index in method.nhwc_inputs]
-    return Skeleton(program, writer.calls, nhwc_inputs, [returned_first + index for index in method.nhwc_results])
+    return Skeleton(
+        program, writer.calls, nhwc_inputs, [returned_first + index for index in method.nhwc_results], writer.marked
+    )
 
 
 class _Writer:
     """Writes one graph of a placement: the method's own, or a body."""
 
     def __init__(
-        self, placement: Placement, compiled: Mapping[Step, Compiled], source: Graph, calls: dict[int, DelegateCall]
+        self, placement: Placement, compiled: Mapping[Step, Compiled], source: Graph, calls: dict[int, OpaqueCall]
     ) -> None:
         self.placement, self.compiled, self.source, self.calls = placement, compiled, source, calls
         self.root, self.graph = nn.Module(), Graph()
         self.sizes = Sizes(self.graph)
         self.known: dict[Node, Node] = {}
+        self.marked: list[Node] = []
 
     def constants_needed(self, graph: Graph) -> list[Node]:
         """Those that a portable op reads or the graph returns, here or in a body."""
@@ -186,7 +205,13 @@ class _Writer:
                     front[index] = self._write_body(body, needed)
             args = (*front, [*operands, *(self.known[x] for x in needed)])
         kwargs = {name: argument for name, argument in kwargs.items() if name not in ir.PLACEMENT_ARGUMENTS}
-        new = self.known[node] = self._add(portable.kernel_op(node.target), args, kwargs, ir.value(node))
+        op = portable.kernel_op(node.target)
+        if node.meta.get("finds_a_size"):
+            op, args = torch.ops.lowerkit.nonzero.default, (*args, self._opaque(None, [ir.value(node)]))
+        elif caches.is_written_in_place(node, self.placement.method):
+            op, args = aten.index_put_.default, (args[0], self._from_the_front(node, args[1]), args[2])
+        new = self.known[node] = self._add(op, args, kwargs, ir.value(node))
+        self._mark(new, node)
         if bindings := node.meta.get("unbacked_bindings"):
             new.meta["unbacked_bindings"] = bindings
         self.sizes.learn(new)
@@ -202,14 +227,35 @@ class _Writer:
         return self.graph.get_attr(name)
 
     def _write_delegate_call(self, step: Step) -> None:
-        number, outputs = next(_NUMBERS), step.outputs
+        outputs = step.outputs
         results = [ir.value(node) for node in outputs]
-        self.calls[number] = _CALLS[number] = DelegateCall(self.compiled[step], results)
+        number = self._opaque(self.compiled[step], results)
         operands = [self.known[node] for node in step.inputs]
         call = self._add(torch.ops.lowerkit.delegate.default, (operands, number), {}, results)
+        self._mark(call, step.nodes[0])
         for index, node in enumerate(outputs):
             self.known[node] = self._add(operator.getitem, (call, index), {}, ir.value(node))
             self.sizes.learn(self.known[node])
+
+    def _opaque(self, compiled: Compiled | None, results: Sequence[torch.Tensor]) -> int:
+        number = next(_NUMBERS)
+        self.calls[number] = _CALLS[number] = OpaqueCall(compiled, results)
+        return number
+
+    def _from_the_front(self, write: Node, indices: Sequence[Node | None]) -> list[Node | None]:
+        """The kernel that writes in place takes no negative index, and `index_copy` has none."""
+        if any("index_copy" in whole for whole in ir.origin(write).part_of):
+            return list(indices)
+        [(dim, places)] = [(dim, one) for dim, one in enumerate(indices) if one]
+        like = ir.value(places)
+        negative = self._add(aten.lt.Scalar, (places, 0), {}, like.bool())
+        shifted = self._add(aten.add.Scalar, (places, ir.value(write).shape[dim]), {}, like)
+        return [*indices[:dim], self._add(aten.where.self, (negative, shifted, places), {}, like)]
+
+    def _mark(self, new: Node, old: Node) -> None:
+        """So that the instruction can be traced back. Only this key of `meta` survives ExecuTorch's passes."""
+        new.meta["custom"] = {ORIGIN: len(self.marked)}
+        self.marked.append(old)
 
     def _add(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
         node = self.graph.call_function(target, tuple(args), kwargs)

@@ -23,7 +23,11 @@ def raw(data: torch.Tensor) -> memoryview:
 
 def content_key(data: torch.Tensor) -> str:
     """A name that equal weights share, for `Compiled.named_data`."""
-    return hashlib.sha256(raw(data)).hexdigest()
+    return digest(raw(data))
+
+
+def digest(data: memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def memory(data: torch.Tensor) -> tuple[int, int]:

@@ -76,8 +76,8 @@ def test_a_transformer_layer_reaches_core_ml_whole_and_the_refused_views_are_rep
 
 def test_an_op_that_needs_a_newer_target_says_which():
     backends = [lowerkit.backend("coreml", minimum_deployment_target="ios15")]
-    program = check(lambda x: F.pixel_unshuffle(x, 2).tanh(), (1, 1, 4, 4), backends=backends, tolerance=1e-2)
-    assert "pixel_unshuffle" not in op_types(program)
+    program = check(lambda x: F.pixel_unshuffle(x, 2).tanh(), (2, 3, 4, 4), backends=backends, tolerance=1e-2)
+    assert "minimum_deployment_target='iOS16'" in reasons(program, "coreml")[0]
 
 
 def test_an_overflow_of_float16_keeps_only_its_ops_in_float32():

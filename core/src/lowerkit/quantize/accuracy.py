@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.fx import Node
 
-from lowerkit import structure
+from lowerkit import ir, structure
 from lowerkit.errors import LowerkitError
 from lowerkit.evaluate import run
 from lowerkit.ir import MethodGraph
@@ -20,6 +21,7 @@ from lowerkit.signature import Signature
 # The most that is reported, since JSON has no infinity.
 NOISELESS = 200.0
 _BATCHES_FOR_RANKING = 2
+_SAMPLES = 1 << 16
 Precisions = Mapping[object, str]
 
 
@@ -55,6 +57,20 @@ class Judge:
         layers = [layer for layer, precision in precisions.items() if precision != FLOAT]
         found = {layer: self.worst_sqnr({layer: precisions[layer]}, _BATCHES_FOR_RANKING) for layer in layers}
         return dict(sorted(found.items(), key=lambda item: item[1]))
+
+    def at_each_layer(self, precisions: Precisions) -> dict[object, float | None]:
+        """The SQNR of each layer's result on the first batch, which includes what earlier layers lost."""
+        exact: dict[object, torch.Tensor] = {}
+        found: dict[object, float | None] = {}
+
+        def observe(node: Node, result: Any) -> None:
+            if (key := ir.identity(node)) in precisions and isinstance(result, torch.Tensor):
+                sample = result.flatten()[:: result.numel() // _SAMPLES * 2 + 1].clone()
+                found[key] = sqnr(sample, exact.setdefault(key, sample))
+
+        for method in (self.annotator.method, self.annotator.apply(precisions)):
+            run(method, self.batches[0], {}, observe=observe)
+        return found
 
     def as_function(self, precisions: Precisions) -> Callable[..., Any]:
         method, signature = self.annotator.apply(precisions), self.signature

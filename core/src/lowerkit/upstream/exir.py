@@ -15,6 +15,7 @@ with quiet():
     from executorch.exir._serialize._flatbuffer_program import _flatbuffer_to_program, _program_to_flatbuffer
     from executorch.exir._serialize._program import _ExtendedHeader as ExtendedHeader
     from executorch.exir._serialize._program import _insert_flatbuffer_header
+    from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
     from executorch.exir.dialects.edge.op.api import to_variant
     from executorch.exir.passes import dim_order_ops_registry  # noqa: F401
     from executorch.exir.tracer import _default_decomposition_table
@@ -27,6 +28,8 @@ CONVERT = torch.ops.dim_order_ops._to_dim_order_copy.default
 __all__ = [
     "CONVERT",
     "RELAYOUT",
+    "DataEntry",
+    "DataPayload",
     "ExtendedHeader",
     "decompositions",
     "edge_config",

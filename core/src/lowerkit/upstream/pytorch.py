@@ -11,6 +11,7 @@ import torch._decomp
 import torch.ao.quantization.fx._decomposed
 import torch.export.dynamic_shapes as dynamic_shapes
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.verifier import TrainingIRVerifier
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
@@ -33,6 +34,7 @@ __all__ = [
     "OpFamily",
     "PythonPrinter",
     "TorchDispatchMode",
+    "TrainingIRVerifier",
     "as_when_exporting",
     "composites_kept_whole",
     "compute",
@@ -42,10 +44,12 @@ __all__ = [
     "is_fake",
     "largest_size",
     "module_attributes",
+    "new_size",
     "pytree",
     "reference_decomposition",
     "schema",
     "shares_memory",
+    "storage_of",
     "untraced",
 ]
 
@@ -121,6 +125,24 @@ def module_attributes(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same for all views of a real or fake tensor."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def new_size(fake_mode: FakeTensorMode, largest: int) -> torch.SymInt:
+    """A dynamic size like those of the inputs. Its example is its largest value."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    env: Any = fake_mode.shape_env
+    source = ConstantSource(f"lowerkit_size{len(env.var_to_range)}")
+    symbol = env.create_symbol(largest, source, DimDynamic.DYNAMIC)
+    env.constrain_symbol_range(symbol, compiler_min=2, compiler_max=largest)
+    size: torch.SymInt = env.create_symintnode(symbol, hint=largest, source=source)
+    return size
 
 
 def largest_size(size: Any) -> int:

@@ -16,10 +16,10 @@ __all__ = ["HOME", "delegates", "kernels", "open_program", "set_threads", "threa
 HOME = Path(_C.__file__).parents[2]
 
 
-def open_program(pte: bytes) -> Any:
+def open_program(pte: bytes, weights: Path | None = None, *, traced: bool = False) -> Any:
     """The caller keeps `pte` alive: the runtime reads it in place."""
     _start_pool()
-    return _C._load_program_from_buffer(pte, program_verification=_C.Verification.InternalConsistency)
+    return _C._load_program_from_buffer(pte, traced, 0, _C.Verification.InternalConsistency, weights and str(weights))
 
 
 def kernels() -> frozenset[str]:

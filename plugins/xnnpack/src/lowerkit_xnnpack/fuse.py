@@ -55,7 +55,9 @@ def _fused(node: Stored, readers: Counter[Stored]) -> Stored | None:
         return None  # The file would hold the weight twice, or in float.
     else:
         scale = channels if node.kind == "Multiply" else 1 / channels
-        changed = [weight.data * scale.reshape(-1, *[1] * (weight.data.dim() - 1)), changed[1] * scale]
+        scaled = torch.empty(weight.data.shape)
+        torch.mul(weight.data, scale.reshape(-1, *[1] * (weight.data.dim() - 1)), out=scaled)
+        changed = [scaled, changed[1] * scale]
     changed = [tensor.to(producer.dtype) for tensor in changed]
     if not all(bool(tensor.sum(dtype=torch.float32).isfinite()) for tensor in changed):
         return None

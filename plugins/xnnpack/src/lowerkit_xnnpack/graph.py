@@ -1,7 +1,7 @@
 """The graph under construction, and the values through which rules see it. The core's `Dataflow` does the layouts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -80,8 +80,14 @@ class Graph(Dataflow[Value]):
 
     TRANSPOSE, RESHAPE, MOVES = "StaticTranspose", "StaticReshape", ("Static", "Concatenate")
 
-    def __init__(self) -> None:
+    def __init__(self, tuner: Callable[..., str] | None = None) -> None:
         super().__init__(Value)
+        self.tuner = tuner
+
+    def choose(self, what: str, forms: Mapping[str, Callable[..., Value]], *operands: Value | None) -> Value:
+        """Emit one of several equal forms of an op: the first, or when tuning the fastest."""
+        name = self.tuner(what, forms, operands) if self.tuner and len(forms) > 1 else next(iter(forms))
+        return forms[name](*operands)
 
     def check(self, node: Stored) -> None:
         require(node.dtype in (*FLOATS, *BYTES), f"XNNPACK has no {node.dtype} tensors")

@@ -1,6 +1,8 @@
 """The plugin's answers to the core."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from torch.fx import Node
 
@@ -15,18 +17,22 @@ from lowerkit.plugin import (
     Op,
     Partition,
     Quantizer,
+    Tuner,
+    constant,
     hookimpl,
 )
+from lowerkit_xnnpack import tune
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import MAX_RANK, Graph
 from lowerkit_xnnpack.integers import in_integers
 from lowerkit_xnnpack.ops import rule
-from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
+from lowerkit_xnnpack.options import Options
+from lowerkit_xnnpack.serialize import DELEGATE_ID, MAX_ARGUMENTS, serialize
 
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("xnnpack", delegate_id="XnnpackBackend", max_rank=MAX_RANK)
+    return BackendInfo("xnnpack", DELEGATE_ID, Options, max_rank=MAX_RANK, any_size=True)
 
 
 @hookimpl
@@ -45,13 +51,23 @@ def lowerkit_format_passes() -> list[FormatPass]:
 
 
 @hookimpl
-def lowerkit_op_support(node: Node, formats: Formats) -> Claim | Decline:
-    return rule.support(node, formats)
+def lowerkit_op_support(node: Node, formats: Formats, options: Options) -> Claim | Decline:
+    answer = rule.support(node, formats)
+    may_leave = options.tune and isinstance(answer, Claim) and node not in formats
+    reason = may_leave and tune.why_portable(node, Tuner(options.threads))
+    return Decline(reason) if reason else answer
 
 
 @hookimpl
-def lowerkit_compile(partitions: Mapping[str, Sequence[Partition]]) -> dict[str, list[Compiled | Decline]]:
-    return {method: [_compile(partition) for partition in listed] for method, listed in partitions.items()}
+def lowerkit_compile(
+    partitions: Mapping[str, Sequence[Partition]], options: Options
+) -> dict[str, list[Compiled | Decline]]:
+    nodes = (node for listed in partitions.values() for partition in listed for node in partition.nodes)
+    size = sum(data.nbytes for node in nodes for x in node.all_input_nodes if (data := constant(x)) is not None)
+    return {
+        method: [_compile(partition, Tuner(options.threads, size) if options.tune else None) for partition in listed]
+        for method, listed in partitions.items()
+    }
 
 
 @hookimpl
@@ -59,9 +75,11 @@ def lowerkit_runner() -> HostRunner:
     return HostRunner()
 
 
-def _compile(partition: Partition) -> Compiled | Decline:
+def _compile(partition: Partition, tuner: Tuner | None) -> Compiled | Decline:
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
         return Decline(f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses")
-    graph = Graph()
-    outputs = [value.node for value in rule.emit(partition, graph)]
-    return serialize(graph.inputs, in_integers(fuse(outputs)))
+    graph = Graph(tuner and partial(tune.choose, tuner))
+    outputs = in_integers(fuse([value.node for value in rule.emit(partition, graph)]))
+    if not tuner:
+        return serialize(graph.inputs, outputs)
+    return replace(serialize(graph.inputs, tune.retuned(outputs, tuner)), choices=tuner.choices)

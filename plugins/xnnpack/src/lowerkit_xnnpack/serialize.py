@@ -14,6 +14,7 @@ from lowerkit.plugin import UNBOUNDED, Compiled, Stored, content_key, example, i
 from lowerkit_xnnpack.fuse import WEIGHTED
 from lowerkit_xnnpack.graph import BYTES, FLOATS
 
+DELEGATE_ID = "XnnpackBackend"
 MAX_ARGUMENTS = 4096
 _NO_ID = 0xFFFFFFFF
 _NOT_INLINE = 0xFFFFFFFFFFFFFFFF
@@ -40,7 +41,6 @@ def serialize(inputs: Sequence[Stored], results: Sequence[Stored]) -> Compiled:
     constants = [schema.ConstantDataOffset(0, 0)]  # Index 0 stands for no data.
 
     def store(data: torch.Tensor, packing: str = "") -> int:
-        data = data.contiguous()
         named_data[key := content_key(data) + packing] = data
         constants.append(schema.ConstantDataOffset(_NOT_INLINE, data.nbytes, key))
         return len(constants) - 1

@@ -1,19 +1,23 @@
 """Scaled dot-product attention, whole."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
-from lowerkit.plugin import require, static
+from lowerkit.plugin import example, require, static
 from lowerkit_xnnpack.arithmetic import FLOAT_MAX, clamp, in_float32, maximum
 from lowerkit_xnnpack.contraction import matmul, total
 from lowerkit_xnnpack.graph import Value, with_rank
-from lowerkit_xnnpack.movement import reshape, unsqueeze
+from lowerkit_xnnpack.movement import concat, narrow, reshape, unsqueeze
 from lowerkit_xnnpack.ops.reductions import softmax_along
 from lowerkit_xnnpack.ops.table import aten, rule
 
 # Added to a score, this leaves it no weight, and unlike -inf gives no NaN when a whole row has it.
 _LEFT_OUT = -1e30
+_ROWS_AT_ONCE = 256
 
 
 @rule(aten.scaled_dot_product_attention.default, preserve=True)
@@ -31,16 +35,40 @@ def attention(
     require(not dropout_p, f"dropout_p={dropout_p}: XNNPACK has no random numbers")
     if scale is None:
         scale = 1 / math.sqrt(static(query.shape[-1], "its scale depends on a dynamic size"))
-    if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
-        return _grouped(query, key, value, mask, is_causal, scale)
-    scores = matmul(query * scale, key.transpose(-2, -1))
-    if is_causal:
-        scores += _causal(scores)
-    if mask is None:
-        return matmul(softmax_along(scores, -1), value)
     # All of this depends on the mask alone, so layers that share a mask share the nodes.
-    bias, attends = _bias(mask.unexpanded or mask)
-    return matmul(softmax_along(scores + bias, -1), value) * attends
+    bias, attends = _bias(mask.unexpanded or mask) if mask else (None, None)
+    if is_causal:
+        bias = _causal(query, key) + (bias or 0)
+    grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]
+    y = (_grouped if grouped else _attend)(query * scale, key, value, bias)
+    return y * (attends or 1)
+
+
+def _attend(query: Value, key: Value, value: Value, bias: Value | None) -> Value:
+    def whole(query: Value, key: Value, value: Value, bias: Value | None) -> Value:
+        return matmul(softmax_along(matmul(query, key.transpose(-2, -1)) + (bias or 0), -1), value)
+
+    def by_head(rows: int, *operands: Any) -> Value:
+        """So that the scores are still in the CPU's cache when they are used."""
+        blocks = [(start, min(rows, length - start)) for start in range(0, length, rows)]
+        results = []
+        for head in range(heads):
+            q, k, v, b = (x and _part(x, -3, head, 1) for x in operands)
+            results.append(concat([whole(_part(q, -2, *at), k, v, b and _part(b, -2, *at)) for at in blocks], -2))
+        return concat(results, -3)
+
+    forms: dict[str, Callable[..., Value]] = {"whole": whole}
+    if query.rank == key.rank == value.rank == 4 and query.is_static(1, 2):
+        heads, length = map(example, query.shape[1:3])
+        forms["by head"] = partial(by_head, length)
+        if length > _ROWS_AT_ONCE:
+            forms["by head and rows"] = partial(by_head, _ROWS_AT_ONCE)
+    return query.graph.choose("attention", forms, query, key, value, bias)
+
+
+def _part(x: Value, dim: int, start: int, size: int) -> Value:
+    """Of a dim that `x` may only broadcast along."""
+    return x if x.rank < -dim or x.shape[dim] == 1 else narrow(x, dim, start, size)
 
 
 def _bias(mask: Value) -> tuple[Value, Value]:
@@ -53,16 +81,16 @@ def _bias(mask: Value) -> tuple[Value, Value]:
     return maximum(mask, 1 - 1 / (1 - attends)), attends
 
 
-def _causal(scores: Value) -> Value:
+def _causal(query: Value, key: Value) -> Value:
     sizes = [
         static(size, "is_causal needs a mask of dynamic size, which a delegate cannot make")
-        for size in scores.shape[-2:]
+        for size in (query.shape[-2], key.shape[-2])
     ]
-    row, column = (scores.graph.constant(torch.arange(float(size))) for size in sizes)
+    row, column = (query.graph.constant(torch.arange(float(size))) for size in sizes)
     return clamp(column - unsqueeze(row, 1), 0, 1) * _LEFT_OUT
 
 
-def _grouped(query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: float) -> Value:
+def _grouped(query: Value, key: Value, value: Value, bias: Value | None) -> Value:
     """The queries of a group get a dim of their own, over which keys and values broadcast without a copy."""
     *batch, heads, length, _ = query.shape
     groups = static(key.shape[-3], "its head count is dynamic")
@@ -73,5 +101,5 @@ def _grouped(query: Value, key: Value, value: Value, mask: Value | None, is_caus
         outer = groups if x.shape[-3] != 1 else 1
         return reshape(x, (*x.shape[:-3], outer, x.shape[-3] // outer, *x.shape[-2:]))
 
-    y = attention(split(query), split(key), split(value), mask and split(mask), 0, is_causal, scale, False)
+    y = _attend(split(query), split(key), split(value), bias and split(bias))
     return reshape(y, (*batch, heads, length, y.shape[-1]))

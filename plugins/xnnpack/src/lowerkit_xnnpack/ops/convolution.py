@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from lowerkit.plugin import CHANNELS_LAST, Int8, Size, Window, channels_last, convolution_windows, require
@@ -41,7 +41,10 @@ def convolution(
     windows = convolution_windows(weight.shape[2:], stride, padding or [0], dilation)
     if transposed:
         return _transposed(x, weight, bias, windows, [*output_padding, *output_padding, 0, 0][:2], groups)
-    return _split_depthwise(x, weight, bias, windows, groups) or _direct(x, weight, bias, windows, groups)
+    forms = {"direct": partial(_direct, windows=windows, groups=groups)}
+    if 1 < groups == x.shape[1] == weight.shape[0] and math.prod(w.kernel for w in windows) > _MAX_DEPTHWISE_TAPS:
+        forms = {"split": partial(_split_depthwise, windows=windows, groups=groups), **forms}
+    return x.graph.choose(f"depthwise convolution (stride {stride[0]}, dilation {dilation[0]})", forms, x, weight, bias)
 
 
 def _direct(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int) -> Value:
@@ -49,13 +52,10 @@ def _direct(x: Value, weight: Value, bias: Value | None, windows: Sequence[Windo
     return _emit("Conv2d", x, weight, bias, windows, groups, sizes)
 
 
-def _split_depthwise(
-    x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int
-) -> Value | None:
+def _split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int) -> Value:
     """A large depthwise kernel as a sum of small ones, each of which has every nth row or column."""
-    taps = math.prod(window.kernel for window in windows)
-    if not 1 < groups == x.shape[1] == weight.shape[0] or taps <= _MAX_DEPTHWISE_TAPS:
-        return None
+    if math.prod(window.kernel for window in windows) <= _MAX_DEPTHWISE_TAPS:
+        return _direct(x, weight, bias, windows, groups)
     side = 0 if windows[0].kernel > 1 else 1
     whole, other = windows[side], windows[1 - side]
     count = -(-whole.kernel // max(_MAX_DEPTHWISE_TAPS // other.kernel, 1))
@@ -65,12 +65,12 @@ def _split_depthwise(
         before = whole.before - rows[0] * whole.dilation
         after = whole.after - (whole.kernel - 1 - rows[-1]) * whole.dilation
         if after < 0 and not x.is_static(2 + side):
-            return None
+            return _direct(x, weight, bias, windows, groups)
         cropped = pad(x, {2 + side: (min(before, 0), min(after, 0))}, 0)
         window = Window(len(rows), whole.stride, whole.dilation * count, max(before, 0), max(after, 0))
         kernel = take(weight, 2 + side, rows)
         part = cropped, kernel, None if first else bias, [window, other] if side == 0 else [other, window], groups
-        parts.append(_split_depthwise(*part) or _direct(*part))
+        parts.append(_split_depthwise(*part))
     return reduce(Value.__add__, parts)
 
 
