@@ -1,6 +1,6 @@
 """lowerkit beside ExecuTorch's own recipe ("stock") and ONNX Runtime. docs/benchmarks.md has the method.
 
-python compare.py [MODEL...] [--threads N] [--seconds S]
+python compare.py [MODEL...] [--threads N] [--seconds S] [--tune]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,36 +22,43 @@ from models import MODELS
 import lowerkit
 
 
-def by_lowerkit(model, inputs, path):
-    lowerkit.lower(model, inputs).save(path)
-
-
-def by_stock(model, inputs, path):
-    edge = to_edge_transform_and_lower(torch.export.export(model, inputs), partitioner=[XnnpackPartitioner()])
+def stock_recipe(exported, path):
+    edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
     path.write_bytes(edge.to_executorch().buffer)
 
 
-def by_onnx(model, inputs, path):
-    torch.onnx.export(model, inputs, path, external_data=False, verbose=False)
-
-
-TOOLS = {"lowerkit": by_lowerkit, "stock": by_stock, "ort": by_onnx}
-
-
-def convert(tool, name, path):
-    """Seconds, in a new process that has imported ExecuTorch and built the model."""
-    model, inputs = MODELS[name]()
+def timed(function):
+    """Its seconds, and this process's peak memory in MB."""
     start = time.perf_counter()
-    TOOLS[tool](model, inputs, path)
-    return time.perf_counter() - start
+    function()
+    return time.perf_counter() - start, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def convert(tool, name, path, threads):
+    model, inputs = MODELS[name]()
+    if tool == "stock":
+        return timed(lambda: stock_recipe(torch.export.export(model, inputs), path))
+    if tool == "ort":
+        return timed(lambda: torch.onnx.export(model, inputs, path, external_data=False, verbose=False))
+    options = {"tune": tool == "tuned", "threads": threads}
+    return timed(lambda: lowerkit.lower(model, inputs, [lowerkit.backend("xnnpack", **options)]).save(path))
+
+
+def loaded(path):
+    """On the bare runtime, not through lowerkit's runner."""
+    program = Runtime.get().load_program(path.read_bytes())
+    method = program.load_method("forward")
+    return lambda *inputs, _alive=program: method.execute(inputs)[0]
 
 
 def caller(tool, path, inputs, threads):
-    """Both .pte files run on the bare runtime, not through lowerkit's runner."""
     if tool != "ort":
-        program = Runtime.get().load_program(path.read_bytes())
-        method = program.load_method("forward")
-        return lambda _alive=program: method.execute(inputs)[0]
+        return partial(loaded(path), *inputs)
 
     import onnxruntime
 
@@ -66,7 +74,7 @@ def latencies(callers, seconds):
     """Median milliseconds. The contenders take turns, so that a busy host slows them alike."""
     samples = {tool: [] for tool in callers}
     end = time.monotonic() + seconds
-    while time.monotonic() < end or len(samples["lowerkit"]) < 7:
+    while time.monotonic() < end or min(map(len, samples.values())) < 7:
         for tool, call in callers.items():
             call()  # Warms the caches again.
             start = time.perf_counter()
@@ -78,20 +86,25 @@ def latencies(callers, seconds):
 def measure(name, folder, options):
     model, inputs = MODELS[name]()
     want = model(*inputs)
-    seconds, callers = {}, {}
-    for tool in TOOLS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds[tool] = pool.submit(convert, tool, name, folder / tool).result()
+    seconds, peak, callers = {}, {}, {}
+    for tool in ("lowerkit", "stock", "ort", *["tuned"] * options.tune):
+        seconds[tool], peak[tool] = in_a_new_process(convert, tool, name, folder / tool, options.threads)
         callers[tool] = caller(tool, folder / tool, inputs, options.threads)
         torch.testing.assert_close(callers[tool](), want, rtol=0, atol=1e-3 * float(want.abs().max()))
     ms = latencies(callers, options.seconds)
-    size = {tool: (folder / tool).stat().st_size / 1e6 for tool in TOOLS}
+    size = {tool: (folder / tool).stat().st_size / 1e6 for tool in callers}
     return {
         "ms": ms["lowerkit"],
         "speed vs stock": ms["stock"] / ms["lowerkit"],
         "speed vs ORT": ms["ort"] / ms["lowerkit"],
+        **(
+            {"tuned vs stock": ms["stock"] / ms["tuned"], "tuned vs ORT": ms["ort"] / ms["tuned"]}
+            if options.tune
+            else {}
+        ),
         "lowering, s": seconds["lowerkit"],
         "lowering vs stock": seconds["stock"] / seconds["lowerkit"],
+        "memory vs stock": peak["stock"] / peak["lowerkit"],
         "MB": size["lowerkit"],
         "size vs stock": size["stock"] / size["lowerkit"],
     }
@@ -102,6 +115,7 @@ def main():
     parser.add_argument("models", nargs="*", metavar="MODEL", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=8, help="of timing for each model")
+    parser.add_argument("--tune", action="store_true", help="also time a program that is tuned for this CPU")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"no model named {unknown.pop()}")

@@ -132,9 +132,10 @@ def _tuning(facts: dict[str, Any]) -> Iterator[str]:
     for one in choices:
         if (gain := next(iter(one["ms"].values())) - one["ms"][one["chosen"]]) > 0:
             groups[one["what"], one["chosen"]].append(gain)
+    changed, saved = sum(map(len, groups.values())), sum(map(sum, groups.values()))
     yield (
-        f"Tuned for {choices[0]['cpu']} on {_count(choices[0]['threads'], 'thread')}: {sum(map(len, groups.values()))} of "
-        f"{_count(len(choices), 'op')} took another form, which timed alone saves {sum(map(sum, groups.values())):.3g} ms"
+        f"Tuned for {choices[0]['cpu']} on {_count(choices[0]['threads'], 'thread')}: {changed} of "
+        f"{_count(len(choices), 'op')} took another form, which timed alone saves {saved:.3g} ms"
     )
     for (what, chosen), gains in sorted(groups.items(), key=lambda item: -sum(item[1])):
         yield f"  {what} x{len(gains)}: {chosen} saves {sum(gains):.2g} ms"

@@ -14,6 +14,7 @@ _TRANSPOSE_B = 0x1
 _KEEP_DIMS = 0x40
 # A longer row of ones costs more memory than an exact sum is worth.
 _MAX_ONES = 4096
+_LANES = 16
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -78,9 +79,20 @@ def mean(x: Value, dims: Sequence[int]) -> Value:
         return x.graph.emit("GlobalAvgPooling2d", [x], shape, x.order, flags=_KEEP_DIMS)
     if dynamic_dims(x.shape) > 1:
         return total(x, dims) / count(x, dims)
+    # XNNPACK's mean is vectorized across the dims behind the reduced ones, and adds one by one if there are none.
+    if dims == [x.order[-1]] and isinstance(size := x.shape[dims[0]], int) and size > _LANES:
+        if size >= _LANES**2 // 2 and not size % _LANES:
+            lanes = x.graph.reinterpret(x, (product(x.stored_shape[:-1]), 1, size // _LANES, _LANES), contiguous(4))
+            means = linear(_pooled(lanes), x.graph.full((1, _LANES), 1 / _LANES, x.dtype))
+            return x.graph.reinterpret(means, shape, x.order)
+        if size <= _MAX_ONES:
+            return total(x, dims) / size
     x, image = _as_image(x, dims)
-    pooled = x.graph.emit("GlobalAvgPooling2d", [image], _reduced(image.shape, [2]), image.order, flags=_KEEP_DIMS)
-    return x.graph.reinterpret(pooled, shape, x.order)
+    return x.graph.reinterpret(_pooled(image), shape, x.order)
+
+
+def _pooled(image: Value) -> Value:
+    return image.graph.emit("GlobalAvgPooling2d", [image], _reduced(image.shape, [2]), image.order, flags=_KEEP_DIMS)
 
 
 def count(x: Value, dims: Sequence[int]) -> Value | int:

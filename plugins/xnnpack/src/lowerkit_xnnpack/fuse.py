@@ -1,19 +1,23 @@
-"""Folds what follows a convolution or a fully connected node into it: scales, shifts and activations.
+"""Folds what stands around a convolution or a fully connected node into it: scales, shifts and activations.
 
 This works on the finished partition, where it is known that nothing else reads the values between.
 A BatchNorm is just a scale and a shift by then, so it needs no pattern of its own.
 """
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
+from torch.nn import functional as F
 
-from lowerkit.plugin import UNBOUNDED, Stored, in_order
+from lowerkit.plugin import UNBOUNDED, Stored, dynamic_dims, example, in_order
 from lowerkit_xnnpack.graph import FLOATS
 
 # Their weight has the output channels first, and their result has them last.
 WEIGHTED = ("FullyConnected", "Conv2d", "ConvTranspose2d")
+# A pass over fewer rows costs too little to be worth a scaled copy of the weight.
+_MANY_ROWS = 128
 
 
 def fuse(outputs: Sequence[Stored]) -> list[Stored]:
@@ -25,7 +29,45 @@ def fuse(outputs: Sequence[Stored]) -> list[Stored]:
         if stand_in := _fused(node, readers) or _round_trip(node):
             replaced[node] = stand_in
             readers[stand_in] += readers[node] - (readers[node.inputs[0]] == 1)
-    return [replaced.get(node, node) for node in outputs]
+    outputs = [replaced.get(node, node) for node in outputs]
+    _fold_what_precedes(outputs)
+    return outputs
+
+
+def _fold_what_precedes(outputs: Sequence[Stored]) -> None:
+    """A scale or shift that only fully connected nodes read, as that of a LayerNorm often is."""
+    nodes = list(in_order(outputs))
+    readers = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
+    layers: dict[Stored, list[Stored]] = defaultdict(list)
+    for node in nodes:
+        if node.kind == "FullyConnected" and node.dtype == torch.float32 and _may_change(node.inputs[1], readers):
+            layers[node.inputs[0]].append(node)
+    for x, group in layers.items():
+        if readers[x] > len(group) or dynamic_dims(x.shape) or math.prod(map(example, x.shape[:-1])) < _MANY_ROWS:
+            continue
+        while x.kind in ("Add", "Multiply"):
+            source, data = x.inputs[0], x.inputs[1].data
+            if data is None or data.shape != x.shape[-1:] or source.shape != x.shape or not data.isfinite().all():
+                break
+            for layer in group:
+                _, weight, *bias = layer.inputs
+                assert weight.data is not None
+                if x.kind == "Multiply":
+                    weight = _constant(torch.mul(weight.data, data, out=torch.empty(weight.data.shape)))
+                else:
+                    bias = [_constant(F.linear(data, weight.data, bias[0].data if bias else None))]
+                layer.inputs = (source, weight, *bias)
+            if readers[x := source] > 1:
+                break
+
+
+def _may_change(weight: Stored, readers: Counter[Stored]) -> bool:
+    """Otherwise the file would hold it twice, or in float."""
+    return not weight.shared and readers[weight] <= 1 and weight.scales is None
+
+
+def _constant(data: torch.Tensor) -> Stored:
+    return Stored("Constant", tuple(data.shape), data.dtype, data=data)
 
 
 def _fused(node: Stored, readers: Counter[Stored]) -> Stored | None:
@@ -51,8 +93,8 @@ def _fused(node: Stored, readers: Counter[Stored]) -> Stored | None:
     changed = [weight.data, torch.zeros_like(channels) if bias is None else bias.float()]
     if node.kind in ("Add", "Subtract"):
         changed[1] = changed[1] + channels if node.kind == "Add" else changed[1] - channels
-    elif weight.shared or readers[weight] > 1 or weight.scales is not None:
-        return None  # The file would hold the weight twice, or in float.
+    elif not _may_change(weight, readers) or weight.data.shape[0] == 1:
+        return None  # A row of ones sums exactly only as it is.
     else:
         scale = channels if node.kind == "Multiply" else 1 / channels
         scaled = torch.empty(weight.data.shape)
@@ -61,7 +103,7 @@ def _fused(node: Stored, readers: Counter[Stored]) -> Stored | None:
     changed = [tensor.to(producer.dtype) for tensor in changed]
     if not all(bool(tensor.sum(dtype=torch.float32).isfinite()) for tensor in changed):
         return None
-    new_weight, new_bias = (Stored("Constant", tuple(tensor.shape), tensor.dtype, data=tensor) for tensor in changed)
+    new_weight, new_bias = map(_constant, changed)
     producer.inputs = (source, weight if node.kind in ("Add", "Subtract") else new_weight, new_bias)
     return x
 

@@ -12,6 +12,7 @@ from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
 Outputs = tuple[Value, None, None]  # The statistics are needed only for training.
+_LONG_RUN = 128
 
 
 @rule(aten._native_batch_norm_legit_no_training.default, layout=INHERITED)
@@ -60,9 +61,20 @@ def group_norm(
         spread = mean(grouped, [2]) * x.graph.full((channels // groups,), 1, x.dtype)
         return reshape(spread, per_channel.shape)
 
-    centred = x - group_mean(x)
+    def along_a_row(vector: Value) -> Value:
+        """XNNPACK calls its kernel for each run that both operands have, and a few channels make a short one."""
+        if (
+            x.rank < 4
+            or x.order[-1] != 1
+            or channels >= _LONG_RUN
+            or not isinstance(width := x.shape[x.order[-2]], int)
+        ):
+            return vector
+        return vector * x.graph.full([width if dim == x.order[-2] else 1 for dim in range(x.rank)], 1, x.dtype)
+
+    centred = x - along_a_row(group_mean(x))
     scale = rsqrt(group_mean(square(centred)) + eps) * (_per_channel(weight, x) if weight else 1)
-    return centred * scale + (_per_channel(bias, x) if bias else 0), None, None
+    return centred * along_a_row(scale) + (along_a_row(_per_channel(bias, x)) if bias else 0), None, None
 
 
 def _standardized(x: Value, dims: Sequence[int], eps: float, weight: Value | None, bias: Value | None) -> Value:
