@@ -19,6 +19,13 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    """In the place of the user's."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+    return tmp_path / "cache"
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

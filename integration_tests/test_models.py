@@ -16,10 +16,10 @@ from lowerkit.testing import assert_agrees
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def assert_delegated(program, most_partitions):
+def assert_delegated(program, most_partitions, share=0.99):
     report = program.report.to_dict()
     assert (report["verification"]["status"], report["verification"]["demoted"]) == ("passed", [])
-    assert report["delegated_share"] > 0.99
+    assert report["delegated_share"] > share
     assert len(partitions(program)) <= most_partitions
 
 
@@ -79,3 +79,52 @@ def test_a_language_model_keeps_its_cache_between_calls():
 def test_a_model_that_returns_its_cache_is_told_what_to_do():
     with pytest.raises(lowerkit.LowerkitError, match="use_cache=False"):
         lowerkit.lower(hf.GPT2Model(hf.GPT2Config(n_embd=32, n_layer=1, n_head=4)), IDS)
+
+
+def small_llama():
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_key_value_heads=2, vocab_size=99)).eval()
+
+
+@pytest.mark.parametrize(("mode", "tolerance"), [(None, 1e-4), ("int8-dynamic", 0.05), ("int4", 0.4)])
+def test_prefill_and_decode_share_weights_and_cache(mode, tolerance):
+    model, ids = small_llama(), torch.randint(99, (1, 6))
+    prefill = lowerkit.causal_lm(model, 32)["forward"]
+    decode = lowerkit.Method(prefill.module, (ids[:, :1], torch.tensor([3])))
+    program = lowerkit.lower({"prefill": prefill, "decode": decode}, quantize=mode)
+    assert_delegated(program, 8, share=0.9)
+    steps = [program["prefill"](ids[:, :4], torch.arange(4))]
+    steps += [program["decode"](ids[:, n : n + 1], torch.tensor([n])) for n in (4, 5)]
+    assert_agrees(torch.stack(steps, 1), model(ids, use_cache=False).logits[:, 3:], tolerance)
+    assert program.buffer.count(model.lm_head.weight.detach().numpy().tobytes()) == (mode is None)
+
+
+def test_executorchs_own_llm_runner_generates_what_pytorch_does(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    model = small_llama()
+    letters = {letter: n for n, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet())[:99])}
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    lowerkit.lower(lowerkit.causal_lm(model, 32, max_prompt=4)).save(tmp_path / "model.pte")
+    assert model.generation_config.cache_implementation is None
+
+    script = """if True:
+        import sys
+        from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+        pieces, config = [], GenerationConfig(echo=False, max_new_tokens=5, temperature=0.0)
+        TextLLMRunner("model.pte", "tokenizer.json").generate("lowerkit", config, pieces.append)
+        open("text", "w").write("".join(pieces))
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, errors="replace"
+    )
+    assert done.returncode == 0, done.stderr
+    want = model.generate(torch.tensor([tokenizer.encode("lowerkit").ids]), max_new_tokens=5, do_sample=False)[0, -5:]
+    assert (tmp_path / "text").read_text() == "".join(map(tokenizer.id_to_token, want.tolist()))
+
+
+@pytest.mark.parametrize("arguments", [{"max_length": 10**6}, {"max_length": 8, "max_prompt": 9}])
+def test_a_length_that_the_model_cannot_have_is_refused(arguments):
+    with pytest.raises(lowerkit.LowerkitError, match=f"{list(arguments)[-1]} must be"):
+        lowerkit.causal_lm(small_llama(), **arguments)

@@ -10,11 +10,11 @@ from torch.export import Dim
 
 import lowerkit
 from harness import ops_on, trained
-from lowerkit.plugin import BackendInfo, HostRunner, hookimpl
+from lowerkit.plugin import BackendInfo, HostRunner, hookimpl, in_order
 from lowerkit.testing import assert_agrees
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.arithmetic import clamp, tanh
-from lowerkit_xnnpack.graph import Graph, in_order
+from lowerkit_xnnpack.graph import Graph
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.serialize import serialize
 

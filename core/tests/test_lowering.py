@@ -160,7 +160,7 @@ def test_the_report_leads_with_what_matters():
     assert stored == report.to_dict()
     assert str(lowerkit.Report(stored)) == str(report)
     assert stored["methods"]["forward"]["outputs"] == [
-        {"name": "output", "dtype": "float32", "shape": [4, 8], "bounds": [[4, 4], [8, 8]]}
+        {"name": "output", "dtype": "float32", "shape": [4, 8], "bounds": [[4, 4], [8, 8]], "channels_last": False}
     ]
 
 

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given
-from random_graphs import check_example, examples
 from torch import nn
 from torch.nn import functional as F
 
 from harness import check, trained
+from lowerkit.testing import RandomGraphs
 
 NAN = float("nan")
 TIES = torch.tensor([[3.0, 1, 3, 1, 2, 3] * 4, [2, NAN, 2, 0, 5, 2] * 4])
@@ -125,10 +124,9 @@ def test_op(name):
     check(*CASES[name], backends=[])
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_random_graphs(dynamic):
-    @given(examples(dynamic=dynamic))
-    def run(example):
-        check_example(example, [])
+class TestStatic(RandomGraphs):
+    backend = "portable"
 
-    run()
+
+class TestDynamic(TestStatic):
+    dynamic = True

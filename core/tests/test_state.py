@@ -108,3 +108,86 @@ def test_changing_the_thread_count_never_loses_state():
 )
 def test_an_in_place_op_is_seen_by_every_alias(function):
     check(function, (2, 3), backends=[])
+
+
+def _through_a_view(x):
+    y = x * 2
+    y[0].relu_()
+    return y
+
+
+def _seen_by_an_earlier_view(x):
+    y = x * 2
+    flat = y.view(-1)
+    y.add_(1)
+    return flat
+
+
+def _under_another_name(x):
+    y = x * 2
+    same = y.to(torch.float32)
+    before = same + 1
+    y.clamp_(min=0)
+    return before, same
+
+
+MUTATIONS = [
+    _through_a_view,
+    _seen_by_an_earlier_view,
+    _under_another_name,
+    lambda x: (x * 2).lt_(0),
+    lambda x: (x * 2).half().add_(x),
+    lambda x: (x * 2).masked_fill_(x > 0, 1).mul_(3),
+    lambda x: torch.zeros(3, 4).copy_(x[0]).index_add_(0, torch.tensor([1, 1, 0]), x),
+    lambda x: x.add_(1) * x,
+]
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("function", MUTATIONS)
+def test_an_in_place_op_is_seen_by_all_that_share_its_memory(function, saved, tmp_path):
+    model, x = Fn(function), torch.randn(3, 4)
+    if saved:
+        torch.export.save(torch.export.export(model, (x.clone(),)), tmp_path / "model.pt2")
+    program = lowerkit.lower(torch.export.load(tmp_path / "model.pt2") if saved else model, x, [], verify=False)
+    ours, theirs = x.clone(), x.clone()
+    assert_agrees((program(ours), ours), (model(theirs), theirs))
+
+
+def test_overwriting_whole_tensors_takes_no_retrace_even_through_a_plain_attribute(monkeypatch):
+    model = Fn(lambda m, x: m.held[0].add_(x).relu() + m.total, total=nn.Buffer(torch.ones(4)))
+    model.held = [model.total]
+    monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
+    check(model, (4,), more=[[(4,)]] * 2, backends=[])
+
+
+@pytest.mark.parametrize("write", ["index_copy_", "index_put_"])
+def test_rows_are_written_into_state_in_place(write):
+    def step(m, at, rows):
+        m.cache.index_copy_(0, at, rows) if write == "index_copy_" else m.cache.index_put_([at - 50], rows)
+        return m.cache.sum(0)
+
+    calls = [(torch.tensor(at), (2, 64)) for at in ([0, 1], [49, 2], [1, 7])]
+    program = check(Fn(step, cache=nn.Buffer(torch.randn(50, 64))), *calls[0], more=calls[1:], backends=[])
+    assert b"index_put_" in program.buffer
+    assert program.report.to_dict()["methods"]["forward"]["arena_bytes"] < 1.2 * 50 * 64 * 4
+
+
+def test_state_whose_old_value_is_read_later_is_not_written_in_place():
+    def step(m, at, rows):
+        new = m.cache.index_copy(0, at, rows)
+        change = new - m.cache
+        m.cache.copy_(new)
+        return change
+
+    call = torch.tensor([1]), (1, 4)
+    check(Fn(step, cache=nn.Buffer(torch.randn(3, 4))), *call, more=[call], backends=[])
+
+
+def test_a_number_makes_a_method_that_tells_it():
+    constants = {"length": 256, "ends": [2, 3], "cached": True, "scale": 0.5}
+    runner = lowerkit.load(
+        lowerkit.lower({"forward": lowerkit.Method(nn.ReLU(), torch.ones(2)), **constants}, backends=[]).buffer
+    )
+    assert {name: runner[name]() for name in constants} == constants
+    assert runner(-torch.ones(2)).tolist() == [0, 0]

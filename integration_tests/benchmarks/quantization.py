@@ -48,7 +48,8 @@ def main():
         kept = f"{sum(one['precision'] == 'float32' for one in layers)} of {len(layers)}" if layers else "all"
         print(
             f"| {name} | {len(programs[name].buffer) / 1e6:.1f} | {ms['float'] / ms[name]:.2f} "
-            f"| {20 * (want.norm() / (got - want).norm()).log10():.1f} | {torch.cosine_similarity(got, want).min():.4f} | {kept} |"
+            f"| {20 * (want.norm() / (got - want).norm()).log10():.1f} "
+            f"| {torch.cosine_similarity(got, want).min():.4f} | {kept} |"
         )
 
 

@@ -2,26 +2,26 @@
 
 import dataclasses
 import difflib
-import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
 import pluggy
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from lowerkit import hookspecs
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, HostRunner, Partition, Quantizer
 from lowerkit.layout import Formats
+from lowerkit.logs import log
 from lowerkit.quiet import quiet
 from lowerkit.simulation import Simulator
 from lowerkit.skip import Skip
 from lowerkit.upstream.pytorch import Op
 
 PORTABLE = "portable"
-log = logging.getLogger("lowerkit")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,8 @@ def backend(name: Any, /, *, skip: Any = (), **options: Any) -> BackendChoice:
     """A backend with options, for `lower(backends=[...])`.
 
     Args:
-        name: The name of an installed plugin, or an object or module that implements the hooks.
+        name: The name of an installed plugin, an object or module that implements the hooks, or one of
+            ExecuTorch's own partitioners.
         skip: What to keep off this backend: module names (globs too), modules, module types,
             ops, or op names such as "aten.add".
         options: The backend's own options.
@@ -64,12 +65,12 @@ class Backend:
                 "lowerkit.backend(...), or an object that implements the lowerkit_backend hook"
             )
         self.name, self.delegate_id = info.name, info.delegate_id
-        self.max_rank, self.any_size = info.max_rank, info.any_size
+        self.max_rank, self.any_size, self.joins_claims = info.max_rank, info.any_size, info.joins_claims
         self.options = _options(info, choice.options)
         self.skip = Skip(choice.skip)
 
-    def ops_to_preserve(self) -> list[Op]:
-        return list(self._hook.lowerkit_ops_to_preserve(options=self.options) or ())
+    def ops_to_preserve(self, program: ExportedProgram) -> list[Op]:
+        return list(self._hook.lowerkit_ops_to_preserve(program=program, options=self.options) or ())
 
     def quantizer(self) -> Quantizer | None:
         return self._hook.lowerkit_quantizer(options=self.options)
@@ -107,13 +108,13 @@ class Backend:
         return runner
 
 
-def resolve(choices: Any) -> tuple[Backend, ...]:
+def resolve(choices: Any, adapted: Callable[[Any], Any]) -> tuple[Backend, ...]:
     """The backends for `lower(backends=choices)`, in order of preference."""
     listed = choices if isinstance(choices, list | tuple) else [choices]
     chosen = [choice if isinstance(choice, BackendChoice) else backend(choice) for choice in listed]
     if chosen and isinstance(chosen[-1].plugin, str) and chosen[-1].plugin.strip().lower() == PORTABLE:
         chosen.pop()  # They always come last.
-    backends = tuple(map(Backend, chosen))
+    backends = tuple(Backend(dataclasses.replace(one, plugin=adapted(one.plugin))) for one in chosen)
     names = [one.name for one in backends]
     if len(set(names)) < len(names):
         raise LowerkitError(f"backends={names} names a backend twice")

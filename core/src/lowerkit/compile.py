@@ -11,11 +11,12 @@ from lowerkit import bridge, edge, ir, pte, weights
 from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.hookspecs import Compiled, Decline, Partition
+from lowerkit.logs import progress
 from lowerkit.partition import Step
 from lowerkit.placement import FLOAT32, Bars, Placement, place
 from lowerkit.prepare import Prepared
 from lowerkit.simulation import Simulator
-from lowerkit.skeleton import skeleton
+from lowerkit.skeleton import Reordered, skeleton
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class BackendFailed(LowerkitError):
 
 
 def build(methods: Sequence[Prepared], bars: Bars) -> Build:
+    progress.debug("Compiling")
     while True:
         placements = [place(method.decomposed, method.backends, method.decomposer, bars) for method in methods]
         ops = [node for placement in placements for node in placement.method.ops()]
@@ -103,7 +105,11 @@ def _written(
     emitted = edge.emit({placement.method.name: skeleton(placement, compiled) for placement in placements})
     gc.collect()  # ExecuTorch's graphs hold copies of the weights, in cycles.
     named_data = {key: data for answer in compiled.values() for key, data in answer.named_data.items()}
-    plugins = {str(answer.delegate_id): str(step.backend) for step, answer in compiled.items()}
+    plugins = {
+        str(answer.delegate_id): str(step.backend)
+        for step, answer in compiled.items()
+        if not isinstance(answer, Reordered)
+    }
     data = pte.write(emitted, named_data, {method.name: method.stored_signature for method in methods}, plugins)
     arenas = {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
     return data, arenas, emitted.instructions

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import pluggy
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from lowerkit.layout import Formats
@@ -37,6 +38,8 @@ class BackendInfo:
     max_rank: int | None = None
     # Whether a size that changes with each call costs it nothing. Attention then gets only the used part of a cache.
     any_size: bool = False
+    # Whether neighbouring claims become one partition.
+    joins_claims: bool = True
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ def lowerkit_backend() -> BackendInfo:
 
 
 @hookspec(firstresult=True)
-def lowerkit_ops_to_preserve(options: Any) -> Iterable[Op]:
+def lowerkit_ops_to_preserve(program: ExportedProgram, options: Any) -> Iterable[Op]:
     """Ops that it wants whole. It need not filter them: the core refuses those that cannot be kept."""
 
 

@@ -16,6 +16,7 @@ from lowerkit.compile import build
 from lowerkit.errors import LowerkitWarning
 from lowerkit.export import export
 from lowerkit.facts import facts, warnings_of
+from lowerkit.logs import progress
 from lowerkit.prepare import bind_skips, prepare, quantized, require_int8_where_needed, with_borders
 from lowerkit.program import Program
 from lowerkit.quantize.settings import Quantize
@@ -56,8 +57,10 @@ def lower(
         if settings:
             sandbox.start()
 
+        progress.debug("Exporting")
         exports = [export(one) for one in requests]  # export, functionalize
         state = written_tensors([one.functional for one in exports])
+        progress.debug("Decomposing")
         methods = [prepare(one, state) for one in exports]  # ask what to preserve, filter, decompose, fold
         bind_skips(methods)
         require_int8_where_needed(methods)

@@ -3,7 +3,7 @@
 import heapq
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,11 +46,12 @@ class Tangled(Exception):
         self.nodes = nodes
 
 
-def partition(graph: Graph, claims: Sequence[tuple[str, Sequence[Node]]]) -> list[Step]:
+def partition(graph: Graph, claims: Sequence[tuple[str, Sequence[Node]]], apart: Collection[str] = ()) -> list[Step]:
     """Every op of the graph, in an order in which they can run.
 
     The portable kernels and the backends take turns, and each does all that it can in its turn. Since a
     step needs only earlier steps there is no cycle, and the time is linear in the size of the graph.
+    The backends in `apart` run one claim in a turn.
     """
     place = {node: index for index, node in enumerate(graph.nodes)}
     unit_of = {}
@@ -71,7 +72,7 @@ def partition(graph: Graph, claims: Sequence[tuple[str, Sequence[Node]]]) -> lis
     while any(ready.values()):
         for backend, queue in ready.items():
             nodes: list[Node] = []
-            while queue:
+            while queue and not (nodes and backend in apart):
                 unit = heapq.heappop(queue)[1]
                 nodes += unit.nodes
                 del waiting[unit]
@@ -82,7 +83,7 @@ def partition(graph: Graph, claims: Sequence[tuple[str, Sequence[Node]]]) -> lis
             steps += [Step(backend, tuple(nodes))] * bool(nodes)
     if waiting:
         raise Tangled(next(nodes for _, nodes in claims if len(nodes) > 1 and unit_of[nodes[0]] in waiting))
-    return _with_moves_delayed(steps)
+    return steps if apart else _with_moves_delayed(steps)
 
 
 def _dependencies(unit_of: Mapping[Node, Step]) -> dict[Step, set[Step]]:

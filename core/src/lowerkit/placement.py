@@ -86,7 +86,9 @@ def _place_graph(graph: Graph, offers: Sequence["_Offers"], placement: Placement
 
     withdrawn: list[tuple[str | None, Sequence[Node], str]]
     try:
-        placement.steps[graph] = partition(graph, claims)
+        placement.steps[graph] = partition(
+            graph, claims, [x.backend.name for x in offers if not x.backend.joins_claims]
+        )
         idle = "its partition would only move data, which is not worth a delegate call"
         withdrawn = [(step.backend, step.nodes, idle) for step in placement.steps[graph] if step.is_idle]
     except Tangled as tangle:

@@ -17,6 +17,7 @@ from lowerkit.export import Exported
 from lowerkit.interface import example_inputs, interface
 from lowerkit.ir import MethodGraph
 from lowerkit.limits import require_sizes_fit
+from lowerkit.logs import progress
 from lowerkit.preserve import Preservation
 from lowerkit.quantize.adopt import adopt, dequantize_for_each_user
 from lowerkit.quantize.flow import Quantization, quantize
@@ -63,6 +64,7 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     captured = capture(request.name, exported.functional, state)
     signature, dims = interface(exported, captured)
     example = example_inputs(exported, signature)
+    signature = replace(signature, example=signature.sizes(example))
     if isinstance(request.model, nn.Module) and request.model.training:
         notes.append("The model was in training mode, and was lowered as in eval mode.")
 
@@ -72,7 +74,7 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
     for dtype in (torch.bfloat16, *[torch.float16] * bool(request.quantize)):
         if precision.widen(method, dtype):
             notes.append(f"The model is in {dtype_name(dtype)}. The program computes in float32.")
-    preservations = preserve.ask(request.backends)
+    preservations = preserve.ask(request.backends, exported.program)
     decomposer = Decomposer(preserve.granted(preservations), dims)
     decomposer.decompose(method)
     if request.backends and (limit := request.backends[0].max_rank) and reduce_ranks(method, limit):
@@ -86,6 +88,7 @@ def prepare(exported: Exported, state: Mapping[str, torch.Tensor]) -> Prepared:
 def quantized(method: Prepared) -> Prepared:
     if not method.exported.request.quantize:
         return method
+    progress.debug("Quantizing")
     quantization = quantize(method.decomposed, method.exported.request, method.signature, method.example)
     decomposed = quantization.method.copy()
     tidy(decomposed)

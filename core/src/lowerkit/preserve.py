@@ -1,15 +1,14 @@
 """The one filter between what backends ask to keep whole and what is kept."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.export import ExportedProgram
 
 from lowerkit.backends import Backend
+from lowerkit.logs import log
 from lowerkit.upstream.pytorch import Op, OpFamily, schema
-
-log = logging.getLogger("lowerkit")
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,11 @@ class Preservation:
     reason: str
 
 
-def ask(backends: Sequence[Backend]) -> list[Preservation]:
+def ask(backends: Sequence[Backend], program: ExportedProgram) -> list[Preservation]:
     answers = [
-        Preservation(backend.name, op, _refusal(op))
+        Preservation(backend.name, op, refusal(op))
         for backend in backends
-        for op in dict.fromkeys(op for asked in backend.ops_to_preserve() for op in _overloads(asked))
+        for op in dict.fromkeys(op for asked in backend.ops_to_preserve(program) for op in _overloads(asked))
     ]
     for answer in answers:
         if answer.reason:
@@ -40,7 +39,7 @@ def _overloads(op: object) -> list[object]:
     return [getattr(op, name) for name in op.overloads()] if isinstance(op, OpFamily) else [op]
 
 
-def _refusal(op: object) -> str:
+def refusal(op: object) -> str:
     if not isinstance(op, Op):
         return "it is not an operator, such as torch.ops.aten.linear.default"
     if schema(op).is_mutable:

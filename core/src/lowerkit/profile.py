@@ -15,6 +15,7 @@ from lowerkit.errors import LowerkitError, summary
 from lowerkit.host import Methods
 from lowerkit.origin import place
 from lowerkit.quiet import quiet
+from lowerkit.wording import counted, why_not
 
 # A trace grows with each call, and takes longer to read than to record.
 _CALLS, _SECONDS = 11, 2.0
@@ -119,12 +120,16 @@ def _described(report: Mapping[str, Any], method: str) -> dict[int, dict[str, An
         if op["backend"] != PORTABLE:
             flops[op["partition"]][op["module"]] += op["flops"]
         else:
-            why = "; ".join(f"{name}: {reason}" for name, reason in op["reasons"].items()) or "no backend was given"
-            found[op["instruction"]] = {"name": op["op"], "module": op["module"], "source": op["source"], "reason": why}
+            found[op["instruction"]] = {
+                "name": op["op"],
+                "module": op["module"],
+                "source": op["source"],
+                "reason": why_not(op),
+            }
     for index, modules in flops.items():
         partition = report["partitions"][index]
         found[partition["instruction"]] = {
-            "name": f"{partition['ops']} ops on {partition['backend']}",
+            "name": f"{counted(partition['ops'], 'op')} on {partition['backend']}",
             "module": _around(list(+modules)),
             "modules": [name for name, _ in modules.most_common()],
         }

@@ -64,7 +64,8 @@ class Program:
     def profile(self, /, *args: Any, method: str | None = None, **kwargs: Any) -> Profile:
         """Time calls with these inputs on this host. The program's state is left as it is."""
         runner = self._runner()
-        return runner._profile(method or runner._main, args, kwargs, self._report.to_dict())
+        method = method or runner._main
+        return runner._profile(method, runner._signature(method).flatten(args, kwargs), self._report.to_dict())
 
     def reset(self) -> None:
         """Put the state back to the values with which it was saved."""

@@ -204,7 +204,7 @@ def _flat_signature(plan: Any) -> Signature:
     for index, number in enumerate(plan.inputs):
         name, tensor = f"input{index}", plan.values[number].val
         if not isinstance(tensor, schema.Tensor):
-            slots.append(Slot(name, unchecked=True))
+            slots.append(Slot(name, value=next(iter(vars(tensor).values()), None), unchecked=True))
             continue
         limits = {f"{name}_dim{axis}": (0, size) for axis, size in enumerate(tensor.sizes) if tensor.shape_dynamism}
         dtype, nhwc = dtype_name(get_scalar_type(tensor.scalar_type)), list(tensor.dim_order) == [0, 2, 3, 1]

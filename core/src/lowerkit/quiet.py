@@ -33,7 +33,7 @@ def quiet() -> Iterator[None]:
 
         def below_every_level(name: str | None, *args: Any, **kwargs: Any) -> logging.LogRecord:
             record = make_record(name, *args, **kwargs)
-            if threading.get_ident() == thread and name != "lowerkit":
+            if threading.get_ident() == thread and str(name).partition(".")[0] != "lowerkit":
                 record.levelno = -1
             return record
 

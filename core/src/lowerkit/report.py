@@ -3,11 +3,17 @@
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
 from pathlib import PurePath
 from typing import Any
 
+from lowerkit.errors import LowerkitError
+from lowerkit.files import AnyPath, write
+from lowerkit.gate import breaches
 from lowerkit.origin import place
+from lowerkit.page import page
+from lowerkit.wording import counted, in_bytes, why_not
 
 _PORTABLE = "portable"
 _PLACES_SHOWN = 2
@@ -23,23 +29,40 @@ class Report:
         """The whole report as JSON. docs/report.md describes the fields."""
         return copy.deepcopy(self._facts)
 
+    def to_html(self, path: AnyPath | None = None) -> str:
+        """One page that needs no network. With `path`, it is also saved."""
+        html = page(self._facts, [line for section in _HEADLINES for line in section(self._facts)], str(self))
+        if path is not None:
+            write({path: html.encode()})
+        return html
+
+    def check(
+        self,
+        *,
+        allowed_fallbacks: Iterable[Any] | None = None,
+        max_bytes: float | None = None,
+        max_error: float | None = None,
+        min_sqnr: float | None = None,
+    ) -> None:
+        """A gate for CI. Raises a LowerkitError that lists each bound that the program breaks.
+
+        Args:
+            allowed_fallbacks: Names of ops and modules, or globs. Any other op outside the delegates breaks it.
+            max_bytes: Of the .pte.
+            max_error: Against PyTorch, as a share of an output's largest value.
+            min_sqnr: In dB against the float model, for each output of a quantized program.
+        """
+        bounds = {"max_bytes": max_bytes, "max_error": max_error, "min_sqnr": min_sqnr}
+        if found := list(breaches(self._facts, allowed_fallbacks, bounds)):
+            raise LowerkitError("; ".join(found))
+
+    def _repr_html_(self) -> str:
+        """For a notebook, whose own styles and scripts it must not meet."""
+        style = "width:100%;height:640px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(self.to_html())}"></iframe>'
+
     def __str__(self) -> str:
-        sections = (
-            _verdict,
-            _simulation,
-            _delegation,
-            _size,
-            _quantized,
-            _fallbacks,
-            _demotions,
-            _tuning,
-            _widened,
-            _precisions,
-            _refusals,
-            _methods,
-            _notes,
-        )
-        return "\n".join(line for section in sections for line in section(self._facts))
+        return "\n".join(line for section in (*_HEADLINES, *_DETAILS) for line in section(self._facts))
 
     __repr__ = __str__
 
@@ -50,10 +73,10 @@ def _verdict(facts: dict[str, Any]) -> Iterator[str]:
         yield f"NOT VERIFIED: {verification['reason']}"
         return
     runners = ", ".join(f"{name}: {kind}" for name, kind in verification["runners"].items())
-    repaired = f", after demoting {_count(len(verification['demoted']), 'op')}" if verification["demoted"] else ""
+    repaired = f", after demoting {counted(len(verification['demoted']), 'op')}" if verification["demoted"] else ""
     model = "the quantized model in PyTorch" if facts["quantization"] else "PyTorch"
     yield (
-        f"Verified: agrees with {model} on {_count(len(verification['inputs']), 'call')}{repaired}, "
+        f"Verified: agrees with {model} on {counted(len(verification['inputs']), 'call')}{repaired}, "
         f"max error {verification['max_error']:.1e} of the largest value ({runners})"
     )
 
@@ -64,7 +87,7 @@ def _simulation(facts: dict[str, Any]) -> Iterator[str]:
 
 def _delegation(facts: dict[str, Any]) -> Iterator[str]:
     calls = Counter(partition["backend"] for partition in facts["partitions"])
-    where = " and ".join(f"{_count(count, 'partition')} on {name}" for name, count in calls.items())
+    where = " and ".join(f"{counted(count, 'partition')} on {name}" for name, count in calls.items())
     delegated = sum(op["backend"] != _PORTABLE for op in facts["ops"])
     share = math.floor(facts["delegated_share"] * 1000) / 10  # Rounded down, so that 100% means all.
     yield f"Delegated: {share:g}% of the arithmetic, {delegated} of {len(facts['ops'])} ops" + f", in {where}" * bool(
@@ -74,12 +97,12 @@ def _delegation(facts: dict[str, Any]) -> Iterator[str]:
 
 def _size(facts: dict[str, Any]) -> Iterator[str]:
     arena = max(method["arena_bytes"] for method in facts["methods"].values())
-    yield f"Size: {_bytes(facts['size_bytes'])}, and {_bytes(arena)} of planned memory outside the delegates"
+    yield f"Size: {in_bytes(facts['size_bytes'])}, and {in_bytes(arena)} of planned memory outside the delegates"
     if planned := [one for one in facts["partitions"] if one["arena_bytes"] is not None]:
         weights, scratch = sum(one["weight_bytes"] or 0 for one in planned), max(one["arena_bytes"] for one in planned)
         yield (
-            f"Flash: {_bytes(facts['size_bytes'])}, with {_bytes(weights)} of delegated weights. RAM: "
-            f"{_bytes(arena + scratch)}, the planned memory and an arena of {_bytes(scratch)}. "
+            f"Flash: {in_bytes(facts['size_bytes'])}, with {in_bytes(weights)} of delegated weights. RAM: "
+            f"{in_bytes(arena + scratch)}, the planned memory and an arena of {in_bytes(scratch)}. "
             f"Transposes by partition: {', '.join(str(one['transposes']) for one in planned)}"
         )
 
@@ -102,7 +125,7 @@ def _precisions(facts: dict[str, Any]) -> Iterator[str]:
             if layer["precision"] != one["mode"]:
                 groups[layer["precision"], layer["reason"]].append(layer)
     for (precision, reason), layers in groups.items():
-        yield f"In {precision}: {_count(len(layers), 'layer')} ({reason}) {_places(layers)}"
+        yield f"In {precision}: {counted(len(layers), 'layer')} ({reason}) {_places(layers)}"
 
 
 def _fallbacks(facts: dict[str, Any]) -> Iterator[str]:
@@ -110,9 +133,8 @@ def _fallbacks(facts: dict[str, Any]) -> Iterator[str]:
     groups = defaultdict(list)
     for op in facts["ops"]:
         if op["backend"] == _PORTABLE or op["reasons"]:
-            why = "; ".join(f"{name}: {reason}" for name, reason in op["reasons"].items()) or "no backend was given"
-            groups[why, op["backend"]].append(op)
-    yield f"Fallbacks: {_count(sum(map(len, groups.values())), 'op') if groups else 'none'}"
+            groups[why_not(op), op["backend"]].append(op)
+    yield f"Fallbacks: {counted(sum(map(len, groups.values())), 'op') if groups else 'none'}"
     for (why, backend), ops in sorted(groups.items(), key=lambda item: -sum(op["flops"] for op in item[1])):
         names = Counter(op["op"].split(".")[1] if op["op"].startswith("aten.") else op["op"] for op in ops)
         listed = ", ".join(f"{name} x{count}" if count > 1 else name for name, count in names.most_common())
@@ -134,8 +156,8 @@ def _tuning(facts: dict[str, Any]) -> Iterator[str]:
             groups[one["what"], one["chosen"]].append(gain)
     changed, saved = sum(map(len, groups.values())), sum(map(sum, groups.values()))
     yield (
-        f"Tuned for {choices[0]['cpu']} on {_count(choices[0]['threads'], 'thread')}: {changed} of "
-        f"{_count(len(choices), 'op')} took another form, which timed alone saves {saved:.3g} ms"
+        f"Tuned for {choices[0]['cpu']} on {counted(choices[0]['threads'], 'thread')}: {changed} of "
+        f"{counted(len(choices), 'op')} took another form, which timed alone saves {saved:.3g} ms"
     )
     for (what, chosen), gains in sorted(groups.items(), key=lambda item: -sum(item[1])):
         yield f"  {what} x{len(gains)}: {chosen} saves {sum(gains):.2g} ms"
@@ -146,7 +168,7 @@ def _widened(facts: dict[str, Any]) -> Iterator[str]:
     for op in facts["verification"]["widened"]:
         groups[op["reason"]].append(op)
     for reason, ops in groups.items():
-        yield f"Kept in float32: {_count(len(ops), 'op')} ({reason}) {_places(ops)}"
+        yield f"Kept in float32: {counted(len(ops), 'op')} ({reason}) {_places(ops)}"
 
 
 def _refusals(facts: dict[str, Any]) -> Iterator[str]:
@@ -183,9 +205,5 @@ def _places(ops: Sequence[dict[str, Any]]) -> str:
     return ", ".join(places[:_PLACES_SHOWN]) + f" and {more} more" * (more > 0)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _bytes(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+_HEADLINES = (_verdict, _simulation, _delegation, _size, _quantized)
+_DETAILS = (_fallbacks, _demotions, _tuning, _widened, _precisions, _refusals, _methods, _notes)

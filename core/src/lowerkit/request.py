@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from lowerkit.backends import Backend, resolve
 from lowerkit.errors import LowerkitError
+from lowerkit.partitioners import as_plugin
 from lowerkit.quantize.settings import Quantize
 from lowerkit.signature import as_tensor
 from lowerkit.upstream.pytorch import pytree
@@ -85,14 +86,14 @@ def read(model: Any, shared: Method) -> list[Request]:
     methods = model if isinstance(model, Mapping) else {"forward": model}
     if isinstance(shared.calibration, Iterator) and len(methods) > 1:
         shared = replace(shared, calibration=list(shared.calibration))
-    shared_backends = cache(lambda: resolve(shared.backends))
+    shared_backends = cache(lambda: resolve(shared.backends, as_plugin))
     requests = []
     for name, given in methods.items():
         if isinstance(model, Mapping) and all(isinstance(x, int | float) for x in pytree.tree_leaves(given) or [None]):
             requests.append(Request(name, _Constant(given).eval(), (), {}))
             continue
         method = given if isinstance(given, Method) else Method(given)
-        backends = shared_backends() if method.backends is None else resolve(method.backends)
+        backends = shared_backends() if method.backends is None else resolve(method.backends, as_plugin)
         own = {key: value for key, value in vars(method).items() if value is not None or key == "module"}
         requests.append(_request(name, replace(shared, **own), backends))
     return requests

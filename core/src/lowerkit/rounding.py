@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir, work
+from lowerkit.compare import as_float
 from lowerkit.evaluate import Watcher, run
 from lowerkit.probes import Probe
 from lowerkit.quantize.adopt import is_quantized
@@ -61,11 +62,6 @@ def replay(probes: Sequence[Probe], graphs: Mapping[str, ir.MethodGraph], watche
     """The results of the calls on these graphs of their methods."""
     state: dict[str, torch.Tensor] = {}
     return [run(graphs[probe.method.name], probe.inputs, state, watcher) for probe in probes]
-
-
-def as_float(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor if tensor.dtype == torch.float32 else tensor.double()
 
 
 def _nudging(seed: int, sign: int, *, floats: bool) -> Watcher:

@@ -15,6 +15,7 @@ import torch
 from lowerkit import backends, bridge, files, profile, ptd, pte, structure
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.host import Methods
+from lowerkit.signature import Signature
 from lowerkit.simulation import Simulator
 from lowerkit.upstream import runtime
 
@@ -72,9 +73,7 @@ class Runner:
         return self[self._main](*args, **kwargs)
 
     def __getitem__(self, method: str) -> Callable[..., Any]:
-        if method not in self._signatures:
-            raise LowerkitError(f"the program has no method {method!r}. Call one as runner[name](...): {self.methods}")
-        return partial(self._call, method)
+        return partial(self._call, method, self._signature(method))
 
     def reset(self) -> None:
         """Put the state back to the values with which it was saved."""
@@ -86,11 +85,10 @@ class Runner:
                 raise LowerkitError(f"the runtime cannot load {self._name}: {summary(error)}") from error
             self._has_state = False
 
-    def _profile(self, method: str, args: Any, kwargs: Any, report: dict[str, Any] | None) -> profile.Profile:
+    def _profile(self, method: str, leaves: Sequence[Any], report: dict[str, Any] | None) -> profile.Profile:
         """On methods loaded for the purpose, so that the state is left as it is."""
-        self[method]
         signature = self._signatures[method]
-        inputs = signature.for_runtime(signature.checked(signature.flatten(args, kwargs)))
+        inputs = signature.for_runtime(signature.checked(leaves))
         with _POOL_LOCK:
             methods = Methods(self._data, self._simulators, self._weights, traced=True)
             return profile.measure(methods, method, inputs, report, simulated=bool(self._simulators))
@@ -99,9 +97,17 @@ class Runner:
     def _main(self) -> str:
         return self.methods[0] if len(self._signatures) == 1 else "forward"
 
-    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _signature(self, method: str) -> Signature:
+        if method not in self._signatures:
+            raise LowerkitError(f"the program has no method {method!r}. Call one as runner[name](...): {self.methods}")
+        return self._signatures[method]
+
+    def _call(self, method: str, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+        results = self._call_flat(method, signature.flatten(args, kwargs))
+        return structure.build(signature.outputs, iter(results[len(signature.written) :]))
+
+    def _call_flat(self, method: str, leaves: Sequence[Any]) -> list[Any]:
         signature = self._signatures[method]
-        leaves = signature.flatten(args, kwargs)
         inputs = signature.for_runtime(signature.checked(leaves))
         with self._lock:
             if self._methods is None:
@@ -119,7 +125,7 @@ class Runner:
             self._methods = methods
             self._has_state |= signature.stateful
         _write_back([leaves[index] for index in signature.written], results)
-        return structure.build(signature.outputs, iter(results[len(signature.written) :]))
+        return results
 
 
 def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: files.AnyPath | None = None) -> Runner:

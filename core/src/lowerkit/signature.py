@@ -26,7 +26,7 @@ class Slot:
 
     @property
     def reaches_runtime(self) -> bool:
-        return not isinstance(self.value, str)
+        return self.unchecked or not isinstance(self.value, str)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Signature:
     # The flat inputs that the method writes to. The runtime returns them before the outputs.
     written: Sequence[int] = ()
     stateful: bool = False
+    # The value of each name in the example inputs.
+    example: Mapping[str, int] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -38,6 +38,14 @@ aten = torch.ops.aten
 ORIGIN = "lowerkit"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reordered(Compiled):
+    """From a compiler that has its own order for the partition's inputs and outputs."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class OpaqueCall:
     # None for a `nonzero`.
@@ -88,7 +96,8 @@ def _recorded_result(x: torch.Tensor, number: int) -> torch.Tensor:
     return _recorded_results([x], number)[0]
 
 
-def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleton:
+def skeleton(placement: Placement, compiled: Mapping[Step, Compiled], *, final: bool = True) -> Skeleton:
+    """Unless it is `final`, ExecuTorch may take its ops apart."""
     method = placement.method
     writer = _Writer(placement, compiled, method.graph, {})
     graph = writer.graph
@@ -119,7 +128,7 @@ def skeleton(placement: Placement, compiled: Mapping[Step, Compiled]) -> Skeleto
         [], [], pytree.tree_structure(((0,) * len(inputs), {})), pytree.tree_structure((0,) * len(method.results))
     )
     env: Any = method.fake_mode.shape_env
-    program = _Decomposed(
+    program = (_Decomposed if final else ExportedProgram)(
         root=GraphModule(writer.root, graph),
         graph=graph,
         graph_signature=ExportGraphSignature(specs, outputs),
@@ -227,10 +236,12 @@ class _Writer:
         return self.graph.get_attr(name)
 
     def _write_delegate_call(self, step: Step) -> None:
-        outputs = step.outputs
+        inputs, outputs = step.inputs, step.outputs
+        if isinstance(order := self.compiled[step], Reordered):
+            inputs, outputs = tuple(inputs[n] for n in order.inputs), tuple(outputs[n] for n in order.outputs)
         results = [ir.value(node) for node in outputs]
         number = self._opaque(self.compiled[step], results)
-        operands = [self.known[node] for node in step.inputs]
+        operands = [self.known[node] for node in inputs]
         call = self._add(torch.ops.lowerkit.delegate.default, (operands, number), {}, results)
         self._mark(call, step.nodes[0])
         for index, node in enumerate(outputs):

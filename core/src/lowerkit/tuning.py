@@ -13,10 +13,10 @@ import platformdirs
 import torch
 from torch.fx import Node
 
-from lowerkit import files, sandbox, trials
+from lowerkit import files, sandbox
+from lowerkit.compare import DEFAULT_TOLERANCE, compare
 from lowerkit.errors import LowerkitError
 from lowerkit.hookspecs import Choice, Compiled
-from lowerkit.verify import DEFAULT_TOLERANCE, compare
 
 # Another form must be this much faster than the usual one, so that noise does not choose.
 _MARGIN = 0.97
@@ -80,6 +80,10 @@ class Tuner:
     def _timed(
         self, forms: Mapping[str, Callable[[], Trial | Node]], inputs: Sequence[torch.Tensor], error: float
     ) -> dict[str, float]:
+        from lowerkit import (
+            trials,
+        )  # It imports ExecuTorch's compiler, which a plugin that only simulates does without.
+
         generator = torch.Generator().manual_seed(0)
         data = [torch.randn(x.shape, generator=generator) for x in inputs]
         data = [

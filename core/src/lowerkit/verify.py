@@ -9,18 +9,13 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir, rounding, sandbox, structure
+from lowerkit.compare import DEFAULT_TOLERANCE, TOLERANCES, compare, form_differs
 from lowerkit.compile import Build
 from lowerkit.ir import MethodGraph
+from lowerkit.logs import progress
 from lowerkit.probes import Probe
 from lowerkit.quantize.accuracy import sqnr
 from lowerkit.quantize.forms import DEQUANTIZE
-from lowerkit.rounding import as_float
-
-# The error allowed without further thought, as a share of an output's largest value.
-TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 4e-2}
-DEFAULT_TOLERANCE = 1e-4
-# Beyond that, in units of what rounding was seen to do: to the same element, and to a typical one.
-_OWN_SLACK, _TYPICAL_SLACK = 2, 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,7 @@ class Verifier:
         self._tolerances = {name: tolerance_of(graph) for name, graph in graphs.items()}
 
     def check(self, built: Build) -> Verdict:
+        progress.debug("Verifying")
         calls = [(probe.method.name, probe.method.signature.for_runtime(probe.inputs)) for probe in self.probes]
         try:
             # The portable kernels can be hundreds of times slower than PyTorch.
@@ -94,47 +90,6 @@ def tolerance_of(method: MethodGraph) -> float:
     """By the coarsest precision that the method computes in."""
     dtypes = {tensor.dtype for node in method.ops() for tensor in ir.tensors(ir.value(node))}
     return max((TOLERANCES.get(dtype, DEFAULT_TOLERANCE) for dtype in dtypes), default=DEFAULT_TOLERANCE)
-
-
-def form_differs(got: Any, want: Any) -> str:
-    if not isinstance(want, torch.Tensor):
-        return "" if type(got) is type(want) else f"is {got!r}, where PyTorch gives {want!r}"
-    if isinstance(got, torch.Tensor) and (got.shape, got.dtype) == (want.shape, want.dtype):
-        return ""
-    found = f"{got.dtype} {list(got.shape)}" if isinstance(got, torch.Tensor) else repr(got)
-    return f"is {found}, where PyTorch gives {want.dtype} {list(want.shape)}"
-
-
-def compare(got: Any, want: Any, tolerance: float, slack: torch.Tensor | None = None) -> tuple[str, float]:
-    """What is wrong with `got`, if anything, and its error as a share of the largest value."""
-    if fault := form_differs(got, want):
-        return fault, 0.0
-    if not isinstance(want, torch.Tensor | float):
-        return "" if got == want else f"is {got!r}, where PyTorch gives {want!r}", 0.0
-    got, want = torch.as_tensor(got), torch.as_tensor(want)
-    if not (want.is_floating_point() or want.is_complex()):
-        excused = (
-            False
-            if slack is None
-            else (slack > 0)
-            if want.dtype != torch.int8
-            else (got - want.int()).abs() <= 2 * slack
-        )
-        wrong = int(((got != want) & ~torch.as_tensor(excused)).sum())
-        return f"differs from PyTorch's in {wrong} of {want.numel()} values" if wrong else "", 0.0
-    got, want = as_float(got), as_float(want)
-    finite = want.isfinite()
-    if not torch.equal(got.isnan(), want.isnan()) or bool(((got != want) & (want.isinf() | got.isinf())).any()):
-        return "has NaN or infinity in other places than PyTorch's", 0.0
-    if not finite.any():
-        return "", 0.0
-    errors = (got - want).abs().where(finite, 0)
-    scale = max(float(want.abs().where(finite, 0).max()), 1e-30)
-    allowed: Any = tolerance * scale
-    if slack is not None:
-        allowed = allowed + _OWN_SLACK * slack + _TYPICAL_SLACK * slack.median()
-    error = float(errors.max()) / scale
-    return f"is off by {error:.2g} of its largest value" if (errors > allowed).any() else "", error
 
 
 def _random_results(method: MethodGraph) -> set[int]:

@@ -1,0 +1,3 @@
+from lowerkit.cli.main import main
+
+main(prog_name="lowerkit")

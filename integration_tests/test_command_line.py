@@ -1,0 +1,224 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers as hf
+from click.testing import CliRunner
+from executorch.exir import to_edge
+
+import lowerkit
+from harness import Fn
+from lowerkit.cli.main import main
+
+SOURCE = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.fc = torch.nn.Embedding(9, 32), torch.nn.Linear(32, 32)
+
+    def forward(self, ids, x):
+        return {"y": self.fc(self.table(ids) + x)}
+
+def bare():
+    torch.manual_seed(0)
+    return Model().eval()
+
+def build():
+    return bare(), (torch.ones(2, 3, dtype=torch.long), torch.randn(2, 3, 32))
+
+def broken():
+    return 1 / 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my model.py").write_text(SOURCE)
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def facts(*arguments):
+    return json.loads(command(*arguments, "--json").stdout)
+
+
+def refusal(*arguments):
+    [line] = command(*arguments, status=1).output.splitlines()
+    assert line.startswith("lowerkit: error: ")
+    return line
+
+
+def test_lower_inspect_run_and_bench():
+    flags = "-o m.pte --dynamic *:0=4 --dynamic IDS,x:1=2..7 --report r.json --report r.HTML --weights m.ptd".split()
+    assert facts("lower", "my model.py:build", *flags) == json.loads(Path("r.json").read_text())
+    assert "<h1>Verified" in Path("r.HTML").read_text()
+    seen = facts("inspect", "m.pte")
+    assert (seen["kernels"], seen["needs_ptd"]) == (["aten::embedding.out"], True)
+    assert seen["methods"]["forward"]["bounds"] == {"ids_dim0": [1, 4], "ids_dim1": [2, 7]}
+    assert '-DEXECUTORCH_SELECT_OPS_LIST="aten::embedding.out"' in command("inspect", "m.pte").stdout
+
+    ids, x = np.ones((4, 5), np.int32), np.asfortranarray(np.random.default_rng(0).normal(size=(4, 5, 32)))
+    np.savez("in.npz", X=x, ids=ids)
+    program = ["m.pte", "--weights", "m.ptd"]
+    command("run", *program, "--inputs", "in.npz", "-o", "out.safetensors")
+    exec(SOURCE, scope := {})
+    want = scope["bare"]()(torch.tensor(ids), torch.tensor(x).float())["y"]
+    torch.testing.assert_close(safetensors.torch.load_file("out.safetensors")["output.y"], want)
+    assert facts("run", *program, "--size", "ids_dim1=7")["outputs"][0]["shape"] == [2, 7, 32]
+    assert facts("bench", *program, "--report", "r.json")["fallbacks"][0]["module"] == "table"
+
+
+def test_inputs_and_calibration_come_from_files():
+    np.savez("in.npz", np.ones((2, 3), np.int64), np.ones((2, 3, 32)))
+    safetensors.torch.save_file({"ids": torch.randint(9, (7, 3)), "x": torch.randn(7, 3, 32)}, "many.safetensors")
+    flags = "-o m.pte --inputs in.npz -q INT8 --calibration many.safetensors -b xnnpack:skip=table,threads=2".split()
+    report = facts("lower", "my model.py:bare", *flags)
+    assert [layer["precision"] for layer in report["quantization"]["forward"]["layers"]] == ["int8", "int8"]
+
+
+def test_a_pt2_is_lowered_and_anyones_pte_is_inspected_and_run():
+    exported = torch.export.export(Fn(lambda x, n: x.relu() * n), (torch.ones(3), 2))
+    torch.export.save(exported, "m.pt2")
+    Path("stock.pte").write_bytes(to_edge(exported).to_executorch().buffer)
+    assert facts("lower", "m.pt2", "-o", "m.pte")["delegated_share"] == 1
+    assert "aten::relu.out" in facts("inspect", "stock.pte")["kernels"]
+    assert facts("run", "m.pte")["outputs"] == facts("run", "stock.pte")["outputs"]
+    assert facts("bench", "stock.pte")["steps"][0]["name"] == "relu.out"
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ("--no-fallbacks", 3),
+        ("--allow-fallback embedding --max-size 1MiB", 0),
+        ("--max-size 2kB", 3),
+        ("--max-size x", 2),
+    ],
+)
+def test_a_program_that_fails_the_gate_is_not_written(flags, status):
+    command("lower", "my model.py:build", "-o", "m.pte", *flags.split(), status=status)
+    assert Path("m.pte").exists() == (status == 0)
+
+
+@pytest.mark.parametrize("fault", ["missing", "empty", "truncated", "wrong kind", "folder"])
+def test_a_bad_file_gets_one_line_that_names_it(fault):
+    lowerkit.lower(torch.nn.Linear(3, 3), torch.ones(3), verify=False).save("good.pte")
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(3),)), "good.pt2")
+    np.savez("good.npz", np.ones(3))
+    safetensors.torch.save_file({"x": torch.ones(3)}, "good.safetensors")
+    for good in list(Path().glob("good.*")):
+        bad, data = good.with_stem("bad"), good.read_bytes()
+        other = Path("good.npz" if good.suffix != ".npz" else "good.pte").read_bytes()
+        if fault == "folder":
+            bad.mkdir()
+        elif fault != "missing":
+            bad.write_bytes({"empty": b"", "truncated": data[: len(data) // 2], "wrong kind": other}[fault])
+    for line in [
+        *(f"{name} bad.pte" for name in ("inspect", "run", "bench")),
+        *(f"run good.pte --inputs bad.{suffix}" for suffix in ("npz", "safetensors")),
+        "run good.pte --weights bad.pte",
+        "bench good.pte --report bad.npz",
+        "lower bad.pt2 -o m.pte",
+        "lower bad.pte -o m.pte",
+        "lower good.pt2 -o m.pte --inputs bad.npz",
+        "lower good.pt2 -o m.pte -q int8 --calibration bad.safetensors",
+    ]:
+        assert "bad." in refusal(*line.split())
+    assert not Path("m.pte").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["my model.py"], "name the function"),
+        (["my model.py:other"], "no function 'other'"),
+        (["my model.py:broken"], "my model.py:20 (`return 1 / 0`) raised ZeroDivisionError"),
+        (["my model.py:bare"], "no example inputs"),
+        (["my model.py:build", "--dynamic", "z:0=4"], "which are ids, x"),
+        (["my model.py:build", "-b", "xnpack"], "Did you mean 'xnnpack'"),
+        (["my model.py:build", "--weights", "my model.py"], "the command reads that file"),
+    ],
+)
+def test_a_mistake_is_named(arguments, message):
+    assert message in refusal("lower", *arguments, "-o", "m.pte")
+
+
+def test_an_input_file_is_never_unpickled():
+    np.savez("in.npz", x=np.array([{}], dtype=object))
+    assert "allow_pickle=False" in refusal("lower", "my model.py:bare", "-o", "m.pte", "--inputs", "in.npz")
+
+
+def test_a_models_own_code_is_never_run():
+    Path("custom").mkdir()
+    Path("custom/code.py").write_text("open('ran', 'w')")
+    Path("custom/config.json").write_text(json.dumps({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}))
+    assert "never runs a hub's code" in refusal("lower", "custom", "-o", "m.pte")
+    assert not Path("ran").exists()
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+WHISPER = {
+    "d_model": 12,
+    "max_source_positions": 8,
+    "max_target_positions": 8,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+}
+KINDS = {
+    "classifier": (lambda: hf.BertForSequenceClassification(hf.BertConfig(**SMALL, vocab_size=99)), {"forward"}),
+    "vision": (lambda: hf.ViTForImageClassification(hf.ViTConfig(**SMALL, image_size=32)), {"forward"}),
+    "causal": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2)), {"forward", "get_eos_ids"}),
+    "whisper": (lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)), {"encoder", "decoder"}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_hugging_face_folder_needs_no_further_flag(kind):
+    build, methods = KINDS[kind]
+    build().save_pretrained("model")
+    report = facts("lower", "model", "-o", "m.pte")
+    assert (report["verification"]["status"], report["verification"]["demoted"]) == ("passed", [])
+    assert methods <= set(report["methods"])
+    assert all(facts("run", "m.pte", "-m", method)["outputs"] for method in methods)
+
+
+def test_backends_tells_how_each_runs_and_why_one_is_broken(monkeypatch):
+    Path("bad-1.dist-info").mkdir()
+    Path("bad-1.dist-info/METADATA").write_text("Name: bad\nVersion: 1\n")
+    Path("bad-1.dist-info/entry_points.txt").write_text("[lowerkit]\nbad = its_sdk_is_missing\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    rows = {row["name"]: row for row in facts("backends")}
+    assert [rows[name]["runs"] for name in ("xnnpack", "nxp")] == ["real", "simulated"]
+    assert "its_sdk_is_missing" in rows["bad"]["error"]
+
+
+def test_help_imports_nothing_slow_and_warns_of_code_in_files():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "lowerkit", "lower", "-h"], capture_output=True, text=True
+    )
+    assert "one that you trust" in " ".join(done.stdout.split())
+    assert "torch" not in done.stderr and "numpy" not in done.stderr
+
+
+def test_progress_shows_on_a_terminal_and_nowhere_else():
+    arguments = [sys.executable, "-m", "lowerkit", "lower", "my model.py:build", "-o", "m.pte"]
+    assert subprocess.run(arguments, capture_output=True, check=True).stderr == b""
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    subprocess.run(arguments, stderr=terminal, stdout=subprocess.DEVNULL, check=True, env={"PATH": os.environ["PATH"]})
+    assert b"Verifying" in os.read(screen, 9999)

@@ -1,0 +1,71 @@
+"""Rewrites that remove work, seen in the kernels that run."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+from harness import Fn, check, ops_on, partitions, trained
+
+XNNPACK = ["xnnpack"]
+
+
+def flops(program, op):
+    return sum(one["flops"] for one in program.report.to_dict()["ops"] if op in one["op"])
+
+
+@pytest.mark.parametrize("also_returned", [False, True])
+def test_the_scale_and_shift_of_a_norm_go_into_the_layers_that_read_it(also_returned):
+    def function(m, x):
+        return m.a(y := m.norm(x)), m.b(y), *[y] * also_returned
+
+    model = trained(Fn(function, norm=nn.LayerNorm(24), a=nn.Linear(24, 8), b=nn.Linear(24, 4, bias=False)))
+    program = check(model, (128, 24), backends=XNNPACK)
+    assert (model.norm.weight.detach().numpy().tobytes() in program.buffer) == also_returned
+
+
+@pytest.mark.parametrize("width", [7, 40, 128, 200, 4112, 4100])
+def test_the_mean_of_a_row_of_any_width(width):
+    assert (
+        ops_on(check(lambda x: x.mean(-1), torch.randn(3, 2, width) + 5, backends=XNNPACK, tolerance=1e-5), "portable")
+        == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("pick", "rows"), [(lambda y: y[:, -1], 2), (lambda y: y[:, 1:3], 4), (lambda y: y[..., 0], 18)]
+)
+def test_only_the_rows_that_are_used_go_through_a_layer(pick, rows):
+    program = check(Fn(lambda m, x: pick(m.fc(x)), fc=nn.Linear(8, 16)), (2, 9, 8), backends=XNNPACK)
+    assert flops(program, "linear") == rows * 2 * 8 * 16
+
+
+@pytest.mark.parametrize(("dim", "shared"), [(2, True), (1, False)])
+def test_heads_that_are_copied_for_a_group_are_read_in_place(dim, shared):
+    def attend(q, k):
+        k = k.unsqueeze(dim).expand(1, 2, 2, 5, 8).reshape(1, 4, 5, 8)
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+    program = check(attend, (1, 4, 5, 8), (1, 2, 5, 8), backends=XNNPACK)
+    assert ("expand" in ops_on(program, "xnnpack"), ops_on(program, "portable")) == (not shared, [])
+
+
+def test_attention_reads_only_the_places_of_a_cache_that_its_mask_shows():
+    def step(m, x, at, seen):
+        return F.scaled_dot_product_attention(x, m.keys.index_copy_(2, at, x), m.values.index_copy_(2, at, -x), seen)
+
+    def call(at, *shown):
+        return (
+            (1, 2, len(at), 8),
+            torch.tensor(at),
+            torch.isin(torch.arange(32), torch.tensor(shown)).repeat(len(at), 1),
+        )
+
+    model = Fn(step, keys=nn.Buffer(torch.randn(1, 2, 32, 8)), values=nn.Buffer(torch.randn(1, 2, 32, 8)))
+    length = Dim("length", max=4)
+    more = [call([3], 0), call([31], 5, 17, 31), call([4, 5], -1), call([6], *range(32))]
+    shapes = (({2: length}, {0: length}, {0: length}),)
+    program = check(model, *call([0, 1, 2], 0, 1, 2), more=more, dynamic_shapes=shapes, backends=XNNPACK, verify=True)
+    assert (ops_on(program, "portable").count("index_select"), len(partitions(program))) == (3, 2)
+    assert "scaled_dot_product_attention" in ops_on(program, "xnnpack")

@@ -1,0 +1,105 @@
+"""Every form is right. Which is fastest is for the benchmark to show, so the clock is replaced here."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import lowerkit
+from harness import Fn, check, ops_on, partitions, reasons, trained
+from lowerkit import sandbox
+
+TUNED = [lowerkit.backend("xnnpack", tune=True)]
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """The last form wins by far, or the one that a test puts in `winner`."""
+
+    class Races(list):
+        winner = -1
+
+        def __call__(self, ptes, *rest):
+            self.append(len(ptes))
+            results = [results for _, results in real(ptes, *rest)]
+            return [(1e-3 if index == self.winner % len(ptes) else 3e-3, one) for index, one in enumerate(results)]
+
+    real = sandbox.race
+    monkeypatch.setattr(sandbox, "race", races := Races())
+    return races
+
+
+def chosen(program):
+    return [one["chosen"] for one in program.report.to_dict()["tuning"]]
+
+
+@pytest.mark.parametrize(("shape", "padding"), [((1, 16, 16, 16), 1), ((2, 16, 13, 18), 0), ((3, 16, 5, 21), (2, 1))])
+@pytest.mark.parametrize(("winner", "form"), list(enumerate(["direct", "im2col", "Winograd 2x2", "Winograd 4x4"])))
+def test_each_form_of_a_convolution_keeps_what_was_folded_into_it(races, winner, form, shape, padding):
+    races.winner = winner
+    model = trained(nn.Sequential(nn.Conv2d(16, 24, 3, padding=padding), nn.BatchNorm2d(24), nn.ReLU6()))
+    assert chosen(check(model, shape, backends=TUNED, tolerance=2e-5)) == [form]
+
+
+def test_im2col_takes_strides_dilation_and_a_dynamic_batch(races):
+    model = nn.Conv2d(16, 32, (3, 2), (2, 3), (1, 0), (2, 1), bias=False)
+    shapes = ({0: Dim("batch", max=4)},)
+    program = check(model, (2, 16, 30, 31), more=[[(3, 16, 30, 31)]], dynamic_shapes=shapes, backends=TUNED)
+    assert chosen(program) == ["im2col"]
+
+
+def test_a_large_depthwise_convolution_may_stay_whole(races):
+    assert chosen(check(nn.Conv2d(32, 32, 7, padding=3, groups=32), (1, 32, 24, 24), backends=TUNED)) == ["direct"]
+
+
+@pytest.mark.parametrize(("winner", "forms"), [(1, ["by head", "fused"]), (2, ["by head and rows", "separate"])])
+def test_attention_and_its_projections(races, winner, forms):
+    def attend(m, x, mask):
+        q, k, v = (layer(x).unflatten(-1, (2, 32)).transpose(1, 2) for layer in m.layers)
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    races.winner = winner
+    model = Fn(attend, layers=nn.ModuleList(nn.Linear(64, 64, bias=n != 1) for n in range(3)))
+    program = check(model, (1, 300, 64), torch.rand(300, 300).triu(1) > 0.5, backends=TUNED)
+    assert (chosen(program), len(partitions(program))) == (forms, 1)
+
+
+def test_an_int8_layer_may_run_in_float(races):
+    model, x = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU()).eval(), torch.randn(1, 16, 16, 16)
+    program = lowerkit.lower(model, x, TUNED, quantize="int8", calibration=[x])
+    assert (chosen(program), ops_on(program, "portable")) == (["float"], [])
+
+
+def test_an_op_may_go_to_its_portable_kernel(races):
+    program = check(nn.LayerNorm(256), (128, 256), backends=TUNED)
+    assert "native_layer_norm" in ops_on(program, "portable")
+    assert any("portable kernel faster" in reason for reason in reasons(program, "xnnpack"))
+
+
+def test_times_are_cached_by_shape_and_threads_and_the_report_tells_the_gain(races, empty_cache):
+    model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3)))
+    lowered = lambda backends: check(model, (1, 16, 16, 16), backends=backends)
+    assert lowered(TUNED).buffer == lowered(TUNED).buffer
+    assert races == [4]
+    for file in (empty_cache / "tuning").iterdir():
+        file.write_text("{")
+    assert "on 1 thread: 3 of 3 ops took another form, which timed alone saves 6 ms" in str(lowered(TUNED).report)
+    lowered([lowerkit.backend("xnnpack", tune=True, threads=2)])
+    assert races == [4] * 3
+
+
+def test_a_form_that_is_wrong_is_never_chosen(races, monkeypatch):
+    from lowerkit_xnnpack import tune
+
+    real = tune.winograd
+    monkeypatch.setattr(tune, "winograd", lambda *arguments: real(*arguments) * 1.001)
+    [choice] = check(nn.Conv2d(16, 32, 3), (1, 16, 16, 16), backends=TUNED).report.to_dict()["tuning"]
+    assert list(choice["ms"]) == ["direct", "im2col"]
+
+
+@pytest.mark.parametrize("options", [{"tune": "yes"}, {"threads": 0}])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(lowerkit.LowerkitError, match=f"{next(iter(options))} must be"):
+        lowerkit.lower(nn.ReLU(), torch.ones(1), [lowerkit.backend("xnnpack", **options)])
