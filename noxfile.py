@@ -3,6 +3,7 @@
 Packages are installed with pip at the versions in poetry.lock, since pip can take a CPU build of torch.
 """
 
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -63,14 +64,14 @@ for backend in BACKENDS:
 @nox.session
 def integration(session: nox.Session) -> None:
     """Real models, repair, the wheels and the manual's examples."""
-    install(session, *PYTEST, "transformers", projects=("core", *PLUGINS))
+    install(session, *PYTEST, "cmake", "playwright", "transformers", projects=("core", *PLUGINS))
     pytest(session, "integration_tests")
 
 
 @nox.session
 def types(session: nox.Session) -> None:
     """Mypy, on the source."""
-    install(session, "mypy", projects=("core", *PLUGINS))
+    install(session, "mypy", "hypothesis", "pytest", "transformers", projects=("core", *PLUGINS))
     session.run("mypy")
 
 
@@ -89,6 +90,31 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """lowerkit beside ExecuTorch's own recipe and ONNX Runtime."""
-    install(session, "transformers", "onnx", "onnxruntime", "onnxscript", projects=("core", *PLUGINS))
-    session.run("python", "integration_tests/benchmarks/compare.py", *session.posargs)
+    """One of integration_tests/benchmarks, with its flags: `nox -s benchmark -- compare --tune`."""
+    install(session, "gguf", "onnx", "onnxruntime", "onnxscript", "transformers", projects=("core", *PLUGINS))
+    script, *flags = session.posargs or ["compare"]
+    session.run("python", f"integration_tests/benchmarks/{script}.py", *flags)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Write the manual's tables of ops, and the list of public names."""
+    install(session, *PYTEST, projects=("core", *PLUGINS))
+    session.run("python", "docs/op_tables.py")
+    session.run("python", "integration_tests/test_public_names.py")
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("origin", ["wheels", "git"])
+@nox.parametrize("backend", list(BACKENDS))
+def installs(session: nox.Session, backend: str, origin: str) -> None:
+    """The core and one plugin in an empty environment, used from outside the checkout."""
+    projects, folder = ["core", f"plugins/{backend}"], Path(session.create_tmp()).resolve()
+    if origin == "wheels":
+        session.run("pip", "wheel", "-q", "--no-deps", "-w", str(folder), *(f"./{path}" for path in projects))
+        install(session, *map(str, folder.glob("*.whl")))
+    else:
+        install(session, *(f"git+{Path.cwd().as_uri()}#subdirectory={path}" for path in projects))
+    script = Path("integration_tests/installed.py").resolve()
+    with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
+        session.run("python", "-P", str(script), backend)

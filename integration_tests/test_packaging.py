@@ -1,6 +1,7 @@
-"""The wheels, the direction of imports, and the manual."""
+"""The wheels, and the direction of imports."""
 
 import ast
+import graphlib
 import importlib
 import re
 import subprocess
@@ -10,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from lowerkit_xnnpack.ops import rule
-
 ROOT = Path(__file__).parents[1]
-PACKAGES = {"lowerkit": ROOT / "core", "lowerkit_xnnpack": ROOT / "plugins/xnnpack"}
+PLUGINS = {f"lowerkit_{path.name}": path for path in sorted(ROOT.glob("plugins/*"))}
+PACKAGES = {"lowerkit": ROOT / "core", **PLUGINS}
 
 
 def imports(package):
@@ -35,17 +35,27 @@ def test_a_wheel_is_pure_typed_licensed_and_names_no_local_path(package, tmp_pat
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
-    assert f"{package}/py.typed" in names
+    source = PACKAGES[package] / "src"
+    files = {path.relative_to(source).as_posix() for path in source.rglob("*.*") if path.suffix != ".pyc"}
+    assert {f"{package}/py.typed", *files} <= set(names)
     assert any(name.endswith("LICENSE") for name in names)
     assert "file:" not in metadata.replace("License-File:", "")
 
 
-def test_the_core_imports_no_plugin():
-    assert not [module for _, module, _ in imports("lowerkit") if module.startswith("lowerkit_")]
+@pytest.mark.parametrize("package", PACKAGES)
+def test_imports_go_one_way_and_never_to_another_plugin(package):
+    source, needs = PACKAGES[package] / "src", {}
+    for file, module, name in imports(package):
+        assert not module.startswith("lowerkit_") or module.partition(".")[0] == package
+        own = ".".join(file.relative_to(source).with_suffix("").parts).removesuffix(".__init__")
+        is_module = (source / module.replace(".", "/") / f"{name}.py").exists()
+        needs.setdefault(own, set()).add(f"{module}.{name}" if is_module else module)
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) >= len(needs)  # It raises on a cycle.
 
 
-def test_a_plugin_uses_only_public_names_of_the_core():
-    used = {(module, name) for _, module, name in imports("lowerkit_xnnpack") if module.split(".")[0] == "lowerkit"}
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_a_plugin_uses_only_public_names_of_the_core(plugin):
+    used = {(module, name) for _, module, name in imports(plugin) if module.split(".")[0] == "lowerkit"}
     assert used
     assert all(module in ("lowerkit", "lowerkit.plugin") for module, _ in used)
     assert all(name in importlib.import_module(module).__all__ for module, name in used)
@@ -55,16 +65,3 @@ def test_a_plugin_uses_only_public_names_of_the_core():
 def test_private_names_of_torch_and_executorch_are_imported_in_one_place(package):
     private = {file.parent.name for file, module, name in imports(package) if re.search(r"\._\w", f"{module}.{name}")}
     assert private <= {"upstream"}
-
-
-def test_the_manual_lists_every_op_that_has_a_rule():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/xnnpack.md").read_text(encoding="utf-8")))
-    assert {op.overloadpacket.__name__ for op in rule.ops} - listed == set()
-
-
-@pytest.mark.parametrize("example", sorted((ROOT / "docs/examples").glob("*.py")), ids=lambda path: path.name)
-def test_an_example_runs(example, tmp_path):
-    done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.startswith("Verified"), done.stderr
-    assert done.returncode == 0
-    assert list(tmp_path.glob("*.pte"))

@@ -165,7 +165,7 @@ def test_overwriting_whole_tensors_takes_no_retrace_even_through_a_plain_attribu
 def test_rows_are_written_into_state_in_place(write):
     def step(m, at, rows):
         m.cache.index_copy_(0, at, rows) if write == "index_copy_" else m.cache.index_put_([at - 50], rows)
-        return m.cache.sum(0)
+        return m.cache.view(-1, 2).sum(0), m.cache[1]
 
     calls = [(torch.tensor(at), (2, 64)) for at in ([0, 1], [49, 2], [1, 7])]
     program = check(Fn(step, cache=nn.Buffer(torch.randn(50, 64))), *calls[0], more=calls[1:], backends=[])
@@ -191,3 +191,8 @@ def test_a_number_makes_a_method_that_tells_it():
     )
     assert {name: runner[name]() for name in constants} == constants
     assert runner(-torch.ones(2)).tolist() == [0, 0]
+
+
+def test_state_that_is_written_in_place_can_be_returned():
+    model = Fn(lambda m, at, rows: m.cache.index_copy_(0, at, rows), cache=nn.Buffer(torch.randn(3, 4)))
+    check(model, torch.tensor([1]), (1, 4), more=[(torch.tensor([2]), (1, 4))], backends=[])

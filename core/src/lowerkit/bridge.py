@@ -95,13 +95,13 @@ def library() -> ctypes.CDLL:
     digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]
     cached = platformdirs.user_cache_path("lowerkit") / f"bridge-{metadata.version('executorch')}-{digest}.so"
     with suppress(OSError):
-        return ctypes.CDLL(cached)
+        return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         _compile(built := Path(folder, cached.name))
         with suppress(OSError):  # Without a cache, each process builds its own.
             cached.parent.mkdir(parents=True, exist_ok=True)
             Path(shutil.copy(built, cached.with_suffix(f".{os.getpid()}"))).replace(cached)
-        return ctypes.CDLL(built)
+        return ctypes.CDLL(str(built))
 
 
 def _compile(target: Path) -> None:

@@ -54,7 +54,17 @@ class _InstallDelegates(ToOutVarPass):  # type: ignore[misc]
                 module.add_module(name, _lowered(self._calls[number], handle))
                 with module.graph.inserting_before(node):
                     node.target, node.args = executorch_call_delegate, (module.graph.get_attr(name), *operands)
+        _share_memory_with_state(module.graph)
         return super().call(module)
+
+
+def _share_memory_with_state(graph: Graph) -> None:
+    """ExecuTorch would plan a second tensor for the result of a write in place, and never use it."""
+    output = graph.output_node()
+    for place, node in enumerate(ir.outputs(graph)):
+        if isinstance(node, Node) and getattr(node.target, "__name__", "").endswith("index_put_.default"):
+            output.meta["spec"] = specs = list(output.meta["spec"])
+            specs[place] = node.meta["spec"] = node.all_input_nodes[0].meta["spec"]
 
 
 def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:

@@ -107,6 +107,9 @@ class _Plugin:
         shown, originals = _alone(whole.nodes, whole.inputs, whole.outputs, hidden)
         tags: dict[int, set[str | None]] = {}
         _lowered(shown, _Filtered(self._partitioner, tags))
+        # An op that it takes only in part stays outside, and no group may reach around that.
+        if torn := {originals[shown.marked[number]] for number, found in tags.items() if len(found) > 1} - set(hidden):
+            return self._groups(ops, {*hidden, *torn})
         groups = defaultdict(list)
         for number, node in enumerate(shown.marked):
             [tag, *others] = tags.get(number, [None])
@@ -124,7 +127,7 @@ class _Plugin:
             return Decline("by itself, the group that the partitioner chose does not become one delegate call")
         if not set(call.args[1:]) <= set(given):
             return Decline("its delegate call would take a constant as an argument")
-        module = getattr(program.graph_module, call.args[0].target)  # type: ignore[union-attr]
+        module = getattr(program.graph_module, str(call.all_input_nodes[0].target))
         store = module.named_data_store_output
         entries = (
             [item for part in (store.pte_data, *store.external_data.values()) for item in part.items()] if store else []
@@ -151,7 +154,7 @@ def _alone(
     first = [x for x in known.values() if ir.tensors(ir.value(x))][:1]
     for op in (node for node in nodes if not ir.is_pick(node)):
         known |= {x: graph.node_copy(x) for x in op.all_input_nodes if x not in known and ir.constant(x) is not None}
-        known[op] = graph.node_copy(op, known.get)  # type: ignore[arg-type]
+        known[op] = graph.node_copy(op, known.get)
         known |= {x: graph.node_copy(x, known.__getitem__) for x in ir.picks(op)}
         is_opaque = op in hidden and bool(ir.tensors(ir.value(op)))
         if is_opaque:

@@ -27,6 +27,8 @@ class Probe:
     # The inputs that the method writes to, then its outputs.
     expected: Sequence[Any]
     seconds: float
+    # By the user. The others are resized or repeated, and say little of what quantization costs in use.
+    chosen: bool
     # Of a quantized method, whose `expected` is the quantized model's: what the float model gives.
     unquantized: Sequence[Any] = ()
 
@@ -47,7 +49,7 @@ def probes(
         for method, label, inputs, required in calls:
             before = [tensor.clone() for tensor in state.values()]
             try:
-                found.append(_probe(method, models[method.name], label, inputs))
+                found.append(_probe(method, models[method.name], label, inputs, required))
             except Exception as error:
                 where = f" at {line}" if (line := origin.users_line(error)) else ""
                 if required:
@@ -75,14 +77,14 @@ def _runnable(model: nn.Module | ExportedProgram) -> nn.Module:
     return model.module() if isinstance(model, ExportedProgram) else model
 
 
-def _probe(method: Prepared, model: nn.Module, label: str, inputs: Sequence[Any]) -> Probe:
+def _probe(method: Prepared, model: nn.Module, label: str, inputs: Sequence[Any], chosen: bool) -> Probe:
     given = pytree.tree_map_only(torch.Tensor, torch.clone, list(inputs))
     args, kwargs = pytree.tree_unflatten(given, method.exported.program.call_spec.in_spec)
     start = time.perf_counter()
     outputs = pytree.tree_leaves(model(*args, **kwargs))
     seconds = time.perf_counter() - start
     expected = [*(given[index] for index in method.signature.written), *outputs]
-    return Probe(method, label, inputs, pytree.tree_map_only(torch.Tensor, torch.clone, expected), seconds)
+    return Probe(method, label, inputs, pytree.tree_map_only(torch.Tensor, torch.clone, expected), seconds, chosen)
 
 
 def _calls(method: Prepared, more: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any], bool]]:

@@ -6,7 +6,8 @@ model moves a lot, a near tie in an argmax flips, and a wrong op is explained by
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ _EXACT = frozenset(
 _ORDERING = frozenset({"argsort", "kthvalue", "median", "mode", "sort", "topk"})
 
 
-def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
-    """For each result of each call, how far each element moved."""
+def slack(probes: Sequence[Probe]) -> Iterator[list[list[torch.Tensor | None]]]:
+    """For each result of each call, how far each element has moved, after each of a few runs."""
     graphs = {probe.method.name: probe.method.reference for probe in probes}
     quantized = {name for name, graph in graphs.items() if is_quantized(graph)}
     # Beside a step of int8, the rounding of floats is nothing.
@@ -47,7 +48,7 @@ def slack(probes: Sequence[Probe]) -> list[list[torch.Tensor | None]]:
                     if probe.method.name in quantized:  # Any value may land on another step, not only a near tie.
                         distance = distance.max().clamp(min=_step(probe, index) / 2).expand(distance.shape)
                     row[index] = distance if (before := row[index]) is None else torch.maximum(before, distance)
-    return moved
+        yield moved
 
 
 def _step(probe: Probe, index: int) -> float:
@@ -68,12 +69,12 @@ def _nudging(seed: int, sign: int, *, floats: bool) -> Watcher:
     generator = torch.Generator().manual_seed(seed)
 
     def watcher(node: Node, arguments: Any) -> Any:
-        def nudged(x: torch.Tensor) -> torch.Tensor:
+        def nudged(x: torch.Tensor, times: float = 1) -> torch.Tensor:
             if not x.is_floating_point() or not x.numel():
                 return x
             # Long sums in float32 err by several units. In half precision one unit is already coarse.
             size = torch.finfo(x.dtype).eps * (8 if x.element_size() > 2 else 1)
-            noise = sign * size * torch.randn(x.shape, generator=generator, dtype=as_float(x).dtype)
+            noise = sign * times * size * torch.randn(x.shape, generator=generator, dtype=as_float(x).dtype)
             reach = x.nan_to_num(0, 0, 0).abs().max() if work.family(node) in _ORDERING else x.nan_to_num(0, 0, 0)
             return (x + noise * reach).to(x.dtype)
 
@@ -83,6 +84,10 @@ def _nudging(seed: int, sign: int, *, floats: bool) -> Watcher:
             return (x + sign * step * (torch.rand(x.shape, generator=generator) - 0.5), *rest), keywords
         if not floats:
             return arguments
+        if work.family(node) in ("convolution", "linear") and ir.constant(node.args[1]) is not None:
+            # Each product moves as far as if the weight were nudged too, which would take far longer.
+            (x, weight, *rest), keywords = arguments
+            return (nudged(x, math.sqrt(2)), weight, *pytree.tree_map_only(torch.Tensor, nudged, rest)), keywords
         halves = any(x.dtype in (torch.float16, torch.bfloat16) for x in ir.tensors(ir.value(node)))
         # A backend may keep more precision between half-precision ops than PyTorch does.
         exact = work.family(node) in _EXACT and not (halves and work.family(node) in ("add", "div", "mul", "sub"))

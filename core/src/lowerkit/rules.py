@@ -119,6 +119,10 @@ class Rules(Generic[V]):
         return list(self._rules)
 
     @property
+    def functions(self) -> dict[Op, Callable[..., Any]]:
+        return {op: rule.function for op, rule in self._rules.items()}
+
+    @property
     def ops_to_preserve(self) -> list[Op]:
         return [op for op, rule in self._rules.items() if rule.preserve]
 

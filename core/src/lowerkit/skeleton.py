@@ -156,6 +156,8 @@ class _Writer:
         self.sizes = Sizes(self.graph)
         self.known: dict[Node, Node] = {}
         self.marked: list[Node] = []
+        # The ops that write in place. Those that follow one read the state itself.
+        self.written: dict[Node, Node] = {}
 
     def constants_needed(self, graph: Graph) -> list[Node]:
         """Those that a portable op reads or the graph returns, here or in a body."""
@@ -189,9 +191,11 @@ class _Writer:
         (`overwritten` is None) may not return an operand, or one tensor twice.
         """
         results: list[Any] = []
-        for old in ir.outputs(self.source):
+        for place, old in enumerate(ir.outputs(self.source)):
             new = self._lookup(old)
-            if isinstance(old, Node) and isinstance(ir.value(old), torch.Tensor):
+            if old in self.written and place < len(overwritten or ()):
+                new = self.written[old]
+            elif isinstance(old, Node) and isinstance(ir.value(old), torch.Tensor):
                 root = new
                 while root.target is aten.view_copy.default:
                     root = root.args[0]
@@ -221,6 +225,8 @@ class _Writer:
             op, args = aten.index_put_.default, (args[0], self._from_the_front(node, args[1]), args[2])
         new = self.known[node] = self._add(op, args, kwargs, ir.value(node))
         self._mark(new, node)
+        if op is aten.index_put_.default:  # ExecuTorch would give a view of its result memory that nothing writes.
+            self.known[node], self.written[node] = args[0], new
         if bindings := node.meta.get("unbacked_bindings"):
             new.meta["unbacked_bindings"] = bindings
         self.sizes.learn(new)

@@ -1,8 +1,7 @@
 """Loads the saved bytes in another process, runs them, and compares with PyTorch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,6 +32,8 @@ class Verifier:
     def __init__(self, probes: Sequence[Probe], tolerance: float | None) -> None:
         self.probes, self._tolerance = probes, tolerance
         graphs = {probe.method.name: probe.method.reference for probe in probes}
+        self._runs = rounding.slack(probes)
+        self._slack: list[list[torch.Tensor | None]] = []
         self.random = {name: _random_results(graph) for name, graph in graphs.items()}
         self._tolerances = {name: tolerance_of(graph) for name, graph in graphs.items()}
 
@@ -67,12 +68,16 @@ class Verifier:
                     fault, error = form_differs(got, want), 0.0
                 else:
                     fault, error = compare(got, want, tolerance)
-                    if fault and self._tolerance is None and not form_differs(got, want):
-                        fault, error = compare(got, want, tolerance, self._slack[number][index])
+                    for slack in (
+                        self._slacks() if fault and self._tolerance is None and not form_differs(got, want) else ()
+                    ):
+                        fault, error = compare(got, want, tolerance, slack[number][index])
+                        if not fault:
+                            break
                 if fault:
                     return Verdict(f"on {probe.label}, {name} {fault}", probe)
                 largest = max(largest, error)
-                if method.quantization and index not in self.random[method.name]:
+                if method.quantization and probe.chosen and index not in self.random[method.name]:
                     int8 = method.quantization.outputs.get(index)
                     ratio = sqnr(DEQUANTIZE(got, *int8.arguments) if int8 else got, probe.unquantized[index])
                     if ratio is not None:
@@ -80,10 +85,11 @@ class Verifier:
                         worst[name] = min(ratio, worst.get(name, ratio))
         return Verdict(max_error=largest, sqnr=losses)
 
-    @cached_property
-    def _slack(self) -> list[list[torch.Tensor | None]]:
-        """It costs several runs in PyTorch, so it is worked out only for a program that needs it."""
-        return rounding.slack(self.probes)
+    def _slacks(self) -> Iterator[list[list[torch.Tensor | None]]]:
+        """Each run in PyTorch widens the last. They are made only as far as a program needs them."""
+        yield from filter(None, [self._slack])
+        for self._slack in self._runs:  # noqa: B020
+            yield self._slack
 
 
 def tolerance_of(method: MethodGraph) -> float:

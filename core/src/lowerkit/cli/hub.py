@@ -1,6 +1,8 @@
 """Hugging Face models, with example inputs and dynamic dims that suit their kind."""
 
+import json
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -102,11 +104,11 @@ def _example(name: str, model: Any, max_length: int) -> dict[str, torch.Tensor]:
 
 def _image_size(name: str, config: Any) -> list[int]:
     """What the model's preprocessor gives."""
-    from transformers import ImageProcessingMixin
+    from transformers.utils.hub import cached_file
 
     settings = {}
-    with suppress(OSError):
-        settings = ImageProcessingMixin.get_image_processor_dict(name)[0]
+    with suppress(OSError, ValueError):  # The preprocessors themselves need Pillow or torchvision.
+        settings = json.loads(Path(str(cached_file(name, "preprocessor_config.json"))).read_bytes())
     crop = settings.get("crop_size") if settings.get("do_center_crop") else None
     size = crop or settings.get("size") or getattr(config, "image_size", _IMAGE_SIZE)
     if isinstance(size, dict):

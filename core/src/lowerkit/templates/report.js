@@ -7,7 +7,8 @@ let chosen = null, matches = [];
 
 ops.forEach((op, index) => {
   let parent = root;
-  for (const name of [op.method, ...op.module.split(".").filter(Boolean)]) {
+  const line = `(${op.source.split(/[\\/]/).pop() || "no source"})`;
+  for (const name of [op.method, ...op.module.split(".").filter(Boolean), line]) {
     let last = parent.children.at(-1);
     if (!last?.children || last.name !== name) {
       parent.children.push(last = { name, parent, children: [], ops: [], open: false });
@@ -18,12 +19,12 @@ ops.forEach((op, index) => {
   parent.children.push(leaves[index] = { parent, ops: [index] });
 });
 
-// A module that holds just one thing shares that thing's row.
+// The ops of one source line count as a module too. A module that holds just one thing shares that thing's row.
 function rowsOf(parent, depth = 0, rows = []) {
   for (let node of parent.children) {
     const names = [];
     for (; node.children?.length === 1; node = node.children[0]) names.push(node.name);
-    rows.push({ node, depth, name: [...names, node.name].filter(Boolean).join(".") });
+    rows.push({ node, depth, name: [...names, node.name].filter(Boolean).join(".").replace(".(", " (") });
     if (node.open) rowsOf(node, depth + 1, rows);
   }
   return rows;
@@ -111,7 +112,7 @@ document.querySelectorAll("[data-op]").forEach(link => link.onclick = () => choo
 
 // At first, open the largest modules for as long as the rows fit.
 for (let rows; (rows = rowsOf(root)).length < ROWS_AT_FIRST;) {
-  const [largest] = rows.map(row => row.node).filter(node => node.open === false).sort((a, b) => b.ops.length - a.ops.length);
+  const [largest] = rows.map(row => row.node).filter(node => node.open === false && !node.name.startsWith("(")).sort((a, b) => b.ops.length - a.ops.length);
   if (!largest) break;
   largest.open = true;
 }

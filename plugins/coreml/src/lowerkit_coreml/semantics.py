@@ -202,7 +202,8 @@ def pad(x: Tensor, pad: Tensor, mode: str = "constant", constant_val: Any = 0) -
 def gather(x: Tensor, indices: Tensor, axis: Any = 0, batch_dims: Any = 0, **_checks: Any) -> Tensor:
     if batch_dims:
         raise NotImplementedError("a gather with batch dims")
-    return x[(*[slice(None)] * (int(axis) % x.dim()), _inside(indices))]
+    leading: Any = [slice(None)] * (int(axis) % x.dim())
+    return x[(*leading, _inside(indices))]
 
 
 @_op

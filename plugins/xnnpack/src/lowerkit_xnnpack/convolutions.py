@@ -11,7 +11,7 @@ from lowerkit_xnnpack.graph import Value
 from lowerkit_xnnpack.movement import concat, every, narrow, pad, reshape
 
 # Where Winograd's polynomials are evaluated, by the outputs in a tile. These keep the rounding error small.
-_POINTS = {2: [0, 1, -1], 4: [0, 0.625, -0.625, 1.5, -1.5]}
+_POINTS: dict[int, list[float]] = {2: [0, 1, -1], 4: [0, 0.625, -0.625, 1.5, -1.5]}
 
 
 def im2col(x: Value, weight: Value, windows: Sequence[Window], bias: Value | None) -> Value:

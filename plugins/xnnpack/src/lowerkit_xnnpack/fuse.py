@@ -51,11 +51,12 @@ def _fold_what_precedes(outputs: Sequence[Stored]) -> None:
                 break
             for layer in group:
                 _, weight, *bias = layer.inputs
-                assert weight.data is not None
+                matrix = weight.data
+                assert matrix is not None
                 if x.kind == "Multiply":
-                    weight = _constant(torch.mul(weight.data, data, out=torch.empty(weight.data.shape)))
+                    weight = _constant(torch.mul(matrix, data, out=torch.empty(matrix.shape)))
                 else:
-                    bias = [_constant(F.linear(data, weight.data, bias[0].data if bias else None))]
+                    bias = [_constant(F.linear(data, matrix, bias[0].data if bias else None))]
                 layer.inputs = (source, weight, *bias)
             if readers[x := source] > 1:
                 break

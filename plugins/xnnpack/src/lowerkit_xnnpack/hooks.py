@@ -78,7 +78,7 @@ def lowerkit_runner() -> HostRunner:
 def _compile(partition: Partition, tuner: Tuner | None) -> Compiled | Decline:
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
         return Decline(f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses")
-    graph = Graph(tuner and partial(tune.choose, tuner))
+    graph = Graph(partial(tune.choose, tuner) if tuner else None)
     outputs = in_integers(fuse([value.node for value in rule.emit(partition, graph)]))
     if not tuner:
         return serialize(graph.inputs, outputs)

@@ -56,7 +56,7 @@ def _bias(graph: Graph, mask: Value) -> tuple[Var, Var]:
         given = mask.source if mask.data is None else mb.const(val=mask.data.float().numpy())
         number = np.float32 if type_name(given) == "fp32" else np.float16
         kept = graph.cast(mb.greater(x=given, y=number(-math.inf)), graph.float)
-        bias = graph.cast(mb.maximum(x=given, y=number(max(low, np.finfo(number).min))), graph.float)
+        bias = graph.cast(mb.maximum(x=given, y=number(max(low, float(np.finfo(number).min)))), graph.float)
     return bias, mb.reduce_max(x=kept, axes=[-1], keep_dims=True)
 
 

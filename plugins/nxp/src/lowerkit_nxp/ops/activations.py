@@ -10,7 +10,7 @@ from lowerkit_nxp.ops.binary import binary, multiply
 from lowerkit_nxp.ops.table import aten, rule
 
 PROBABILITY = QParams(1 / 256, -128)
-_RELUS = {(0, math.inf): "RELU", (0, 6): "RELU6"}
+_RELUS: dict[tuple[float, float], str] = {(0, math.inf): "RELU", (0, 6): "RELU6"}
 
 
 def _register(op: Op, kind: str, role: Int8 | QParams = Int8.RESCALES) -> None:

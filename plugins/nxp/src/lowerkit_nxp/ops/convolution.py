@@ -14,6 +14,7 @@ from lowerkit.plugin import (
     Window,
     channels_last,
     convolution_windows,
+    example,
     refuse,
     require,
 )
@@ -126,14 +127,15 @@ def _transposed(x: Value, weight: Value, bias: Value | None, windows: Sequence[W
     require(max(steps) <= limit, f"stride {steps}: the most for a transposed convolution is {limit}")
     require(all(w.stride <= w.kernel > w.before for w in windows), "its stride or padding is larger than its kernel")
     reached = [
-        window._replace(before=0, after=0).input_size(size) for window, size in zip(windows, x.sizes[2:], strict=True)
+        example(window._replace(before=0, after=0).input_size(size))
+        for window, size in zip(windows, x.sizes[2:], strict=True)
     ]
-    ends = [window.before + size for window, size in zip(windows, out.shape[2:], strict=True)]
+    ends = [window.before + example(size) for window, size in zip(windows, out.shape[2:], strict=True)]
     shape = (*out.shape[:2], *map(max, reached, ends))
     weight, bias = weights.in_integers(x, weight.arranged(NHWC), bias, out.qparams)
     inputs = [x.graph.numbers([shape[dim] for dim in NHWC]), weight, x.arranged(NHWC), bias]
     y = x.graph.op("TRANSPOSE_CONV", inputs, shape, NHWC, out.qparams, dtype=x.dtype, **strides(windows, VALID))
-    return pad(y, {2 + side: (-windows[side].before, ends[side] - shape[2 + side]) for side in (0, 1)}, 0)
+    return pad(y, {2 + side: (-windows[side].before, min(ends[side] - reached[side], 0)) for side in (0, 1)}, 0)
 
 
 @rule(aten._native_batch_norm_legit_no_training.default, layout=CHANNELS_LAST, int8=Int8.RESCALES)
