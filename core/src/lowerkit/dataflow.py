@@ -8,6 +8,7 @@ an order that the data does not have. Equal nodes are made once, and those on co
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
@@ -37,6 +38,12 @@ class Stored:
     scales: torch.Tensor | None = None
     # Of an int8 tensor that stands for floats.
     qparams: QParams | None = None
+    # What has been folded into a weight. `data` is yet to be multiplied by these, which `scaled` does.
+    factors: tuple[torch.Tensor, ...] = ()
+
+    def scaled(self) -> torch.Tensor:
+        assert self.data is not None
+        return reduce(torch.mul, self.factors, self.data)
 
 
 @dataclass(frozen=True)

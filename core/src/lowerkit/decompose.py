@@ -13,6 +13,7 @@ from lowerkit.fold import fold
 from lowerkit.ir import MethodGraph
 from lowerkit.layers import simplify_layers
 from lowerkit.rewrites import is_complex_arithmetic, rewrites_of
+from lowerkit.rows import compute_only_used_rows
 from lowerkit.simplify import simplify
 from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import Op, is_composite, reference_decomposition
@@ -31,6 +32,8 @@ class Decomposer:
         tidy(method)
         for graph in method.graphs():
             simplify_layers(graph, self.preserved)
+            simplify(graph)
+            compute_only_used_rows(graph)
         tidy(method)
 
     def expand(self, method: MethodGraph, node: Node, *, force: bool = False) -> bool:

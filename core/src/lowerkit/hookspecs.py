@@ -71,6 +71,14 @@ class Partition:
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """A weight that is computed only while it is written, so that not all are in memory at once."""
+
+    nbytes: int
+    compute: Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
 class Choice:
     """What tuning found for one op."""
 
@@ -87,7 +95,7 @@ class Compiled:
     payload: bytes
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
     # Weights that the payload refers to by key. The file holds equal ones once.
-    named_data: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    named_data: Mapping[str, torch.Tensor | Deferred] = field(default_factory=dict)
     # How many changes of layout the backend added.
     transposes: int = 0
     # In place of the backend's usual one.

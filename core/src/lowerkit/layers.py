@@ -17,8 +17,6 @@ def simplify_layers(graph: Graph, preserved: Collection[object]) -> None:
     for node in ir.ops(graph):
         if node.target in VIEWS and aten.linear.default in preserved:
             _keep_leading_dims(node)
-        elif node.target in (aten.select.int, aten.slice.Tensor):
-            _pick_rows_first(node)
         elif node.target is aten.scaled_dot_product_attention.default:
             _share_repeated_heads(node)
 
@@ -50,19 +48,6 @@ def _keep_leading_dims(view: Node) -> None:
     product.target, product.args = aten.linear.default, (x, weight, bias)
     with ir.value(x).fake_mode:
         product.meta["val"] = ir.value(x).new_empty([*ir.value(x).shape[:-1], flat[-1]])
-
-
-def _pick_rows_first(pick: Node) -> None:
-    """linear(x)[:, -1] is linear(x[:, -1]), which spares a language model the logits of its whole prompt."""
-    layer, dim, *place = ir.arguments(pick).values()
-    if layer.target is not aten.linear.default or len(layer.users) > 1 or dim in (-1, len(_shape(layer)) - 1):
-        return
-    x, weight, bias = ir.arguments(layer).values()
-    if len(_shape(weight)) == 2 and (not bias or len(_shape(bias)) == 1):
-        with pick.graph.inserting_before(pick):
-            rows = ir.add_op(pick.target, (x, dim, *place), pick, "rows")
-        pick.target, pick.args, pick.kwargs = layer.target, (rows, weight, bias), {}
-        pick.meta["origin"] = ir.origin(layer)
 
 
 def _share_repeated_heads(attention: Node) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from lowerkit.errors import LowerkitError
+from lowerkit.hookspecs import Deferred
 from lowerkit.quiet import quiet
 from lowerkit.signature import Signature, Slot, dtype_name
 from lowerkit.upstream import exir, runtime
@@ -34,7 +35,7 @@ FORMAT_VERSION = 1
 _SEGMENT_ALIGNMENT = 128
 _TENSOR_ALIGNMENT = 16
 # A tensor may be a view of the model's own weight, and is put in order only while it is written.
-Data: TypeAlias = bytes | torch.Tensor
+Data: TypeAlias = bytes | torch.Tensor | Deferred
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class _Segments:
 
 def write(
     emitted: "Emitted",
-    named_data: Mapping[str, torch.Tensor],
+    named_data: Mapping[str, Data],
     signatures: Mapping[str, Signature],
     plugins: Mapping[str, str],
 ) -> bytes:
@@ -83,7 +84,7 @@ def write(
 
 def _laid_out(
     emitted: "Emitted",
-    named_data: Mapping[str, torch.Tensor],
+    named_data: Mapping[str, Data],
     signatures: Mapping[str, Signature],
     plugins: Mapping[str, str],
 ) -> tuple[Any, _Segments]:
@@ -216,16 +217,18 @@ def _flat_signature(plan: Any) -> Signature:
 
 
 def _size(data: Data) -> int:
-    return data.nbytes if isinstance(data, torch.Tensor) else len(data)
+    return len(data) if isinstance(data, bytes) else data.nbytes
 
 
 def _bytes(data: Data) -> bytes | memoryview:
-    return raw(data) if isinstance(data, torch.Tensor) else data
+    return data if isinstance(data, bytes) else raw(data.compute() if isinstance(data, Deferred) else data)
 
 
-def _fingerprint(data: Data) -> tuple[int, bytes]:
+def _fingerprint(data: Data) -> object:
     """Its size and first bytes."""
-    start = data
+    if isinstance(data, Deferred):  # No kernel reads it too.
+        return id(data)
+    start: Data = data
     if isinstance(data, torch.Tensor):
         start = data.take(torch.arange(min(data.numel(), 64)))
     return _size(data), bytes(_bytes(start)[:64])

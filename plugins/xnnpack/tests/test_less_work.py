@@ -69,3 +69,19 @@ def test_attention_reads_only_the_places_of_a_cache_that_its_mask_shows():
     program = check(model, *call([0, 1, 2], 0, 1, 2), more=more, dynamic_shapes=shapes, backends=XNNPACK, verify=True)
     assert (ops_on(program, "portable").count("index_select"), len(partitions(program))) == (3, 2)
     assert "scaled_dot_product_attention" in ops_on(program, "xnnpack")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_classifier_runs_its_last_layer_on_one_token(norm_first, dynamic):
+    def classify(m, x, mask):
+        q, k, v = (layer(m.norm(x) if norm_first else x).unflatten(-1, (2, 4)).transpose(1, 2) for layer in m.qkv)
+        x = x + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return (x + m.mlp(m.last(x)))[:, 1].tanh()
+
+    layers = {"norm": nn.LayerNorm(8), "last": nn.RMSNorm(8), "mlp": nn.Sequential(nn.Linear(8, 8), nn.GELU())}
+    model = trained(Fn(classify, qkv=nn.ModuleList(nn.Linear(8, 8) for _ in "qkv"), **layers))
+    length = Dim("length", min=2, max=12)
+    options = {"dynamic_shapes": (({1: length}, {0: length, 1: length}),), "more": [[(2, 2, 8), (2, 2)]]}
+    program = check(model, (2, 9, 8), (9, 9), backends=XNNPACK, **options if dynamic else {})
+    assert (flops(program, "linear"), ops_on(program, "portable")) == ((9 + 9 + 1 + 1) * 2 * 2 * 8 * 8, [])

@@ -7,6 +7,7 @@ A BatchNorm is just a scale and a shift by then, so it needs no pattern of its o
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch.nn import functional as F
@@ -51,12 +52,10 @@ def _fold_what_precedes(outputs: Sequence[Stored]) -> None:
                 break
             for layer in group:
                 _, weight, *bias = layer.inputs
-                matrix = weight.data
-                assert matrix is not None
                 if x.kind == "Multiply":
-                    weight = _constant(torch.mul(matrix, data, out=torch.empty(matrix.shape)))
+                    weight = replace(weight, factors=(*weight.factors, data))
                 else:
-                    bias = [_constant(F.linear(data, matrix, bias[0].data if bias else None))]
+                    bias = [_constant(F.linear(data, weight.scaled(), bias[0].data if bias else None))]
                 layer.inputs = (source, weight, *bias)
             if readers[x := source] > 1:
                 break
@@ -90,22 +89,20 @@ def _fused(node: Stored, readers: Counter[Stored]) -> Stored | None:
     source, weight, *rest = producer.inputs
     assert weight.data is not None
     channels = data.float().reshape(-1).expand(weight.data.shape[0])
-    bias = rest[0].data if rest else None
-    changed = [weight.data, torch.zeros_like(channels) if bias is None else bias.float()]
+    bias = rest[0].scaled().float() if rest else torch.zeros_like(channels)
     if node.kind in ("Add", "Subtract"):
-        changed[1] = changed[1] + channels if node.kind == "Add" else changed[1] - channels
+        bias = bias + channels if node.kind == "Add" else bias - channels
     elif not _may_change(weight, readers) or weight.data.shape[0] == 1:
         return None  # A row of ones sums exactly only as it is.
     else:
         scale = channels if node.kind == "Multiply" else 1 / channels
-        scaled = torch.empty(weight.data.shape)
-        torch.mul(weight.data, scale.reshape(-1, *[1] * (weight.data.dim() - 1)), out=scaled)
-        changed = [scaled, changed[1] * scale]
-    changed = [tensor.to(producer.dtype) for tensor in changed]
-    if not all(bool(tensor.sum(dtype=torch.float32).isfinite()) for tensor in changed):
+        bias = bias * scale
+        weight = replace(weight, factors=(*weight.factors, scale.reshape(-1, *[1] * (weight.data.dim() - 1))))
+        if not weight.scaled().to(weight.dtype).sum(dtype=torch.float32).isfinite():
+            return None
+    if not (bias := bias.to(producer.dtype)).isfinite().all():
         return None
-    new_weight, new_bias = map(_constant, changed)
-    producer.inputs = (source, weight if node.kind in ("Add", "Subtract") else new_weight, new_bias)
+    producer.inputs = (source, weight, _constant(bias))
     return x
 
 

@@ -10,7 +10,7 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
 
-from lowerkit.plugin import UNBOUNDED, Compiled, Stored, content_key, example, in_order, qparams_of
+from lowerkit.plugin import UNBOUNDED, Compiled, Deferred, Stored, content_key, example, in_order, qparams_of
 from lowerkit_xnnpack.fuse import WEIGHTED
 from lowerkit_xnnpack.graph import BYTES, FLOATS
 
@@ -40,8 +40,8 @@ def serialize(inputs: Sequence[Stored], results: Sequence[Stored]) -> Compiled:
     named_data, values = {}, []
     constants = [schema.ConstantDataOffset(0, 0)]  # Index 0 stands for no data.
 
-    def store(data: torch.Tensor, packing: str = "") -> int:
-        named_data[key := content_key(data) + packing] = data
+    def store(data: torch.Tensor | Deferred, packing: str = "") -> int:
+        named_data[key := content_key(data.compute() if isinstance(data, Deferred) else data) + packing] = data
         constants.append(schema.ConstantDataOffset(_NOT_INLINE, data.nbytes, key))
         return len(constants) - 1
 
@@ -51,7 +51,7 @@ def serialize(inputs: Sequence[Stored], results: Sequence[Stored]) -> Compiled:
             datatype=getattr(schema.XNNDatatype, f"xnn_datatype_{datatype}"),
             num_dims=len(node.shape),
             dims=[example(size) for size in node.shape],
-            constant_buffer_idx=0 if node.data is None else store(node.data, packings.get(node, "")),
+            constant_buffer_idx=0 if node.data is None else store(_weight(node), packings.get(node, "")),
             external_id=external.get(node, _NO_ID),
             flags=0 if node not in external else _EXTERNAL_INPUT if node.kind == "Input" else _EXTERNAL_OUTPUT,
             id_out=index,
@@ -69,6 +69,11 @@ def serialize(inputs: Sequence[Stored], results: Sequence[Stored]) -> Compiled:
     )
     transposes = sum(node.kind == "StaticTranspose" for node in ids)
     return Compiled(serialize_xnnpack_binary(graph, bytearray()), named_data=named_data, transposes=transposes)
+
+
+def _weight(node: Stored) -> torch.Tensor | Deferred:
+    assert node.data is not None
+    return Deferred(node.data.nbytes, lambda: node.scaled().to(node.dtype)) if node.factors else node.data
 
 
 def _type(node: Stored, store: Callable[[torch.Tensor], int]) -> tuple[str, Any]:

@@ -186,6 +186,7 @@ def _is_plain(layer: Stored) -> bool:
 
 def _values(nodes: Sequence[Stored]) -> list[Value]:
     graph = Graph()
+    nodes = [replace(node, data=node.scaled(), factors=()) if node.factors else node for node in nodes]
     return [Value(node.shape, node.dtype, contiguous(len(node.shape)), graph, node) for node in nodes]
 
 
