@@ -28,6 +28,7 @@ DELEGATED = {
     "embedding": (lambda table, ids: F.embedding(ids, table) * 2, (5, 8), IDS),
     "negative index": (lambda x, ids: x[:, ids] * 2, ROWS, torch.tensor([-1, 2], dtype=torch.int32)),
     "int32 arithmetic": (lambda x: x * 3 - 1, torch.tensor([2**24 + 1, -5], dtype=torch.int32)),
+    "layer norm with only a bias": (lambda x: F.layer_norm(x, [8], None, torch.ones(8)), ROWS),
     "rms norm": (lambda x: F.rms_norm(x, [8]), ROWS),
     "lstm": (nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True), ROWS),
     "gru": (nn.GRU(8, 6), (3, 2, 8)),

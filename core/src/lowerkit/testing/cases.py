@@ -1,7 +1,7 @@
 """Small models on which backends are known to have gone wrong. Each is one argument or one layout off the usual."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 class Example:
     model: nn.Module
     # The first holds the example inputs.
-    calls: list[list[torch.Tensor]]
+    calls: list[list[torch.Tensor]] = field(repr=False)
     dynamic_shapes: Any = None
 
 

@@ -57,7 +57,8 @@ def layer_norm(
     axes, epsilon = list(range(-len(shape), 0)), _epsilon(graph, eps)
     if any(part and part.data is None for part in (weight, bias)):
         return _affine(graph, mb.layer_norm(x=x.var, axes=axes, epsilon=epsilon), weight, bias, 0), None, None
-    y = mb.layer_norm(x=x.var, axes=axes, gamma=weight and weight.var, beta=bias and bias.var, epsilon=epsilon)
+    gamma = weight.var if weight else bias and graph.floats(torch.ones(shape))  # coremltools fails on a beta alone.
+    y = mb.layer_norm(x=x.var, axes=axes, gamma=gamma, beta=bias and bias.var, epsilon=epsilon)
     return y, None, None
 
 
