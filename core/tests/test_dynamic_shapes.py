@@ -123,3 +123,13 @@ def test_an_assumption_about_a_scaled_size_is_checked_too():
 def test_a_tensor_past_the_limit_is_refused_before_anything_runs(function, largest, named):
     with pytest.raises(lowerkit.LowerkitError, match=f"{named}.* GB at shape .{largest}.*limit.*2 GB.*max of a Dim"):
         lowerkit.lower(Fn(function), torch.ones(3, 4), [], dynamic_shapes=[({0: Dim("rows", max=largest)},)])
+
+
+def test_a_keyword_that_forward_takes_as_kwargs_may_be_dynamic():
+    class Model(torch.nn.Module):
+        def forward(self, x, **kwargs):
+            return x + kwargs["y"]
+
+    inputs = {"y": torch.ones(1, 2), "x": torch.ones(1, 2)}
+    program = lowerkit.lower(Model(), inputs, [], dict.fromkeys(inputs, {0: Dim("batch", max=5)}))  # noqa: RUF024
+    assert program(x=torch.ones(5, 2), y=torch.ones(5, 2)).sum() == 20

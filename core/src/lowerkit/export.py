@@ -1,5 +1,7 @@
 """From the user's model to a functional ExportedProgram, leaving the model as it was."""
 
+import functools
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -34,12 +36,13 @@ def export(request: Request) -> Exported:
     try:
         if isinstance(model, ExportedProgram):
             return Exported(request, functionalized(model, knows_aliases=False), [])
-        specs = _dim_specs(model, request)
+        with _keywords_named(model, request):
+            specs = _dim_specs(model, request)
         dims = [specs.get(id(leaf), {}) for leaf in pytree.tree_leaves(example)]
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: _widened(x, specs.get(id(x), {})), example)
 
         def attempt(strict: bool) -> Exported:
-            with borrowed([model]):
+            with borrowed([model]), _keywords_named(model, request):
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=request.dynamic_shapes, strict=strict)
             return Exported(request, functionalized(program, knows_aliases=True), dims)
 
@@ -82,6 +85,25 @@ def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) 
             held.update(before)
         for tensor, start in values:
             tensor.data.copy_(start)
+
+
+@contextmanager
+def _keywords_named(model: nn.Module, request: Request) -> Iterator[None]:
+    """torch.export cannot give a dynamic dim to a keyword that `forward` takes as **kwargs."""
+    signature = inspect.signature(forward := model.forward)
+    extra = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+        for name in request.kwargs
+        if name not in signature.parameters
+    ]
+    if not extra or not request.dynamic_shapes:
+        yield
+        return
+    named: Any = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    named.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *extra])
+    with borrowed([model]):
+        model.forward = named
+        yield
 
 
 def _dim_specs(model: nn.Module, request: Request) -> dict[int, dict[int, Any]]:

@@ -57,7 +57,7 @@ def _picked(user: Node) -> _Rows | None:
     if user.target is aten.select.int:
         return _Rows(dim, place[0] % size if isinstance(size, int) else place[0], 1) if size != 1 else None
     kept = range(size)[slice(*place)] if isinstance(size, int) else range(0)
-    return _Rows(dim, kept.start, len(kept)) if kept.step == 1 and 0 < 2 * len(kept) <= size else None  # type: ignore[operator]
+    return _Rows(dim, kept.start, len(kept)) if kept.step == 1 and 0 < 2 * len(kept) <= size else None
 
 
 def _needs(node: Node, rows: _Rows) -> dict[Node, _Rows] | None:
@@ -98,15 +98,11 @@ def _needs(node: Node, rows: _Rows) -> dict[Node, _Rows] | None:
 def _narrow(node: Node, rows: _Rows, operands: Mapping[Node, _Rows]) -> None:
     with node.graph.inserting_before(node):
         for index, (x, (dim, start, length)) in enumerate(operands.items()):
-            # A slice of a dynamic dim would have a size that is 1 only if the dim is long enough.
-            pick = (
-                (aten.slice.Tensor, (x, dim, start, start + length))
-                if isinstance(_shape(x)[dim], int)
-                else (aten.select.int, (x, dim, start))
-            )
-            part = ir.add_op(*pick, node, f"rows{index}")
-            if part.target is aten.select.int:
-                part = ir.add_op(aten.unsqueeze.default, (part, dim), node, f"row{index}")
+            if isinstance(_shape(x)[dim], int):
+                part = ir.add_op(aten.slice.Tensor, (x, dim, start, start + length), node, f"rows{index}")
+            else:  # A slice would have a size that is 1 only if the dim is long enough.
+                row = ir.add_op(aten.select.int, (x, dim, start), node, f"row{index}")
+                part = ir.add_op(aten.unsqueeze.default, (row, dim), node, f"rows{index}")
             node.replace_input_with(x, part)
 
     def fewer(value: Any) -> Any:

@@ -30,25 +30,8 @@ class _NextToken(nn.Module):
 
 
 def from_hub(name: str, max_length: int | None, *, static: bool) -> Source:
-    try:
-        import transformers as hf
-    except ImportError as error:
-        raise LowerkitError("a Hugging Face model needs the extra lowerkit[transformers]") from error
-    try:
-        config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = next(iter(config.architectures or ()), "")
-        known = getattr(hf, kind, None) if kind.isidentifier() else None
-        loader: Any = known if isinstance(known, type) and issubclass(known, hf.PreTrainedModel) else hf.AutoModel
-        model, loading = loader.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise LowerkitError(f"{name} needs code of its own, and lowerkit never runs a hub's code") from error
-        raise LowerkitError(f"cannot load {name} as a Hugging Face model: {summary(error)}") from error
-    if missing := sorted(key for key in loading["missing_keys"] if "masked_spec_embed" not in key):
-        raise LowerkitError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random")
-
+    model = _loaded(name)
+    config = model.config
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", _MAX_TOKENS)
     if model.can_generate() and not config.is_encoder_decoder:
         return Source(causal_lm(model, max_length or min(limit, _MAX_CACHE)))
@@ -74,6 +57,31 @@ def from_hub(name: str, max_length: int | None, *, static: bool) -> Source:
             "decoder": Method(_NextToken(model).eval(), (start, encoded), dynamic_shapes=shapes),
         }
     )
+
+
+def _loaded(name: str) -> Any:
+    """With its head, unless the checkpoint has no weights for that, as a sentence encoder's often has not."""
+    try:
+        import transformers as hf
+    except ImportError as error:
+        raise LowerkitError("a Hugging Face model needs the extra lowerkit[transformers]") from error
+    try:
+        kinds = hf.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or ()
+        named = [getattr(hf, kind, None) for kind in kinds[:1]]
+        loaders: list[Any] = [kind for kind in named if isinstance(kind, type) and issubclass(kind, hf.PreTrainedModel)]
+        for loader in (*loaders, hf.AutoModel):
+            model, loading = loader.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+            # Only training uses the first, and a decoder does not use its encoder's pooler.
+            unused = ("masked_spec_embed", "encoder.pooler.")
+            if not (missing := sorted(key for key in loading["missing_keys"] if not any(x in key for x in unused))):
+                return model
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise LowerkitError(f"{name} needs code of its own, and lowerkit never runs a hub's code") from error
+        raise LowerkitError(f"cannot load {name} as a Hugging Face model: {summary(error)}") from error
+    raise LowerkitError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random")
 
 
 def _example(name: str, model: Any, max_length: int) -> dict[str, torch.Tensor]:

@@ -1,8 +1,9 @@
 """ExecuTorch's C++ runtime, without its Python wrappers, whose import pulls in the whole compiler."""
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ def _unlogged() -> Iterator[None]:
     stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(nowhere, 2)
-        yield
+        with redirect_stderr(io.StringIO()):
+            yield
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
