@@ -193,7 +193,7 @@ class _Writer:
         results: list[Any] = []
         for place, old in enumerate(ir.outputs(self.source)):
             new = self._lookup(old)
-            if old in self.written and place < len(overwritten or ()):
+            if isinstance(old, Node) and old in self.written and place < len(overwritten or ()):
                 new = self.written[old]
             elif isinstance(old, Node) and isinstance(ir.value(old), torch.Tensor):
                 root = new

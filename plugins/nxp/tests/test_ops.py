@@ -87,7 +87,7 @@ DECLINED = {
     "4097 positions": (nn.Softmax(-1), [(4097, 2)]),
     "600000 values": (nn.Softmax(-1), [(600, 1000)]),
     "scales by 3 and 3": (nn.Upsample(scale_factor=3), IMAGE),
-    "needs 6 dimensions": (torch.relu, [(2,) * 6]),
+    "needs 6 dimensions": (lambda x: x.permute(5, 4, 3, 2, 1, 0), [(2,) * 6]),
     "computes in torch.int64": (lambda x: (x + 1).float(), [torch.arange(4)]),
     "large negative values of a mask": (lambda x: x + torch.tensor([0, -1e9]), [(3, 2)]),
 }

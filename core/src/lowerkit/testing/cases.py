@@ -1,7 +1,7 @@
 """Small models on which backends are known to have gone wrong. Each is one argument or one layout off the usual."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,8 +14,12 @@ from torch.nn import functional as F
 class Example:
     model: nn.Module
     # The first holds the example inputs.
-    calls: list[list[torch.Tensor]] = field(repr=False)
+    calls: list[list[torch.Tensor]] 
     dynamic_shapes: Any = None
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """Or Hypothesis prints every value of a failing example."""
+        printer.text("...")
 
 
 class _Then(nn.Module):

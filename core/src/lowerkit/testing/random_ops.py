@@ -148,7 +148,10 @@ def product(s: Site) -> str:
 def attention(s: Site) -> str:
     length = s.shape[-2]
     mask = s.pick("", ", is_causal=True", f", {s.weight(length, length)} > 0.1", f", {s.weight(1, length)}")
-    return f"F.scaled_dot_product_attention({s.x}, {s.partner()}, {s.x}.tanh(){mask})"
+    key = s.partner()
+    shape = s.shapes[key] if key in s.shapes else s.constants[key].shape
+    # PyTorch does not check that there are as many keys as values, and reads past the end.
+    return f"F.scaled_dot_product_attention({s.x}, {key if shape[-2:-1] == (length,) else s.x}, {s.x}.tanh(){mask})"
 
 
 @step(2, 3, 4, 5, weight=4)
