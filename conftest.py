@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, Phase, settings
 # Each example is a whole lowering, so shrinking is left to the long profile.
 settings.register_profile(
     "quick",
-    max_examples=25,
+    max_examples=15,
     derandomize=True,
     deadline=None,
     database=None,

@@ -133,3 +133,7 @@ def test_a_keyword_that_forward_takes_as_kwargs_may_be_dynamic():
     inputs = {"y": torch.ones(1, 2), "x": torch.ones(1, 2)}
     program = lowerkit.lower(Model(), inputs, [], dict.fromkeys(inputs, {0: Dim("batch", max=5)}))  # noqa: RUF024
     assert program(x=torch.ones(5, 2), y=torch.ones(5, 2)).sum() == 20
+
+
+def test_a_view_whose_dims_cannot_all_be_largest_at_once_loads():
+    dynamic(lambda x: F.pixel_unshuffle(x, 2), (2, 6, 2), dims=[{2: Dim.AUTO(min=2, max=11)}], more=[[(2, 6, 10)]])

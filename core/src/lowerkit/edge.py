@@ -1,7 +1,7 @@
 """Takes skeletons through ExecuTorch: `to_edge_transform_and_lower`, memory planning and emission."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from lowerkit import ir
 from lowerkit.channels_last import TO_NCHW, TO_NHWC
 from lowerkit.errors import LowerkitError, summary
+from lowerkit.pte import Emitted, size_in_bytes
 from lowerkit.quiet import quiet
 from lowerkit.skeleton import ORIGIN, OpaqueCall, Skeleton
 from lowerkit.upstream import exir
@@ -22,14 +23,6 @@ with quiet():
     from executorch.exir.delegate import executorch_call_delegate
     from executorch.exir.lowered_backend_module import LoweredBackendModule
     from executorch.exir.passes import MemoryPlanningPass, ToOutVarPass
-
-
-@dataclass(frozen=True)
-class Emitted:
-    program: Any  # executorch.exir.schema.Program
-    state: list[bytes]
-    # The place in its method's chain of each of `Skeleton.marked` that has an instruction.
-    instructions: Mapping[Node, int] = field(default_factory=dict)
 
 
 class _InstallDelegates(ToOutVarPass):  # type: ignore[misc]
@@ -96,6 +89,7 @@ def emit(skeletons: Mapping[str, Skeleton]) -> Emitted:
         raise LowerkitError(f"ExecuTorch cannot emit the ops outside the delegates: {summary(error, 3)}") from error
     for plan in manager.executorch_program.execution_plan[: len(programs)]:
         _make_contiguous(plan)
+        _make_room_for_views(plan)
         _rename_as_channels_last(plan, plan.inputs, skeletons[plan.name].nhwc_inputs)
         _rename_as_channels_last(plan, plan.outputs, skeletons[plan.name].nhwc_outputs)
     instructions = {
@@ -115,6 +109,14 @@ def _make_contiguous(plan: Any) -> None:
     for number, value in enumerate(plan.values):
         if isinstance(value.val, schema.Tensor) and number not in kept:
             value.val.dim_order = list(range(len(value.val.sizes)))
+
+
+def _make_room_for_views(plan: Any) -> None:
+    """ExecuTorch bounds each dim of a view by itself, so on paper it can outgrow its base, and then fails to load."""
+    sizes = plan.non_const_buffer_sizes
+    for tensor in (value.val for value in plan.values if isinstance(value.val, schema.Tensor)):
+        if place := tensor.allocation_info:
+            sizes[place.memory_id] = max(sizes[place.memory_id], place.memory_offset + size_in_bytes(tensor))
 
 
 def _rename_as_channels_last(plan: Any, values: list[int], places: Sequence[int]) -> None:

@@ -9,11 +9,12 @@ import json
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.fx import Node
 
 from lowerkit.errors import LowerkitError
 from lowerkit.hookspecs import Deferred
@@ -26,9 +27,6 @@ with quiet():
     from executorch.exir import schema
     from executorch.exir.tensor import get_scalar_type
 
-if TYPE_CHECKING:
-    from lowerkit.edge import Emitted
-
 # The signatures are named data that no other runtime asks for.
 METADATA_KEY = "lowerkit.signatures"
 FORMAT_VERSION = 1
@@ -36,6 +34,14 @@ _SEGMENT_ALIGNMENT = 128
 _TENSOR_ALIGNMENT = 16
 # A tensor may be a view of the model's own weight, and is put in order only while it is written.
 Data: TypeAlias = bytes | torch.Tensor | Deferred
+
+
+@dataclass(frozen=True)
+class Emitted:
+    program: Any  # executorch.exir.schema.Program
+    state: list[bytes]
+    # The place in its method's chain of each of `Skeleton.marked` that has an instruction.
+    instructions: Mapping[Node, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class _Segments:
 
 
 def write(
-    emitted: "Emitted",
+    emitted: Emitted,
     named_data: Mapping[str, Data],
     signatures: Mapping[str, Signature],
     plugins: Mapping[str, str],
@@ -83,7 +89,7 @@ def write(
 
 
 def _laid_out(
-    emitted: "Emitted",
+    emitted: Emitted,
     named_data: Mapping[str, Data],
     signatures: Mapping[str, Signature],
     plugins: Mapping[str, str],

@@ -58,7 +58,7 @@ def of_delegate(compiled: Compiled, inputs: Sequence[torch.Tensor], results: Seq
     program = schema.Program(
         0, [plan], [schema.Buffer(b"")], [schema.BackendDelegateInlineData(compiled.payload)], [], None
     )
-    return pte.write(edge.Emitted(program, []), compiled.named_data, {}, {})
+    return pte.write(pte.Emitted(program, []), compiled.named_data, {}, {})
 
 
 def of_kernels(node: Node) -> bytes:

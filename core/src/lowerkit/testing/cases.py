@@ -14,7 +14,7 @@ from torch.nn import functional as F
 class Example:
     model: nn.Module
     # The first holds the example inputs.
-    calls: list[list[torch.Tensor]] 
+    calls: list[list[torch.Tensor]]
     dynamic_shapes: Any = None
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
