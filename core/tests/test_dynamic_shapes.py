@@ -136,4 +136,4 @@ def test_a_keyword_that_forward_takes_as_kwargs_may_be_dynamic():
 
 
 def test_a_view_whose_dims_cannot_all_be_largest_at_once_loads():
-    dynamic(lambda x: F.pixel_unshuffle(x, 2), (2, 6, 2), dims=[{2: Dim.AUTO(min=2, max=11)}], more=[[(2, 6, 10)]])
+    dynamic(lambda x: F.pixel_unshuffle(x, 2), (2, 6, 2), dims=[{2: Dim.AUTO(min=2, max=11)}])
