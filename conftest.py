@@ -30,6 +30,20 @@ def empty_cache(monkeypatch, tmp_path):
     return tmp_path / "cache"
 
 
+@pytest.fixture(scope="session")
+def emulator():
+    """Skip the test unless QEMU and the cross compiler are installed, as .ci/run sees to."""
+    from lowerkit.devices import emulated, toolchain
+    from lowerkit.errors import DeviceError
+
+    try:
+        emulated.find_qemu(), toolchain.find_compiler("aarch64")
+    except DeviceError as missing:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(missing))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -65,12 +65,12 @@ def check(model, *specs, backends, more=(), tolerance=None, verify=False, **opti
     with torch.no_grad():
         wanted = [copy.deepcopy(reference(*copy.deepcopy(call))) for call in calls]
     assert_agrees([program(*copy.deepcopy(call)) for call in calls], wanted, tolerance)
-    assert_agrees_in_apps(program, calls, wanted, tolerance)
+    assert_agrees_in_apps(program, calls, wanted, tolerance, options.get("device"))
     return program
 
 
-def assert_agrees_in_apps(program, calls, wanted, tolerance=None):
-    for way, results in run_as_apps(program, calls):
+def assert_agrees_in_apps(program, calls, wanted, tolerance=None, device=None):
+    for way, results in run_as_apps(program, calls, device):
         try:
             assert_agrees(results, wanted, tolerance)
         except AssertionError as error:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lowerkit.backends import backend
+    from lowerkit.devices.profile import Profile
     from lowerkit.errors import LowerkitError, LowerkitWarning
     from lowerkit.lowering import lower
     from lowerkit.program import Program
     from lowerkit.recipes.causal_lm import causal_lm
     from lowerkit.report import Report
-    from lowerkit.runtime.profile import Profile
     from lowerkit.runtime.runner import Runner, load
     from lowerkit.settings import Method, Quantize, Verify
 
@@ -35,7 +35,7 @@ _HOMES = {
     "LowerkitError": "errors",
     "LowerkitWarning": "errors",
     "Method": "settings",
-    "Profile": "runtime.profile",
+    "Profile": "devices.profile",
     "causal_lm": "recipes.causal_lm",
     "Program": "program",
     "Quantize": "settings",

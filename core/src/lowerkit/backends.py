@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from lowerkit import hookspecs, ir
-from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, summary
+from lowerkit.errors import DeviceError, LowerkitError, LowerkitWarning, blamed_on, summary
 from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, GraphPass, HostRunner, Partition, Quantizer
 from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.types import Formats
@@ -161,6 +161,8 @@ class Backend:
         """Return the plugin's answer about an op. If it raises, the op falls back, and `lower` warns of that."""
         try:
             answer = ask()
+        except DeviceError:  # A backend that tunes uses the device to decide.
+            raise
         except Exception as error:
             log.debug("%s failed on %s", self.name, node.target, exc_info=True)
             warning = LowerkitWarning(

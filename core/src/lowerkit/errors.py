@@ -1,6 +1,6 @@
 """The error and the warning that lowerkit raises.
 
-The error's subclasses are not public. They let `lowerkit.testing` tell causes apart without reading a message.
+The error's subclasses are not public. They let lowerkit tell causes apart without reading a message.
 """
 
 from collections.abc import Collection, Iterator
@@ -17,6 +17,10 @@ class ExportError(LowerkitError):
 
 class DynamicSizeError(LowerkitError):
     """An op can be lowered for only some of the sizes that a dynamic dimension may have."""
+
+
+class DeviceError(LowerkitError):
+    """A device cannot be set up or reached. That is no op's fault, so nothing may fall back because of it."""
 
 
 class LowerkitWarning(UserWarning):

@@ -102,6 +102,8 @@ class Choice:
     ms: Mapping[str, float]
     cpu: str
     threads: int
+    # An emulated device has no times. Then `ms` is empty, and this has the instructions of each form.
+    instructions: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lowerkit import temporary
+from lowerkit.devices.device import tuning_on
+from lowerkit.devices.names import open_device
 from lowerkit.driver.arguments import add_decompositions, pin_reproducers, read_requests, read_verify
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
@@ -24,7 +26,6 @@ from lowerkit.errors import LowerkitWarning
 from lowerkit.logs import quiet
 from lowerkit.program import Program
 from lowerkit.report import Report
-from lowerkit.runtime import sandbox
 from lowerkit.settings import Method, Quantize, Verify
 from lowerkit.upstream.random_numbers import random_state_kept
 from lowerkit.verify.verdict import Verdict
@@ -41,6 +42,7 @@ def lower(
     verify: bool | Verify = True,
     *,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    device: str | None = None,
 ) -> Program:
     """Turn a model into an ExecuTorch program that has been run and compared with PyTorch.
 
@@ -56,11 +58,21 @@ def lower(
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the
             same arguments. The key is an op such as `torch.ops.aten.digamma`, or a custom op.
+        device: Where verification, repair and tuning run: "emulated:cortex-a76" and its like, or
+            "ssh:[USER@]HOST[:PORT]". By default it is this host.
 
     Raises:
         LowerkitError: If no correct program can be made. The model and inputs are never changed.
     """
-    with crashes_explained(), quiet(), random_state_kept(), torch.inference_mode(False), _older_objects_frozen():
+    with (
+        crashes_explained(),
+        quiet(),
+        random_state_kept(),
+        torch.inference_mode(False),
+        _older_objects_frozen(),
+        open_device(device) as target,
+        tuning_on(target),
+    ):
         # Paths are made absolute before any of the user's code runs, since that may change folder.
         debugger, verify = Debugger.from_environment(), pin_reproducers(verify)
         temporary.tidy_up()
@@ -68,7 +80,7 @@ def lower(
         requests = add_decompositions(requests, decompositions)
         settings, more_calls = read_verify(verify, [request.name for request in requests])
         if settings:
-            sandbox.start()  # The process that verifies gets ready while this one lowers.
+            target.prepare()
 
         methods, state = prepare(requests, debugger)  # This exports the model, and runs the passes.
         signatures = {method.name: method.stored_signature for method in methods}
@@ -77,7 +89,8 @@ def lower(
         placements = [method.place(restrictions) for method in methods]
         verifier = repairer = None
         if settings:
-            verifier = Verifier([method.reference for method in methods], state, more_calls, settings.tolerance)
+            references = [method.reference for method in methods]
+            verifier = Verifier(references, state, target, more_calls, settings.tolerance)
             repairer = Repairer(methods, verifier, settings)
 
         while True:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lowerkit import files
+from lowerkit.devices.profile import Profile, take_profile
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.pte import ptd
 from lowerkit.report import Report
-from lowerkit.runtime.profile import Profile
 from lowerkit.runtime.runner import Runner
 from lowerkit.simulation import Simulator
 
@@ -67,11 +67,14 @@ class Program:
     def __getitem__(self, method: str) -> Callable[..., Any]:
         return self._load()[method]
 
-    def profile(self, /, *args: Any, method: str | None = None, **kwargs: Any) -> Profile:
-        """Time calls with these inputs on this host. The program's state is left as it is."""
+    def profile(self, /, *args: Any, method: str | None = None, device: Any = None, **kwargs: Any) -> Profile:
+        """Measure calls with these inputs, on this host or on a `device` of `lower`. The state is left as it is."""
         runner = self._load()
         method = method or runner._main
-        return runner._profile(method, runner._signature(method).flatten(args, kwargs), self._report.to_dict())
+        signature = runner._signature(method)
+        if "device" in signature.arguments and "device" not in signature.positional[: len(args)]:
+            device, kwargs["device"] = None, device  # The model's own argument of that name comes first.
+        return take_profile(runner, method, signature.flatten(args, kwargs), self._report.to_dict(), device)
 
     def reset(self) -> None:
         """Put the state back to the values with which it was saved."""

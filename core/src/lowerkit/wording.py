@@ -12,6 +12,11 @@ def in_bytes(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
+def cost(amount: float, unit: str) -> str:
+    """Return a time in "ms", or a count of "instructions"."""
+    return f"{amount:,.0f} {unit}" if amount >= 100 or unit == "instructions" else f"{amount:.3g} {unit}"
+
+
 def why_not(op: Mapping[str, Any]) -> str:
     """Return why each backend declined an op of the report."""
     return "; ".join(f"{name}: {reason}" for name, reason in op["reasons"].items()) or "no backend was given"

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import lowerkit
 from harness import Fn, check, ops_on, partitions, reasons, trained
-from lowerkit.runtime import sandbox
+from lowerkit.tuning import tuner
 
 TUNED = [lowerkit.backend("xnnpack", tune=True)]
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -21,13 +21,13 @@ def races(monkeypatch):
     class Races(list):
         winner = -1
 
-        def __call__(self, ptes, *rest):
+        def __call__(self, device, ptes, *rest):
             self.append(len(ptes))
-            results = [results for _, results in real(ptes, *rest)]
-            return [(1e-3 if index == self.winner % len(ptes) else 3e-3, one) for index, one in enumerate(results)]
+            winner = list(ptes)[self.winner % len(ptes)]
+            return {name: 1.0 if name == winner else 3.0 for name in real(device, ptes, *rest)}
 
-    real = sandbox.race
-    monkeypatch.setattr(sandbox, "race", races := Races())
+    real = tuner.find_costs
+    monkeypatch.setattr(tuner, "find_costs", races := Races())
     return races
 
 

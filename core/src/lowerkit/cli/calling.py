@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,10 +14,12 @@ from lowerkit.cli import arrays
 from lowerkit.errors import LowerkitError
 from lowerkit.pte import container
 from lowerkit.report import Report
-from lowerkit.runtime.profile import Profile
 from lowerkit.runtime.runner import load
 from lowerkit.signature import formulas, structure
 from lowerkit.signature.signature import Signature, Slot, dtype_name
+
+if TYPE_CHECKING:
+    from lowerkit.devices.profile import Profile
 
 _VALUES_SHOWN = 6
 
@@ -34,7 +36,7 @@ class Call:
         weights: Path | None,
         threads: int | None,
     ) -> None:
-        self._program = program
+        self._program, self._threads = program, threads
         self._runner = load(program, threads, weights=weights)
         methods = self._runner.methods
         self._method = method or ("forward" if "forward" in methods else methods[0])
@@ -64,9 +66,11 @@ class Call:
         facts = {"method": self._method, "simulated": simulated, "outputs": rows}
         return facts, "\n".join([headline, *map(_format_output, rows)])
 
-    def profile(self, report: Path | None) -> Profile:
+    def profile(self, report: Path | None, device: str | None) -> "Profile":
+        from lowerkit.devices.profile import take_profile  # `run` does without the devices.
+
         facts = self._read_report(report) if report else None
-        return self._runner._profile(self._method, self._leaves, facts)
+        return take_profile(self._runner, self._method, self._leaves, facts, device, self._threads)
 
     def _read_report(self, path: Path) -> dict[str, Any]:
         try:

@@ -37,6 +37,7 @@ def lower_source(
     calibration: Path | None,
     min_sqnr: float | None,
     verify: bool,
+    device: str | None,
 ) -> Program:
     if not quantize and (calibration or min_sqnr is not None):
         raise LowerkitError("--calibration and --min-sqnr need --quantize")
@@ -57,7 +58,7 @@ def lower_source(
         batches = examples.split_batches(named, samples, calibration) if calibration else None
         with guard.watch():
             plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
-            return lower(model, example, plugins, shapes, settings, batches, verify)
+            return lower(model, example, plugins, shapes, settings, batches, verify, device=device)
 
 
 def _load_source(source: str, guard: OutputGuard, max_length: int | None, *, static: bool) -> Recipe:

@@ -20,6 +20,9 @@ _STATUS_OF_ERROR = 1
 _STATUS_OF_GATE = 3
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_on_device = click.option(
+    "--device", metavar="NAME", help="Such as emulated:cortex-a76 or ssh:HOST. Default: this host."
+)
 
 
 class _AbsolutePath(click.Path):
@@ -108,6 +111,7 @@ def main() -> None:
 @click.option("--calibration", type=_PATH, help="Many inputs for int8, along the first dim of each array.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
 @click.option("--verify/--no-verify", default=True, help="Whether to compare with PyTorch.")
+@_on_device
 @click.option("--report", "reports", type=_PATH, multiple=True, help="Save the report as .json or .html.")
 @click.option("--no-fallbacks", is_flag=True, help="Gate: no op may run outside the delegates.")
 @click.option("--allow-fallback", "allowed", multiple=True, metavar="NAME", help="Gate: only these ops or modules may.")
@@ -196,12 +200,13 @@ def run(as_json: bool, output: Path | None, **flags: Any) -> None:
 @main.command()
 @_add_call_flags
 @click.option("--report", type=_PATH, help="Its report as .json, to name modules and rank fallbacks.")
-def bench(as_json: bool, report: Path | None, **flags: Any) -> None:
-    """Time a method of any .pte on this host, and each step of it."""
+@_on_device
+def bench(as_json: bool, report: Path | None, device: str | None, **flags: Any) -> None:
+    """Measure a method of any .pte and each step of it, on this host or on a device."""
     from lowerkit.cli.calling import Call
 
     with _divert_prints(as_json):
-        profile = Call(**flags).profile(report)
+        profile = Call(**flags).profile(report, device)
     _show(profile.to_dict(), profile, as_json)
 
 

@@ -13,6 +13,7 @@ from lowerkit.backends import PORTABLE
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.repair import Demotion, Repairer
 from lowerkit.emit.build import Build, RunsOn
+from lowerkit.hookspecs import Choice
 from lowerkit.ir import op_info
 from lowerkit.ir.dims import Dims
 from lowerkit.ir.weights import memory
@@ -57,7 +58,7 @@ def gather_facts(
             for method in methods
             if method.quantization
         },
-        "tuning": [asdict(choice) for compiled in build.compiled.values() for choice in compiled.choices],
+        "tuning": [_describe_choice(choice) for compiled in build.compiled.values() for choice in compiled.choices],
         "notes": list(dict.fromkeys(_list_notes(methods, build, verdict, sharers))),
     }
 
@@ -226,6 +227,7 @@ def _describe_verification(build: Build, verdict: Verdict, repairer: Repairer | 
     return {
         "status": status,
         "reason": verdict.skipped or _explain_unverified(unverified),
+        "device": verdict.device,
         "max_error": max((output.error or 0.0 for output in compared), default=without_outputs),
         "bound": max((output.bound or 0.0 for output in compared), default=without_outputs),
         "outputs": [asdict(output) for output in verdict.outputs],
@@ -244,6 +246,12 @@ def _explain_unverified(outputs: Sequence[OutputVerdict]) -> str:
             output.name if output.method == "forward" else f"{output.name} of {output.method}"
         )
     return "; ".join(f"the values of {', '.join(names)} were not compared ({why})" for why, names in by_reason.items())
+
+
+def _describe_choice(choice: Choice) -> dict[str, Any]:
+    described = asdict(choice)
+    del described["ms" if choice.instructions else "instructions"]
+    return described
 
 
 def _describe_demotion(demotion: Demotion) -> dict[str, Any]:

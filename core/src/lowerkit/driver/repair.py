@@ -9,12 +9,13 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.backends import PORTABLE
+from lowerkit.devices.device import Device
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.prepare import prepare
 from lowerkit.emit.build import Build, emit_program
 from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, compile_partitions
-from lowerkit.errors import LowerkitError
+from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.passes.decompositions.matrix_factors import gives_vectors_of_either_sign
 from lowerkit.placement.place import Placement
@@ -79,6 +80,8 @@ class Repairer:
             return
         try:
             self._demote(failure, restrictions)
+        except DeviceError:
+            raise
         except (_Incurable, LowerkitError) as error:  # The second comes from a trial program that cannot be built.
             if not (failure.call and failure.call.kind.is_derived):
                 raise LowerkitError(str(error)) from error.__cause__
@@ -163,7 +166,7 @@ class Repairer:
             return not ir.is_random(node) and first_of_each_form.setdefault(form, node) is node
 
         for node, one_op in isolate_ops(graphs, self._verifier.calls_until(failure.call), is_worth_trying).items():
-            if one_op.inputs and _fails_alone(one_op):
+            if one_op.inputs and _fails_alone(one_op, self._verifier.device):
                 return node
         raise _Incurable(
             "verification failed with no op delegated, and no single op is at fault",
@@ -228,7 +231,8 @@ def _list_suspects(placements: Sequence[Placement]) -> list[tuple[str, Node]]:
     return suspects
 
 
-def _fails_alone(one_op: OneOp) -> bool:
+def _fails_alone(one_op: OneOp, device: Device) -> bool:
     """Return whether a program of just this op fails on the portable kernels."""
     [method], state = prepare([Request("forward", one_op, one_op.inputs, {})], Debugger())
-    return _attempt([method], Verifier([method.reference], state, derives_inputs=False), Restrictions()) is not None
+    verifier = Verifier([method.reference], state, device, derives_inputs=False)
+    return _attempt([method], verifier, Restrictions()) is not None

@@ -16,6 +16,11 @@ _XNNPACK = "XnnpackBackend"
 _PACKED = ("filter_id", "bias_id")
 
 
+def is_safe_with_weight_cache(contents: container.Contents) -> bool:
+    """Return whether lowerkit's plugin wrote the file for the weight cache. Of other writers nothing is known."""
+    return contents.revision >= 1 and contents.delegates.get(_XNNPACK) == "xnnpack"
+
+
 def describe_faults(data: bytes, contents: container.Contents, name: str) -> list[str]:
     """Return a message for the user if the file has such a fault. `name` is what to call the file in it."""
     if contents.revision >= 1 or contents.delegates.get(_XNNPACK) != "xnnpack":

@@ -12,9 +12,10 @@ from lowerkit.errors import LowerkitError
 from lowerkit.files import AnyPath, write
 from lowerkit.report.gate import list_breaches
 from lowerkit.report.page import page
-from lowerkit.wording import counted, in_bytes, place, why_not
+from lowerkit.wording import cost, counted, in_bytes, place, why_not
 
 _PORTABLE = "portable"
+_HOST = "host"
 _PLACES_SHOWN = 2
 _CALLS_SHOWN = 16
 
@@ -81,6 +82,8 @@ def _verdict(facts: dict[str, Any]) -> Iterator[str]:
     if bound := verification.get("bound"):
         agreement += f" where {bound:.1e} is allowed"
     runners = ", ".join(f"{name}: {kind}" for name, kind in verification["runners"].items())
+    if (device := verification.get("device") or _HOST) != _HOST:  # The first release verified only there.
+        runners += f", on {device}"
     if verification["status"] == "partial":
         yield f"PARTLY VERIFIED: {verification['reason']}. The other outputs agree {agreement} ({runners})"
     else:
@@ -181,17 +184,18 @@ def _demotions(facts: dict[str, Any]) -> Iterator[str]:
 def _tuning(facts: dict[str, Any]) -> Iterator[str]:
     if not (choices := facts["tuning"]):
         return
+    unit, measured = ("ms", "timed") if "ms" in choices[0] else ("instructions", "counted")
     groups = defaultdict(list)
     for one in choices:
-        if (gain := next(iter(one["ms"].values())) - one["ms"][one["chosen"]]) > 0:
+        if (gain := next(iter(one[unit].values())) - one[unit][one["chosen"]]) > 0:
             groups[one["what"], one["chosen"]].append(gain)
     changed, saved = sum(map(len, groups.values())), sum(map(sum, groups.values()))
     yield (
         f"Tuned for {choices[0]['cpu']} on {counted(choices[0]['threads'], 'thread')}: {changed} of "
-        f"{counted(len(choices), 'op')} took another form, which timed alone saves {saved:.3g} ms"
+        f"{counted(len(choices), 'op')} took another form, which {measured} alone saves {cost(saved, unit)}"
     )
     for (what, chosen), gains in sorted(groups.items(), key=lambda item: -sum(item[1])):
-        yield f"  {what} x{len(gains)}: {chosen} saves {sum(gains):.2g} ms"
+        yield f"  {what} x{len(gains)}: {chosen} saves {cost(sum(gains), unit)}"
 
 
 def _widened(facts: dict[str, Any]) -> Iterator[str]:

@@ -10,10 +10,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lowerkit.errors import LowerkitError
 from lowerkit.runtime import watchdog, worker
@@ -23,6 +22,7 @@ _START_SECONDS = 600
 _LOG_LINES_SHOWN = 4
 # The runtime starts each line of its log with the place in its source, as in "[method.cpp:12] ".
 _LOG_PREFIX = re.compile(r"^.*?:[0-9]+] ")
+_COUNTS_CORES = re.compile(r"cpuinfo|threadpool\.cpp")
 # No fault in a program raises these signals. They come from a person, a job scheduler or the out-of-memory killer.
 _SENT_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
@@ -155,15 +155,14 @@ class Connection:
             print(message.text, end="", file=getattr(sys, message.stream))
 
     def _explain(self, message: str, cause: Cause) -> StepFailed:
-        return StepFailed("; ".join([message, *self._read_end_of_log()]), cause)
+        return StepFailed("; ".join([message, *read_end_of_log(self._log)]), cause)
 
-    def _read_end_of_log(self) -> Iterator[str]:
-        """Yield the last lines of the log, without those that count the cores or list the types of arguments."""
-        self._log.seek(0)
-        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if "cpuinfo" not in line]
-        for line in lines[-_LOG_LINES_SHOWN:]:
-            if "with type id" not in line:
-                yield _LOG_PREFIX.sub("", line)
+
+def read_end_of_log(log: IO[bytes]) -> list[str]:
+    """Return the last lines of a runtime's log, without those that count the cores or list the types of arguments."""
+    log.seek(0)
+    lines = [line for line in log.read().decode(errors="replace").splitlines() if not _COUNTS_CORES.search(line)]
+    return [_LOG_PREFIX.sub("", line) for line in lines[-_LOG_LINES_SHOWN:] if "with type id" not in line]
 
 
 def _classify_exit(status: int) -> Cause:

@@ -4,8 +4,8 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ import torch
 from lowerkit import backends, files
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
 from lowerkit.pte import container, ptd
-from lowerkit.pte.known_faults import describe_faults
-from lowerkit.runtime import bridge, profile
+from lowerkit.pte.known_faults import describe_faults, is_safe_with_weight_cache
+from lowerkit.runtime import bridge
 from lowerkit.runtime.loaded import Methods
 from lowerkit.signature import structure
 from lowerkit.signature.signature import Signature
@@ -53,12 +53,11 @@ class Runner:
         self._weights = weights
         self._signatures = contents.signatures
         self._faults = describe_faults(data, contents, name)
+        self._weight_cache = is_safe_with_weight_cache(contents)
         self._lock = threading.RLock()
         self._methods: Methods | None = None
         self._has_state = False
-        with _POOL_LOCK:
-            if threads is not None and threads != runtime.threads():
-                _resize_pool(threads)
+        with thread_pool(threads):
             self.reset()
             _RUNNERS.add(self)
 
@@ -79,18 +78,10 @@ class Runner:
         with self._lock:
             self._methods = None
             try:
-                self._methods = Methods(self._data, self._simulators, self._weights)
+                self._methods = Methods(self._data, self._simulators, self._weights, weight_cache=self._weight_cache)
             except RuntimeError as error:
                 raise LowerkitError(f"the runtime cannot load {self._name}: {summary(error)}") from error
             self._has_state = False
-
-    def _profile(self, method: str, leaves: Sequence[Any], report: dict[str, Any] | None) -> profile.Profile:
-        """Profile a call on methods that are loaded for the purpose, so that the state is left as it is."""
-        signature = self._signatures[method]
-        inputs = signature.for_runtime(signature.checked(leaves))
-        with _POOL_LOCK:
-            methods = Methods(self._data, self._simulators, self._weights, traced=True)
-            return profile.measure(methods, method, inputs, report, simulated=bool(self._simulators))
 
     @property
     def _main(self) -> str:
@@ -177,6 +168,15 @@ def _write_back(inputs: Sequence[Any], results: Sequence[Any]) -> None:
         else:
             with torch.no_grad():
                 given.copy_(result)
+
+
+@contextmanager
+def thread_pool(threads: int | None) -> Iterator[None]:
+    """Give the runtime's thread pool this size, unless it is None, and keep others from replacing it in the block."""
+    with _POOL_LOCK:
+        if threads is not None and threads != runtime.threads():
+            _resize_pool(threads)
+        yield
 
 
 def _resize_pool(threads: int) -> None:

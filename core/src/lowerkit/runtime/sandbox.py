@@ -19,6 +19,7 @@ from lowerkit import temporary
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime import worker
 from lowerkit.runtime.connection import Cause, Connection, StepFailed
+from lowerkit.runtime.turns import Turns
 from lowerkit.simulation import Simulator
 
 _RACE_SECONDS = 600
@@ -62,9 +63,9 @@ def run(
     return _repeat_while_in_doubt(attempt)
 
 
-def race(ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, other_bytes: int) -> list[tuple[float, list[Any]]]:
-    """Return the median seconds and the results of each program, when `other_bytes` are read before each call."""
-    job = partial(worker.race, ptes=list(ptes), inputs=list(inputs), threads=threads, other_bytes=other_bytes)
+def race(ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[tuple[list[Any], list[int]]]:
+    """Return the results of each program, and its nanoseconds in each round."""
+    job = partial(worker.race, ptes=list(ptes), inputs=list(inputs), threads=threads, turns=turns)
     [timings] = _repeat_while_in_doubt(lambda connection: _do_job(connection, job, [None], _RACE_SECONDS))
     return timings
 

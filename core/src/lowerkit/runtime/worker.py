@@ -10,9 +10,7 @@ import gc
 import os
 import pickle
 import platform
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
@@ -23,16 +21,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeAlias
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.logs import quiet
 from lowerkit.runtime.surroundings import Surroundings
+from lowerkit.runtime.turns import Turns, time_in_turns
 
 # Whatever imports torch is imported in the functions, once `main` has switched the garbage collector off.
 if TYPE_CHECKING:
-    from lowerkit.runtime.loaded import Methods
     from lowerkit.simulation import Blob, Simulation, Simulator
 
-# A race has at least the first number of rounds, and goes on up to the second while it has time left.
-_MIN_ROUNDS = 7
-_MAX_ROUNDS = 60
-_RACE_SECONDS = 0.3
 # This is the number of the option of glibc's `mallopt` that poisons memory.
 _M_PERTURB = -6
 # Freed memory is filled with this byte, and new memory with its complement. Four of them are the float 8.5e37.
@@ -173,8 +167,8 @@ class _ForwardedStream:
         return getattr(self._stream, name)
 
 
-def race(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, other_bytes: int) -> None:
-    """Time the programs against each other, and answer with the median seconds and the results of each."""
+def race(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, turns: Turns) -> None:
+    """Time the programs against each other, and answer with the results of each and its nanoseconds in each round."""
     import torch
 
     from lowerkit.runtime.loaded import Methods
@@ -184,28 +178,10 @@ def race(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, othe
     runtime_threads, torch_threads = runtime.threads(), torch.get_num_threads()
     runtime.set_threads(threads)
     torch.set_num_threads(1)
-    programs = [Methods(pte, {}) for pte in ptes]
-    results = [program.call("forward", inputs) for program in programs]
-    seconds = _time_in_turns(programs, inputs, other_bytes)
-    programs.clear()  # They point to the thread pool that is about to be freed.
+    calls = [partial(Methods(pte, {}, weight_cache=True).call, "forward", inputs) for pte in ptes]
+    results = [call() for call in calls]
+    nanoseconds = time_in_turns(calls, turns)
+    calls.clear()  # The programs point to the thread pool that is about to be freed.
     runtime.set_threads(runtime_threads)
     torch.set_num_threads(torch_threads)
-    send(list(zip(seconds, results, strict=True)))
-
-
-def _time_in_turns(programs: list["Methods"], inputs: list[Any], other_bytes: int) -> list[float]:
-    """Return the median seconds of a call to each program. They take turns, so that a busy host slows them alike."""
-    import torch
-
-    other_weights = torch.ones(other_bytes // torch.float32.itemsize)
-    samples: list[list[float]] = [[] for _ in programs]
-    deadline = time.monotonic() + _RACE_SECONDS
-    for finished_rounds in range(_MAX_ROUNDS):
-        if finished_rounds >= _MIN_ROUNDS and time.monotonic() >= deadline:
-            break
-        for program, seconds in zip(programs, samples, strict=True):
-            other_weights.sum()  # In the model, the other layers' weights will have passed through the caches.
-            start = time.perf_counter()
-            program.call("forward", inputs)
-            seconds.append(time.perf_counter() - start)
-    return [statistics.median(seconds) for seconds in samples]
+    send(list(zip(results, nanoseconds, strict=True)))

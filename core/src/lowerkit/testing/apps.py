@@ -1,12 +1,17 @@
 """Runs a program in the ways that apps load it, which differ from how the Python wheel does."""
 
+import atexit
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
+from lowerkit.devices.device import Device, Loadable
+from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
 from lowerkit.pte import container
-from lowerkit.runtime import sandbox
+from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.signature import structure
 
 _SECONDS_PER_CALL = 600
@@ -22,22 +27,32 @@ def accepts(program: Program, call: Sequence[Any]) -> bool:
     return True
 
 
-def run_as_apps(program: Program, calls: Sequence[Sequence[Any]]) -> Iterator[tuple[str, list[Any]]]:
+def run_as_apps(
+    program: Program, calls: Sequence[Sequence[Any]], device: str | None = None
+) -> Iterator[tuple[str, list[Any]]]:
     """Yield each way of loading, with the results of making these calls to `forward`, in order, after it.
 
-    The program is loaded from a file, in another process whose freed memory is poisoned. Android and Apple builds
-    have XNNPACK's weight cache on, and other builds have it off.
+    The program is loaded from a file on the device, in a process whose freed memory is poisoned. Android and Apple
+    builds have XNNPACK's weight cache on, and other builds have it off.
     """
     contents = container.read(program.buffer, "the program")
     signature = contents.signatures["forward"]
     flat = [("forward", signature.for_runtime(signature.checked(signature.flatten(call, {})))) for call in calls]
     cache_settings = [True, False] if "XnnpackBackend" in contents.delegates else [True]
+    target = _keep_open(device)
     for weight_cache in cache_settings:
-        way = f"loaded from a file, with the weight cache {'on' if weight_cache else 'off'}"
+        way = f"loaded from a file on {target.name}, with the weight cache {'on' if weight_cache else 'off'}"
+        loadable = Loadable(program.buffer, simulators=program._simulators, weight_cache=weight_cache)
         try:
-            answers = sandbox.run(
-                program.buffer, program._simulators, flat, _SECONDS_PER_CALL, weight_cache=weight_cache
-            )
-        except sandbox.RunFailed as failure:
+            answers = target.run(loadable, flat, _SECONDS_PER_CALL)
+        except RunFailed as failure:
             raise AssertionError(f"{way}: {failure}") from failure
         yield way, [structure.build(signature.outputs, iter(answer[len(signature.written) :])) for answer in answers]
+
+
+@cache
+def _keep_open(name: str | None) -> Device:
+    """Return a device that serves every test of the process, since an emulator takes time to start."""
+    cleanup = ExitStack()
+    atexit.register(cleanup.close)
+    return cleanup.enter_context(open_device(name))

@@ -57,6 +57,8 @@ class _BackendTest:
     quantize: ClassVar[str | None] = None
     # Set this for a backend that computes in less than the model's precision.
     tolerance: ClassVar[float | None] = None
+    # This is given to `lower`, and programs are loaded there as apps load them.
+    device: ClassVar[str | None] = None
 
     def _lower(self, example: Example, *, verify: bool = False) -> _Lowered:
         """Lower an example. Verification is off by default, since it would hide a wrong rule by demoting its op."""
@@ -69,7 +71,8 @@ class _BackendTest:
         quantize = Quantize(self.quantize, metric=keep_model, min_metric=0) if self.quantize else None
         model, calls = example.model.eval(), example.calls
         with _fail_on_backend_exceptions():
-            program = lower(model, calls[0], [self.backend], example.dynamic_shapes, quantize, calls[:1], verify)
+            shapes = example.dynamic_shapes
+            program = lower(model, calls[0], [self.backend], shapes, quantize, calls[:1], verify, device=self.device)
 
         lowered = _Lowered(program, quantized_models[0] if quantized_models else None)
         for op in lowered.ops:
@@ -88,7 +91,7 @@ class _BackendTest:
             exact = [copy.deepcopy(reference(*copy.deepcopy(call))) for call in calls]
             rounded = [lowered.quantized(*copy.deepcopy(call)) for call in calls] if lowered.quantized else []
 
-        for way, got in chain([("loaded from bytes", results)], run_as_apps(lowered.program, calls)):
+        for way, got in chain([("loaded from bytes", results)], run_as_apps(lowered.program, calls, self.device)):
             try:
                 if lowered.quantized:
                     assert_agrees_quantized(got, rounded, exact)

@@ -1,9 +1,8 @@
-"""Times equal forms of an op on this CPU, and remembers the times."""
+"""Measures equal forms of an op on the lowering's device, and remembers their costs."""
 
 import hashlib
 import json
 import math
-import platform
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,13 +12,14 @@ import torch
 from torch.fx import Node
 
 from lowerkit import user_cache
-from lowerkit.errors import LowerkitError
+from lowerkit.devices.device import Unit, get_tuning_device
+from lowerkit.devices.host import Host
+from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.hookspecs import Choice, Compiled
-from lowerkit.runtime import sandbox
-from lowerkit.verify.compare import DEFAULT_TOLERANCE, compare
+from lowerkit.runtime.sandbox import RunFailed
+from lowerkit.tuning.race import MARGINS, find_costs
+from lowerkit.verify.compare import DEFAULT_TOLERANCE
 
-# Another form must be this much faster than the usual one, so that noise does not choose.
-_MARGIN = 0.97
 # One op may use up this share of verification's tolerance.
 _ERROR_SHARE = 0.25
 _LARGEST_CPU_CACHE = 64 << 20
@@ -36,14 +36,17 @@ class Trial:
 
 
 class Tuner:
-    """This chooses among forms for a backend that this host runs for real. Put its `choices` in `Compiled.choices`."""
+    """This chooses among forms for a backend that the device runs for real. Put its `choices` in `Compiled.choices`."""
 
     def __init__(self, threads: int = 1, weight_bytes: int = 0) -> None:
         """`weight_bytes` are those of the whole model, which decide how much stays in the CPU's caches."""
         self.choices: list[Choice] = []
-        self._threads = threads
+        self._device = get_tuning_device() or Host()
+        # Instructions are counted on one thread, and know nothing of caches.
+        is_timed = self._device.unit is Unit.MS
+        self._threads = threads if is_timed else 1
         # The size is rounded down to a power of two, so that models of a similar size share their times.
-        rounded = 2 ** (weight_bytes.bit_length() - 1) if weight_bytes else 0
+        rounded = 2 ** (weight_bytes.bit_length() - 1) if weight_bytes and is_timed else 0
         self._other_bytes = min(rounded, _LARGEST_CPU_CACHE)
 
     def fastest(
@@ -59,52 +62,50 @@ class Tuner:
 
         Args:
             what: The op and its shapes, for the report.
-            forms: Each is built only if no times are cached. A `Node` stands for the portable kernels.
+            forms: Each is built only if no costs are cached. A `Node` stands for the portable kernels.
             inputs: What each form takes. Only shapes and dtypes matter.
-            key: Whatever else decides the times.
+            key: Whatever else decides the costs.
             error: How far results may differ, as a share of their largest value.
         """
         shapes = [(list(x.shape), x.dtype) for x in inputs]
-        identity = repr([what, key, list(forms), shapes, _describe_host(), self._threads, self._other_bytes])
+        cpu, unit = self._device.cpu, self._device.unit
+        identity = repr([what, key, list(forms), shapes, cpu, _list_versions(), self._threads, self._other_bytes])
         entry = f"tuning/{hashlib.sha256(identity.encode()).hexdigest()}"
         usual = next(iter(forms))
-        ms = _recall_times(entry, forms)
-        if usual not in ms:
-            ms = self._measure_times(forms, inputs, error)
-            if not ms:
+        costs = _recall_costs(entry, forms)
+        if usual not in costs:
+            costs = self._measure_costs(forms, inputs, error)
+            if not costs:
                 return usual
-            user_cache.write(entry, json.dumps(ms).encode())
-        chosen = min(ms, key=lambda name: ms[name] * (_MARGIN if name == usual else 1))
-        self.choices.append(Choice(what, chosen, ms, _name_cpu(), self._threads))
+            user_cache.write(entry, json.dumps(costs).encode())
+        chosen = min(costs, key=lambda name: costs[name] * (MARGINS[unit] if name == usual else 1))
+        ms, instructions = (costs, {}) if unit is Unit.MS else ({}, costs)
+        self.choices.append(Choice(what, chosen, ms, cpu.name, self._threads, instructions))
         return chosen
 
-    def _measure_times(
+    def _measure_costs(
         self, forms: Mapping[str, Callable[[], Trial | Node]], inputs: Sequence[torch.Tensor], error: float
     ) -> dict[str, float]:
-        """Return the milliseconds of each form that agrees with the first, or nothing if the race fails."""
+        """Return the cost of each form that agrees with the first, or nothing if the race fails."""
         data = _make_up_inputs(inputs)
         try:
-            ptes = [_write_trial(build(), data) for build in forms.values()]
-            timings = sandbox.race(ptes, data, self._threads, self._other_bytes)
-        except (sandbox.RunFailed, LowerkitError):
+            ptes = {name: _write_trial(build(), data) for name, build in forms.items()}
+            return find_costs(self._device, ptes, data, self._threads, self._other_bytes, error)
+        except DeviceError:
+            raise
+        except (RunFailed, LowerkitError):
             return {}
-        _, usual_results = timings[0]
-        return {
-            name: 1000 * seconds
-            for name, (seconds, results) in zip(forms, timings, strict=True)
-            if not any(compare(a.float(), b.float(), error).fault for a, b in zip(results, usual_results, strict=True))
-        }
 
 
-def _recall_times(entry: str, forms: Collection[str]) -> dict[str, float]:
-    """Return the cached milliseconds of the forms, or nothing if the entry is missing or damaged."""
+def _recall_costs(entry: str, forms: Collection[str]) -> dict[str, float]:
+    """Return the cached costs of the forms, or nothing if the entry is missing or damaged."""
     try:
         stored = json.loads(user_cache.read(entry) or b"{}")
     except (ValueError, RecursionError):
         return {}
     if not isinstance(stored, dict):
         return {}
-    is_sound = all(name in forms and isinstance(ms, float) and 0 < ms < math.inf for name, ms in stored.items())
+    is_sound = all(name in forms and isinstance(x, float) and 0 < x < math.inf for name, x in stored.items())
     return stored if is_sound else {}
 
 
@@ -129,11 +130,5 @@ def _write_trial(form: Trial | Node, inputs: Sequence[torch.Tensor]) -> bytes:
 
 
 @cache
-def _name_cpu() -> str:
-    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
-
-
-@cache
-def _describe_host() -> tuple[str, ...]:
-    versions = (metadata.version(package) for package in ("executorch", "lowerkit"))
-    return repr(sorted(torch.cpu.get_capabilities().items())), *versions
+def _list_versions() -> list[str]:
+    return [metadata.version(package) for package in ("executorch", "lowerkit")]

@@ -34,6 +34,8 @@ class OutputVerdict:
 class Verdict:
     # This says why the program was not run, if it was not.
     skipped: str = ""
+    # This is the name of the device on which it ran.
+    device: str | None = None
     probes: Sequence[Probe] = ()
     outputs: Sequence[OutputVerdict] = ()
     # Against the float model, in the worst call: by method, and then by result.

@@ -1,4 +1,4 @@
-"""Loads a finished program in another process, runs it, and compares its results with PyTorch's."""
+"""Loads a finished program on a device, runs it, and compares its results with PyTorch's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lowerkit import ir
+from lowerkit.devices.device import HOST, Device, Loadable
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
@@ -41,12 +42,14 @@ class Verifier:
         self,
         methods: Sequence[Reference],
         state: Mapping[str, torch.Tensor],
+        device: Device,
         more_calls: Mapping[str, Sequence[Any]] = {},
         tolerance: float | None = None,
         *,
         derives_inputs: bool = True,
     ) -> None:
         """`state` is the user's own tensors that the methods write to, and `tolerance` the user's fixed bound."""
+        self.device = device
         answers = ask_the_model(methods, more_calls, state, derives_inputs=derives_inputs)
         self._notes, self._changed_attributes = answers.notes, answers.changed_attributes
         self._warnings: list[str] = []
@@ -74,7 +77,7 @@ class Verifier:
         Args:
             only: The one call to make, after those that lead up to it.
         """
-        if reason := _why_host_cannot_run(build):
+        if reason := _why_host_cannot_run(build, self.device):
             return Verdict(skipped=reason)
         progress.debug("Verifying")
         while True:
@@ -87,11 +90,13 @@ class Verifier:
                 if only or not self._check_exports(self.calls_until(mismatch.call)):
                     raise VerificationFailed(str(mismatch), build, mismatch.call) from None
         outputs = list(sum_up_outputs(comparisons))
+        caveats = _list_caveats(build, self.device)
         return Verdict(
             probes=list(answers),
             outputs=outputs,
             sqnr=measure_sqnr(answers, self._judge.random_results),
-            notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *_list_caveats(build)])),
+            notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *caveats])),
+            device=self.device.name,
             warnings=self._warnings,
         )
 
@@ -123,8 +128,9 @@ class Verifier:
         calls = [(probe.method.name, probe.method.signature.for_runtime(probe.inputs)) for probe in probes]
         # The portable kernels can be hundreds of times slower than PyTorch.
         seconds = 60 + 1000 * max(probe.seconds for probe in self.probes)
+        program = Loadable(build.host_pte, simulators=build.simulators)
         try:
-            return dict(zip(probes, sandbox.run(build.host_pte, build.simulators, calls, seconds), strict=True))
+            return dict(zip(probes, self.device.run(program, calls, seconds), strict=True))
         except sandbox.RunFailed as failure:
             if failure.call is None:
                 raise VerificationFailed(f"the program does not load: {failure}", build, None) from None
@@ -189,7 +195,9 @@ class Verifier:
         return LowerkitError(f"the graph that torch.export recorded differs from the model: {difference}. {advice}")
 
 
-def _why_host_cannot_run(build: Build) -> str | None:
+def _why_host_cannot_run(build: Build, device: Device) -> str | None:
+    if device.name != HOST:  # The user has asked for this device, so it is an error if it cannot.
+        return None
     for name, runs_on in build.runners.items():
         if runs_on is RunsOn.NOTHING:
             return f"this host cannot run the delegate of {name}"
@@ -201,9 +209,9 @@ def _why_host_cannot_run(build: Build) -> str | None:
     return None
 
 
-def _list_caveats(build: Build) -> Iterator[str]:
+def _list_caveats(build: Build, device: Device) -> Iterator[str]:
     """Yield the ways in which what ran differs from what a device will run."""
-    if not runtime.library():
+    if device.name == HOST and not runtime.library():
         yield (
             "It was verified without XNNPACK's weight cache, which Android and Apple builds have on. This host's "
             "ExecuTorch cannot switch it on, as on Windows. Linux and macOS can."

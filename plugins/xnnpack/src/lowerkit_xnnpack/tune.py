@@ -107,11 +107,11 @@ def why_portable(node: Node, tuner: Tuner) -> str:
     key = [x for x in (*node.args, *node.kwargs.items()) if not isinstance(x, Node)]
     forms: dict[str, Any] = {"delegated": delegated, "portable": lambda: node}
     if tuner.fastest(str(node.target), forms, [torch.empty(tuple(map(example, x.shape)))], key=key) == "portable":
-        usual, portable = tuner.choices[-1].ms.values()
+        choice = tuner.choices[-1]
+        usual, portable = (choice.ms or choice.instructions).values()
         if portable < _PORTABLE_MARGIN * usual:
-            return (
-                f"tuning found the portable kernel faster on {tuner.choices[-1].cpu}: {portable:.2g} ms to {usual:.2g}"
-            )
+            unit = "ms" if choice.ms else "instructions"
+            return f"tuning found the portable kernel faster on {choice.cpu}: {portable:.2g} {unit} to {usual:.2g}"
     return ""
 
 

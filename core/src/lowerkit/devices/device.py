@@ -1,0 +1,116 @@
+"""What the rest of lowerkit asks of a device."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any, Protocol
+
+from lowerkit.runtime.turns import Turns
+from lowerkit.simulation import Simulator
+
+HOST = "host"
+
+
+class Unit(Enum):
+    """What a device measures costs in. Each value is the key that they have in a report or a profile."""
+
+    MS = "ms"
+    INSTRUCTIONS = "instructions"
+
+    def from_clock(self, nanoseconds: float) -> float:
+        """Convert a reading of the device's clock. That of an emulated core gains a microsecond with an instruction."""
+        return nanoseconds / 1e6 if self is Unit.MS else round(nanoseconds / 1e3)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    # This has whatever else decides how fast a program runs, so that tuning can tell CPUs apart.
+    features: str
+    # Arm's float16 kernels also add in float16. Other CPUs convert to float32, and err far less.
+    adds_in_float16: bool
+
+
+@dataclass(frozen=True)
+class Loadable:
+    """A program, with all that it takes to load it."""
+
+    pte: bytes
+    weights: Path | None = None
+    simulators: Mapping[str, Simulator] = field(default_factory=dict)
+    # Android and Apple builds have XNNPACK's weight cache on.
+    weight_cache: bool = True
+
+
+@dataclass(frozen=True)
+class Lap:
+    """What one program of a race gave, and its cost in each round."""
+
+    results: Sequence[Any]
+    costs: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What it costs to load a program and to call one of its methods."""
+
+    load: float
+    calls: Sequence[float]
+    # Loading and calling took this much memory at most. Only a process that does nothing else can tell.
+    peak_bytes: int | None
+    # This is the runtime's ETDump of further calls, of which the first does not count.
+    trace: bytes
+
+
+class Device(Protocol):
+    """Something that runs programs on ExecuTorch's runtime.
+
+    A method raises `sandbox.RunFailed` only for what may be the program's fault, since ops are demoted for that.
+    Whatever else goes wrong, such as a lost connection, is a `DeviceError`.
+    """
+
+    @property
+    def name(self) -> str:
+        """What `device=` calls it."""
+
+    @property
+    def unit(self) -> Unit: ...
+
+    @property
+    def cpu(self) -> Cpu: ...
+
+    def prepare(self) -> None:
+        """Get ready to run programs, so that a missing tool or a wrong address shows before the work begins."""
+
+    def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
+        """Load the program as an app does, and return the results of the calls. Each may take `seconds` on a CPU."""
+
+    def race(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[Lap]:
+        """Call `forward` of each program in turn, for several rounds."""
+
+    def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
+        """Load the program and call it several times. `threads` is by default the runtime's own choice."""
+
+    def close(self) -> None:
+        """Release what it holds."""
+
+
+# A backend makes its own `Tuner`, and the hooks tell it nothing of devices. So `lower` leaves its device here.
+_of_this_lowering: ContextVar[Device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def tuning_on(device: Device) -> Iterator[None]:
+    """Have each `Tuner` that is made in this block measure on the device."""
+    token = _of_this_lowering.set(device)
+    try:
+        yield
+    finally:
+        _of_this_lowering.reset(token)
+
+
+def get_tuning_device() -> Device | None:
+    return _of_this_lowering.get()

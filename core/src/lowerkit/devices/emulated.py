@@ -1,0 +1,101 @@
+"""An Arm core that QEMU emulates, on which ExecuTorch's real aarch64 runtime runs."""
+
+import hashlib
+import platform
+import re
+import shlex
+import shutil
+from functools import cached_property
+from pathlib import Path
+
+from lowerkit import temporary, user_cache
+from lowerkit.devices import toolchain
+from lowerkit.devices.device import Cpu, Unit
+from lowerkit.devices.link import POISONING_VARIABLE, Ended, Link
+from lowerkit.devices.remote import Remote
+from lowerkit.errors import DeviceError
+from lowerkit.runtime.turns import Turns
+
+# For each core this has its name in a report, and QEMU's. Pointer authentication is slow to emulate, and is off.
+CORES = {
+    "cortex-a53": ("Cortex-A53", "cortex-a53"),
+    "cortex-a76": ("Cortex-A76", "cortex-a76"),
+    "cortex-a710": ("Cortex-A710", "cortex-a710,pauth=off"),
+    "sme2": ("core with SME2", "max,pauth=off,sme-default-vector-length=64"),
+}
+_MACHINE = "aarch64"
+_COUNTER_SOURCE = Path(__file__).with_name("counter.c")
+_QEMU_COMMANDS = ("qemu-aarch64", "qemu-execve-aarch64")
+# From this release on, QEMU has SME2, and lets a plugin write to memory.
+_OLDEST_QEMU = (10, 1)
+# A count is the same each time, and knows nothing of caches.
+_ONCE = Turns(min_rounds=1, max_rounds=1, seconds=0)
+
+
+class Emulated(Remote):
+    """Its costs are instruction counts, which `counter.c` puts in the place of the time."""
+
+    unit = Unit.INSTRUCTIONS
+    # The time limits allow for slow kernels already, and QEMU is about 500 times slower than PyTorch.
+    slowdown = 30
+
+    def __init__(self, core: str) -> None:
+        super().__init__()
+        self.name = f"emulated:{core}"
+        self._title, self._qemu_cpu = CORES[core]
+
+    @cached_property
+    def cpu(self) -> Cpu:
+        return Cpu(f"an emulated {self._title}", self._qemu_cpu, self._open_link().adds_in_float16)
+
+    def adapt(self, threads: int | None, turns: Turns) -> tuple[int, Turns]:  # noqa: ARG002
+        """Only the thread that makes a call is counted, so it must do all the work."""
+        return 1, _ONCE
+
+    def connect(self) -> Link:
+        try:
+            return Link(self._command)
+        except Ended as ended:
+            raise DeviceError("; ".join([f"{self._command[0]} cannot run {self.name}", *ended.log])) from None
+
+    @cached_property
+    def _command(self) -> list[str]:
+        if platform.system() != "Linux":
+            raise DeviceError(f"{self.name} needs Linux, which may be WSL, since QEMU runs programs only there")
+        qemu, compiler = find_qemu(), toolchain.find_compiler(_MACHINE)
+        # The cross compiler comes with the C and C++ libraries for its target, in the folder above the loader's.
+        loader = toolchain.run_tool([*compiler, "-print-file-name=ld-linux-aarch64.so.1"], "asking the compiler")
+        counter = str(_build_counter()).replace(",", ",,")  # A single comma would start an option of the plugin.
+        return [
+            *(qemu, "-cpu", self._qemu_cpu, "-L", str(Path(loader).parent.resolve().parent)),
+            *("-plugin", f"file={counter}", "-E", POISONING_VARIABLE, "-U", "LD_LIBRARY_PATH", "-U", "LD_PRELOAD"),
+            *(str(toolchain.build_runner(_MACHINE) / "runner"), str(temporary.find_folder())),
+        ]
+
+
+def find_qemu() -> str:
+    """Return a QEMU that is new enough, from the PATH or from where the message of this function installs it."""
+    own = user_cache.locate("qemu")
+    too_old = []
+    for search_path in (None, own / "bin"):
+        for qemu in filter(None, (shutil.which(command, path=search_path) for command in _QEMU_COMMANDS)):
+            version = re.search(r"version (\d+)\.(\d+)", toolchain.run_tool([qemu, "--version"], "asking QEMU"))
+            if version and tuple(map(int, version.groups())) >= _OLDEST_QEMU:
+                return qemu
+            too_old.append(qemu)
+    found = f"{too_old[0]} is older" if too_old else f"{_QEMU_COMMANDS[0]} is not on the PATH"
+    raise DeviceError(
+        f"an emulated device needs QEMU {'.'.join(map(str, _OLDEST_QEMU))} or newer, and {found}. Install it with: "
+        f"micromamba create -y -p {shlex.quote(str(own))} -c conda-forge qemu-execve-aarch64=10.2 (conda takes the "
+        "same words), or, if your system's is new enough, with: sudo apt-get install qemu-user"
+    )
+
+
+def _build_counter() -> Path:
+    def fill(folder: Path) -> None:
+        compiler = toolchain.find_compiler(platform.machine())
+        flags = ["-x", "c", "-O2", "-shared", "-fPIC", str(_COUNTER_SOURCE), "-o", "counter.so"]
+        toolchain.run_tool([*compiler, *flags], "building the plugin with which QEMU counts instructions", folder)
+
+    digest = hashlib.sha256(_COUNTER_SOURCE.read_bytes()).hexdigest()
+    return user_cache.provide_folder(f"devices/counter-{digest[:12]}-{platform.machine()}", fill) / "counter.so"

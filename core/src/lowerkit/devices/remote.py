@@ -1,0 +1,180 @@
+"""What the devices other than this host have in common: their programs run in `runner.cpp`, behind a `Link`."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from lowerkit import files
+from lowerkit.devices import wire
+from lowerkit.devices.device import Cpu, Lap, Loadable, Measurement, Unit
+from lowerkit.devices.link import Ended, Link
+from lowerkit.errors import DeviceError
+from lowerkit.pte import container
+from lowerkit.runtime.sandbox import RunFailed
+from lowerkit.runtime.turns import FOR_A_PROFILE, Turns
+
+_SECONDS_TO_MEASURE = 600
+# A faulty program raises these signals. The numbers are Linux's, whatever system lowerkit runs on.
+_CRASHES = {
+    4: "Illegal instruction",
+    5: "Trace/breakpoint trap",
+    6: "Aborted",
+    7: "Bus error",
+    8: "Floating point exception",
+    11: "Segmentation fault",
+}
+_SIGKILL, _SIGALRM = 9, 14
+# Of /proc/cpuinfo, these fields tell one kind of CPU from another. The first three may have its name.
+_CPU_FIELDS = ("Model", "model name", "Hardware", "CPU implementer", "CPU part", "Features", "flags")
+
+_Result = TypeVar("_Result")
+
+
+class Remote(ABC):
+    """A `Device`. A subclass says how its runner is started."""
+
+    name: str
+    unit = Unit.MS
+    # A call may take so many times as long as on this host.
+    slowdown: float
+
+    def __init__(self) -> None:
+        self._link: Link | None = None
+        # This is the `RunFailed.call` of the step that is under way.
+        self._call_index: int | None = None
+
+    @abstractmethod
+    def connect(self) -> Link:
+        """Start a runner, or raise a DeviceError that says why none starts."""
+
+    def read_status(self, ended: Ended) -> int:
+        """Return the runner's own status, in the form of `Ended.status`, from that of the command which ran it."""
+        return ended.status
+
+    def adapt(self, threads: int | None, turns: Turns) -> tuple[int | None, Turns]:
+        """Return the threads and the turns with which this device measures what these ask for."""
+        return threads, turns
+
+    @cached_property
+    def cpu(self) -> Cpu:
+        link = self._open_link()
+        found = {name: re.findall(rf"^{name}\s*: (.+)$", link.cpu_info, re.MULTILINE) for name in _CPU_FIELDS}
+        name = next((found[field][0] for field in _CPU_FIELDS[:3] if found[field]), f"the CPU of {self.name}")
+        return Cpu(name, repr([sorted(set(values)) for values in found.values()]), link.adds_in_float16)
+
+    def prepare(self) -> None:
+        self._open_link()
+
+    def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
+        self._require_runnable(program.pte)
+        threads, _ = self.adapt(None, FOR_A_PROFILE)
+
+        def job(link: Link) -> list[list[Any]]:
+            link.begin(seconds * self.slowdown, threads, weight_cache=program.weight_cache, poisoned=True)
+            link.load(program.pte, _read_weights(program))
+            results = []
+            for self._call_index, (method, inputs) in enumerate(calls):
+                results.append(link.call(method, inputs))
+            self._call_index = None
+            link.end()
+            return results
+
+        return self._do(job)
+
+    def race(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[Lap]:
+        own_threads, turns = self.adapt(threads, turns)
+
+        def job(link: Link) -> list[Lap]:
+            link.begin(_SECONDS_TO_MEASURE * self.slowdown, own_threads, weight_cache=True)
+            results = []
+            for pte in ptes:
+                link.load(pte)
+                results.append(link.call("forward", inputs))
+            costs = map(self._from_clock, link.take_turns(turns))
+            link.end()
+            return list(map(Lap, results, costs))
+
+        return self._do(job)
+
+    def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
+        self._require_runnable(program.pte)
+        threads, turns = self.adapt(threads, FOR_A_PROFILE)
+        weights = _read_weights(program)
+
+        def load_and_call(link: Link, *, traced: bool) -> tuple[float, list[float]]:
+            link.begin(_SECONDS_TO_MEASURE * self.slowdown, threads, weight_cache=program.weight_cache)
+            loading = link.load(program.pte, weights, traced=traced)
+            link.call(method, inputs)  # The first call allocates memory, so it does not count.
+            [calls] = link.take_turns(turns)
+            return self.unit.from_clock(loading), self._from_clock(calls)
+
+        def job(link: Link) -> Measurement:
+            # The trace comes first. The runtime's code is in memory after it, and so is not counted as the program's.
+            load_and_call(link, traced=True)
+            trace = link.read_trace()
+            link.end()
+            loading, calls = load_and_call(link, traced=False)
+            return Measurement(loading, calls, link.end(), trace)
+
+        return self._do(job)
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()
+
+    def _open_link(self) -> Link:
+        if self._link is None:
+            self._link = self.connect()
+        return self._link
+
+    def _from_clock(self, nanoseconds: Sequence[int]) -> list[float]:
+        return list(map(self.unit.from_clock, nanoseconds))
+
+    def _require_runnable(self, pte: bytes) -> None:
+        """Refuse a program that needs what the device's runtime lacks, which is the fault of no op in it."""
+        link, contents = self._open_link(), container.read(pte, "the program")
+        if delegates := sorted(set(contents.delegates) - link.delegates):
+            raise DeviceError(
+                f"the runtime on {self.name} lacks the delegate {delegates[0]}. Only this host can simulate a "
+                "delegate, so leave the device out"
+            )
+        if kernels := sorted(contents.kernels - link.kernels):
+            raise DeviceError(f"the runtime on {self.name} lacks kernels that the program needs: {', '.join(kernels)}")
+
+    def _do(self, job: Callable[[Link], _Result]) -> _Result:
+        """Do the job, and after a crash do it again in a fresh runner, since an earlier job may have been at fault."""
+        while True:
+            link, self._call_index = self._open_link(), None
+            is_fresh = link.jobs_begun == 0
+            try:
+                return job(link)
+            except Ended as ended:
+                self.close()
+                status = self.read_status(ended)
+                if is_fresh or -status not in _CRASHES:
+                    raise self._explain(status, ended.log) from None
+            except BaseException:
+                self.close()  # The runner may be in the middle of the job.
+                raise
+
+    def _explain(self, status: int, log: Sequence[str]) -> Exception:
+        if status == wire.PROGRAM_FAILED:
+            return RunFailed("; ".join(log), self._call_index)
+        if -status in _CRASHES:
+            return RunFailed("; ".join([f"the process died ({_CRASHES[-status]})", *log]), self._call_index)
+        if -status == _SIGALRM:
+            return RunFailed("it ran past its time limit", self._call_index)
+        if -status == _SIGKILL:
+            return DeviceError(
+                f"the process that runs the program on {self.name} was killed from outside, most likely for lack of "
+                "memory. Free some memory there, or lower with smaller sizes"
+            )
+        how = f"signal {-status}" if status < 0 else f"exit status {status}"
+        return DeviceError("; ".join([f"the process that runs the program on {self.name} ended with {how}", *log]))
+
+
+def _read_weights(program: Loadable) -> bytes:
+    return files.read(program.weights) if program.weights else b""
