@@ -101,6 +101,11 @@ class Backend:
         quantizer = self.quantizer()
         return bool(quantizer and quantizer.once_quantized)
 
+    @property
+    def longest_float16_sum(self) -> int:
+        quantizer = self.quantizer()
+        return quantizer.longest_float16_sum if quantizer else 1
+
     def formats(self, graph: Graph, elsewhere: Collection[Node]) -> Formats:
         """Return the order in memory that the backend gives each result, if the ops in `elsewhere` are not its own."""
         formats: Formats = {}

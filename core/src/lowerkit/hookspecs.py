@@ -82,6 +82,8 @@ class Partition:
     in_float32: Set[Node] = frozenset()
     # This has the user's name for each dynamic dim of the method, by its symbol in `Symbolic.expr`.
     dim_names: Mapping[Any, str] = field(default_factory=dict, hash=False)
+    # A backend that has the mode "fp16" may compute these float32 ops, and store their weights, in float16.
+    in_float16: Set[Node] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,8 @@ class Quantizer:
     role: Callable[[Node], Int8 | QParams | None]
     # A backend that has no float tells with this whether it would claim an op once quantized. Every such op then is.
     once_quantized: Callable[[Node, Formats], Claim | Decline] | None = None
+    # It adds up to so many terms in float16, where a CPU can. The core's estimate of the error allows for that.
+    longest_float16_sum: int = 1
 
 
 # A graph pass is given the ops of a method that no earlier backend takes. It may rewrite those, and returns whether it

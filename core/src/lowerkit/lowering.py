@@ -53,7 +53,7 @@ def lower(
         backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
             on ExecuTorch's portable kernels.
         dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
-        quantize: "int8", "int8-dynamic", "int4", or a `Quantize`.
+        quantize: "int8", "int8-dynamic", "int4", "fp16", or a `Quantize`.
         calibration: Typical inputs for "int8", each in the form of `inputs`. It is read once.
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the

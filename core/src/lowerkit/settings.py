@@ -13,8 +13,9 @@ from torch.export import ExportedProgram
 from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError
 
-INT8, INT8_DYNAMIC, INT4, FLOAT = "int8", "int8-dynamic", "int4", "float32"
-MODES = (INT8, INT8_DYNAMIC, INT4)
+INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"
+MODES = (INT8, INT8_DYNAMIC, INT4, FP16)
+_SYNONYMS = {"float16": FP16, "fp32": FLOAT}
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,12 @@ class Quantize:
     """How to quantize, for `lower(quantize=...)`.
 
     Attributes:
-        mode: "int8" (static, needs `calibration`), "int8-dynamic" or "int4".
+        mode: "int8" (static, needs `calibration`), "int8-dynamic", "int4" or "fp16".
         skip: What stays in float, in the patterns of `backend(skip=...)`.
         overrides: Another mode for what a pattern matches. The last that matches counts.
         min_sqnr: In dB against the float model. The most sensitive layers are kept in higher
             precision, as few as it takes for every output to reach it. Small values beside far larger
-            ones, as scores are beside boxes, must reach it by themselves.
+            ones, as scores are beside boxes, must reach it by themselves. "fp16" has a default of 45.
         metric: In place of SQNR: takes a function that is called like the model, and returns a
             score for which higher is better.
         min_metric: The score that `metric` must reach.
@@ -71,10 +72,11 @@ class Quantize:
 
 
 def _mode(given: Any, allowed: tuple[str, ...]) -> str:
-    mode = given.strip().lower().replace("_", "-") if isinstance(given, str) else None
+    mode = given.strip().lower().replace("_", "-") if isinstance(given, str) else ""
+    mode = _SYNONYMS.get(mode, mode)
     if mode not in allowed:
         raise LowerkitError(f"no quantization mode {given!r}. The modes: {', '.join(allowed)}")
-    return str(mode)
+    return mode
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from lowerkit.testing import CASE_NAMES, Conformance, RandomGraphs
@@ -30,3 +31,32 @@ class TestInt8AtDynamicSizes(TestDynamic):
 
 class TestDynamicInt8(TestDynamic):
     quantize = "int8-dynamic"
+
+
+class TestFloat16Mode(TestDynamic):
+    quantize = "fp16"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("emulator")
+class TestCasesOnArm(TestCases):
+    device = "emulated:cortex-a76"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("emulator")
+class TestRandomGraphsOnArm(TestDynamic):
+    device = "emulated:cortex-a76"
+
+
+class TestFloat16CasesOnArm(TestCasesOnArm):
+    quantize = "fp16"
+
+
+class TestFloat16CasesOnArmWithoutFloat16(TestFloat16CasesOnArm):
+    device = "emulated:cortex-a53"
+
+
+class TestInt8OnArm(TestRandomGraphsOnArm):
+    quantize = "int8"
+    device = "emulated:cortex-a710"

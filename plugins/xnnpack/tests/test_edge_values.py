@@ -10,6 +10,8 @@ from harness import Fn, check, ops_on
 
 SIZES = [0, 1.2e-38, 1e-30, 1e-10, 1e-4, 0.5, 1, 1.0001, 10, 20, 50, 87, 88.5, 89, 104, 1e3, 12345.678, 1e6, 1e19, 3e38]
 FINITE = torch.tensor([*SIZES, *(-size for size in SIZES)])
+# docs/xnnpack.md states this limit. To cover the last 30% of the range would take a second logarithm.
+LARGEST_FOR_A_LOGARITHM = 2.4e38
 FUNCTIONS = {
     **{name: getattr(torch, name) for name in "ceil exp floor log log2 rsqrt sigmoid sqrt tanh trunc".split()},
     **{name: getattr(F, name) for name in "elu gelu hardsigmoid logsigmoid mish silu softplus".split()},
@@ -23,10 +25,16 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_finite_input(name):
     function = FUNCTIONS[name]
-    program = lowerkit.lower(Fn(function), FINITE, verify=False)
+    x = FINITE.clamp(max=LARGEST_FOR_A_LOGARITHM) if name in ("log", "log2", "tiny bound") else FINITE
+    program = lowerkit.lower(Fn(function), x, verify=False)
     assert ops_on(program, "portable") == []
     # In float32, PyTorch's own gelu overflows at the largest value on some CPUs.
-    torch.testing.assert_close(program(FINITE), function(FINITE.double()).float(), rtol=2e-5, atol=1e-6, equal_nan=True)
+    torch.testing.assert_close(program(x), function(x.double()).float(), rtol=2e-5, atol=1e-6, equal_nan=True)
+
+
+def test_a_logarithm_is_demoted_if_the_inputs_go_past_its_limit():
+    with pytest.warns(lowerkit.LowerkitWarning, match="aten.log"):
+        assert ops_on(check(torch.log, FINITE, backends=["xnnpack"], verify=True), "portable") == ["log"]
 
 
 def test_an_op_is_demoted_only_if_the_inputs_show_a_difference():

@@ -107,7 +107,7 @@ def main() -> None:
 )
 @click.option("--static", is_flag=True, help="Give a Hugging Face text encoder no dynamic dims.")
 @click.option("--max-length", type=click.IntRange(3), help="The most tokens, for a Hugging Face model.")
-@click.option("-q", "--quantize", metavar="MODE", help="int8, int8-dynamic or int4.")
+@click.option("-q", "--quantize", metavar="MODE", help="int8, int8-dynamic, int4 or fp16.")
 @click.option("--calibration", type=_PATH, help="Many inputs for int8, along the first dim of each array.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
 @click.option("--verify/--no-verify", default=True, help="Whether to compare with PyTorch.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from lowerkit.ir.dims import Dims
 from lowerkit.ir.weights import memory
 from lowerkit.pte import container
 from lowerkit.quantize.flow import Quantization
+from lowerkit.settings import FLOAT, FP16
 from lowerkit.signature import structure
 from lowerkit.signature.signature import dtype_name
 from lowerkit.targets import portable
@@ -54,7 +55,7 @@ def gather_facts(
         ],
         "verification": _describe_verification(build, verdict, repairer),
         "quantization": {
-            method.name: _describe_quantization(method.quantization, verdict.sqnr.get(method.name, {}))
+            method.name: _describe_quantization(method.quantization, verdict.sqnr.get(method.name, {}), repairer)
             for method in methods
             if method.quantization
         },
@@ -259,9 +260,14 @@ def _describe_demotion(demotion: Demotion) -> dict[str, Any]:
     return {**_name_op(demotion.node), "backend": demotion.backend, "reason": demotion.reason, "reproducer": reproducer}
 
 
-def _describe_quantization(quantization: Quantization, sqnr: Mapping[str, float]) -> dict[str, Any]:
+def _describe_quantization(
+    quantization: Quantization, sqnr: Mapping[str, float], repairer: Repairer | None
+) -> dict[str, Any]:
     """`sqnr` is by output. It is empty if the program was not run, and then the layers are not measured either."""
-    layers = quantization.layers
+    layers = dict(quantization.layers)
+    for node, reason in repairer.widened.items() if repairer else ():
+        if (layer := layers.get(ir.identity(node))) and layer.precision == FP16:
+            layers[ir.identity(node)] = replace(layer, precision=FLOAT, reason=reason)
     by_layer = quantization.measure_each_layer() if sqnr else {}
     return {
         "mode": quantization.mode,

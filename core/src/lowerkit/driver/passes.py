@@ -13,6 +13,7 @@ from lowerkit.passes.bound_data_sizes import bound_data_sizes
 from lowerkit.passes.channels_last_io import permute_channels_last_io
 from lowerkit.passes.context import Pass, PassContext
 from lowerkit.passes.decompose import decompose, decompose_early
+from lowerkit.passes.float16_tables import store_float16_tables
 from lowerkit.passes.fold_batch_norms import fold_batch_norms
 from lowerkit.passes.linear_and_attention import simplify_linear_and_attention
 from lowerkit.passes.simplify import simplify
@@ -58,6 +59,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
         fold_batch_norms,
     ],
     Stage.AFTER_QUANTIZATION: [
+        store_float16_tables,
         tidy,
     ],
     Stage.BEFORE_PLACEMENT: [

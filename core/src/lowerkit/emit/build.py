@@ -66,6 +66,11 @@ class Build:
         return torch.float32
 
     @property
+    def longest_float16_sum(self) -> int:
+        """The most terms that any backend adds in float16, on a CPU that can."""
+        return max((backend.longest_float16_sum for one in self.placements for backend in one.backends), default=1)
+
+    @property
     def artifacts(self) -> dict[str, bytes]:
         """The backends' files for other tools, named for their method and the number of their partition."""
         return {

@@ -62,7 +62,8 @@ def compile_partitions(placements: Sequence[Placement], restrictions: Restrictio
     progress.debug("Compiling")
     ops = [node for placement in placements for node in placement.method.ops()]
     graphs = [graph for placement in placements for graph in placement.method.graphs()]
-    in_float32 = Float32Ops(graphs, [node for node in ops if restrictions.needs_float32(ir.identity(node))])
+    required = [x for x in ops if ir.has_mark(x, ir.Mark.IN_FLOAT32) or restrictions.needs_float32(ir.identity(x))]
+    in_float32 = Float32Ops(graphs, required)
     compiled, declines = {}, {}
     for backend, by_method in _list_partitions(placements, in_float32).items():
         for step, answer in _compile_with(backend, by_method).items():
@@ -98,7 +99,16 @@ def _list_partitions(
         for backend in placement.backends:
             formats = placement.formats[backend.name]
             by_step = {
-                step: Partition(step.nodes, step.inputs, step.outputs, formats, shared, in_float32, placement.dim_names)
+                step: Partition(
+                    step.nodes,
+                    step.inputs,
+                    step.outputs,
+                    formats,
+                    shared,
+                    in_float32,
+                    placement.dim_names,
+                    frozenset(x for x in step.nodes if ir.has_mark(x, ir.Mark.IN_FLOAT16) and x not in in_float32),
+                )
                 for step in placement.partitions()
                 if step.backend == backend.name
             }

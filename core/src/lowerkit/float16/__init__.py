@@ -1,1 +1,1 @@
-"""Finds, from the graph alone, the ops that a backend which computes in float16 must keep in float32."""
+"""What float16 does to a graph: which ops it cannot hold, and how much the others err."""

@@ -23,6 +23,8 @@ ADDITIONS = frozenset({"add", "sub", "rsub"})
 SUMS = frozenset({"sum", "mean", "cumsum", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"})
 CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"})
 PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "convolution"})
+# These ops are made of long sums of products.
+LAYERS = PRODUCTS | op_info.RECURRENT | {"scaled_dot_product_attention"}
 # A backend folds a batch norm's variance into its scale, and looks after the mask of an attention that it keeps whole.
 _LEFT_TO_THE_BACKEND = frozenset({"running_var", "attn_mask"})
 _VALUE_TYPES = frozenset({"Tensor", "Optional[Tensor]", "List[Tensor]", "number", "Optional[number]"})
@@ -95,7 +97,7 @@ def get_exponent(node: Node) -> float | None:
 
 def count_terms(product: Node) -> int:
     """Return how many terms a matrix product or a convolution adds up for each element of its result."""
-    elements = math.prod(example(size) for size in type_of(ir.value(product)).shape)
+    elements = math.prod(example(size) for size in type_of(ir.tensors(ir.value(product))[0]).shape)
     return op_info.flops(product) // max(2 * elements, 1)
 
 

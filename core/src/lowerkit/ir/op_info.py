@@ -19,7 +19,7 @@ _MOVES = frozenset(
 # This has the place of each product's left operand among its arguments.
 _MATRIX_PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _RIGHT_OPERANDS: dict[Any, str] = {aten.mm.default: "mat2", aten.addmm.default: "mat2", aten.matmul.default: "other"}
-_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
 def family(node: Node) -> str:
@@ -45,7 +45,7 @@ def flops(node: Node) -> int:
         return 2 * math.prod(_shape(args[0]) if transposed else out) * math.prod(_shape(args[1])[1:])
     if name == "scaled_dot_product_attention":
         return 2 * math.prod(out[:-1]) * _shape(args[1])[-2] * (_shape(args[1])[-1] + out[-1])
-    if name in _RECURRENT:
+    if name in RECURRENT:
         weights = ir.arguments(node)["params"]
         return 2 * math.prod(out[:-1]) * sum(math.prod(_shape(weight)) for weight in weights)
     tensors = [*results, *ir.tensors([ir.value(operand) for operand in node.all_input_nodes])]

@@ -14,11 +14,12 @@ from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, QuantizedWeight, int8_scales, round_to_int8
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.calibrate import Ranges
+from lowerkit.quantize.half import mark_float16_ops
 from lowerkit.quantize.int8_region import KEEPS_QPARAMS, Int8Region, find_int8_region
 from lowerkit.quantize.layers import Precisions, is_table
 from lowerkit.quantize.roles import Roles, is_join
 from lowerkit.quantize.round_weights import round_to_int4
-from lowerkit.settings import FLOAT, INT4, INT8
+from lowerkit.settings import FLOAT, FP16, INT4, INT8
 
 aten = torch.ops.aten
 
@@ -31,8 +32,11 @@ class Annotator:
     roles: Roles
     ranges: Ranges
     group_size: int
+    # See `Float16Choice`.
+    float16_followers: Collection[OpId]
     # Each weight is rounded once, however many layers or copies use it. This has its floats and its integers.
     _rounded: dict[Hashable, tuple[Tensor, QuantizedWeight]] = field(default_factory=dict)
+    _float16_tables: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def apply(self, precisions: Precisions) -> MethodGraph:
         """Return a quantized copy of the method. A layer that `precisions` leaves out stays in float.
@@ -46,6 +50,7 @@ class Annotator:
                 if (precision := precisions.get(ir.identity(node), FLOAT)) != FLOAT:
                     with graph.inserting_before(node):
                         self._quantize_layer(node, precision, region)
+            mark_float16_ops(graph, precisions, self.float16_followers)
             for tensor, qparams in region.qparams.items():
                 self._round_tensor(tensor, qparams, region.nodes)
             ir.drop_unused(graph)
@@ -71,13 +76,16 @@ class Annotator:
 
     def _find_region(self, graph: Graph, precisions: Precisions) -> Int8Region:
         static = {node for node in ir.ops(graph) if precisions.get(ir.identity(node)) == INT8 and not is_table(node)}
-        in_float = {op_id for op_id, precision in precisions.items() if precision == FLOAT}
+        in_float = {op_id for op_id, precision in precisions.items() if precision in (FLOAT, FP16)}
         return find_int8_region(graph, static, self.roles.without(in_float), self.ranges)
 
     def _quantize_layer(self, node: Node, precision: str, region: Int8Region) -> None:
         """Round the layer's constants, and in a dynamic mode its activation too."""
         role = self.roles.of(node)
-        if is_table(node):
+        if precision == FP16:
+            if is_table(node):  # A backend rounds the other weights, once it has folded scales into them.
+                self._round_table_to_float16(node)
+        elif is_table(node):
             self._round_weight(node, precision)
         elif role is Int8.WEIGHTED and precision == INT8:
             activation_scale = region.qparams[op_info.activation_of(node)].scale
@@ -103,6 +111,15 @@ class Annotator:
             self._rounded[key] = rounded.dequantize(), rounded
         floats, rounded = self._rounded[key]
         node.replace_input_with(weight.node, ir.add_constant(node.graph, floats, self.method.fake_mode, rounded))
+
+    def _round_table_to_float16(self, lookup: Node) -> None:
+        table = ir.arguments(lookup)["weight"]
+        data = ir.constant_data(table)
+        if (key := (memory(data), data.shape, data.stride())) not in self._float16_tables:
+            self._float16_tables[key] = data.half().float()
+        lookup.replace_input_with(
+            table, ir.add_constant(lookup.graph, self._float16_tables[key], self.method.fake_mode)
+        )
 
     def _round_constant_operands(self, node: Node) -> None:
         """Round the constant side of a sum or a product, as a backend will."""

@@ -12,11 +12,12 @@ from lowerkit.quantize import int8_io
 from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.calibrate import Ranges, calibrate
+from lowerkit.quantize.half import choose_float16
 from lowerkit.quantize.judge import Harm, Judge
 from lowerkit.quantize.layers import Layer, choose_layers, is_table, list_precisions, read_requested
 from lowerkit.quantize.roles import Roles, find_roles, require_modes
 from lowerkit.quantize.search import raise_to_meet_bound
-from lowerkit.settings import FLOAT, INT8, Request
+from lowerkit.settings import FLOAT, FP16, INT8, Request
 from lowerkit.signature.signature import Signature
 
 
@@ -40,6 +41,11 @@ class Quantization:
         """Return the SQNR of each layer's result."""
         return self.judge.measure_each_layer(list_precisions(self.layers))
 
+    def estimate_each_result(self) -> dict[int, float]:
+        """Return the SQNR that each result will have on a CPU that adds in float16, if any layer is in float16."""
+        precisions = list_precisions(self.layers)
+        return self.judge.measure_each_result(precisions) if FP16 in precisions.values() else {}
+
     def rank_by_harm(self) -> list[Harm]:
         """Return the quantized ops, those that lose most by themselves first. This takes a run for each."""
         return self.judge.rank_by_harm(list_precisions(self.layers))
@@ -52,8 +58,10 @@ def quantize(method: MethodGraph, request: Request, signature: Signature, exampl
     require_modes(settings.modes, request.backends)
     roles = find_roles(method, request.backends)
     requested = read_requested(method, request.model, settings)
-    layers = choose_layers(requested, roles, settings.group_size)
-    roles = roles.without({ir.identity(op.node) for op in requested if op.precision == FLOAT})
+    float16 = choose_float16(method, requested, roles)
+    chosen = {**choose_layers(requested, roles, settings.group_size), **float16.layers}
+    layers = {op_id: chosen[op_id] for op_id in map(ir.identity, method.ops()) if op_id in chosen}
+    roles = roles.without({ir.identity(op.node) for op in requested if op.precision in (FLOAT, FP16)})
 
     batches, ranges = Batches(request.calibration, signature), Ranges()
     if INT8 in settings.modes:
@@ -67,12 +75,14 @@ def quantize(method: MethodGraph, request: Request, signature: Signature, exampl
     elif request.calibration is not None:
         batches.read_those_to_keep()
 
-    annotator = Annotator(method, roles, ranges, settings.group_size)
+    annotator = Annotator(method, roles, ranges, settings.group_size, float16.followers)
     judge = Judge(annotator, signature, batches.kept or [list(example)])
     layers |= raise_to_meet_bound(settings, list_precisions(layers), judge)
 
     quantized = annotator.apply(list_precisions(layers))
     _explain_float_ops(quantized, roles, [*requested, *layers.values()])
+    if FP16 in settings.modes:
+        _keep_in_float32(quantized, [*requested, *layers.values()])
     stored_signature, inputs = int8_io.take_int8(quantized, signature) if settings.int8_inputs else (signature, {})
     outputs = int8_io.return_int8(quantized, signature) if settings.int8_outputs else {}
     warning = _warn_of_constant_inputs(batches, method, signature)
@@ -107,3 +117,11 @@ def _explain_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Laye
     for node in method.ops():
         is_quantized_table = is_table(node) and any(map(ir.quantized_weight, node.all_input_nodes))
         ir.set_why_in_float(node, None if is_quantized_table else reasons.get(ir.identity(node)))
+
+
+def _keep_in_float32(method: MethodGraph, choices: Sequence[Layer]) -> None:
+    """Mark the ops that were chosen to stay in float32, for a backend that computes in float16 unless it is told."""
+    in_float32 = {ir.identity(one.node) for one in choices if one.precision == FLOAT}
+    for node in method.ops():
+        if ir.identity(node) in in_float32:
+            ir.add_mark(node, ir.Mark.IN_FLOAT32)

@@ -9,8 +9,9 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
+from lowerkit.float16.rounding import Float16Rounding
 from lowerkit.ir import MethodGraph, OpId
-from lowerkit.ir.evaluate import run
+from lowerkit.ir.evaluate import Observer, run
 from lowerkit.quantize.accuracy import NOISELESS, overall_sqnr, sqnr
 from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.layers import Precisions
@@ -43,6 +44,10 @@ class Judge:
         """Return the least SQNR of any output on any batch. Unseen inputs are likelier to meet a bound on that."""
         return self._compare(self.annotator.apply(precisions), self.batches)
 
+    def measure_each_result(self, precisions: Precisions) -> dict[int, float]:
+        """Return the least SQNR of each float result on any batch, by its place among the runtime's results."""
+        return self._compare_each(self.annotator.apply(precisions), self.batches)
+
     def rank_by_harm(self, precisions: Precisions) -> list[Harm]:
         """Return what each quantized layer, and each join between them, loses by itself, the most harmful first."""
         batches, joins = self.batches[:_BATCHES_FOR_RANKING], self.annotator.find_joins(precisions)
@@ -71,7 +76,7 @@ class Judge:
 
         # The first run fills `exact`, and the second is compared with that.
         for method in (self.annotator.method, self.annotator.apply(precisions)):
-            run(method, self.batches[0], {}, observe=observe)
+            self._run(method, self.batches[0], {}, observe)
         return ratios
 
     def make_function(self, precisions: Precisions) -> Callable[..., Any]:
@@ -80,25 +85,44 @@ class Judge:
         state: dict[str, torch.Tensor] = {}
 
         def quantized_model(*args: Any, **kwargs: Any) -> Any:
-            results = run(method, signature.checked(signature.flatten(args, kwargs)), state)
+            results = self._run(method, signature.checked(signature.flatten(args, kwargs)), state)
             return structure.build(signature.outputs, iter(results[len(signature.written) :]))
 
         return quantized_model
 
     def _compare(self, method: MethodGraph, batches: Sequence[Sequence[Any]]) -> float:
         """Return the least SQNR on `batches`, which are the first of the judge's own."""
-        worst = NOISELESS
-        for results, exact_results in zip(_run_all(method, batches), self._exact_results, strict=False):
-            for got, want in zip(results, exact_results, strict=True):
+        return min(self._compare_each(method, batches).values(), default=NOISELESS)
+
+    def _compare_each(self, method: MethodGraph, batches: Sequence[Sequence[Any]]) -> dict[int, float]:
+        worst: dict[int, float] = {}
+        for results, exact_results in zip(self._run_all(method, batches), self._exact_results, strict=False):
+            for index, (got, want) in enumerate(zip(results, exact_results, strict=True)):
                 if (ratio := sqnr(got, want)) is not None:
-                    worst = min(worst, ratio)
+                    worst[index] = min(ratio, worst.get(index, ratio))
         return worst
 
     @cached_property
     def _exact_results(self) -> list[list[Any]]:
-        return _run_all(self.annotator.method, self.batches)
+        return self._run_all(self.annotator.method, self.batches)
 
+    def _run_all(self, method: MethodGraph, batches: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        state: dict[str, torch.Tensor] = {}
+        return [self._run(method, inputs, state) for inputs in batches]
 
-def _run_all(method: MethodGraph, batches: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    state: dict[str, torch.Tensor] = {}
-    return [run(method, inputs, state) for inputs in batches]
+    def _run(
+        self,
+        method: MethodGraph,
+        inputs: Sequence[Any],
+        state: dict[str, torch.Tensor],
+        observe: Observer | None = None,
+    ) -> list[Any]:
+        """Make one call, in which the ops that are in float16 err as they will on a device."""
+        rounding = Float16Rounding(self.annotator.roles.longest_float16_sum)
+
+        def round_and_observe(node: Node, result: Any) -> None:
+            rounding.round_result(node, result)
+            if observe:
+                observe(node, result)
+
+        return run(method, inputs, state, rounding.round_operands, round_and_observe)

@@ -17,7 +17,7 @@ from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.roles import Roles
-from lowerkit.settings import FLOAT, INT4, INT8, INT8_DYNAMIC, Quantize
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, Quantize
 
 aten = torch.ops.aten
 _MATRIX_PRODUCTS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
@@ -66,6 +66,8 @@ def choose_layers(requested: Sequence[Layer], roles: Roles, group_size: int) -> 
     }
     layers: dict[OpId, Layer] = {}
     for request in requested:
+        if request.precision == FP16:  # See `half`.
+            continue
         node = request.node
         weight = op_info.weight_of(node) if node.target in _WEIGHTED_OPS else None
         if weight is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 import torch
@@ -13,6 +14,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.hookspecs import Claim, Int8, Quantizer
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import QParams
+from lowerkit.settings import FP16
 
 Role: TypeAlias = Int8 | QParams
 
@@ -27,6 +29,8 @@ class Roles:
     int8_only: set[OpId] = field(default_factory=set)
     # This says why each other op stays in float.
     obstacles: dict[OpId, str] = field(default_factory=dict)
+    # This has the backend that takes each op, for the ops that one takes.
+    backends: dict[OpId, Backend] = field(default_factory=dict)
 
     def of(self, node: Node) -> Role | None:
         return self.by_op.get(ir.identity(node))
@@ -34,10 +38,21 @@ class Roles:
     def needs_int8(self, node: Node) -> bool:
         return ir.identity(node) in self.int8_only
 
+    def why_not_float16(self, node: Node) -> str | None:
+        """Return why the op cannot be in the mode "fp16" where it will run, if it cannot."""
+        if not (backend := self.backends.get(ir.identity(node))):
+            return self.obstacles[ir.identity(node)]
+        quantizer = backend.quantizer()
+        return None if quantizer and FP16 in quantizer.modes else f"{backend.name} lacks the mode {FP16}"
+
+    @cached_property
+    def longest_float16_sum(self) -> int:
+        return max((backend.longest_float16_sum for backend in set(self.backends.values())), default=1)
+
     def without(self, ops: Collection[OpId]) -> "Roles":
         """Return the roles that are left if these ops stay in float."""
         by_op = {op: role for op, role in self.by_op.items() if op not in ops}
-        return Roles(by_op, self.int8_only & set(by_op), self.obstacles)
+        return Roles(by_op, self.int8_only & set(by_op), self.obstacles, self.backends)
 
     def list_operands(self, node: Node) -> list[Node]:
         """Return the tensors that the op reads in int8, apart from constants."""
@@ -93,6 +108,7 @@ def find_roles(method: MethodGraph, backends: Sequence[Backend]) -> Roles:
                 answer = backend.predict_support(node, formats)
                 if isinstance(answer, Claim):
                     taken.add(node)
+                    roles.backends[ir.identity(node)] = backend
                     _record_role(node, backend.name, quantizer, roles)
                 else:
                     roles.obstacles[ir.identity(node)] = f"{backend.name} declines it: {answer.reason}"

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import OpId
+from lowerkit.quantize.half import DEFAULT_MIN_SQNR
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, Precisions, list_precisions
-from lowerkit.settings import FLOAT, INT4, INT8_DYNAMIC, Quantize
+from lowerkit.settings import FLOAT, FP16, INT4, INT8_DYNAMIC, Quantize
 from lowerkit.user_code import running_users_code
 
 
@@ -18,6 +19,8 @@ def raise_to_meet_bound(settings: Quantize, precisions: Precisions, judge: Judge
     A join such as `cat` is among them if it must stay in float, which makes it a layer from then on.
     """
     name, bound = ("min_metric", settings.min_metric) if settings.metric else ("min_sqnr", settings.min_sqnr)
+    if bound is None and settings.modes == {FP16}:
+        bound = DEFAULT_MIN_SQNR
 
     def score(raised: Sequence[Layer]) -> float:
         chosen = {**precisions, **list_precisions(_by_id(raised))}

@@ -57,6 +57,7 @@ class Tuner:
         *,
         key: object = "",
         error: float = DEFAULT_TOLERANCE * _ERROR_SHARE,
+        avoid: Collection[str] = (),
     ) -> str:
         """Return the name of the form to use. The first is the usual one, and the others must agree with it.
 
@@ -66,6 +67,7 @@ class Tuner:
             inputs: What each form takes. Only shapes and dtypes matter.
             key: Whatever else decides the costs.
             error: How far results may differ, as a share of their largest value.
+            avoid: Forms that are measured, but not chosen.
         """
         shapes = [(list(x.shape), x.dtype) for x in inputs]
         cpu, unit = self._device.cpu, self._device.unit
@@ -78,7 +80,8 @@ class Tuner:
             if not costs:
                 return usual
             user_cache.write(entry, json.dumps(costs).encode())
-        chosen = min(costs, key=lambda name: costs[name] * (MARGINS[unit] if name == usual else 1))
+        allowed = [name for name in costs if name == usual or name not in avoid]
+        chosen = min(allowed, key=lambda name: costs[name] * (MARGINS[unit] if name == usual else 1))
         ms, instructions = (costs, {}) if unit is Unit.MS else ({}, costs)
         self.choices.append(Choice(what, chosen, ms, cpu.name, self._threads, instructions))
         return chosen

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from lowerkit import ir
@@ -20,11 +19,13 @@ from lowerkit.verify.compare import (
     form_differs,
 )
 from lowerkit.verify.noise import Noise, rounds_activations
+from lowerkit.verify.nudges import Precision
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.reference import Reference
 
 # Rounding explains no more error than this: in float32, in half precision, and where activations are quantized.
 _FLOAT32_CAP, _HALF_CAP, _QUANTIZED_CAP = 0.02, 0.1, 0.25
+_FLOAT32 = Precision()
 
 
 class Mismatch(Exception):
@@ -45,7 +46,7 @@ class Judge:
         self._limits = {name: _choose_limits(graph) for name, graph in graphs.items()}
         self.random_results = {name: _find_random_results(graph) for name, graph in graphs.items()}
         # With state, one `Noise` serves all the calls, and its key has no probe.
-        self._noises: dict[tuple[Probe | None, torch.dtype], Noise] = {}
+        self._noises: dict[tuple[Probe | None, Precision], Noise] = {}
 
     def calls_until(self, probe: Probe) -> list[Probe]:
         """Return the calls that it takes to get the answer to this one, which is the last of them."""
@@ -56,19 +57,19 @@ class Judge:
         return replay(self.calls_until(probe), self._graphs)[-1]
 
     def judge(
-        self, probe: Probe, results: Sequence[Any], precision: torch.dtype = torch.float32, *, can_widen: bool = False
+        self, probe: Probe, results: Sequence[Any], precision: Precision = _FLOAT32, *, can_widen: bool = False
     ) -> list[Comparison]:
         """Compare each result of a call, and raise a Mismatch at the first that is wrong.
 
         Args:
-            precision: The narrowest float in which a backend computed.
+            precision: How coarsely the backends computed.
             can_widen: Whether ops remain that could be kept in float32.
         """
         names = name_results(probe.method)
         if not len(results) == len(probe.expected) == len(names):
             raise Mismatch(f"on {probe.label} it has {len(results)} results, not {len(probe.expected)}", probe)
         limits = self._limits[probe.method.name]
-        if (narrow := TOLERANCES.get(precision, 0)) > limits.tolerance:
+        if (narrow := TOLERANCES.get(precision.narrowest, 0)) > limits.tolerance:
             # On ordinary inputs, float16 must be as good as its tolerance says, or give way to float32.
             is_strict = can_widen and probe.kind is not Kind.EXTREME and limits.cap != _QUANTIZED_CAP
             limits = Limits(narrow, narrow if is_strict else max(limits.cap, _HALF_CAP), is_strict)
@@ -79,7 +80,7 @@ class Judge:
                 raise Mismatch(f"on {probe.label}, {name} {comparisons[-1].fault}", probe)
         return comparisons
 
-    def _compare(self, probe: Probe, index: int, got: Any, limits: Limits, precision: torch.dtype) -> Comparison:
+    def _compare(self, probe: Probe, index: int, got: Any, limits: Limits, precision: Precision) -> Comparison:
         want = probe.expected[index]
         if index in self.random_results[probe.method.name]:
             results = self._graphs[probe.method.name].results
@@ -98,7 +99,7 @@ class Judge:
             if not comparison.fault or not noise.widen():
                 return comparison
 
-    def _get_noise(self, probe: Probe, precision: torch.dtype) -> Noise:
+    def _get_noise(self, probe: Probe, precision: Precision) -> Noise:
         key = (None if self.has_state else probe, precision)
         if key not in self._noises:
             self._noises[key] = Noise(list(self.probes) if self.has_state else [probe], self._graphs, precision)

@@ -10,7 +10,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
-from lowerkit.verify.nudges import Nudger
+from lowerkit.verify.nudges import Nudger, Precision
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.slack import Slack
 from lowerkit.verify.ties import Ties
@@ -23,8 +23,7 @@ _ROUNDS = ((1,), (1, 1, 1, 2, 2), (1, 1, 1, 1, 2, 2))
 class Noise:
     """The slack of each result of a sequence of calls. Each run takes time, so `widen` makes one only when asked."""
 
-    def __init__(self, probes: Sequence[Probe], graphs: Mapping[str, MethodGraph], precision: torch.dtype) -> None:
-        """`precision` is the narrowest float in which a backend computes."""
+    def __init__(self, probes: Sequence[Probe], graphs: Mapping[str, MethodGraph], precision: Precision) -> None:
         self._probes, self._graphs, self._precision = probes, graphs, precision
         self._ties = Ties()
         self._slacks: dict[tuple[Probe, int], Slack] = {}

@@ -6,12 +6,13 @@ a few units of rounding. A deep or ill-conditioned model then moves a lot, and a
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from lowerkit import ir
+from lowerkit.float16.operands import LAYERS, count_terms
 from lowerkit.ir import op_info
 from lowerkit.ir.quantized import QUANTIZE, ROUND_ROWS, row_qparams
 from lowerkit.upstream.pytorch import pytree
@@ -33,14 +34,25 @@ _APPROXIMATED = frozenset(
 )
 # Long sums in float32 err by several units. In half precision one unit is already coarse.
 _FLOAT32_UNITS = 8
+# Rounding a float16 sum after each of so many terms errs as much as nudging the operands does.
+_TERMS_FOR_A_NUDGE = 20
+
+
+class Precision(NamedTuple):
+    """How coarsely the backends compute for a method."""
+
+    narrowest: torch.dtype = torch.float32
+    # On the device, a float16 product rounds its sum after each of up to so many terms.
+    longest_float16_sum: int = 1
 
 
 class Nudger:
     """The `Watcher` and the `Observer` of one noisy run."""
 
-    def __init__(self, seed: int, gain: float, precision: torch.dtype) -> None:
-        """`gain` multiplies the noise, and `precision` is the narrowest float in which a backend computes."""
-        self._generator, self._gain, self._precision = torch.Generator().manual_seed(seed), gain, precision
+    def __init__(self, seed: int, gain: float, precision: Precision) -> None:
+        """`gain` multiplies the noise."""
+        self._generator, self._gain = torch.Generator().manual_seed(seed), gain
+        self._precision, self._longest_sum = precision
         self._first_operand: Any = None
 
     def nudge_operands(self, node: Node, arguments: Any) -> Any:
@@ -52,7 +64,7 @@ class Nudger:
             return (x + self._gain * step * (torch.rand(x.shape, generator=self._generator) - 0.5), *qparams), kwargs
         if self._is_exact(node):
             return arguments
-        nudge = partial(self._nudge, by_largest=op_info.family(node) in _ORDERING)
+        nudge = partial(self._nudge, self._amplify_for_sums(node), by_largest=op_info.family(node) in _ORDERING)
         if op_info.family(node).startswith(("conv", "linear")) and ir.constant(node.args[1]) is not None:
             # Each product moves as far as if the weight were nudged too, which would take far longer.
             x, weight, *rest = args
@@ -67,15 +79,26 @@ class Nudger:
         drift = draw_drift(node, self._first_operand, result, self._generator)
         if drift is not None and result.is_floating_point():
             result += (self._gain * drift).to(result.dtype)
+        # Where the terms of a float16 sum are alike, the nudges of its operands cancel, and its roundings do not.
+        if (amplification := self._amplify_for_sums(node)) > 1:
+            result.copy_(self._nudge(amplification, result, by_largest=False))
         if op_info.family(node) in _APPROXIMATED and result.is_floating_point() and result.numel():
             result += (self._draw(result) * result.nan_to_num(0, 0, 0).abs().max().clamp(max=1)).to(result.dtype)
 
-    def _nudge(self, x: torch.Tensor, times: float = 1, *, by_largest: bool) -> torch.Tensor:
+    def _amplify_for_sums(self, node: Node) -> float:
+        """Return how many times more its operands must move, for an op to err as its float16 sums make it."""
+        if self._longest_sum == 1 or op_info.family(node) not in LAYERS:
+            return 1
+        if not (ir.has_mark(node, ir.Mark.IN_FLOAT16) or ir.tensors(ir.value(node))[0].dtype == torch.float16):
+            return 1
+        return math.sqrt(1 + min(count_terms(node), self._longest_sum) / _TERMS_FOR_A_NUDGE)
+
+    def _nudge(self, amplification: float, x: torch.Tensor, times: float = 1, *, by_largest: bool) -> torch.Tensor:
         """Move each element by a few units of its own rounding, or of the largest's, which also parts equal zeros."""
         if not x.is_floating_point() or not x.numel():
             return x
         finite = x.nan_to_num(0, 0, 0)
-        return (x + times * self._draw(x) * (finite.abs().max() if by_largest else finite)).to(x.dtype)
+        return (x + amplification * times * self._draw(x) * (finite.abs().max() if by_largest else finite)).to(x.dtype)
 
     def _draw(self, x: torch.Tensor) -> torch.Tensor:
         """Return a relative error for each element."""

@@ -1,6 +1,6 @@
 """What verification has found of a program that did not fail."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from lowerkit.verify.calls import Kind
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.judge import name_results
 from lowerkit.verify.probes import Probe
+from lowerkit.verify.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,20 @@ def list_doubts(comparisons: Mapping[Probe, Sequence[Comparison]], outputs: Sequ
         for name, comparison in zip(name_results(probe.method), by_result, strict=True):
             if comparison.doubt and (probe.method.name, name) in verified:
                 yield f"On {probe.label}, {name} is not verified, since {comparison.doubt}."
+
+
+def allow_for_float16_sums(sqnr: Mapping[str, dict[str, float]], methods: Iterable[Reference]) -> Iterator[str]:
+    """Lower each SQNR to the estimate for a CPU that adds in float16, in place, and yield a note if there is one."""
+    for method in methods:
+        if method.quantization and (estimates := method.quantization.estimate_each_result()):
+            measured, names = sqnr.get(method.name, {}), name_results(method)
+            for index, estimate in estimates.items():
+                if names[index] in measured:
+                    measured[names[index]] = min(measured[names[index]], estimate)
+            yield (
+                "The CPU that verified computes float16 in float32, and errs less than a phone's. So the SQNR is an "
+                'estimate for Arm. device="emulated:cortex-a76" verifies and measures with Arm\'s own kernels.'
+            )
 
 
 def measure_sqnr(answers: Mapping[Probe, Sequence[Any]], random: Mapping[str, set[int]]) -> dict[str, Any]:

@@ -18,9 +18,10 @@ from lowerkit.verify.branches import selects_nothing
 from lowerkit.verify.calls import Kind
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.judge import Judge, Mismatch
+from lowerkit.verify.nudges import Precision
 from lowerkit.verify.probes import Probe, ask_the_model, ask_the_quantized_graphs, replay
 from lowerkit.verify.reference import Reference
-from lowerkit.verify.verdict import Verdict, list_doubts, measure_sqnr, sum_up_outputs
+from lowerkit.verify.verdict import Verdict, allow_for_float16_sums, list_doubts, measure_sqnr, sum_up_outputs
 
 
 class VerificationFailed(Exception):
@@ -90,11 +91,14 @@ class Verifier:
                 if only or not self._check_exports(self.calls_until(mismatch.call)):
                     raise VerificationFailed(str(mismatch), build, mismatch.call) from None
         outputs = list(sum_up_outputs(comparisons))
-        caveats = _list_caveats(build, self.device)
+        sqnr = measure_sqnr(answers, self._judge.random_results)
+        caveats = list(_list_caveats(build, self.device))
+        if sqnr and not only and not self.device.cpu.adds_in_float16:
+            caveats += allow_for_float16_sums(sqnr, dict.fromkeys(probe.method for probe in answers))
         return Verdict(
             probes=list(answers),
             outputs=outputs,
-            sqnr=measure_sqnr(answers, self._judge.random_results),
+            sqnr=sqnr,
             notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *caveats])),
             device=self.device.name,
             warnings=self._warnings,
@@ -143,7 +147,9 @@ class Verifier:
             for step, compiled in build.compiled.items()
             for node in step.nodes
         )
-        return self._judge.judge(probe, results, build.precision(probe.method.name), can_widen=can_widen)
+        longest_sum = build.longest_float16_sum if self.device.cpu.adds_in_float16 else 1
+        precision = Precision(build.precision(probe.method.name), longest_sum)
+        return self._judge.judge(probe, results, precision, can_widen=can_widen)
 
     def _check_exports(self, probes: Sequence[Probe]) -> bool:
         """Compare the exported graphs with the model on these calls, and return whether any call had to be changed."""

@@ -50,8 +50,9 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 
 
 @hookimpl
-def lowerkit_quantizer() -> Quantizer:
-    return Quantizer(("int8", "int8-dynamic", "int4"), rule.int8_role)
+def lowerkit_quantizer(options: Options) -> Quantizer:
+    float16 = ("fp16",) if options.precision == "float16" else ()
+    return Quantizer(("int8", "int8-dynamic", "int4", *float16), rule.int8_role)
 
 
 @hookimpl

@@ -13,6 +13,8 @@ from lowerkit_xnnpack.graph import FLOATS, Operand, Value, binary, require_float
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FLOAT_MAX = torch.finfo(torch.float32).max
+# On x86 this flag of a node chooses a true root. The usual estimate goes wrong at 0 and near the largest float.
+_CONSISTENT_ARITHMETIC = 0x2000
 
 
 def unary(kind: str, x: Value, fold: Callable[..., torch.Tensor] | None = None, **params: Any) -> Value:
@@ -20,8 +22,8 @@ def unary(kind: str, x: Value, fold: Callable[..., torch.Tensor] | None = None, 
     return x.graph.emit(kind, [x], x.shape, x.order, fold=fold, **params)
 
 
-def _make_unary(kind: str, fold: Callable[..., torch.Tensor]) -> Callable[[Value], Value]:
-    return lambda x: unary(kind, x, fold)
+def _make_unary(kind: str, fold: Callable[..., torch.Tensor], flags: int = 0) -> Callable[[Value], Value]:
+    return lambda x: unary(kind, x, fold, flags=flags)
 
 
 absolute = _make_unary("Abs", torch.abs)
@@ -29,8 +31,8 @@ ceil = _make_unary("Ceiling", torch.ceil)
 floor = _make_unary("Floor", torch.floor)
 negate = _make_unary("Negate", torch.neg)
 square = _make_unary("Square", torch.square)
-sqrt = _make_unary("SquareRoot", torch.sqrt)
-rsqrt = _make_unary("ReciprocalSquareRoot", torch.rsqrt)
+sqrt = _make_unary("SquareRoot", torch.sqrt, _CONSISTENT_ARITHMETIC)
+rsqrt = _make_unary("ReciprocalSquareRoot", torch.rsqrt, _CONSISTENT_ARITHMETIC)
 exp = _make_unary("Exp", torch.exp)
 log = _make_unary("Log", torch.log)
 sin = _make_unary("Sin", torch.sin)
@@ -64,7 +66,10 @@ def trunc(x: Value) -> Value:
 
 
 def in_float32(rule: Rule) -> Rule:
-    """Run a rule of several steps in float32 when its operands are float16, as PyTorch's kernel does."""
+    """Run a rule of several steps in float32 when its operands are float16, as PyTorch's kernel does.
+
+    Its nodes stay in float32 under `quantize="fp16"` too, apart from those that it marks itself.
+    """
 
     def widen(argument: Any) -> Any:
         if isinstance(argument, list):
@@ -76,7 +81,8 @@ def in_float32(rule: Rule) -> Rule:
         first = next(argument for argument in args if isinstance(argument, Value))
         require_float(first)
         dtype = kwargs["out"].dtype if "out" in kwargs else first.dtype
-        result = rule(*map(widen, args), **kwargs)
+        with first.graph.marking_for_float16(False):
+            result = rule(*map(widen, args), **kwargs)
         return result.to(dtype) if isinstance(result, Value) else [item and item.to(dtype) for item in result]
 
     return cast(Rule, wrapper)

@@ -1,16 +1,16 @@
 """Sums over dims: matrix products and reductions. A reduction keeps its dims, with size 1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.nn import functional as F
 
 from lowerkit.plugin import Shape, broadcast, contiguous, dynamic_dims, narrow, product, require
-from lowerkit_xnnpack.arithmetic import clamp, negate
+from lowerkit_xnnpack.arithmetic import clamp, negate, square
 from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.movement import squeeze, unsqueeze
 
-_TRANSPOSE_B = 0x1
+TRANSPOSE_B = 0x1
 _KEEP_DIMS = 0x40
 # A longer row of ones costs more memory than an exact sum is worth.
 _MAX_ONES = 4096
@@ -49,7 +49,7 @@ def matmul(a: Value, b: Value) -> Value:
     transposed = b.order[-1] != b.rank - 1
     b = b.arranged((*batch, b.rank - 1, b.rank - 2) if transposed else (*batch, b.rank - 2, b.rank - 1))
     order = a.order if a.rank == b.rank else contiguous(len(shape))
-    return a.graph.emit("BatchMatrixMultiply", [a, b], shape, order, flags=_TRANSPOSE_B if transposed else 0)
+    return a.graph.emit("BatchMatrixMultiply", [a, b], shape, order, flags=TRANSPOSE_B if transposed else 0)
 
 
 def along(x: Value, dim: int, matrix: Value) -> Value:
@@ -73,25 +73,37 @@ def total(x: Value, dims: Sequence[int]) -> Value:
 
 
 def mean(x: Value, dims: Sequence[int]) -> Value:
+    return _mean_of(lambda values: values, x, dims, fits_float16=True)
+
+
+def mean_square(x: Value, dims: Sequence[int]) -> Value:
+    """XNNPACK squares and averages in one pass, if no reshape stands between the two."""
+    return _mean_of(square, x, dims, fits_float16=False)
+
+
+def _mean_of(function: Callable[[Value], Value], x: Value, dims: Sequence[int], *, fits_float16: bool) -> Value:
     require_float(x)
     dims = _longer_than_one(x, dims)
     if not dims:
-        return x
+        return function(x)
     shape = _reduce_shape(x.shape, dims)
     if x.rank >= 3 and set(x.order[-3:-1]) - {dim for dim in range(x.rank) if x.shape[dim] == 1} == set(dims):
-        return x.graph.emit("GlobalAvgPooling2d", [x], shape, x.order, flags=_KEEP_DIMS)
+        with x.graph.marking_for_float16(fits_float16):  # This kernel adds in float32 on any CPU.
+            return x.graph.emit("GlobalAvgPooling2d", [function(x)], shape, x.order, flags=_KEEP_DIMS)
     if dynamic_dims(x.shape) > 1:
-        return total(x, dims) / count(x, dims)
+        return total(function(x), dims) / count(x, dims)
     # XNNPACK's mean is vectorized across the dims behind the reduced ones, and adds one by one if there are none.
-    if dims == [x.order[-1]] and isinstance(size := x.shape[dims[0]], int) and size > _LANES:
+    size, outer = product([x.shape[dim] for dim in dims]), x.rank - len(dims)
+    if set(dims) == set(x.order[outer:]) and isinstance(size, int) and size > _LANES:
+        rows = product(x.stored_shape[:outer])
         if size >= _LANES**2 // 2 and not size % _LANES:
-            lanes = x.graph.reinterpret(x, (product(x.stored_shape[:-1]), 1, size // _LANES, _LANES), contiguous(4))
+            lanes = function(x.graph.reinterpret(x, (rows, 1, size // _LANES, _LANES), contiguous(4)))
             means = linear(_average_image(lanes), x.graph.full((1, _LANES), 1 / _LANES, x.dtype))
             return x.graph.reinterpret(means, shape, x.order)
         if size <= _MAX_ONES:
-            return total(x, dims) / size
+            return total(function(x), dims) / size
     x, image = _as_image(x, dims)
-    return x.graph.reinterpret(_average_image(image), shape, x.order)
+    return x.graph.reinterpret(_average_image(function(image)), shape, x.order)
 
 
 def _average_image(image: Value) -> Value:

@@ -13,12 +13,14 @@ import torch
 from torch.nn import functional as F
 
 from lowerkit.plugin import UNBOUNDED, Stored, count_readers, dynamic_dims, example, in_order, rewrite_nodes
-from lowerkit_xnnpack.graph import FLOATS
+from lowerkit_xnnpack.graph import FLOATS, may_be_float16
 
 # Their weight has the output channels first, and their result has them last.
 WEIGHTED = ("FullyConnected", "Conv2d", "ConvTranspose2d")
 # A pass over fewer rows costs too little to be worth a scaled copy of the weight.
 _MANY_ROWS = 128
+# A factor within this of 1, or a term below it, leaves a layer as fit for float16 as it was.
+_MODERATE = 16
 
 
 def fuse(outputs: Sequence[Stored]) -> list[Stored]:
@@ -54,6 +56,8 @@ def _fold_what_precedes(outputs: Sequence[Stored]) -> None:
             source, data = x.inputs[0], x.inputs[1].data
             if data is None or data.shape != x.shape[-1:] or source.shape != x.shape or not data.isfinite().all():
                 break
+            if not all(_keeps_precision(x, layer) for layer in group):
+                break
             for layer in group:
                 _, weight, *bias = layer.inputs
                 if x.kind == "Multiply":
@@ -69,6 +73,14 @@ def _fold_what_precedes(outputs: Sequence[Stored]) -> None:
 def _may_change(weight: Stored, readers: Counter[Stored]) -> bool:
     """Return whether a factor may go into the weight. The file would hold a shared one twice, and integers in float."""
     return not weight.shared and readers[weight] <= 1 and weight.quantized is None
+
+
+def _keeps_precision(arithmetic: Stored, layer: Stored) -> bool:
+    """Return whether arithmetic with a constant may go into the layer, which may then compute it in float16."""
+    if may_be_float16(arithmetic) or not may_be_float16(layer):
+        return True
+    largest = float(arithmetic.inputs[1].scaled().abs().max())
+    return largest < _MODERATE and (arithmetic.kind in ("Add", "Subtract") or largest > 1 / _MODERATE)
 
 
 def _make_constant(data: torch.Tensor) -> Stored:
@@ -100,7 +112,7 @@ def _fold_arithmetic(node: Stored, readers: Counter[Stored]) -> bool:
     if data is None or x.shape != node.shape or data.numel() != (data.shape[-1] if data.dim() else 1):
         return False
     producer = _find_producer(x, readers, per_channel=data.numel() > 1)
-    if not producer:
+    if not producer or not _keeps_precision(node, producer):
         return False
 
     source, weight, *old_bias = producer.inputs

@@ -1,11 +1,13 @@
 """The graph under construction, and the values through which rules see it. The core's `Dataflow` does the layouts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
+from torch.fx import Node
 
 from lowerkit.plugin import (
     Order,
@@ -27,6 +29,8 @@ FLOATS = (torch.float32, torch.float16)
 BYTES = (torch.bool, torch.uint8, torch.int8)
 # XNNPACK cuts a slice short at the end of its dim.
 _TO_THE_END = 1 << 30
+# This key among a node's `params` lets `use_float16` give it that type. The schema has no such field.
+_MAY_BE_FLOAT16 = "may_be_float16"
 
 Operand: TypeAlias = "Value | float"
 
@@ -95,9 +99,38 @@ class Graph(SlicingDataflow[Value]):
     MOVES = ("Static", "Concatenate")
     MAX_CONCAT = 5
 
-    def __init__(self, tuner: Callable[..., str] | None = None) -> None:
+    def __init__(
+        self, tuner: Callable[..., str] | None = None, float16_ops: Container[Node] = (), *, in_float16: bool = False
+    ) -> None:
+        """`float16_ops` are those that the core has chosen. `in_float16` marks all nodes, where there are no ops."""
         super().__init__(Value)
-        self.tuner = tuner
+        self.tuner, self.float16_ops = tuner, float16_ops
+        # The op that is being emitted may compute in float16, and the nodes that are emitted now are marked for it.
+        self.op_is_float16 = self.is_marking = in_float16
+
+    @classmethod
+    def only_moves(cls, kind: str) -> bool:
+        return kind.startswith(cls.MOVES) and kind != "StaticResizeBilinear2D"
+
+    @contextmanager
+    def marking_for_float16(self, is_safe: bool) -> Iterator[None]:
+        """Say whether float16 may compute the nodes of this block, if the core has chosen it for their op."""
+        before, self.is_marking = self.is_marking, is_safe and self.op_is_float16
+        try:
+            yield
+        finally:
+            self.is_marking = before
+
+    def emit(self, kind: str, inputs: Sequence[Value], shape: Shape, order: Order, **settings: Any) -> Value:
+        if self.is_marking and not self.only_moves(kind) and kind not in ("Convert", "RoundRows"):
+            settings[_MAY_BE_FLOAT16] = True
+        return super().emit(kind, inputs, shape, order, **settings)
+
+    def adopt(self, node: Stored) -> Value:
+        """Return a node of a finished graph as a value of this one, with its dims as they lie in memory."""
+        if node.factors:
+            node = replace(node, data=node.scaled(), factors=())
+        return Value(node.shape, node.dtype, contiguous(len(node.shape)), self, node)
 
     def choose(self, what: str, forms: Mapping[str, Callable[..., Value]], *operands: Value | None) -> Value:
         """Emit one of several equal forms of an op: the first, or when tuning the fastest."""
@@ -132,6 +165,8 @@ class Graph(SlicingDataflow[Value]):
 
     def emit_pad(self, x: Value, amounts: Sequence[tuple[int, int]], fill: float, shape: Shape) -> Value:
         require_float(x)
+        if x.dtype == torch.float16 and fill:  # On a CPU without float16, XNNPACK would pad with 0 instead.
+            return self.emit_pad(x.to(torch.float32), amounts, fill, shape).to(torch.float16)
         return self.emit(
             "StaticConstantPad",
             [x],
@@ -141,6 +176,10 @@ class Graph(SlicingDataflow[Value]):
             post_paddings=[after for _, after in amounts],
             padding_value=fill,
         )
+
+
+def may_be_float16(node: Stored) -> bool:
+    return _MAY_BE_FLOAT16 in node.params
 
 
 _BINARY: dict[str, Callable[..., torch.Tensor]] = {

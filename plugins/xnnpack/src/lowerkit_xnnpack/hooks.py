@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch.fx import Node
 
 from lowerkit.plugin import (
@@ -25,11 +26,14 @@ from lowerkit.plugin import (
     reduce_ranks,
 )
 from lowerkit_xnnpack import tune
+from lowerkit_xnnpack.float16 import use_float16
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import MAX_RANK, Graph
 from lowerkit_xnnpack.integers import protect_added_dims, use_integer_kernels
+from lowerkit_xnnpack.long_sums import LONGEST_SUM
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.options import Options
+from lowerkit_xnnpack.scale_and_shift import join_scale_and_shift
 from lowerkit_xnnpack.serialize import DELEGATE_ID, MAX_ARGUMENTS, serialize
 from lowerkit_xnnpack.weights import compress_weights
 
@@ -51,7 +55,7 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 
 @hookimpl
 def lowerkit_quantizer() -> Quantizer:
-    return Quantizer(("int8", "int8-dynamic", "int4"), rule.int8_role)
+    return Quantizer(("int8", "int8-dynamic", "int4", "fp16"), rule.int8_role, longest_float16_sum=LONGEST_SUM)
 
 
 @hookimpl
@@ -75,10 +79,7 @@ def lowerkit_compile(
 ) -> dict[str, list[Compiled | Decline]]:
     nodes = (node for listed in partitions.values() for partition in listed for node in partition.nodes)
     size = sum(data.nbytes for node in nodes for x in node.all_input_nodes if (data := constant(x)) is not None)
-    return {
-        method: [_compile(partition, Tuner(options.threads, size) if options.tune else None) for partition in listed]
-        for method, listed in partitions.items()
-    }
+    return {method: [_compile(one, options, size) for one in listed] for method, listed in partitions.items()}
 
 
 @hookimpl
@@ -86,14 +87,21 @@ def lowerkit_runner() -> HostRunner:
     return HostRunner()
 
 
-def _compile(partition: Partition, tuner: Tuner | None) -> Compiled | Decline:
+def _compile(partition: Partition, options: Options, weight_bytes: int) -> Compiled | Decline:
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
         return Decline(f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses")
-    graph = Graph(partial(tune.choose, tuner) if tuner else None)
+    tuner = Tuner(options.threads, weight_bytes) if options.tune else None
+    graph = Graph(partial(tune.choose, tuner) if tuner else None, partition.in_float16)
     outputs = fuse([value.node for value in rule.emit(partition, graph)])
     outputs = use_integer_kernels(outputs)
     outputs, notes = compress_weights(outputs)
     protect_added_dims(outputs)
     if tuner:
-        outputs = tune.tune_layers(outputs, tuner)
-    return replace(serialize(graph.inputs, outputs), notes=notes, choices=tuner.choices if tuner else ())
+        outputs = tune.tune_layers(outputs, tuner, options.max_growth)
+    outputs, float16_notes = use_float16(join_scale_and_shift(outputs))
+    return replace(
+        serialize(graph.inputs, outputs),
+        computes_in=torch.float16 if partition.in_float16 else None,
+        notes=[*notes, *float16_notes],
+        choices=tuner.choices if tuner else (),
+    )

@@ -10,9 +10,15 @@ class Options:
     tune: bool = False
     # Tuning assumes that the program runs on so many threads.
     threads: int = 1
+    # Tuning may make the weights so many times as large, and no more.
+    max_growth: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tune, bool):
             raise LowerkitError(f"tune must be True or False, not {self.tune!r}")
         if type(self.threads) is not int or not 1 <= self.threads <= 1024:
             raise LowerkitError(f"threads must be a whole number from 1 to 1024, not {self.threads!r}")
+        if self.max_growth is not None and not (type(self.max_growth) in (int, float) and self.max_growth >= 1):
+            raise LowerkitError(f"max_growth must be a factor of at least 1, such as 1.25, not {self.max_growth!r}")
+        if self.max_growth is not None and not self.tune:
+            raise LowerkitError("max_growth limits what tuning does, so it needs tune=True")

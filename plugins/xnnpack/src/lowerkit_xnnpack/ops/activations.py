@@ -7,23 +7,13 @@ import torch
 
 from lowerkit.plugin import INHERITED, Int8, Op, TensorType, narrow, require, static
 from lowerkit_xnnpack import arithmetic
-from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, sigmoid, sqrt, square, unary
+from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, rsqrt, sigmoid, sqrt, square, unary
 from lowerkit_xnnpack.graph import Value, binary
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
-# XNNPACK's logarithm and square root go wrong in the last few powers of two below the largest float.
-_LARGE = 2.0**100
-
-
-@in_float32
-def _log(x: Value) -> Value:
-    return log(clamp(x, high=_LARGE)) + log(clamp(x * (1 / _LARGE), low=1))
-
-
-@in_float32
-def _sqrt(x: Value) -> Value:
-    return sqrt(clamp(x, high=_LARGE)) * sqrt(clamp(x * (1 / _LARGE), low=1))
+# In float16 XNNPACK's own are only estimates.
+_log, _sqrt, _rsqrt = map(in_float32, (log, sqrt, rsqrt))
 
 
 @in_float32
@@ -45,7 +35,7 @@ _PLAIN: dict[Op, Callable[[Value], Value]] = {
     aten.log10.default: lambda x: _log(x) * (1 / math.log(10)),
     aten.neg.default: arithmetic.negate,
     aten.reciprocal.default: lambda x: 1 / x,
-    aten.rsqrt.default: in_float32(lambda x: 1 / _sqrt(x)),  # XNNPACK's own gives NaN for 0.
+    aten.rsqrt.default: _rsqrt,
     aten.sigmoid.default: sigmoid,
     aten.silu.default: lambda x: x * sigmoid(x),
     aten.sin.default: arithmetic.sin,
@@ -147,8 +137,9 @@ def power(x: Value, exponent: float) -> Value:
     require(exponent and math.isfinite(exponent), f"exponent {exponent}")
     if 2 * exponent not in range(-32, 33):
         require(exponent % 1, f"exponent {exponent} would take too many multiplications")
-        # The root turns a negative base into NaN, which XNNPACK's exp would not pass on.
-        return _exp(_log(x) * exponent) + _sqrt(clamp(x, high=0))
+        # The first root keeps the largest floats within the logarithm's range. The second turns a negative base into
+        # NaN, which XNNPACK's exp would not pass on.
+        return _exp(_log(_sqrt(x)) * (2 * exponent)) + _sqrt(clamp(x, high=0))
     result = _sqrt(x) if exponent % 1 else None
     for place in range(int(abs(exponent)).bit_length()):
         x = square(x) if place else x

@@ -17,6 +17,11 @@ from lowerkit_xnnpack.ops.table import aten, rule
 
 # Added to a score, this leaves it no weight, and unlike -inf gives no NaN when a whole row has it.
 _LEFT_OUT = -1e30
+# This leaves room for a score below it, and float16's steps of 32 here absorb most scores, as float32's do there.
+_LEFT_OUT_IN_FLOAT16 = -5e4
+# Arm takes a float16 under 6e-5 for zero, which a value times one of a thousand weights often is. The core's estimate
+# of the error assumes this gain.
+_GAIN_IN_FLOAT16 = 64
 _ROWS_AT_ONCE = 256
 
 
@@ -40,8 +45,12 @@ def attention(
     if is_causal:
         bias = _make_causal_bias(query, key) + (bias or 0)
     grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]
-    y = (_attend_in_groups if grouped else _attend)(query * scale, key, value, bias)
-    return y * (attends or 1)
+    gain = 1
+    if query.graph.op_is_float16:
+        bias, gain = bias and clamp(bias, low=_LEFT_OUT_IN_FLOAT16), _GAIN_IN_FLOAT16
+    with query.graph.marking_for_float16(True):
+        y = (_attend_in_groups if grouped else _attend)(query * scale, key, value * gain, bias)
+        return y * ((attends or 1) / gain)
 
 
 def _attend(query: Value, key: Value, value: Value, bias: Value | None) -> Value:

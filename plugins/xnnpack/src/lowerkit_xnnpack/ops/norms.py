@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from lowerkit.plugin import INHERITED, Size, require
-from lowerkit_xnnpack.arithmetic import in_float32, rsqrt, square
-from lowerkit_xnnpack.contraction import mean
+from lowerkit_xnnpack.arithmetic import in_float32, rsqrt
+from lowerkit_xnnpack.contraction import mean, mean_square
 from lowerkit_xnnpack.graph import Value
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
@@ -45,7 +45,7 @@ def layer_norm(x: Value, shape: list[int], weight: Value | None, bias: Value | N
 @in_float32
 def rms_norm(x: Value, shape: list[int], weight: Value | None, eps: float | None) -> Value:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return x * rsqrt(mean(square(x), range(x.rank - len(shape), x.rank)) + eps) * (weight or 1)
+    return x * rsqrt(mean_square(x, range(x.rank - len(shape), x.rank)) + eps) * (weight or 1)
 
 
 @rule(aten.native_group_norm.default, layout=INHERITED, symbolic=["N", "HxW"])
@@ -55,8 +55,7 @@ def group_norm(
 ) -> Outputs:
     """Average each channel over its positions, which is fast in any order, and then the few channels of a group."""
 
-    def group_mean(values: Value) -> Value:
-        per_channel = mean(values, range(2, x.rank))
+    def group_mean(per_channel: Value) -> Value:
         grouped = reshape(per_channel, (x.shape[0], groups, channels // groups))
         spread = mean(grouped, [2]) * x.graph.full((channels // groups,), 1, x.dtype)
         return reshape(spread, per_channel.shape)
@@ -75,14 +74,17 @@ def group_norm(
             return vector
         return vector * x.graph.full([width if dim == x.order[-2] else 1 for dim in range(x.rank)], 1, x.dtype)
 
-    centred = x - repeat_for_row(group_mean(x))
-    scale = rsqrt(group_mean(square(centred)) + eps) * (_per_channel(weight, x) if weight else 1)
-    return centred * repeat_for_row(scale) + (repeat_for_row(_per_channel(bias, x)) if bias else 0), None, None
+    positions = range(2, x.rank)
+    centred = x - repeat_for_row(group_mean(mean(x, positions)))
+    scale = rsqrt(group_mean(mean_square(centred, positions)) + eps) * (_per_channel(weight, x) if weight else 1)
+    scaled = centred * repeat_for_row(scale)
+    with x.graph.marking_for_float16(True):
+        return scaled + (repeat_for_row(_per_channel(bias, x)) if bias else 0), None, None
 
 
 def _standardize(x: Value, dims: Sequence[int], eps: float, weight: Value | None, bias: Value | None) -> Value:
     centred = x - mean(x, dims)
-    return centred * rsqrt(mean(square(centred), dims) + eps) * (weight or 1) + (bias or 0)
+    return centred * rsqrt(mean_square(centred, dims) + eps) * (weight or 1) + (bias or 0)
 
 
 def _per_channel(vector: Value, x: Value) -> Value:

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, Window, channels_last, pad, pool_windows, static
+from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, Window, pad, pool_windows, static
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import mean
+from lowerkit_xnnpack.convolutions import NHWC, spacing
 from lowerkit_xnnpack.graph import Value, require_float, with_rank
 from lowerkit_xnnpack.movement import squeeze, subsample
-from lowerkit_xnnpack.ops.convolution import spacing
 from lowerkit_xnnpack.ops.resizing import resize_by_matrices
 from lowerkit_xnnpack.ops.table import aten, rule
-
-NHWC = channels_last(4)
 
 
 @rule(aten.max_pool2d_with_indices.default, layout=CHANNELS_LAST, int8=Int8.SHARES_QPARAMS)

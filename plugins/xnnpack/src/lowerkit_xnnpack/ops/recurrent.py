@@ -63,17 +63,23 @@ def _register(op: Op, cell: Cell) -> None:
         return [x.transpose(0, 1) if batch_first else x, *(concat(parts, 0) for parts in zip(*ends, strict=True))]
 
 
+def _multiply(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """Only the products may be in float16. The state, in which errors would pile up, stays in float32."""
+    with x.graph.marking_for_float16(True):
+        return linear(x, weight, bias)
+
+
 def _unroll(
     cell: Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], has_biases: bool, *, backwards: bool
 ) -> tuple[Value, Sequence[Value]]:
     length = static(x.shape[0], "its sequence length is dynamic, and a delegate cannot loop")
     input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
     projection = weights[-1] if len(weights) % 2 else None
-    projected = linear(x, weights[0], input_bias)  # For all steps at once.
+    projected = _multiply(x, weights[0], input_bias)  # For all steps at once.
     outputs = {}
     for step in reversed(range(length)) if backwards else range(length):
-        hidden, *rest = cell(narrow(projected, 0, step, 1), linear(state[0], weights[1], hidden_bias), state)
-        outputs[step] = linear(hidden, projection) if projection else hidden
+        hidden, *rest = cell(narrow(projected, 0, step, 1), _multiply(state[0], weights[1], hidden_bias), state)
+        outputs[step] = _multiply(hidden, projection) if projection else hidden
         state = [outputs[step], *rest]
     return concat([outputs[step] for step in range(length)], 0), state
 

@@ -6,7 +6,7 @@ import torch
 
 from lowerkit.plugin import INHERITED, REDUCED, ROWS, Int8, TensorType, refuse, require
 from lowerkit_xnnpack import contraction
-from lowerkit_xnnpack.arithmetic import exp, in_float32, log, square, unary
+from lowerkit_xnnpack.arithmetic import exp, in_float32, log, unary
 from lowerkit_xnnpack.graph import FLOATS, Value, with_rank
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
@@ -30,12 +30,14 @@ def _widen(x: Value, out: TensorType) -> Value:
 
 @rule(aten.sum.dim_IntList, layout=REDUCED)
 def total(x: Value, dims: Dims, _keepdim: bool, _dtype: torch.dtype | None, *, out: TensorType) -> Value:
-    return reshape(contraction.total(_widen(x, out), _dims_or_all(dims, x)), out.shape).to(out.dtype)
+    with x.graph.marking_for_float16(False):
+        return reshape(contraction.total(_widen(x, out), _dims_or_all(dims, x)), out.shape).to(out.dtype)
 
 
 @rule(aten.mean.dim, layout=REDUCED, int8=Int8.RESCALES)
 def mean(x: Value, dims: Dims, _keepdim: bool, _dtype: torch.dtype | None, *, out: TensorType) -> Value:
-    return reshape(contraction.mean(_widen(x, out), _dims_or_all(dims, x)), out.shape).to(out.dtype)
+    with x.graph.marking_for_float16(False):
+        return reshape(contraction.mean(_widen(x, out), _dims_or_all(dims, x)), out.shape).to(out.dtype)
 
 
 @rule(aten.mean.default)
@@ -49,7 +51,7 @@ def variance(x: Value, dims: Dims, correction: float | None, _keepdim: bool, *, 
     over = _dims_or_all(dims, x) if x.rank else []
     count, lost = contraction.count(x, over), 1 if correction is None else correction
     require(isinstance(count, Value) or count > lost, "it has no degrees of freedom")
-    biased = contraction.mean(square(x - contraction.mean(x, over)), over)
+    biased = contraction.mean_square(x - contraction.mean(x, over), over)
     return reshape(biased * (count / (count - lost)), out.shape)
 
 
@@ -94,5 +96,6 @@ def cumsum(x: Value, dim: int, _dtype: torch.dtype | None, *, out: TensorType) -
     if not isinstance(size, int) or size > _MAX_TRIANGLE:
         refuse(f"XNNPACK needs a triangular matrix for it, which is too costly for a length of {size}")
     if size > 1:
-        x = contraction.along(_widen(x, out), dim, x.graph.constant(torch.ones(size, size).tril()))
+        with x.graph.marking_for_float16(False):
+            x = contraction.along(_widen(x, out), dim, x.graph.constant(torch.ones(size, size).tril()))
     return x.to(out.dtype)

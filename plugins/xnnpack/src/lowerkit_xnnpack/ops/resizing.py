@@ -9,7 +9,7 @@ from lowerkit.plugin import (
     CHANNELS_LAST,
     Op,
     TensorType,
-    channels_last,
+    concat,
     contiguous,
     dynamic_dims,
     narrow,
@@ -20,11 +20,11 @@ from lowerkit.plugin import (
 )
 from lowerkit_xnnpack.arithmetic import clamp, in_float32
 from lowerkit_xnnpack.contraction import along
+from lowerkit_xnnpack.convolutions import NHWC
 from lowerkit_xnnpack.graph import Value, require_float
 from lowerkit_xnnpack.ops.convolution import convolution
 from lowerkit_xnnpack.ops.table import aten, rule
 
-NHWC = channels_last(4)
 _ALIGN_CORNERS = 0x8
 Scales = list[float] | None
 
@@ -53,7 +53,7 @@ def nearest(x: Value, _size: list[int] | None, scales: Scales, *, out: TensorTyp
         return _upsample_by_convolution(x, factors, [torch.ones(factor) for factor in factors])
     batch, channels, height, width = x.shape
     rows = x.graph.reinterpret(x.arranged(NHWC), (batch * height, 1, width, 1, channels), contiguous(5))
-    grown = rows * x.graph.full((factors[0], 1, factors[1], 1), 1, x.dtype)
+    grown = concat([concat([rows] * factors[1], 3)] * factors[0], 1)
     return x.graph.reinterpret(grown, out.shape, NHWC)
 
 

@@ -1,9 +1,23 @@
 """The table that the rules register in."""
 
-import torch
+from collections.abc import Callable
+from typing import Any
 
-from lowerkit.plugin import Rules
+import torch
+from torch.fx import Node
+
+from lowerkit.plugin import Builder, Rules
 from lowerkit_xnnpack.graph import Graph, Value
 
+
+class _Rules(Rules[Value]):
+    def around_rule(self, node: Node, builder: Builder[Value], run: Callable[[], Any]) -> Any:
+        """Tell the graph whether the op that it is emitting may compute in float16."""
+        assert isinstance(builder, Graph)
+        builder.op_is_float16 = node in builder.float16_ops
+        with builder.marking_for_float16(True):
+            return run()
+
+
 aten = torch.ops.aten
-rule: Rules[Value] = Rules(Graph)
+rule = _Rules(Graph)

@@ -1,0 +1,99 @@
+"""The equal forms that a convolution or a matrix product can take, once all has been folded into it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import TypeAlias
+
+import torch
+
+from lowerkit.plugin import UNBOUNDED, Stored, concat, dynamic_dims, example, in_order, narrow
+from lowerkit_xnnpack.arithmetic import clamp
+from lowerkit_xnnpack.contraction import linear
+from lowerkit_xnnpack.convolutions import POINT, im2col, read_windows
+from lowerkit_xnnpack.fuse import WEIGHTED
+from lowerkit_xnnpack.graph import Graph, Value, may_be_float16
+from lowerkit_xnnpack.winograd import suits_winograd, winograd, winograd_along
+
+# A form takes the node that a group of layers reads, and returns the nodes of their results.
+Form: TypeAlias = Callable[[Stored], Sequence[Stored]]
+
+
+def group_layers(outputs: Sequence[Stored]) -> list[list[Stored]]:
+    """Return the graph's layers. Fully connected nodes that read one tensor are a group, and any other is alone."""
+    groups: dict[object, list[Stored]] = defaultdict(list)
+    for node in in_order(outputs):
+        if node.kind in WEIGHTED:
+            x, weight = node.inputs[:2]
+            joinable = node.kind == "FullyConnected" and _is_plain(node) and node.bounds == UNBOUNDED
+            groups[(x, may_be_float16(node)) if joinable and not weight.shared else node].append(node)
+    return list(groups.values())
+
+
+def list_forms(group: Sequence[Stored]) -> dict[str, Form]:
+    """Return the forms that a group of layers can take, with the usual one first."""
+
+    def unchanged(x: Stored) -> list[Stored]:
+        return [replace(layer, inputs=(x, *layer.inputs[1:])) for layer in group]
+
+    layer = group[0]
+    if len(group) > 1:
+        return {"separate": unchanged, "fused": partial(_join_layers, group)}
+    if layer.dtype == torch.int8:
+        return {"int8": unchanged, "float": partial(_run_in_float, layer)}
+    if layer.kind != "Conv2d" or layer.params["groups"] > 1 or not _is_plain(layer) or dynamic_dims(layer.shape[1:]):
+        return {}
+    windows = read_windows(layer)
+
+    def convolve_by(function: Callable[..., Value], x: Stored) -> list[Stored]:
+        image, weight, *bias = _to_values(layer, [x, *layer.inputs[1:]])
+        y = function(image, weight, bias[0] if bias else None, windows)
+        if y.node.kind in ("Add", "FullyConnected"):
+            return [replace(y.node, bounds=layer.bounds)]
+        return [clamp(y, *layer.bounds).node]
+
+    functions: dict[str, Callable[..., Value]] = {} if windows == [POINT, POINT] else {"im2col": im2col}
+    dims = [] if dynamic_dims(layer.shape) else [dim for dim, w in enumerate(windows, 1) if suits_winograd(w)]
+    if dims:
+        functions |= {f"Winograd {step}": partial(winograd_along, dims[0], step) for step in (2, 4)}
+    if len(dims) == 2:
+        functions |= {f"Winograd {step}x{step}": partial(winograd, step) for step in (2, 4)}
+    return {"direct": unchanged, **{name: partial(convolve_by, function) for name, function in functions.items()}}
+
+
+def _join_layers(layers: Sequence[Stored], x: Stored) -> list[Stored]:
+    """Run layers that read one tensor, as attention's three projections do, in one product."""
+    rows, *weights = _to_values(layers[0], [x, *(layer.inputs[1] for layer in layers)])
+    widths = [example(weight.shape[0]) for weight in weights]
+    biases = [
+        layer.inputs[2].data if layer.inputs[2:] else torch.zeros(n) for layer, n in zip(layers, widths, strict=True)
+    ]
+    y = linear(rows, concat(weights, 0), rows.graph.constant(torch.cat(biases)))  # type: ignore[arg-type]
+    return [
+        narrow(y, -1, start, width).node for start, width in zip(accumulate(widths, initial=0), widths, strict=False)
+    ]
+
+
+def _run_in_float(layer: Stored, x: Stored) -> list[Stored]:
+    """Run an int8 layer in float, between two conversions."""
+
+    def dequantize(weight: Stored) -> Stored:
+        assert weight.data is not None and weight.scales is not None
+        data = weight.data * weight.scales.view(-1, *[1] * (weight.data.dim() - 1))
+        return Stored("Constant", weight.shape, torch.float32, data=data)
+
+    operands = (Stored("Convert", x.shape, torch.float32, (x,)), *map(dequantize, layer.inputs[1:]))
+    floats = replace(layer, dtype=torch.float32, qparams=None, inputs=operands)
+    return [Stored("Convert", layer.shape, torch.int8, (floats,), qparams=layer.qparams)]
+
+
+def _is_plain(layer: Stored) -> bool:
+    """Return whether the layer is in float32, with no quantized operand."""
+    return all(x.dtype == torch.float32 and x.scales is None and x.kind != "RoundRows" for x in (layer, *layer.inputs))
+
+
+def _to_values(layer: Stored, nodes: Sequence[Stored]) -> list[Value]:
+    """Return the nodes as values of a new graph, which computes in the layer's precision."""
+    return list(map(Graph(in_float16=may_be_float16(layer)).adopt, nodes))
