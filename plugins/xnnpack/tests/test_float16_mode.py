@@ -166,8 +166,11 @@ def test_a_sum_of_dynamic_length_stays_in_float32_and_the_report_says_so():
     assert "cannot be cut into shorter" in str(check(attention(), (1, 9, 32), backends=["xnnpack"], **options).report)
 
 
+@on_arm
 def test_a_long_recurrence_keeps_its_weights_where_they_are_packed_once():
-    program = lowerkit.lower(recurrent(nn.LSTM), torch.randn(1, 12, 64), quantize="fp16")
+    model, x = Fn(lambda m, x: m.layer(x)[0], layer=nn.LSTM(8, 512)).eval(), torch.randn(12, 1, 8)
+    program = lowerkit.lower(model, x, quantize="fp16")
+    assert program.profile(x, device=A76).to_dict()["peak_memory_bytes"] < 2 * model.layer.weight_hh_l0.nbytes
     assert set(precisions(program).values()) == {"fp16"} and "stores its weights in float32" in str(program.report)
 
 

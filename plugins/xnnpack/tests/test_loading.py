@@ -152,12 +152,12 @@ def as_named_data(monkeypatch):
     def store(self, node):
         return self._add_named(constants._Name(lowerkit.plugin.content_key(node.data), node.data))
 
-    monkeypatch.setattr(constants.Constants, "_make_arguments", lambda *_: {})
+    monkeypatch.setattr(constants.Constants, "_make_arguments", lambda *_, **__: {})
     monkeypatch.setattr(constants.Constants, "store", store)
 
 
 def in_a_payload_that_is_freed(monkeypatch):
-    monkeypatch.setattr(constants.Constants, "_make_arguments", lambda *_: {})
+    monkeypatch.setattr(constants.Constants, "_make_arguments", lambda *_, **__: {})
     monkeypatch.setattr(
         serialize,
         "Compiled",

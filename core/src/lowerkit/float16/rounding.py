@@ -23,7 +23,7 @@ _VARIANCE_OF_ROUNDING = 0.045 * _FLOAT16.eps**2
 # The terms of real sums are not independent, and tuning may choose a form that errs more. This allows for both.
 _MARGIN = 1.4
 # So much of the variance in its gates is left in a recurrent layer's result. It was fitted on an emulated core.
-_DAMPING_OF_A_CELL = 1 / 6
+_DAMPING_OF_A_CELL = 1 / 3
 # An attention's weights are tiny, so a backend scales its values up by this, lest their products be taken for zero.
 _GAIN_OF_VALUES = 64
 _ATTENTION = "scaled_dot_product_attention"

@@ -10,7 +10,7 @@ its Android and Apple builds it frees all named data after loading, and any buil
 
 Float16 is the exception. Where a CPU lacks a float16 kernel, XNNPACK converts the graph's float16 constants and tells
 the weight cache, through a function pointer that ExecuTorch leaves unset. A graph without named data has no cache.
-So a graph with a float16 constant has its weights in the payload, and all its other constants as arguments.
+So a graph with a float16 weight has all its weights in the payload, and any other float16 constant is an argument.
 """
 
 import hashlib
@@ -55,7 +55,15 @@ class Constants:
 
         nodes = list(in_order(outputs))
         self._digest = cache(lambda node: content_key(_values(node)))
-        self._uses_names = not any(node.data is not None and node.dtype == torch.float16 for node in nodes)
+        read_in_place = [x for node in nodes for x in _unpacked_inputs(node) if x.data is not None]
+        self.arguments: dict[Stored, torch.Tensor] = {}
+        # A payload that holds weights is too large to be kept for the sake of a single number.
+        has_float16 = any(node.data is not None and node.dtype == torch.float16 for node in nodes)
+        copies = self._make_arguments(read_in_place, free_arguments, numbers_too=has_float16)
+        in_payload = [node for node in read_in_place if node not in copies]
+        self.reads_payload = bool(in_payload)
+        packed = [x for node in filter(_packs_constants, nodes) for x in node.inputs[1:]]
+        self._uses_names = not any(node.dtype == torch.float16 for node in (*packed, *in_payload))
         # By digest, how the first layer with that weight packs it.
         self._packings: dict[str, str] = {}
         for node in filter(_packs_constants, nodes):
@@ -63,10 +71,6 @@ class Constants:
         self._packed: dict[tuple[Stored, str], Stored] = {}
         self._names: dict[Stored, _Name] = {}
 
-        read_in_place = [x for node in nodes for x in _unpacked_inputs(node) if x.data is not None]
-        self.arguments: dict[Stored, torch.Tensor] = {}
-        copies = self._make_arguments(read_in_place, free_arguments)
-        self.reads_payload = any(node not in copies for node in read_in_place)
         for node in nodes:
             if node.inputs:
                 unpacked = [copies.get(x, x) for x in _unpacked_inputs(node)]
@@ -85,12 +89,12 @@ class Constants:
             return self._add_named(self._name(content_key(scales), scales))
         return self._add_to_payload(scales)
 
-    def _make_arguments(self, constants: Sequence[Stored], limit: int) -> dict[Stored, Stored]:
+    def _make_arguments(self, constants: Sequence[Stored], limit: int, *, numbers_too: bool) -> dict[Stored, Stored]:
         """Return the input that stands for each constant. Past the limit, the smallest stay in the payload."""
         inputs: dict[object, Stored] = {}
         replaced = {}
         for node in sorted(constants, key=_count_elements, reverse=True):
-            if self._uses_names and _count_elements(node) == 1:
+            if _count_elements(node) == 1 and not numbers_too:
                 continue
             identity = (self._digest(node), node.shape, node.dtype, node.qparams)
             if identity not in inputs and len(inputs) < limit:

@@ -56,10 +56,12 @@ def list_forms(group: Sequence[Stored]) -> dict[str, Form]:
 
     functions: dict[str, Callable[..., Value]] = {} if windows == [POINT, POINT] else {"im2col": im2col}
     dims = [] if dynamic_dims(layer.shape) else [dim for dim, w in enumerate(windows, 1) if suits_winograd(w)]
+    # Larger tiles err two to four times as much as the direct form, which float16 cannot afford.
+    steps = (2,) if may_be_float16(layer) else (2, 4)
     if dims:
-        functions |= {f"Winograd {step}": partial(winograd_along, dims[0], step) for step in (2, 4)}
+        functions |= {f"Winograd {step}": partial(winograd_along, dims[0], step) for step in steps}
     if len(dims) == 2:
-        functions |= {f"Winograd {step}x{step}": partial(winograd, step) for step in (2, 4)}
+        functions |= {f"Winograd {step}x{step}": partial(winograd, step) for step in steps}
     return {"direct": unchanged, **{name: partial(convolve_by, function) for name, function in functions.items()}}
 
 

@@ -15,6 +15,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import se
 
 from lowerkit.plugin import UNBOUNDED, Compiled, Stored, example, in_order, own_outputs, qparams_of
 from lowerkit_xnnpack.constants import Constants
+from lowerkit_xnnpack.fuse import WEIGHTED
 from lowerkit_xnnpack.graph import FLOATS
 
 DELEGATE_ID = "XnnpackBackend"
@@ -40,7 +41,11 @@ def serialize(inputs: Sequence[Stored], results: Sequence[Stored]) -> Compiled:
     ids = {node: index for index, node in enumerate(in_order(outputs))}
 
     values = []
-    for node, index in ids.items():
+    # XNNPACK plans its memory again in every call if an operand and a result of different sizes have one address. It
+    # keeps the address of a weight that has been freed, and its workspace may come to start there. The first of the
+    # largest tensors is put at that start, so the results of layers come last.
+    for node in sorted(ids, key=lambda node: node.kind in WEIGHTED):
+        index = ids[node]
         datatype, quantization = _describe_type(node, constants.store_scales)
         tensor = schema.XNNTensorValue(
             datatype=getattr(schema.XNNDatatype, f"xnn_datatype_{datatype}"),

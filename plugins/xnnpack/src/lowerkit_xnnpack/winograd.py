@@ -48,11 +48,8 @@ def winograd_along(
         convolve_nhwc(place, x.graph.constant(kernel), None, others)
         for place, kernel in zip(_transform_inputs(x, dim, step, window), kernels, strict=True)
     ]
-    shape = list(map(example, products[0].shape))
-    rows = [reshape(product, (math.prod(shape[: dim + 1]), 1, math.prod(shape[dim + 1 :]))) for product in products]
-    y = matmul(x.graph.constant(transforms.outputs), concat(rows, 1))
-    shape[dim] *= step
-    return narrow(reshape(y, shape), dim, 0, window.output_size(x.shape[dim])) + (bias or 0)
+    y = _transform_outputs(products, dim, step)
+    return narrow(y, dim, 0, window.output_size(x.shape[dim])) + (bias or 0)
 
 
 def winograd(step: int, x: Value, weight: Value, bias: Value | None, windows: Sequence[Window]) -> Value:
@@ -66,15 +63,21 @@ def winograd(step: int, x: Value, weight: Value, bias: Value | None, windows: Se
 
     # In these, the place along the width is the outer one, and the place along the height the inner.
     kernels = torch.einsum("pw,qh,ohwc->pqoc", transforms.weights, transforms.weights, weight.data)
-    to_outputs = torch.einsum("hq,wp->hwpq", transforms.outputs, transforms.outputs).reshape(step**2, places**2)
     by_height = concat(_transform_inputs(x, 1, step, windows[0]), 0)
     products = [
         matmul(reshape(place, (places, tiles, channels)), x.graph.constant(kernel).transpose(1, 2))
         for place, kernel in zip(_transform_inputs(by_height, 2, step, windows[1]), kernels, strict=True)
     ]
-    y = matmul(x.graph.constant(to_outputs), reshape(concat(products, 0), (places**2, tiles * outputs)))
-    y = reshape(y, (step, step, batch * rows, columns, outputs)).permute((2, 0, 3, 1, 4)).arranged(contiguous(5))
-    y = reshape(y, (batch, rows * step, columns * step, outputs))
+    if step == 2:
+        by_height = _transform_outputs(
+            [reshape(one, (places * batch, rows, columns, outputs)) for one in products], 2, step
+        )
+        y = _transform_outputs([narrow(by_height, 0, place * batch, batch) for place in range(places)], 1, step)
+    else:  # One larger product, and a transpose, cost less than a small product along each dim.
+        both = torch.einsum("hq,wp->hwpq", transforms.outputs, transforms.outputs).reshape(step**2, places**2)
+        y = matmul(x.graph.constant(both), reshape(concat(products, 0), (places**2, tiles * outputs)))
+        y = reshape(y, (step, step, batch * rows, columns, outputs)).permute((2, 0, 3, 1, 4)).arranged(contiguous(5))
+        y = reshape(y, (batch, rows * step, columns * step, outputs))
     return narrow(narrow(y, 1, 0, sizes[0]), 2, 0, sizes[1]) + (bias or 0)
 
 
@@ -95,6 +98,22 @@ def _transform_inputs(x: Value, dim: int, step: int, window: Window) -> list[Val
         weight = kernel.expand(channels, -1).reshape(channels, windows[0].kernel, windows[1].kernel, 1)
         places.append(convolve_nhwc(cropped, x.graph.constant(weight), None, windows, groups=channels))
     return places
+
+
+def _transform_outputs(places: Sequence[Value], dim: int, step: int) -> Value:
+    """Return the image whose tiles along `dim` have these places."""
+    shape = list(map(example, places[0].shape))
+    row_shape = (math.prod(shape[: dim + 1]), 1, math.prod(shape[dim + 1 :]))
+
+    def stack(parts: Sequence[Value]) -> Value:
+        return concat([reshape(part, row_shape) for part in parts], 1)
+
+    if step == 2:  # These are the rows of the transform, in which each entry is 0, 1 or -1.
+        y = stack([places[0] + places[1] + places[2], places[1] - places[2] + places[3]])
+    else:
+        y = matmul(places[0].graph.constant(_make_transforms(step).outputs), stack(places))
+    shape[dim] *= step
+    return reshape(y, shape)
 
 
 def _make_transforms(step: int) -> _Transforms:

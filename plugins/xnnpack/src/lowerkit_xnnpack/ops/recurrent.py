@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from lowerkit.plugin import Op, concat, contiguous, narrow, require, static
+from lowerkit.plugin import Op, concat, contiguous, example, narrow, require, static
 from lowerkit_xnnpack.arithmetic import clamp, in_float32, sigmoid, tanh
 from lowerkit_xnnpack.contraction import linear
 from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
 # A cell returns the next state from the projected input, the projected hidden state and the state.
@@ -19,10 +20,14 @@ def _split_gates(x: Value, count: int) -> list[Value]:
 
 
 def _lstm(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
-    gates = hidden + x
-    write, keep, _, read = _split_gates(sigmoid(gates), 4)
-    cell = keep * state[1] + write * tanh(_split_gates(gates, 4)[2])
-    return read * tanh(cell), cell
+    """The cell, in which errors would pile up, is never in float16."""
+    with x.graph.marking_for_float16(True):
+        gates = hidden + x
+        write, keep, _, read = _split_gates(sigmoid(gates), 4)
+        written = write * tanh(_split_gates(gates, 4)[2])
+    cell = keep * state[1] + written
+    with x.graph.marking_for_float16(True):
+        return read * tanh(cell), cell
 
 
 def _gru(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
@@ -64,7 +69,6 @@ def _register(op: Op, cell: Cell) -> None:
 
 
 def _multiply(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """Only the products may be in float16. The state, in which errors would pile up, stays in float32."""
     with x.graph.marking_for_float16(True):
         return linear(x, weight, bias)
 
@@ -76,12 +80,21 @@ def _unroll(
     input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
     projection = weights[-1] if len(weights) % 2 else None
     projected = _multiply(x, weights[0], input_bias)  # For all steps at once.
-    outputs = {}
+    # A step's nodes do so little that walking their dims takes much of its time, so they have as few as can be.
+    batch = x.shape[1]
+    steps = projected
+    if batch == 1:
+        steps = reshape(projected, (length * projected.shape[2],))
+        state = [reshape(part, part.shape[-1:]) for part in state]
+    size, outputs = example(steps.shape[0]) // length, {}
     for step in reversed(range(length)) if backwards else range(length):
-        hidden, *rest = cell(narrow(projected, 0, step, 1), _multiply(state[0], weights[1], hidden_bias), state)
+        hidden, *rest = cell(narrow(steps, 0, step * size, size), _multiply(state[0], weights[1], hidden_bias), state)
         outputs[step] = _multiply(hidden, projection) if projection else hidden
         state = [outputs[step], *rest]
-    return concat([outputs[step] for step in range(length)], 0), state
+    y = concat([outputs[step] for step in range(length)], 0)
+    return reshape(y, (length, batch, state[0].shape[-1])), [
+        reshape(part, (1, batch, part.shape[-1])) for part in state
+    ]
 
 
 _register(aten.lstm.input, _lstm)
