@@ -1,6 +1,7 @@
 """Sums over dims: matrix products and reductions. A reduction keeps its dims, with size 1."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.nn import functional as F
@@ -16,6 +17,7 @@ _KEEP_DIMS = 0x40
 _MAX_ONES = 4096
 # A long row is averaged as a matrix with so many columns, which XNNPACK's mean takes side by side.
 _LANES = 16
+_FEW_ROWS = 8
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -73,11 +75,23 @@ def total(x: Value, dims: Sequence[int]) -> Value:
 
 
 def mean(x: Value, dims: Sequence[int]) -> Value:
+    if x.node.kind == "Square":  # As in a norm that a model writes out.
+        return mean_square(replace(x, node=x.node.inputs[0], unexpanded=None), dims)
     return _mean_of(lambda values: values, x, dims, fits_float16=True)
 
 
 def mean_square(x: Value, dims: Sequence[int]) -> Value:
     """XNNPACK squares and averages in one pass, if no reshape stands between the two."""
+    size, rows = x.stored_shape[-1] if x.rank else 1, product(x.stored_shape[:-1])
+    may_be_few_rows = not isinstance(rows, int) or rows < _FEW_ROWS
+    if (
+        may_be_few_rows
+        and _longer_than_one(x, dims) == list(x.order[-1:])
+        and isinstance(size, int)
+        and 1 < size <= _MAX_ONES
+    ):
+        # With one token, a norm's time is that of its nodes. This has the fewest, and its bias takes the epsilon.
+        return along(square(x), x.order[-1], x.graph.full((1, size), 1 / size, x.dtype))
     return _mean_of(square, x, dims, fits_float16=False)
 
 

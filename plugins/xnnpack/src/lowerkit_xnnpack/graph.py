@@ -105,7 +105,9 @@ class Graph(SlicingDataflow[Value]):
         """`float16_ops` are those that the core has chosen. `in_float16` marks all nodes, where there are no ops."""
         super().__init__(Value)
         self.tuner, self.float16_ops = tuner, float16_ops
-        # The op that is being emitted may compute in float16, and the nodes that are emitted now are marked for it.
+        # This is the op that is being emitted.
+        self.op: Node | None = None
+        # That op may compute in float16, and the nodes that are emitted now are marked for it.
         self.op_is_float16 = self.is_marking = in_float16
 
     @classmethod

@@ -26,6 +26,7 @@ from lowerkit.plugin import (
     reduce_ranks,
 )
 from lowerkit_xnnpack import tune
+from lowerkit_xnnpack.cached_attention import share_work_of_masks
 from lowerkit_xnnpack.float16 import use_float16
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import MAX_RANK, Graph
@@ -50,7 +51,7 @@ def lowerkit_ops_to_preserve() -> list[Op]:
 
 @hookimpl
 def lowerkit_graph_passes() -> list[GraphPass]:
-    return [reduce_ranks(MAX_RANK), narrow_kv_cache]
+    return [reduce_ranks(MAX_RANK), narrow_kv_cache, share_work_of_masks]
 
 
 @hookimpl

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
-from lowerkit.plugin import concat, example, narrow, require, static
+from lowerkit.plugin import arguments, concat, example, narrow, require, static
 from lowerkit_xnnpack.arithmetic import FLOAT_MAX, clamp, in_float32, maximum
 from lowerkit_xnnpack.contraction import matmul, total
 from lowerkit_xnnpack.graph import Value, with_rank
@@ -16,7 +17,7 @@ from lowerkit_xnnpack.ops.reductions import softmax_along
 from lowerkit_xnnpack.ops.table import aten, rule
 
 # Added to a score, this leaves it no weight, and unlike -inf gives no NaN when a whole row has it.
-_LEFT_OUT = -1e30
+LEFT_OUT = -1e30
 # This leaves room for a score below it, and float16's steps of 32 here absorb most scores, as float32's do there.
 _LEFT_OUT_IN_FLOAT16 = -5e4
 # Arm takes a float16 under 6e-5 for zero, which a value times one of a thousand weights often is. The core's estimate
@@ -41,7 +42,9 @@ def attention(
     if scale is None:
         scale = 1 / math.sqrt(static(query.shape[-1], "its scale depends on a dynamic size"))
     # All of this depends on the mask alone, so layers that share a mask share the nodes.
-    bias, attends = _read_mask(mask.unexpanded or mask) if mask else (None, None)
+    bias, attends = mask and (mask.unexpanded or mask), None
+    if bias and not _has_finite_mask(query.graph.op):
+        bias, attends = _read_mask(bias)
     if is_causal:
         bias = _make_causal_bias(query, key) + (bias or 0)
     grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]
@@ -84,6 +87,15 @@ def _narrow_unless_broadcast(x: Value, dim: int, start: int, size: int) -> Value
     return x if x.rank < -dim or x.shape[dim] == 1 else narrow(x, dim, start, size)
 
 
+def _has_finite_mask(op: Node | None) -> bool:
+    """Return whether the attention's mask comes from a clamp, and so has no -inf."""
+    mask = op and arguments(op)["attn_mask"]
+    if not mask or mask.target is not aten.clamp.default:
+        return False
+    low = arguments(mask)["min"]
+    return isinstance(low, int | float) and low >= LEFT_OUT
+
+
 def _read_mask(mask: Value) -> tuple[Value, Value]:
     """Return what to add to the scores, and a factor for each row.
 
@@ -91,7 +103,7 @@ def _read_mask(mask: Value) -> tuple[Value, Value]:
     """
     if mask.dtype == torch.bool:
         kept = mask.to(torch.float32)
-        return (1 - kept) * _LEFT_OUT, clamp(total(kept, [-1]), high=1)
+        return (1 - kept) * LEFT_OUT, clamp(total(kept, [-1]), high=1)
     kept = clamp(mask * 0.5 + FLOAT_MAX, 0, 1)  # 0 only for -inf.
     attends = clamp(total(kept, [-1]), high=1)
     return maximum(mask, 1 - 1 / (1 - attends)), attends
@@ -103,7 +115,7 @@ def _make_causal_bias(query: Value, key: Value) -> Value:
         for size in (query.shape[-2], key.shape[-2])
     ]
     row, column = (query.graph.constant(torch.arange(float(size))) for size in sizes)
-    return clamp(column - unsqueeze(row, 1), 0, 1) * _LEFT_OUT
+    return clamp(column - unsqueeze(row, 1), 0, 1) * LEFT_OUT
 
 
 def _attend_in_groups(query: Value, key: Value, value: Value, bias: Value | None) -> Value:

@@ -12,9 +12,9 @@ from lowerkit_xnnpack.graph import Graph, Value
 
 class _Rules(Rules[Value]):
     def around_rule(self, node: Node, builder: Builder[Value], run: Callable[[], Any]) -> Any:
-        """Tell the graph whether the op that it is emitting may compute in float16."""
+        """Tell the graph which op it is emitting, and whether that may compute in float16."""
         assert isinstance(builder, Graph)
-        builder.op_is_float16 = node in builder.float16_ops
+        builder.op, builder.op_is_float16 = node, node in builder.float16_ops
         with builder.marking_for_float16(True):
             return run()
 
