@@ -293,3 +293,13 @@ def test_the_libraries_behind_the_backends_print_nothing():
     reports = json.loads("[" + done.stdout.replace("}\n{", "},{") + "]")
     assert [report["partitions"][0]["backend"] for report in reports] == ["xnnpack", "coreml", "nxp"]
     assert [line for line in done.stderr.splitlines() if not line.startswith("lowerkit: warning: ")] == []
+
+
+@pytest.mark.usefixtures("emulator")
+def test_lower_and_bench_on_a_device():
+    device = ["--device", "emulated:cortex-a76"]
+    report = facts("lower", "my model.py:build", "-o", "m.pte", "--weights", "m.ptd", "-q", "fp16", *device)
+    assert (report["verification"]["device"], report["quantization"]["forward"]["mode"]) == (device[1], "fp16")
+    headline, loading, *_ = command("bench", "m.pte", "--weights", "m.ptd", *device).output.splitlines()
+    assert "instructions" in headline and loading.startswith("Load: ") and "instructions. Peak memory: " in loading
+    assert "no device 'phone'" in refusal("bench", "m.pte", "--weights", "m.ptd", "--device", "phone")

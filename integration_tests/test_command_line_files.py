@@ -16,7 +16,7 @@ from torch import nn
 
 import lowerkit
 from lowerkit.cli.main import main
-from lowerkit.pte import container
+from lowerkit.pte import reading
 
 SOURCE = """
 import json, os, safetensors.torch, torch, lowerkit
@@ -154,7 +154,7 @@ def test_two_outputs_never_go_to_one_file(outputs):
 def test_an_unrelated_file_is_replaced():
     Path("m.pte").write_text("old")
     report = lower("net.py:with_branch -o m.pte")
-    assert report["sha256"] == container.digest(Path("m.pte").read_bytes())
+    assert report["sha256"] == reading.digest(Path("m.pte").read_bytes())
 
 
 def test_a_program_on_standard_output_has_it_to_itself(capfdbinary):

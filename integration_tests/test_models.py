@@ -29,7 +29,7 @@ def test_minilm_takes_a_tokenizers_output_of_any_size_and_returns_its_own_class(
     example = tokenizer(["A cat."], return_tensors="pt")
     axes = {0: Dim("batch", max=4), 1: Dim("length", max=32)}
     program = lowerkit.lower(model, example, dynamic_shapes=dict.fromkeys(example, axes))
-    assert_delegated(program, 1)
+    assert_delegated(program, 4)  # Its 42 MB of layers are cut into parts, so that loading takes less memory.
 
     batch = tokenizer(["", "Two words", "and then a few more words"], padding=True, return_tensors="pt")
     got, want = program(**batch), model(**batch)

@@ -11,7 +11,7 @@ from torch import nn
 import lowerkit
 from harness import Fn, check
 from lowerkit import Method
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.runtime import bridge
 from lowerkit.targets import portable
 from lowerkit.upstream import runtime
@@ -57,7 +57,7 @@ def test_a_kernel_that_embedded_builds_lack_is_noted():
 
 def test_a_linear_layer_needs_only_the_portable_kernels():
     program = check(nn.Linear(4, 4), (2, 3, 4), backends=[])
-    assert not container.read(program.buffer, "").kernels & portable.OPTIMIZED_ONLY
+    assert not reading.read(program.buffer, "").kernels & portable.OPTIMIZED_ONLY
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ class Keeper(Toy):
     @hookimpl
     def lowerkit_quantizer(self):
         once_quantized = (lambda node, formats: Claim((node,))) if self.only_int8 else None
-        return Quantizer(("int8", "int8-dynamic"), lambda node: Int8.WEIGHTED, once_quantized)
+        return Quantizer(("int8", "int8-dynamic", "fp16"), lambda node: Int8.WEIGHTED, once_quantized)
 
 
 @dataclass
@@ -393,6 +393,24 @@ CASES = {
             return linear
         """,
         options={"quantize": "int8-dynamic"},
+    ),
+    "store_float16_tables": Case(
+        nn.Embedding(5, 4),
+        [torch.tensor([1, 2])],
+        before="""
+            input_1: int64[2] = input
+            constant_1: float32[5, 4] = constant
+            embedding: float32[2, 4] = aten.embedding.default(constant_1, input_1)  # in float16
+            return embedding
+        """,
+        after="""
+            input_1: int64[2] = input
+            constant_2: float16[5, 4] = constant
+            embedding_default: float16[2, 4] = aten.embedding.default(constant_2, input_1)
+            _to_copy_default: float32[2, 4] = aten._to_copy.default(embedding_default, dtype=torch.float32)
+            return _to_copy_default
+        """,
+        options={"quantize": "fp16"},
     ),
     "permute_channels_last_io": Case(
         torch.relu,

@@ -5,10 +5,12 @@ python compare.py [MODEL...] [--threads N] [--seconds S] [--tune]
 
 import argparse
 import multiprocessing
+import platform
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +18,12 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from executorch.extension.pybindings import portable_lib
-from executorch.runtime import Runtime
 from models import MODELS
 
 import lowerkit
+from lowerkit.devices import toolchain
+from lowerkit.devices.link import Link
+from lowerkit.runtime.loaded import Methods
 
 
 def stock_recipe(exported, path):
@@ -50,10 +54,25 @@ def convert(tool, name, path, threads):
 
 
 def loaded(path):
-    """On the bare runtime, not through lowerkit's runner."""
-    program = Runtime.get().load_program(path.read_bytes())
-    method = program.load_method("forward")
-    return lambda *inputs, _alive=program: method.execute(inputs)[0]
+    """Load a file on the bare runtime as a phone does, with XNNPACK's weight cache on."""
+    methods = Methods(path, {}, weight_cache=True)
+    return lambda *inputs: methods.call("forward", inputs)[0]
+
+
+def start_app(path, inputs, threads):
+    """Return the nanoseconds in which a new C++ process loads the file, and the bytes that this and a call take."""
+    runner = toolchain.build_runner(platform.machine()) / "runner"
+    with closing(Link([str(runner), str(path.parent)])) as app:
+        app.begin(600, threads, weight_cache=True)
+        nanoseconds = app.load(path.read_bytes())
+        app.call("forward", inputs)
+        return nanoseconds, app.end()
+
+
+def compare_starts(ours, theirs, inputs, threads):
+    """Return their load time over ours, and their peak memory over ours, each the median of seven turns."""
+    turns = [(start_app(theirs, inputs, threads), start_app(ours, inputs, threads)) for _ in range(7)]
+    return [statistics.median(their[figure] / our[figure] for their, our in turns) for figure in (0, 1)]
 
 
 def caller(tool, path, inputs, threads):
@@ -93,6 +112,7 @@ def measure(name, folder, options):
         torch.testing.assert_close(callers[tool](), want, rtol=0, atol=1e-3 * float(want.abs().max()))
     ms = latencies(callers, options.seconds)
     size = {tool: (folder / tool).stat().st_size / 1e6 for tool in callers}
+    load_time, runtime_memory = compare_starts(folder / "lowerkit", folder / "stock", inputs, options.threads)
     return {
         "ms": ms["lowerkit"],
         "speed vs stock": ms["stock"] / ms["lowerkit"],
@@ -102,12 +122,32 @@ def measure(name, folder, options):
             if options.tune
             else {}
         ),
+        "load vs stock": load_time,
+        "run memory vs stock": runtime_memory,
         "lowering, s": seconds["lowerkit"],
         "lowering vs stock": seconds["stock"] / seconds["lowerkit"],
-        "memory vs stock": peak["stock"] / peak["lowerkit"],
+        "lowering memory vs stock": peak["stock"] / peak["lowerkit"],
         "MB": size["lowerkit"],
         "size vs stock": size["stock"] / size["lowerkit"],
+        **({"tuned MB": size["tuned"]} if options.tune else {}),
     }
+
+
+def with_means(rows):
+    """Return the rows, and below them the geometric mean of each column of ratios."""
+    ratios = [column for column in next(iter(rows.values())) if " vs " in column]
+    return {
+        **rows,
+        "geometric mean": {key: statistics.geometric_mean(row[key] for row in rows.values()) for key in ratios},
+    }
+
+
+def print_table(heading, rows, decimals):
+    """Print Markdown. `decimals` gives their number for a column."""
+    columns = list(next(iter(rows.values())))
+    print(f"| {heading} |", " | ".join(columns), "|\n|---|" + "---:|" * len(columns))
+    for name, row in rows.items():
+        print(f"| {name} |", " | ".join(f"{row[key]:.{decimals(key)}f}" if key in row else "" for key in columns), "|")
 
 
 def main():
@@ -123,12 +163,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         rows = {name: measure(name, Path(folder), options) for name in options.models}
 
-    columns = list(rows[options.models[0]])
-    means = {key: statistics.geometric_mean(row[key] for row in rows.values()) for key in columns if " vs " in key}
-    print("| model |", " | ".join(columns), "|\n|---|" + "---:|" * len(columns))
-    for name, row in {**rows, "geometric mean": means}.items():
-        cells = ("" if key not in row else f"{row[key]:.{2 if key in means else 1}f}" for key in columns)
-        print(f"| {name} |", " | ".join(cells), "|")
+    print_table("model", with_means(rows), lambda column: 2 if " vs " in column else 1)
 
 
 if __name__ == "__main__":

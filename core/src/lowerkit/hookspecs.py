@@ -44,6 +44,8 @@ class BackendInfo:
     joins_claims: bool = True
     # Whether it is offered ops with a size that depends on data, which it sees as a dynamic size that is never 0.
     takes_sizes_from_data: bool = False
+    # Whether its delegate holds a partition's weights twice while it loads. A heavy partition is then cut in parts.
+    copies_weights: bool = False
 
 
 @dataclass(frozen=True)

@@ -161,3 +161,14 @@ def test_what_leads_to_a_ranking_of_near_ties_is_kept_in_float32_and_what_follow
     widened = report["verification"]["widened"]
     assert "it leads to a ranking whose order float16 changes" in {op["reason"] for op in widened}
     assert sum(op["op"] in ("aten.linear.default", "aten.matmul.default") for op in widened) == 4
+
+
+def test_the_mode_fp16_keeps_what_it_skips_in_float32():
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)).eval(), torch.randn(2, 64)
+    whole, partly = (
+        lowerkit.lower(model, x, ["coreml"], quantize=lowerkit.Quantize("fp16", skip=skip)) for skip in ((), "1")
+    )
+    assert len(partly.buffer) - len(whole.buffer) == pytest.approx(64 * 64 * 2, rel=0.15)
+    assert not ops_on(partly, "portable")
+    with pytest.raises(lowerkit.LowerkitError, match="no backend can run quantize='fp16'"):
+        lowerkit.lower(model, x, [lowerkit.backend("coreml", precision="fp32")], quantize="fp16")

@@ -85,3 +85,54 @@ def test_a_classifier_runs_its_last_layer_on_one_token(norm_first, dynamic):
     options = {"dynamic_shapes": (({1: length}, {0: length, 1: length}),), "more": [[(2, 2, 8), (2, 2)]]}
     program = check(model, (2, 9, 8), (9, 9), backends=XNNPACK, **options if dynamic else {})
     assert (flops(program, "linear"), ops_on(program, "portable")) == ((9 + 9 + 1 + 1) * 2 * 2 * 8 * 8, [])
+
+
+def list_kernels(program, *inputs):
+    return {name.split(" (")[0] for name in program.profile(*inputs).to_dict()["delegate_kernels"]}
+
+
+@pytest.mark.parametrize("shape", [(1, 64, 128), (2, 8, 8, 96)])
+def test_the_scale_and_shift_of_a_norm_take_one_pass(shape):
+    program = check(trained(nn.LayerNorm(shape[-1])), shape, backends=XNNPACK)
+    assert "Convolution" in list_kernels(program, torch.randn(shape))
+
+
+@pytest.mark.parametrize(("kernel", "stride", "is_product"), [(2, 2, True), ((1, 3), (1, 3), True), (3, 2, False)])
+def test_a_transposed_convolution_without_overlaps_is_a_matrix_product(kernel, stride, is_product):
+    model = trained(nn.Sequential(nn.ConvTranspose2d(6, 5, kernel, stride), nn.BatchNorm2d(5), nn.ReLU()))
+    program = check(
+        model, (2, 6, 4, 3), more=[[(3, 6, 4, 3)]], dynamic_shapes=({0: Dim("n", max=4)},), backends=XNNPACK
+    )
+    assert ("Fully Connected" in list_kernels(program, torch.randn(2, 6, 4, 3))) == is_product
+    assert not ops_on(program, "portable")
+
+
+@pytest.mark.parametrize("side", [1, 2, 3, 14])
+@pytest.mark.parametrize(
+    "window", [(7, 1, 3, 1), (9, 2, 4, 1), (7, 1, 6, 2), ((1, 31), 1, (0, 15), 1), ((6, 13), (2, 1), (5, 6), 1)]
+)
+def test_a_large_depthwise_kernel_is_split_on_an_image_of_any_size(window, side):
+    program = check(nn.Conv2d(4, 4, *window, groups=4), (1, 4, side, side + 1), backends=XNNPACK)
+    assert not ops_on(program, "portable")
+
+
+@pytest.mark.parametrize(("batch", "groups", "masks"), [(1, 2, 1), (2, 1, 1), (1, 4, 1), (1, 2, 4)])
+def test_the_layers_of_a_cached_model_share_the_work_of_their_mask(batch, groups, masks):
+    def step(m, x, at, seen):
+        for cache in (m.first, m.second):
+            keys = cache.index_copy_(2, at, x[:, :groups])
+            x = x + F.scaled_dot_product_attention(x, keys, keys, seen, enable_gqa=True)
+        return x
+
+    def call(*at):
+        seen = torch.rand(batch, masks, len(at), 32) > 0.7
+        seen[:, :, 0] = len(at) != 2  # A row that sees nothing gives zeros.
+        return (batch, 4, len(at), 8), torch.tensor(at), seen
+
+    model = Fn(step, **{name: nn.Buffer(torch.randn(batch, groups, 32, 8)) for name in ("first", "second")})
+    length = Dim("length", max=4)
+    shapes = (({2: length}, {0: length}, {2: length}),)
+    program = check(model, *call(0, 1, 2), more=[call(3), call(4, 5)], dynamic_shapes=shapes, backends=XNNPACK)
+    delegated = ops_on(program, "xnnpack")
+    assert (delegated.count("scaled_dot_product_attention"), delegated.count("clamp")) == (2, 1)
+    assert delegated.count("cat") == (groups < 4 and masks == 1)

@@ -14,10 +14,12 @@ from torch.nn import functional as F
 
 import lowerkit
 from harness import Fn, check, ops_on, partitions, trained
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.testing import assert_agrees
+from lowerkit.upstream import runtime
 from lowerkit.upstream.xnnpack import read_graph
 from lowerkit_xnnpack import constants, serialize
+from lowerkit_xnnpack.graph import DELEGATE_ID
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -134,7 +136,7 @@ def test_a_graph_with_float16_constants_has_no_named_data():
     """With any, it would use the weight cache, and crash on a CPU that lacks one of its float16 kernels."""
     model = trained(nn.Sequential(nn.Linear(300, 300), nn.LayerNorm(300), nn.Softplus())).half()
     program = check(model, torch.randn(2, 300).half(), backends=["xnnpack"])
-    [payload] = container.payloads(program.buffer, serialize.DELEGATE_ID)
+    [payload] = reading.payloads(program.buffer, DELEGATE_ID)
     assert not any("named_key" in entry for entry in read_graph(payload)["constant_data"][1:])
     assert len(program.buffer) < 1.08 * model[0].weight.nbytes and flatbuffer_size(program.buffer) < 5000
 
@@ -144,7 +146,7 @@ def test_constants_past_the_limit_on_arguments_stay_in_the_payload(monkeypatch):
     model = Fn(lambda m, x: (x * m.small).relu() + m.large, small=weight(64), large=weight(64, 64))
     program = check(model, (64, 64), backends=["xnnpack"])
     assert not ops_on(program, "portable")
-    [payload] = container.payloads(program.buffer, serialize.DELEGATE_ID)
+    [payload] = reading.payloads(program.buffer, DELEGATE_ID)
     assert model.small.detach().numpy().tobytes() in payload and len(payload) < model.large.nbytes
 
 
@@ -207,3 +209,40 @@ def test_inspect_tells_of_the_fault(name, faulty):
 
     result = CliRunner().invoke(main, ["inspect", str(RELEASED / f"{name}.pte")])
     assert result.exit_code == 0 and ("must be lowered again" in result.stdout) == faulty
+
+
+def test_load_uses_the_weight_cache_only_for_a_file_that_was_written_for_it(monkeypatch):
+    pte, switched = lowerkit.lower(nn.Linear(2, 2), torch.ones(2), verify=False).buffer, []
+    real = runtime.xnnpack_weight_cache
+    monkeypatch.setattr(runtime, "xnnpack_weight_cache", lambda enabled: switched.append(enabled) or real(enabled))
+    for data in (pte, pte.replace(b'"revision": 1', b'"revision": 0'), pte.replace(b"lowerkit.sign", b"somebody.sign")):
+        lowerkit.load(data)
+    assert switched == [True, False, False]
+
+
+def residual_stack(shared):
+    def forward(m, x, mask):
+        for layer in m.layers:
+            x = x + layer(x).relu() * mask.exp()
+        return x
+
+    layers = [nn.Linear(1024, 1024) for _ in range(1 if shared else 7)]
+    return Fn(forward, layers=nn.ModuleList(layers * (7 if shared else 1))), (2, 1024), (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("build", "ops_in_each"),
+    [
+        (lambda: residual_stack(shared=False), [9, 8, 12]),
+        (lambda: residual_stack(shared=True), [29]),
+        (
+            lambda: (nn.Sequential(*(x for _ in range(4) for x in (nn.Linear(1024, 1024), nn.ReLU()))), (2, 1024)),
+            [4, 4],
+        ),
+        (lambda: (nn.Sequential(*(nn.Conv2d(1024, 1024, 1) for _ in range(4))), (1, 1024, 2, 2)), [4]),
+    ],
+    ids=["at a residual", "not between the uses of a weight", "after an activation", "not where it takes a transpose"],
+)
+def test_a_heavy_partition_is_cut_so_that_loading_takes_less_memory(build, ops_in_each):
+    program = check(*build(), backends=["xnnpack"])
+    assert [partition["ops"] for partition in partitions(program)] == ops_in_each and not ops_on(program, "portable")

@@ -12,7 +12,7 @@ import torch
 from lowerkit import files
 from lowerkit.cli import arrays
 from lowerkit.errors import LowerkitError
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.report import Report
 from lowerkit.runtime.runner import load
 from lowerkit.signature import formulas, structure
@@ -85,9 +85,9 @@ class Call:
 
 
 def _is_report_of(facts: Mapping[str, Any], pte: bytes) -> bool:
-    contents = container.read(pte, "the program")
+    contents = reading.read(pte, "the program")
     if "sha256" in facts:
-        return facts["sha256"] == (contents.split_from or container.digest(pte))
+        return facts["sha256"] == (contents.split_from or reading.digest(pte))
     # The first release recorded no digest, so its reports are held to what else they say of the file.
     reported = {
         name: [(value["name"], value["shape"]) for value in method["inputs"]]

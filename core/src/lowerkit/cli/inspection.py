@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit import files
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.pte.known_faults import describe_faults
 from lowerkit.signature import structure
 from lowerkit.signature.signature import Signature, dtype_name
-from lowerkit.upstream.file_format import get_scalar_type, schema, size_in_bytes
+from lowerkit.upstream.file_outline import DTYPES, is_a, size_in_bytes
 from lowerkit.wording import counted, in_bytes
 
 # Every runtime has the kernels whose names start like this, so a selective build need not list them.
@@ -19,8 +19,8 @@ _BUILT_IN = ("executorch_prim::", "aten::sym_", "aten::_local_scalar_dense")
 
 def describe_program(path: Path) -> dict[str, Any]:
     data = files.read(path)
-    contents = container.read(data, str(path))
-    program, behind = container.parse(data)
+    contents = reading.read(data, str(path))
+    program, behind = reading.parse(data)
     return {
         "faults": describe_faults(data, contents, str(path)),
         "size_bytes": len(data),
@@ -36,13 +36,13 @@ def describe_program(path: Path) -> dict[str, Any]:
 
 
 def _count_kernel_weight_bytes(program: Any) -> int:
-    constants = [x for x in container.tensors(program) if x.data_buffer_idx and not x.allocation_info]
+    constants = [x for x in reading.tensors(program) if x.data_buffer_idx and not x.allocation_info]
     size_by_buffer = {x.data_buffer_idx: size_in_bytes(x) for x in constants}
     return sum(size_by_buffer.values())
 
 
 def _count_delegate_weight_bytes(program: Any) -> int:
-    entries = [entry for entry in program.named_data or () if entry.key != container.METADATA_KEY]
+    entries = [entry for entry in program.named_data or () if entry.key != reading.METADATA_KEY]
     segments = [program.segments[entry.segment_index] for entry in entries]
     size_by_offset = {segment.offset: segment.size for segment in segments}
     return sum(size_by_offset.values())
@@ -53,12 +53,10 @@ def _describe_method(plan: Any, program: Any, behind: memoryview, signature: Sig
     written = [signature.inputs[index].name for index in signature.written]
     output_names = [*written, *structure.leaf_names(signature.outputs, "output")]
     calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
-    delegate_calls = Counter(
-        plan.delegates[call.delegate_index].id for call in calls if isinstance(call, schema.DelegateCall)
-    )
+    delegate_calls = Counter(plan.delegates[call.delegate_index].id for call in calls if is_a(call, "DelegateCall"))
     payload_bytes: Counter[str] = Counter()
     for delegate in plan.delegates:
-        payload_bytes[delegate.id] += len(container.payload_of(program, delegate, behind))
+        payload_bytes[delegate.id] += len(reading.payload_of(program, delegate, behind))
     return {
         "inputs": [
             {**_describe_value(slot.name, plan.values[index].val), "shape": list(slot.shape)}
@@ -73,14 +71,14 @@ def _describe_method(plan: Any, program: Any, behind: memoryview, signature: Sig
         "delegates": {
             name: {"calls": count, "payload_bytes": payload_bytes[name]} for name, count in delegate_calls.items()
         },
-        "kernel_calls": sum(isinstance(call, schema.KernelCall) for call in calls),
+        "kernel_calls": sum(is_a(call, "KernelCall") for call in calls),
     }
 
 
 def _describe_value(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, schema.Tensor):
-        return {"name": name, "dtype": type(value).__name__.lower(), "value": container.unwrap_scalar(value)}
-    dtype = dtype_name(get_scalar_type(value.scalar_type))
+    if not is_a(value, "Tensor"):
+        return {"name": name, "dtype": type(value).__name__.lower(), "value": reading.unwrap_scalar(value)}
+    dtype = dtype_name(DTYPES[value.scalar_type])
     return {"name": name, "dtype": dtype, "largest_shape": value.sizes, "dynamic": bool(value.shape_dynamism)}
 
 

@@ -11,7 +11,7 @@ from lowerkit.devices import wire
 from lowerkit.devices.device import Cpu, Lap, Loadable, Measurement, Unit
 from lowerkit.devices.link import Ended, Link
 from lowerkit.errors import DeviceError
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.runtime.turns import FOR_A_PROFILE, Turns
 
@@ -135,7 +135,7 @@ class Remote(ABC):
 
     def _require_runnable(self, pte: bytes) -> None:
         """Refuse a program that needs what the device's runtime lacks, which is the fault of no op in it."""
-        link, contents = self._open_link(), container.read(pte, "the program")
+        link, contents = self._open_link(), reading.read(pte, "the program")
         if delegates := sorted(set(contents.delegates) - link.delegates):
             raise DeviceError(
                 f"the runtime on {self.name} lacks the delegate {delegates[0]}. Only this host can simulate a "

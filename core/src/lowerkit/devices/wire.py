@@ -13,11 +13,12 @@ import torch
 
 from lowerkit.errors import DeviceError
 from lowerkit.ir.weights import raw
-from lowerkit.upstream.file_format import get_scalar_type, scalar_type_enum
+from lowerkit.upstream.file_outline import DTYPES
 
 GREETING = b"lowerkit runner\n"
 # The runner exits with this status if the runtime reports an error.
 PROGRAM_FAILED = 3
+_DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
 Request = IntEnum("Request", "BEGIN LOAD CALL TAKE_TURNS TRACE END", start=0)
 Kind = IntEnum("Kind", "NONE TENSOR INT FLOAT BOOL TEXT", start=0)
@@ -42,7 +43,7 @@ def _encode_value(value: Any) -> list[bytes | memoryview]:
     if isinstance(value, torch.Tensor):
         is_channels_last = not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
         order = [0, 2, 3, 1] if is_channels_last else list(range(value.dim()))
-        header = encode_numbers(Kind.TENSOR, scalar_type_enum(value.dtype), value.dim(), *value.shape, *order)
+        header = encode_numbers(Kind.TENSOR, _DTYPE_NUMBERS[value.dtype], value.dim(), *value.shape, *order)
         return [header, *encode_bytes(bytes(raw(value.permute(order))))]
     if value is None:
         return [encode_numbers(Kind.NONE)]
@@ -92,7 +93,7 @@ class Reader:
         return None
 
     def _tensor(self) -> torch.Tensor:
-        dtype, rank = get_scalar_type(self.number()), self.number()
+        dtype, rank = DTYPES[self.number()], self.number()
         sizes, order, data = self._numbers(rank), self._numbers(rank), self.bytes()
         flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
         return flat.reshape([sizes[dim] for dim in order]).permute([order.index(dim) for dim in range(rank)])

@@ -17,7 +17,7 @@ from lowerkit.hookspecs import Choice
 from lowerkit.ir import op_info
 from lowerkit.ir.dims import Dims
 from lowerkit.ir.weights import memory
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.quantize.flow import Quantization
 from lowerkit.settings import FLOAT, FP16
 from lowerkit.signature import structure
@@ -42,7 +42,7 @@ def gather_facts(
     return {
         "version": REPORT_VERSION,
         "size_bytes": len(build.pte),
-        "sha256": container.digest(build.pte),
+        "sha256": reading.digest(build.pte),
         "simulation_only": sorted({compiled.simulation_only for compiled in build.compiled.values()} - {""}),
         "share_state": sharers,
         "delegated_share": delegated_flops / flops if flops else 0.0,

@@ -18,8 +18,7 @@ from lowerkit.hookspecs import GraphPass
 from lowerkit.ir import op_info
 from lowerkit.ir.inline import replace_op
 from lowerkit.ir.types import type_of
-from lowerkit.passes.decompositions.registry import call
-from lowerkit.upstream.pytorch import Op, pytree
+from lowerkit.upstream.pytorch import Op, call, pytree
 
 aten = torch.ops.aten
 _ALONG_DIMS = frozenset(

@@ -15,6 +15,7 @@ from lowerkit.ir.types import Formats
 from lowerkit.passes.decompose import Decomposer
 from lowerkit.passes.tidy import tidy
 from lowerkit.placement.claims import ClaimCollector
+from lowerkit.placement.heavy import split_heavy
 from lowerkit.placement.partition import CyclicClaim, Step, partition
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.targets import portable
@@ -87,6 +88,7 @@ def place(
             for node in fallbacks:
                 portable.require_kernel(node, placement.reasons(node))
                 _add_reasons_of_composite(node, placement.declines[node], composites)
+            _split_heavy_partitions(placement)
             return placement
 
 
@@ -124,6 +126,19 @@ def _place_graph(
             str(step.backend), step.nodes, "its partition would only move data, which is not worth a delegate call"
         )
     return not idle
+
+
+def _split_heavy_partitions(placement: Placement) -> None:
+    copying = {backend.name for backend in placement.backends if backend.info.copies_weights}
+
+    def split(step: Step) -> list[Step]:
+        if step.backend not in copying:
+            return [step]
+        return split_heavy(step, placement.formats[str(step.backend)], placement.followers)
+
+    placement.steps = {
+        graph: [part for step in steps for part in split(step)] for graph, steps in placement.steps.items()
+    }
 
 
 def _add_reasons_of_composite(piece: Node, declines: dict[str, Decline], composites: Mapping[OpId, _Composite]) -> None:

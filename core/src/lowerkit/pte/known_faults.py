@@ -9,26 +9,26 @@ from subprocess import CalledProcessError
 from typing import Any
 
 from lowerkit.errors import LowerkitError
-from lowerkit.pte import container
+from lowerkit.pte import reading
 
 _XNNPACK = "XnnpackBackend"
 # XNNPACK copies these operands while it loads. It reads the others in place.
 _PACKED = ("filter_id", "bias_id")
 
 
-def is_safe_with_weight_cache(contents: container.Contents) -> bool:
+def is_safe_with_weight_cache(contents: reading.Contents) -> bool:
     """Return whether lowerkit's plugin wrote the file for the weight cache. Of other writers nothing is known."""
     return contents.revision >= 1 and contents.delegates.get(_XNNPACK) == "xnnpack"
 
 
-def describe_faults(data: bytes, contents: container.Contents, name: str) -> list[str]:
+def describe_faults(data: bytes, contents: reading.Contents, name: str) -> list[str]:
     """Return a message for the user if the file has such a fault. `name` is what to call the file in it."""
     if contents.revision >= 1 or contents.delegates.get(_XNNPACK) != "xnnpack":
         return []
     from lowerkit.upstream.xnnpack import read_graph  # It takes a second to import, and few files need it.
 
     try:
-        graphs = map(read_graph, container.payloads(data, _XNNPACK))
+        graphs = map(read_graph, reading.payloads(data, _XNNPACK))
         fault = next((fault for graph in graphs for fault in _find_faults(graph)), None)
     except (CalledProcessError, ValueError, LookupError) as error:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error

@@ -18,20 +18,9 @@ from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime.bridge_library import load_library
 from lowerkit.simulation import Blob, Simulation, Simulator
 from lowerkit.upstream import runtime
+from lowerkit.upstream.file_outline import DTYPES
 
 # These are the numbers of the runtime's `ScalarType`.
-_DTYPES = {
-    0: torch.uint8,
-    1: torch.int8,
-    2: torch.int16,
-    3: torch.int32,
-    4: torch.int64,
-    5: torch.float16,
-    6: torch.float32,
-    7: torch.float64,
-    11: torch.bool,
-    15: torch.bfloat16,
-}
 # The runtime has no way to unregister a backend. These are the ids that lead here.
 _registered: set[str] = set()
 _simulations: "weakref.WeakValueDictionary[int, Simulation]" = weakref.WeakValueDictionary()
@@ -137,7 +126,7 @@ def _execute(handle: int, arguments: Any, count: int) -> bool:
     for value, result in zip(values[simulation.inputs :], results, strict=True):
         if simulation.converts_results:
             planned = _view_tensor(value)
-            result = result.to(_DTYPES[planned.dtype]).reshape(result.shape if planned.rank else ())
+            result = result.to(DTYPES[planned.dtype]).reshape(result.shape if planned.rank else ())
         _write_tensor(value, result)
     return True
 
@@ -153,7 +142,7 @@ def _read_named_data(data_map: int | None, key: str) -> bytes:
 
 def _read_tensor(value: c_void_p) -> torch.Tensor:
     view = _view_tensor(value)
-    tensor = torch.empty(view.sizes[: view.rank], dtype=_DTYPES[view.dtype])
+    tensor = torch.empty(view.sizes[: view.rank], dtype=DTYPES[view.dtype])
     ctypes.memmove(tensor.data_ptr(), view.data, view.bytes)
     return tensor
 
@@ -162,8 +151,8 @@ def _write_tensor(value: c_void_p, result: torch.Tensor) -> None:
     sizes: Sequence[int] = result.shape
     fits = _call("lowerkit_resize", value, (c_int32 * len(sizes))(*sizes), c_size_t(len(sizes)))
     view = _view_tensor(value)
-    if not fits or result.dtype != _DTYPES[view.dtype]:
-        planned = f"{_DTYPES[view.dtype]} {view.sizes[: view.rank]}"
+    if not fits or result.dtype != DTYPES[view.dtype]:
+        planned = f"{DTYPES[view.dtype]} {view.sizes[: view.rank]}"
         raise ValueError(f"it returned {result.dtype} {list(sizes)}, where the program has room for {planned}")
     contiguous = result.contiguous()
     ctypes.memmove(view.data, contiguous.data_ptr(), view.bytes)

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowerkit import backends, files
+from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
-from lowerkit.pte import container, ptd
+from lowerkit.pte import reading
 from lowerkit.pte.known_faults import describe_faults, is_safe_with_weight_cache
 from lowerkit.runtime import bridge
 from lowerkit.runtime.loaded import Methods
@@ -40,9 +40,9 @@ class Runner:
         simulators: Mapping[str, Simulator] = {},
         weights: Path | None = None,
     ) -> None:
-        contents = container.read(data, name)
+        contents = reading.read(data, name)
         if weights:
-            ptd.check(weights, contents.external)
+            reading.check_weights(weights, contents.external)
         elif contents.external:
             raise LowerkitError(f"{name} has its weights in a .ptd file: give its path as weights")
         self._simulators = _find_simulators(contents, simulators, name)
@@ -146,10 +146,12 @@ def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: 
     return runner
 
 
-def _find_simulators(contents: container.Contents, given: Mapping[str, Simulator], name: str) -> dict[str, Simulator]:
+def _find_simulators(contents: reading.Contents, given: Mapping[str, Simulator], name: str) -> dict[str, Simulator]:
     """Return a simulator for each delegate that the runtime lacks: the one that is given, or else its plugin's."""
     simulators = {}
     for delegate_id in sorted(set(contents.delegates) - bridge.native_delegates()):
+        from lowerkit import backends  # This imports the compiler, which only a simulated delegate needs.
+
         plugin = contents.delegates[delegate_id]
         try:
             simulators[delegate_id] = given.get(delegate_id) or backends.simulator_for(delegate_id, plugin)

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 from lowerkit.errors import LowerkitError
-from lowerkit.upstream.pytorch import pytree
+from lowerkit.upstream.trees import pytree
 
 Tree: TypeAlias = dict[str, Any] | None
 

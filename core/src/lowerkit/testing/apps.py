@@ -10,7 +10,7 @@ from lowerkit.devices.device import Device, Loadable
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
-from lowerkit.pte import container
+from lowerkit.pte import reading
 from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.signature import structure
 
@@ -19,7 +19,7 @@ _SECONDS_PER_CALL = 600
 
 def accepts(program: Program, call: Sequence[Any]) -> bool:
     """Return whether the signature that the program stores for `forward` allows this call."""
-    signature = container.read(program.buffer, "the program").signatures["forward"]
+    signature = reading.read(program.buffer, "the program").signatures["forward"]
     try:
         signature.checked(signature.flatten(call, {}))
     except LowerkitError:
@@ -35,7 +35,7 @@ def run_as_apps(
     The program is loaded from a file on the device, in a process whose freed memory is poisoned. Android and Apple
     builds have XNNPACK's weight cache on, and other builds have it off.
     """
-    contents = container.read(program.buffer, "the program")
+    contents = reading.read(program.buffer, "the program")
     signature = contents.signatures["forward"]
     flat = [("forward", signature.for_runtime(signature.checked(signature.flatten(call, {})))) for call in calls]
     cache_settings = [True, False] if "XnnpackBackend" in contents.delegates else [True]

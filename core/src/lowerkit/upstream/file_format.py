@@ -1,6 +1,5 @@
 """ExecuTorch's readers and writers of its files: the .pte, the .ptd, and the trace of a run."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,14 +14,13 @@ with quiet():
     from executorch.exir.backend.compile_spec_schema import CompileSpec
     from executorch.exir.tensor import get_scalar_type, scalar_type_enum
     from executorch.exir.tensor_layout import TensorLayout
-    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorHeader, FlatTensorSerializer
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
 __all__ = [
     "OVERREAD",
     "CompileSpec",
     "DataEntry",
     "ExtendedHeader",
-    "FlatTensorHeader",
     "TensorLayout",
     "get_scalar_type",
     "insert_header",
@@ -30,7 +28,6 @@ __all__ = [
     "read_trace",
     "scalar_type_enum",
     "schema",
-    "size_in_bytes",
     "write_program",
     "write_ptd",
 ]
@@ -65,8 +62,3 @@ def read_trace(data: bytes) -> Any:
         from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
     return deserialize_from_etdump_flatcc(data)
-
-
-def size_in_bytes(tensor: Any) -> int:
-    """Return the size of a `schema.Tensor` at its largest shape."""
-    return math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lowerkit.upstream.file_format import OVERREAD, schema, size_in_bytes
+from lowerkit.upstream.file_format import OVERREAD, schema
+from lowerkit.upstream.file_outline import size_in_bytes
 
 _NHWC = [0, 2, 3, 1]
 

@@ -16,13 +16,14 @@ from torch._export.verifier import TrainingIRVerifier
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as untraced
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from lowerkit.upstream.trees import pytree
 
 __all__ = [
     "DATA_ATTRIBUTE",
@@ -213,3 +214,9 @@ def new_size(fake_mode: FakeTensorMode, largest: int) -> torch.SymInt:
 
 def largest_size(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.shape_env.bound_sympy(size.node.expr).upper)
+
+
+def call(op: Any, *arguments: Any) -> Any:
+    """Call an op with all its arguments in the order of its schema."""
+    keywords = {p.name: x for p, x in zip(schema(op).arguments, arguments, strict=True) if p.kwarg_only}
+    return op(*arguments[: len(arguments) - len(keywords)], **keywords)

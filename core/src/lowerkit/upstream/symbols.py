@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import sympy
@@ -88,6 +89,7 @@ def as_function(expr: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[
 @contextmanager
 def undecided_conditions_go_to(answerer: Answerer) -> Iterator[None]:
     """In this block and thread, ask `answerer` before failing on a condition that depends on data."""
+    _wrap_evaluation()
     token = _answerer.set(answerer)
     try:
         yield
@@ -98,6 +100,7 @@ def undecided_conditions_go_to(answerer: Answerer) -> Iterator[None]:
 @contextmanager
 def raising_at_guard(index: int, error: Exception) -> Iterator[None]:
     """Raise the error where a trace in this block makes the guard with this index. The traceback then shows where."""
+    _wrap_evaluation()
     token = _trap.set((index, error))
     try:
         yield
@@ -124,7 +127,14 @@ def _evaluate_or_ask(env: ShapeEnv, size: Any, *args: Any, **kwargs: Any) -> Any
     return result
 
 
-# torch has no hook for this. Outside `undecided_conditions_go_to`, the method behaves as before.
 _evaluate = ShapeEnv.evaluate_sym_node
-ShapeEnv.evaluate_sym_node = _evaluate_or_ask  # type: ignore[method-assign,assignment]
-uninteresting_files().add(__file__)  # Otherwise every guard would seem to come from the wrapper.
+
+
+@cache
+def _wrap_evaluation() -> None:
+    """torch has no hook for this. Outside the two blocks above, the method behaves as before.
+
+    It waits until it is needed, since listing torch's own files imports Dynamo.
+    """
+    ShapeEnv.evaluate_sym_node = _evaluate_or_ask  # type: ignore[method-assign,assignment]
+    uninteresting_files().add(__file__)  # Otherwise every guard would seem to come from the wrapper.

@@ -1,4 +1,8 @@
-"""The plugin's answers to the core."""
+"""The plugin's answers to the core.
+
+coremltools takes seconds to import, so a hook imports what needs it only when it is called to work on a model.
+`lowerkit backends` does without.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,21 +12,21 @@ from lowerkit.plugin import (
     DEQUANTIZE,
     QUANTIZE,
     BackendInfo,
+    Blob,
     Claim,
     Compiled,
     Decline,
     GraphPass,
     HostRunner,
+    Int8,
     Op,
     Partition,
+    QParams,
     Quantizer,
+    Simulation,
     hookimpl,
     reduce_ranks,
 )
-from lowerkit_coreml import integers, simulator
-from lowerkit_coreml.compile import compile_partitions
-from lowerkit_coreml.graph import MAX_RANK, Graph
-from lowerkit_coreml.ops import rule
 from lowerkit_coreml.options import Options
 
 DELEGATE_ID = "CoreMLBackend"
@@ -41,22 +45,30 @@ def lowerkit_enumerated_sizes(options: Options) -> Mapping[tuple[str, ...], Sequ
 @hookimpl
 def lowerkit_ops_to_preserve() -> list[Op]:
     """Ask for every op that has a rule, but for the views. They alias their operand, so the core would refuse."""
+    from lowerkit_coreml.ops import rule
+
     return [op for op in rule.ops if not op.is_view]
 
 
 @hookimpl
 def lowerkit_graph_passes() -> list[GraphPass]:
+    from lowerkit_coreml.graph import MAX_RANK
+
     return [reduce_ranks(MAX_RANK)]
 
 
 @hookimpl
 def lowerkit_quantizer(options: Options) -> Quantizer:
     float16 = ("fp16",) if options.precision == "float16" else ()
-    return Quantizer(("int8", "int8-dynamic", "int4", *float16), rule.int8_role)
+    return Quantizer(("int8", "int8-dynamic", "int4", *float16), _find_int8_role)
 
 
 @hookimpl
 def lowerkit_op_support(node: Node, options: Options) -> Claim | Decline:
+    from lowerkit_coreml import integers
+    from lowerkit_coreml.graph import Graph
+    from lowerkit_coreml.ops import rule
+
     answer = rule.support(node, {}, lambda: Graph(options.precision, options.newest_target))
     if isinstance(answer, Claim) and node.target is QUANTIZE:  # int8 cannot cross the border.
         paired = all(user.target is DEQUANTIZE and user.args[1:] == node.args[1:] for user in node.users)
@@ -70,10 +82,24 @@ def lowerkit_op_support(node: Node, options: Options) -> Claim | Decline:
 def lowerkit_compile(
     partitions: Mapping[str, Sequence[Partition]], options: Options
 ) -> Mapping[str, Sequence[Compiled | Decline]]:
+    from lowerkit_coreml.compile import compile_partitions
+
     return compile_partitions(partitions, options)
 
 
 @hookimpl
 def lowerkit_runner() -> HostRunner:
     """On macOS the runtime has the real delegate, and the core uses that."""
-    return HostRunner({DELEGATE_ID: simulator.load})
+    return HostRunner({DELEGATE_ID: _simulate})
+
+
+def _find_int8_role(node: Node) -> Int8 | QParams | None:
+    from lowerkit_coreml.ops import rule
+
+    return rule.int8_role(node)
+
+
+def _simulate(blob: Blob) -> Simulation:
+    from lowerkit_coreml import simulator
+
+    return simulator.load(blob)

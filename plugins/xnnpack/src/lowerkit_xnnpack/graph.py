@@ -23,6 +23,7 @@ from lowerkit.plugin import (
     require,
 )
 
+DELEGATE_ID = "XnnpackBackend"
 MAX_RANK = 6
 FLOATS = (torch.float32, torch.float16)
 # XNNPACK has no such types, but can move them and convert them to floats as integers of scale 1.

@@ -18,7 +18,6 @@ from lowerkit_xnnpack.constants import Constants
 from lowerkit_xnnpack.fuse import WEIGHTED
 from lowerkit_xnnpack.graph import FLOATS
 
-DELEGATE_ID = "XnnpackBackend"
 MAX_ARGUMENTS = 4096
 _NO_ID = 0xFFFFFFFF
 _EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 0x1, 0x2

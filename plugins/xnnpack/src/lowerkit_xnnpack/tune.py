@@ -26,11 +26,11 @@ from lowerkit.plugin import (
 )
 from lowerkit_xnnpack.float16 import use_float16
 from lowerkit_xnnpack.fuse import fuse
-from lowerkit_xnnpack.graph import Graph, Value, may_be_float16
+from lowerkit_xnnpack.graph import DELEGATE_ID, Graph, Value, may_be_float16
 from lowerkit_xnnpack.layer_forms import Form, group_layers, list_forms
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.scale_and_shift import join_scale_and_shift
-from lowerkit_xnnpack.serialize import DELEGATE_ID, serialize
+from lowerkit_xnnpack.serialize import serialize
 
 aten = torch.ops.aten
 # XNNPACK builds these from several passes or a matrix product, where a portable kernel needs one pass.

@@ -14,9 +14,9 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import op_info
-from lowerkit.passes.decompositions.registry import aten, call, rewrite
+from lowerkit.passes.decompositions.registry import aten, rewrite
 from lowerkit.upstream import exir
-from lowerkit.upstream.pytorch import is_composite, pytree, untraced
+from lowerkit.upstream.pytorch import call, is_composite, pytree, untraced
 
 Parts = tuple[Any, ...]
 _BORDERS = (aten.view_as_real.default, aten.view_as_complex.default)

@@ -8,7 +8,8 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from lowerkit import ir
-from lowerkit.passes.decompositions.registry import aten, call, rewrite, uses
+from lowerkit.passes.decompositions.registry import aten, rewrite, uses
+from lowerkit.upstream.pytorch import call
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import op_info
-from lowerkit.passes.decompositions.registry import aten, call, rewrite
-from lowerkit.upstream.pytorch import Op, pytree, schema
+from lowerkit.passes.decompositions.registry import aten, rewrite
+from lowerkit.upstream.pytorch import Op, call, pytree, schema
 
 # These go by the name of the sympy function. Those such as `sqrt` have their name in torch.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {

@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir.recorder import while_loop
-from lowerkit.upstream.pytorch import schema
 
 F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
@@ -41,12 +40,6 @@ def rewrites_of(node: Node) -> Iterator[Callable[..., Any]]:
     for function, applies in (*_REWRITES.get(node.target, ()), *_REWRITES.get(ir.op_name(node), ()), *_REWRITES[None]):
         if applies(node):
             yield partial(_call, function, node)
-
-
-def call(op: Any, *arguments: Any) -> Any:
-    """Call an op with all its arguments in the order of its schema."""
-    keywords = {p.name: x for p, x in zip(schema(op).arguments, arguments, strict=True) if p.kwarg_only}
-    return op(*arguments[: len(arguments) - len(keywords)], **keywords)
 
 
 def uses(node: Node, result: int) -> bool:

@@ -1,0 +1,39 @@
+"""Takes a partition from its ops to its payload."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from lowerkit.plugin import Compiled, Decline, Partition, Tuner
+from lowerkit_xnnpack import tune
+from lowerkit_xnnpack.float16 import use_float16
+from lowerkit_xnnpack.fuse import fuse
+from lowerkit_xnnpack.graph import Graph
+from lowerkit_xnnpack.integers import protect_added_dims, use_integer_kernels
+from lowerkit_xnnpack.ops import rule
+from lowerkit_xnnpack.options import Options
+from lowerkit_xnnpack.scale_and_shift import join_scale_and_shift
+from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
+from lowerkit_xnnpack.weights import compress_weights
+
+
+def compile_partition(partition: Partition, options: Options, weight_bytes: int) -> Compiled | Decline:
+    """`weight_bytes` are those of the whole program, which tuning allows for."""
+    if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
+        return Decline(f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses")
+    tuner = Tuner(options.threads, weight_bytes) if options.tune else None
+    graph = Graph(partial(tune.choose, tuner) if tuner else None, partition.in_float16)
+    outputs = fuse([value.node for value in rule.emit(partition, graph)])
+    outputs = use_integer_kernels(outputs)
+    outputs, notes = compress_weights(outputs)
+    protect_added_dims(outputs)
+    if tuner:
+        outputs = tune.tune_layers(outputs, tuner, options.max_growth)
+    outputs, float16_notes = use_float16(join_scale_and_shift(outputs))
+    return replace(
+        serialize(graph.inputs, outputs),
+        computes_in=torch.float16 if partition.in_float16 else None,
+        notes=[*notes, *float16_notes],
+        choices=tuner.choices if tuner else (),
+    )
