@@ -154,3 +154,15 @@ def test_a_folder_is_provided_even_if_the_cache_cannot_be_written(empty_cache):
     empty_cache.write_text("")
     folder = user_cache.provide_folder("tools/one", lambda folder: (folder / "a").write_text("whole"))
     assert (folder / "a").read_text() == "whole"
+
+
+@pytest.mark.usefixtures("emulator")
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_grid_sample_resizes_its_result_on_arm_too(align_corners):
+    def call(height, width):
+        return (2, 3, height, width), torch.rand(2, width, 5, 2) * 3.2 - 1.6
+
+    height, width = Dim("height", max=9), Dim("width", max=9)
+    options = {"more": [call(1, 7), call(9, 1)], "dynamic_shapes": (({2: height, 3: width}, {1: width}),)}
+    function = lambda x, grid: nn.functional.grid_sample(x, grid, align_corners=align_corners)
+    check(function, *call(4, 6), backends=[], device=A76, **options)

@@ -405,9 +405,9 @@ CASES = {
         """,
         after="""
             input_1: int64[2] = input
-            constant_2: float16[5, 4] = constant
-            embedding_default: float16[2, 4] = aten.embedding.default(constant_2, input_1)
-            _to_copy_default: float32[2, 4] = aten._to_copy.default(embedding_default, dtype=torch.float32)
+            constant: float16[5, 4] = constant
+            embedding_default: float16[2, 4] = aten.embedding.default(constant, input_1)
+            _to_copy_default: float32[2, 4] = aten._to_copy.default(embedding_default, dtype=float32)
             return _to_copy_default
         """,
         options={"quantize": "fp16"},

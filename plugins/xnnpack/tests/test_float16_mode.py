@@ -177,3 +177,9 @@ def test_a_long_recurrence_keeps_its_weights_where_they_are_packed_once():
 def test_the_portable_kernels_have_no_such_mode():
     with pytest.raises(lowerkit.LowerkitError, match="no backend can run quantize='fp16'"):
         lowerkit.lower(nn.Linear(4, 4), torch.ones(4), [], quantize="fp16")
+
+
+def test_the_search_can_run_a_graph_that_divides_by_a_fraction_of_a_size():
+    model = Fn(lambda m, x: m.fc(x) / ((x.shape[0] - 1) / 2), fc=nn.Linear(8, 8))
+    options = {"dynamic_shapes": (({0: Dim("rows", min=2, max=9)},),), "more": [[(7, 8)]], "tolerance": 3e-3}
+    assert precisions(check(model, (4, 8), backends=["xnnpack"], quantize="fp16", **options)) == {"fc": "fp16"}

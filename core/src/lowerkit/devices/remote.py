@@ -10,7 +10,7 @@ from lowerkit import files
 from lowerkit.devices import wire
 from lowerkit.devices.device import Cpu, Lap, Loadable, Measurement, Unit
 from lowerkit.devices.link import Ended, Link
-from lowerkit.errors import DeviceError
+from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.pte import reading
 from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.runtime.turns import FOR_A_PROFILE, Turns
@@ -47,7 +47,7 @@ class Remote(ABC):
 
     @abstractmethod
     def connect(self) -> Link:
-        """Start a runner, or raise a DeviceError that says why none starts."""
+        """Start a runner, or raise a LowerkitError that says why none starts."""
 
     def read_status(self, ended: Ended) -> int:
         """Return the runner's own status, in the form of `Ended.status`, from that of the command which ran it."""
@@ -127,7 +127,10 @@ class Remote(ABC):
 
     def _open_link(self) -> Link:
         if self._link is None:
-            self._link = self.connect()
+            try:
+                self._link = self.connect()
+            except LowerkitError as error:  # Whatever keeps the runner from starting is no op's fault.
+                raise DeviceError(str(error)) from error.__cause__
         return self._link
 
     def _from_clock(self, nanoseconds: Sequence[int]) -> list[float]:

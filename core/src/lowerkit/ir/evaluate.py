@@ -63,7 +63,8 @@ def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, obse
 
     def lookup(leaf: Any) -> Any:
         if isinstance(leaf, ir.SYMBOLIC):
-            return compute(leaf.node.expr, symbols)
+            number = compute(leaf.node.expr, symbols)
+            return float(number) if isinstance(number, sympy.Float) else number
         return values[leaf] if isinstance(leaf, Node) else leaf
 
     given = iter(inputs)

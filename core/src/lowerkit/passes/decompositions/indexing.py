@@ -8,10 +8,12 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from lowerkit import ir
-from lowerkit.passes.decompositions.registry import aten, rewrite, uses
+from lowerkit.passes.decompositions.registry import aten, fixed, rewrite, uses
 from lowerkit.upstream.pytorch import call
 
 _SUM, _MEAN, _MAX = range(3)
+# These are `grid_sample`'s numbers for a mode of interpolation, and for two of padding.
+_BILINEAR, _ZEROS, _BORDER = 0, 0, 1
 
 
 @rewrite(
@@ -126,6 +128,27 @@ def embedding_renorm(table: Tensor, ids: Tensor, largest: float, order: float) -
     rows = F.embedding(ids.flatten(), table)
     norms = torch.linalg.vector_norm(rows, order, dim=1, keepdim=True)
     return table.index_put([ids.flatten()], torch.where(norms > largest, rows * (largest / (norms + 1e-7)), rows))
+
+
+def _meets_arms_fixed_kernel(node: Node) -> bool:
+    named = ir.arguments(node)
+    return (named["interpolation_mode"], named["padding_mode"]) == (_BILINEAR, _ZEROS) and not fixed(
+        *ir.value(node).shape
+    )
+
+
+@rewrite(aten.grid_sampler_2d.default, when=_meets_arms_fixed_kernel)
+def grid_sample_of_dynamic_size(x: Tensor, grid: Tensor, mode: int, _padding: int, align_corners: bool) -> Tensor:
+    """On Arm, the kernel for these modes leaves its result at the largest size.
+
+    Padding with zeros is the same as padding with the border, and fading out over the pixel beyond it.
+    """
+    sampled = aten.grid_sampler_2d(x, grid, mode, _BORDER, align_corners)
+    for axis, size in enumerate((x.shape[3], x.shape[2])):
+        # This is twice the distance to the edge at which the grid is 1 or -1, in pixels.
+        inside = (1 - grid[..., axis].abs()) * (size - 1 if align_corners else size)
+        sampled = sampled * (inside / 2 + (1 if align_corners else 0.5)).clamp(0, 1).unsqueeze(1)
+    return sampled
 
 
 @rewrite(aten.grid_sampler_3d.default)
