@@ -13,12 +13,13 @@ from torch.export import Dim
 
 import lowerkit
 from harness import Fn
-from lowerkit import ir
+from lowerkit import ir, user_cache
 from lowerkit.driver.passes import PASSES, Stage
 from lowerkit_xnnpack.ops import rule
 
 pytestmark = pytest.mark.slow
 
+REAL_CACHE = user_cache.locate("")
 ROOT = Path(__file__).parents[1]
 BLOCKS = {
     page.name: blocks
@@ -83,6 +84,7 @@ GIVEN = {
     "README.md": a_model,
     "command-line.md": a_program,
     "deploying.md": a_program,
+    "devices.md": a_model,
     "language-models.md": a_language_model,
     "migrating.md": a_model,
     "nxp.md": an_image_model,
@@ -112,7 +114,10 @@ def run_page(tmp_path, monkeypatch, empty_cache):
 
 @pytest.mark.filterwarnings("ignore:the program was not verified.*Vulkan")
 @pytest.mark.parametrize("page", BLOCKS)
-def test_a_page_runs(page, run_page):
+def test_a_page_runs(page, run_page, request, empty_cache):
+    if page == "devices.md":  # QEMU and the runner are in the user's real cache.
+        empty_cache.symlink_to(REAL_CACHE)
+        request.getfixturevalue("emulator")
     names = vars(run_page(page))
     programs = [value for value in names.values() if isinstance(value, lowerkit.Program)]
     for program in programs:
