@@ -91,12 +91,6 @@ def list_kernels(program, *inputs):
     return {name.split(" (")[0] for name in program.profile(*inputs).to_dict()["delegate_kernels"]}
 
 
-@pytest.mark.parametrize("shape", [(1, 64, 128), (2, 8, 8, 96)])
-def test_the_scale_and_shift_of_a_norm_take_one_pass(shape):
-    program = check(trained(nn.LayerNorm(shape[-1])), shape, backends=XNNPACK)
-    assert "Convolution" in list_kernels(program, torch.randn(shape))
-
-
 @pytest.mark.parametrize(("kernel", "stride", "is_product"), [(2, 2, True), ((1, 3), (1, 3), True), (3, 2, False)])
 def test_a_transposed_convolution_without_overlaps_is_a_matrix_product(kernel, stride, is_product):
     model = trained(nn.Sequential(nn.ConvTranspose2d(6, 5, kernel, stride), nn.BatchNorm2d(5), nn.ReLU()))

@@ -13,7 +13,6 @@ from lowerkit_xnnpack.graph import Graph
 from lowerkit_xnnpack.integers import protect_added_dims, use_integer_kernels
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.options import Options
-from lowerkit_xnnpack.scale_and_shift import join_scale_and_shift
 from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
 from lowerkit_xnnpack.weights import compress_weights
 
@@ -30,7 +29,7 @@ def compile_partition(partition: Partition, options: Options, weight_bytes: int)
     protect_added_dims(outputs)
     if tuner:
         outputs = tune.tune_layers(outputs, tuner, options.max_growth)
-    outputs, float16_notes = use_float16(join_scale_and_shift(outputs))
+    outputs, float16_notes = use_float16(outputs)
     return replace(
         serialize(graph.inputs, outputs),
         computes_in=torch.float16 if partition.in_float16 else None,

@@ -29,7 +29,6 @@ from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import DELEGATE_ID, Graph, Value, may_be_float16
 from lowerkit_xnnpack.layer_forms import Form, group_layers, list_forms
 from lowerkit_xnnpack.ops import rule
-from lowerkit_xnnpack.scale_and_shift import join_scale_and_shift
 from lowerkit_xnnpack.serialize import serialize
 
 aten = torch.ops.aten
@@ -189,7 +188,7 @@ def _make_trial_of_form(form: Form, x: Stored) -> Trial:
 
 
 def _make_trial(inputs: Sequence[Stored], results: Sequence[Stored]) -> Trial:
-    results, _ = use_float16(join_scale_and_shift(results))
+    results, _ = use_float16(results)
     return Trial(replace(serialize(inputs, results), delegate_id=DELEGATE_ID), list(map(_make_blank, results)))
 
 
