@@ -131,7 +131,7 @@ def test_a_mask_of_any_size_works(left_out):
 @on_arm
 def test_a_model_in_float16_pads_with_its_value_on_a_core_without_float16():
     program = check(
-        lambda x: F.pad(x, (1, 2), value=1.5) * x.sum(), torch.randn(3, 4).half(), backends=["xnnpack"], device=A53
+        lambda x: F.pad(x * x, (1, 2), value=1.5) * x.sum(), torch.randn(3, 4).half(), backends=["xnnpack"], device=A53
     )
     assert not ops_on(program, "portable")
 

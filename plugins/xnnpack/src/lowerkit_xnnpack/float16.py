@@ -32,7 +32,7 @@ def use_float16(outputs: Sequence[Stored]) -> tuple[list[Stored], list[str]]:
         is_narrow = node.dtype == torch.float16 or _can_narrow(node)
         return shorten_sums(node, graphs[node.dtype]) if node.kind in _PRODUCTS and is_narrow else None
 
-    outputs = rewrite_nodes(_copy(outputs), shorten)
+    outputs = rewrite_nodes(rewrite_nodes(_copy(outputs), shorten), _shield_pad)
     nodes = list(in_order(outputs))
     notes = []
     if any(x.kind in _PRODUCTS and may_be_float16(x) and not count_channels_in_a_part(x) for x in nodes):
@@ -57,6 +57,19 @@ def _copy(outputs: Sequence[Stored]) -> list[Stored]:
     return [copies[node] for node in outputs]
 
 
+def _shield_pad(pad: Stored) -> Stored | None:
+    """Put a float32 pad with a value between two negations.
+
+    On a CPU without float16, XNNPACK loses the value of a pad that reads or writes what was a float16 tensor.
+    """
+    if pad.dtype != torch.float32 or not (value := pad.params.get("padding_value")):
+        return None
+    [x] = pad.inputs
+    negated = Stored("Negate", x.shape, x.dtype, (x,))
+    padded = replace(pad, inputs=(negated,), params={**pad.params, "padding_value": -value})
+    return Stored("Negate", pad.shape, pad.dtype, (padded,))
+
+
 def _can_narrow(node: Stored) -> bool:
     """Return whether the node is arithmetic in plain float32 that may be done in float16."""
     is_plain = all(x.dtype == torch.float32 and x.kind != "RoundRows" for x in (node, *node.inputs))
@@ -66,7 +79,7 @@ def _can_narrow(node: Stored) -> bool:
 def _choose_narrow_nodes(nodes: Sequence[Stored], outputs: Sequence[Stored]) -> set[Stored]:
     """Return the nodes to be in float16. One that only moves data is among them where that rounds nothing more."""
     moves = {x for x in nodes if Graph.only_moves(x.kind) and x.dtype == torch.float32}
-    moves -= {x for x in moves if x.params.get("padding_value")}  # See `Graph.emit_pad`.
+    moves -= {x for x in moves if x.params.get("padding_value")}  # See `_shield_pad`.
     narrow: set[Stored] = set()
     readers: dict[Stored, list[Stored]] = defaultdict(list)
     for node in nodes:

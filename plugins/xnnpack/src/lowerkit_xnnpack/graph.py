@@ -168,7 +168,7 @@ class Graph(SlicingDataflow[Value]):
 
     def emit_pad(self, x: Value, amounts: Sequence[tuple[int, int]], fill: float, shape: Shape) -> Value:
         require_float(x)
-        if x.dtype == torch.float16 and fill:  # On a CPU without float16, XNNPACK would pad with 0 instead.
+        if x.dtype == torch.float16 and fill:  # See `_shield_pad` in float16.py.
             return self.emit_pad(x.to(torch.float32), amounts, fill, shape).to(torch.float16)
         return self.emit(
             "StaticConstantPad",
