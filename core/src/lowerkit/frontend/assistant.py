@@ -20,11 +20,12 @@ from lowerkit.upstream.pytorch import DATA_ATTRIBUTE, Op, python_definition, sch
 class Assistant(TorchFunctionMode):
     """Serves one trace. It is the innermost mode during the model's call, so it sees calls as the model makes them."""
 
-    def __init__(self, state: Collection[Any]) -> None:
-        """`state` is as for `KnownValues`."""
+    def __init__(self, state: Collection[Any], *, takes_layers_apart: bool) -> None:
+        """`state` is as for `KnownValues`, and `takes_layers_apart` as for `RecurrentTracer`."""
         super().__init__()
         self.known, self.data_tracer = KnownValues(state), DataAttributeTracer()
-        self._substitutes = list_substitutes(self.known) | RecurrentTracer().list_substitutes()
+        recurrent_tracer = RecurrentTracer(takes_layers_apart=takes_layers_apart)
+        self._substitutes = list_substitutes(self.known) | recurrent_tracer.list_substitutes()
         self._originals: Mapping[str, torch.Tensor] = {}
         self._depth = 0
 

@@ -28,7 +28,7 @@ from lowerkit.frontend.python_numbers import sizes_kept_symbolic
 from lowerkit.frontend.questions import Questions
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
-from lowerkit.settings import Request
+from lowerkit.settings import FP16, Request
 from lowerkit.upstream.exporting import lenient_export, without_guessing_from_the_example
 from lowerkit.upstream.pytorch import pytree
 from lowerkit.upstream.symbols import find_asking_file, raising_at_guard, undecided_conditions_go_to
@@ -80,7 +80,7 @@ class _Exporter:
         self._example = pytree.tree_unflatten(list(map(copy_for_tracing, leaves, self._dims)), layout)
         self._axes_by_tensor = [axes for x, axes in zip(leaves, self._dims, strict=True) if isinstance(x, torch.Tensor)]
         # This has served the last trace.
-        self._assistant = Assistant(state)
+        self._assistant = self._make_assistant()
         # If a trace took a dynamic size to be as in the example, this has the index and the text of that guard.
         self._narrowest_guard: tuple[int, str] | None = None
         # The Python code in these files of the model has made guards.
@@ -103,6 +103,10 @@ class _Exporter:
                 self._fail_at_guard(*guard)
             raise
 
+    def _make_assistant(self) -> Assistant:
+        quantize = self._request.quantize
+        return Assistant(self._state, takes_layers_apart=quantize is not None and quantize.modes != {FP16})
+
     def _fail_at_guard(self, index: int, condition: str) -> None:
         """Trace once more, so that the error comes from the line that has made the guard."""
         error = LowerkitError(
@@ -115,7 +119,7 @@ class _Exporter:
 
     def _attempt(self, *, strict: bool) -> Exported:
         model, questions = self._model, Questions()
-        assistant = self._assistant = Assistant(self._state)
+        assistant = self._assistant = self._make_assistant()
         with ExitStack() as stack:
             loan = stack.enter_context(borrowed_for_tracing(model))
             stack.enter_context(_keywords_named(model, self._request))

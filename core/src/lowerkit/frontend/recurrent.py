@@ -1,52 +1,17 @@
 """Traces an LSTM, GRU or RNN whose length is not fixed as a loop. Export would unroll it for the example's length."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from lowerkit.ir.recurrent import CELLS, Cell, Layers, stack_layers, take_step
 from lowerkit.upstream.exporting import scan
 
-# A cell returns the next state from the projected input, the projected hidden tensor and the state.
-# The hidden tensor comes first in a state.
-Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
-
-
-def _lstm(x: Tensor, hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    gates = hidden + x
-    write, keep, _, read = gates.sigmoid().chunk(4, -1)
-    cell = keep * state[1] + write * gates.chunk(4, -1)[2].tanh()
-    return [read * cell.tanh(), cell]
-
-
-def _gru(x: Tensor, hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    reset, keep, _ = (hidden + x).sigmoid().chunk(3, -1)
-    candidate = (x.chunk(3, -1)[2] + reset * hidden.chunk(3, -1)[2]).tanh()
-    return [candidate + keep * (state[0] - candidate)]
-
-
-_CELLS: dict[Any, Cell] = {
-    torch.lstm: _lstm,
-    torch.gru: _gru,
-    torch.rnn_tanh: lambda x, hidden, _state: [(hidden + x).tanh()],
-    torch.rnn_relu: lambda x, hidden, _state: [(hidden + x).relu()],
-}
-
-
-@dataclass(frozen=True)
-class _Layers:
-    """The arguments of `torch.lstm` and its like that follow the input and the starting state."""
-
-    weights: Sequence[Tensor]
-    has_biases: bool
-    depth: int
-    dropout: float
-    is_training: bool
-    is_bidirectional: bool
+# To be quantized, a layer is taken apart into its steps. With more than this in all, that would take too long.
+_MOST_STEPS_TO_UNROLL = 256
 
 
 class RecurrentTracer:
@@ -55,7 +20,9 @@ class RecurrentTracer:
     A packed sequence keeps its meaning, and is also remembered in its padded form, on which the layers run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_layers_apart: bool) -> None:
+        """If the layers are to be taken apart later, a long one is traced as a loop even if its length is fixed."""
+        self._takes_layers_apart = takes_layers_apart
         # By the id of a `batch_sizes`, this has that tensor and the [steps, batch] mask of the steps that exist.
         self._masks: dict[int, tuple[Tensor, Tensor]] = {}
         # By the id of a packed sequence's data, this has that tensor and its padded form, with zeros as padding.
@@ -64,7 +31,7 @@ class RecurrentTracer:
     def list_substitutes(self) -> dict[Any, Callable[..., Any]]:
         """Return the substitute for each function, as `substitutes` describes them."""
         return {
-            **{function: partial(self._run_layers, cell) for function, cell in _CELLS.items()},
+            **{getattr(torch, name): partial(self._run_layers, cell) for name, cell in CELLS.items()},
             torch._pack_padded_sequence: self._pack,
             torch._pad_packed_sequence: self._pad,
             Tensor.__getitem__: self._read_batch_size,
@@ -113,55 +80,41 @@ class RecurrentTracer:
         if id(arguments[0]) in self._masks:
             batch_sizes, start, *settings = arguments
             mask = self._masks[id(batch_sizes)][1]
-            y, *ends = _stack_layers(cell, self._as_padded(x, mask), start, _Layers(*settings), mask)
+            y, *ends = stack_layers(partial(_loop, cell, mask), self._as_padded(x, mask), start, Layers(*settings))
             return self._select_steps(y, mask), *ends
         start, *settings, batch_first = arguments
         is_packed_elsewhere = not isinstance(settings[1], bool)
-        if is_packed_elsewhere or not isinstance(x.shape[1 if batch_first else 0], torch.SymInt):
+        if is_packed_elsewhere or not self._needs_a_loop(x.shape[1 if batch_first else 0], Layers(*settings)):
             return NotImplemented
-        y, *ends = _stack_layers(cell, x.transpose(0, 1) if batch_first else x, start, _Layers(*settings), None)
+        x = x.transpose(0, 1) if batch_first else x
+        y, *ends = stack_layers(partial(_loop, cell, None), x, start, Layers(*settings))
         return y.transpose(0, 1) if batch_first else y, *ends
 
-
-def _stack_layers(cell: Cell, x: Tensor, start: Any, layers: _Layers, mask: Tensor | None) -> list[Tensor]:
-    """Return the outputs of the last layer for `x` of shape [steps, batch, features], and then the last states."""
-    starts = [start] if isinstance(start, Tensor) else start
-    directions = 2 if layers.is_bidirectional else 1
-    count = len(layers.weights) // (layers.depth * directions)
-    ends = []
-    for layer in range(layers.depth):
-        outputs = []
-        for index in range(layer * directions, (layer + 1) * directions):
-            input_weight, hidden_weight, *rest = layers.weights[index * count : (index + 1) * count]
-            input_bias, hidden_bias = rest[:2] if layers.has_biases else (None, None)
-            weights = {"hidden": hidden_weight, "bias": hidden_bias, "projection": rest[-1] if count % 2 else None}
-            sequences = [F.linear(x, input_weight, input_bias)]  # This is done for all the steps at once.
-            if mask is not None:
-                sequences.append(mask.unsqueeze(-1).to(x.dtype))
-            is_backwards = index % directions == 1
-            if is_backwards:
-                sequences = [sequence.flip(0) for sequence in sequences]
-            *end, y = _loop(cell, [part[index] for part in starts], sequences, weights)
-            outputs.append(y.flip(0) if is_backwards else y)
-            ends.append(end)
-        x = torch.cat(outputs, -1)
-        if layer + 1 < layers.depth:
-            x = F.dropout(x, layers.dropout, layers.is_training)
-    return [x, *(torch.stack(parts) for parts in zip(*ends, strict=True))]
+    def _needs_a_loop(self, length: int | torch.SymInt, layers: Layers) -> bool:
+        if isinstance(length, torch.SymInt):
+            return True
+        return self._takes_layers_apart and length * layers.depth * layers.directions > _MOST_STEPS_TO_UNROLL
 
 
-def _loop(cell: Cell, start: Sequence[Tensor], sequences: Sequence[Tensor], weights: dict[str, Any]) -> list[Tensor]:
-    """Return the last state and all the outputs. A second sequence is 0 at each step that leaves the state as it is."""
-    given = {name: weight for name, weight in weights.items() if weight is not None}
+def _loop(
+    cell: Cell,
+    mask: Tensor | None,
+    start: Sequence[Tensor],
+    projected: Tensor,
+    weights: Mapping[str, Tensor],
+    is_backwards: bool,
+) -> list[Tensor]:
+    """Return the last state and all the outputs. `mask` is False at each step that leaves the state as it is."""
+    sequences = [projected] if mask is None else [projected, mask.unsqueeze(-1).to(projected.dtype)]
+    if is_backwards:
+        sequences = [sequence.flip(0) for sequence in sequences]
 
     def step(*arguments: Tensor) -> list[Tensor]:
-        state, (x, *exists) = arguments[: len(start)], arguments[len(start) : -len(given)]
-        named = dict(zip(given, arguments[-len(given) :], strict=True))
-        new = cell(x, F.linear(state[0], named["hidden"], named.get("bias")), state)
-        if "projection" in named:
-            new[0] = F.linear(new[0], named["projection"])
+        state, (x, *exists) = arguments[: len(start)], arguments[len(start) : -len(weights)]
+        new = take_step(cell, x, state, dict(zip(weights, arguments[-len(weights) :], strict=True)))
         if exists:  # Unlike `where`, this arithmetic can stay in the delegate.
             new = [exists[0] * after + (1 - exists[0]) * before for before, after in zip(state, new, strict=True)]
         return [*new, new[0].clone()]
 
-    return scan(step, [part.clone() for part in start], sequences, given.values())
+    *end, y = scan(step, [part.clone() for part in start], sequences, weights.values())
+    return [*end, y.flip(0) if is_backwards else y]
