@@ -92,6 +92,11 @@ class QuantizedWeight:
             steps -= spread(self.zero_points, steps.shape)
         return steps.mul_(spread(self.scales, steps.shape))
 
+    def pack_nibbles(self) -> Tensor:
+        """Return a 4-bit matrix as uint8. A byte has two neighbours in a row, each plus 8, and the first is low."""
+        nibbles = (self.integers + 8).to(torch.uint8)
+        return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+
     def rearrange(self, view: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         """Return the weight as `view` leaves it, which may transpose, reshape or slice a tensor of any dtype."""
         shape = self.integers.shape

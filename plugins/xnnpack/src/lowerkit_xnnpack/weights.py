@@ -85,9 +85,7 @@ def _pack_int4(weight: QuantizedWeight) -> Stored | None:
         return None
     if groups == 1 and (scales.bfloat16() != scales).any():
         return None  # This kernel would round the scales, and the int8 kernel holds them exactly.
-    nibbles = (weight.integers + 8).to(torch.uint8)
-    packed = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    return Stored("Constant", (outputs, inputs), torch.uint8, data=packed, scales=scales.bfloat16())
+    return Stored("Constant", (outputs, inputs), torch.uint8, data=weight.pack_nibbles(), scales=scales.bfloat16())
 
 
 def _correct_for_zero_points(layer: Stored, weight: QuantizedWeight, integers: Stored) -> Stored | None:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from lowerkit import ir
-from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, round_rows, spread
+from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QuantizedWeight, round_rows, spread
 from lowerkit.passes.decompositions.registry import aten, rewrite
 from lowerkit.upstream import exir  # noqa: F401  (registers torchao's ops)
 from lowerkit.upstream.pytorch import untraced
@@ -60,13 +60,25 @@ def _has_quantized_table(node: Node) -> bool:
 
 @rewrite(aten.embedding.default, when=_has_quantized_table)
 def quantized_embedding(table: Tensor, ids: Tensor, *_for_training: Any, node: Node) -> Tensor:
-    """Look up the integers, the zero points and the scales apart, so that the file holds the table in int8."""
+    """Look up the integers, the zero points and the scales apart, so that the file holds the table in integers."""
     weight = ir.quantized_weight(ir.arguments(node)["weight"])
     assert weight
-    rows = F.embedding(ids, weight.integers).to(table.dtype)
+    if weight.bits == 4 and not table.shape[1] % 2:
+        rows = _look_up_nibbles(weight, ids, table.dtype)
+    else:
+        rows = F.embedding(ids, weight.integers).to(table.dtype)
     if weight.zero_points is not None:
         rows = rows - _look_up_qparams(weight.zero_points, ids, table)
     return rows * _look_up_qparams(weight.scales, ids, table)
+
+
+def _look_up_nibbles(weight: QuantizedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the integers in the rows `ids` of a table that is stored with two in each byte, as floats."""
+    with untraced():
+        packed = weight.pack_nibbles()
+    pairs = F.embedding(ids, packed).to(dtype)
+    high = (pairs * (1 / 16)).floor()
+    return torch.stack([pairs - high * 16, high], -1).flatten(-2) - 8
 
 
 def _look_up_qparams(qparams: Tensor, ids: Tensor, table: Tensor) -> Tensor:
@@ -76,6 +88,8 @@ def _look_up_qparams(qparams: Tensor, ids: Tensor, table: Tensor) -> Tensor:
         if row_blocks == 1 and table.shape[0] > 1:  # All rows have the same, so there is nothing to look up.
             return spread(qparams, table.shape)[0].to(table.dtype)
         by_row = spread(qparams, torch.Size([table.shape[0], column_blocks]))
+        if by_row.is_floating_point() and column_blocks > 1 and torch.equal(by_row.bfloat16().float(), by_row):
+            by_row = by_row.bfloat16()
     rows = F.embedding(ids, by_row)
     if rows.dtype != table.dtype:
         rows = rows.to(table.dtype)
