@@ -34,6 +34,9 @@ _APPROXIMATED = frozenset(
 )
 # Long sums in float32 err by several units. In half precision one unit is already coarse.
 _FLOAT32_UNITS = 8
+# A kernel gives a row of zeros the scale 1. With int4 weights it then takes the zero point off in float, which leaves as
+# much as steps of this size would.
+_STEP_OF_ZEROS = 5e-4
 # Rounding a float16 sum after each of so many terms errs as much as nudging the operands does.
 _TERMS_FOR_A_NUDGE = 20
 
@@ -60,7 +63,7 @@ class Nudger:
         self._first_operand = args[0] if args else None
         if node.target in (QUANTIZE, ROUND_ROWS):  # Integer kernels may land on either neighbouring step.
             x, *qparams = args
-            step = qparams[0] if qparams else row_qparams(x)[0]
+            step = qparams[0] if qparams else row_qparams(x)[0].where(x.any(-1, keepdim=True), _STEP_OF_ZEROS)
             return (x + self._gain * step * (torch.rand(x.shape, generator=self._generator) - 0.5), *qparams), kwargs
         if self._is_exact(node):
             return arguments
