@@ -50,8 +50,9 @@ def is_about_size_one(expr: sympy.Basic) -> bool:
     """Return whether a guard only rules out a size of 0 or 1, which matters to PyTorch's strides and not to values."""
     if isinstance(expr, sympy.Or):
         return any(map(is_about_size_one, expr.args))
-    if expr.has(*MODULO):
-        return False
+    if expr.has(*MODULO):  # A reshape asks whether a size divides 1.
+        is_a_remainder = isinstance(expr, sympy.Ne) and isinstance(expr.lhs, tuple(MODULO)) and expr.rhs == 0
+        return is_a_remainder and bool(expr.lhs.args[0] == 1)
     return isinstance(expr, sympy.Ne) and any(side in (0, 1) for side in expr.args)
 
 
