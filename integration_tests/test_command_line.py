@@ -303,3 +303,14 @@ def test_lower_and_bench_on_a_device():
     headline, loading, *_ = command("bench", "m.pte", "--weights", "m.ptd", *device).output.splitlines()
     assert "instructions" in headline and loading.startswith("Load: ") and "instructions. Peak memory: " in loading
     assert "no device 'phone'" in refusal("bench", "m.pte", "--weights", "m.ptd", "--device", "phone")
+
+
+def test_auto_needs_no_python():
+    np.savez("data.npz", ids=np.random.default_rng(0).integers(9, size=(24, 3)), x=torch.randn(24, 3, 32).numpy())
+    flags = ("lower", "my model.py:build", "-o", "m.pte", "-q", "AUTO", "--calibration", "data.npz")
+    quantization = facts(*flags, "--min-sqnr", "30", "--max-size", "1MB")["quantization"]["forward"]
+    assert (quantization["mode"], quantization["bound"], len(quantization["trials"])) == ("auto", "min_sqnr=30", 5)
+    assert quantization["sqnr_db"]["output.y"] >= 30
+    Path("m.pte").unlink()
+    assert "cannot meet max_kl=0.01 in max_bytes=1000" in refusal(*flags, "--max-kl", "0.01", "--max-size", "1kB")
+    assert not Path("m.pte").exists()

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import lowerkit
+from lowerkit.quantize.accuracy import compare_logits
 from lowerkit.testing import assert_agrees
 
 pytestmark = pytest.mark.slow
@@ -64,3 +65,55 @@ def test_experts_are_quantized_like_other_layers():
     program = lowerkit.lower(lowerkit.causal_lm(model, 32, max_prompt=8), quantize="int8-dynamic")
     assert program.report.to_dict()["verification"]["status"] == "passed"
     assert len(program.buffer) < 0.4 * 4 * sum(weight.numel() for weight in model.parameters())
+
+
+def facts(program):
+    return program.report.to_dict()["quantization"]["forward"]
+
+
+def measure_kl(program, model):
+    ids = torch.randint(3, 99, (8, 16), generator=torch.Generator().manual_seed(5))
+    got = [program(text[None, at : at + 1], torch.tensor([at])).clone() for text in ids for at in range(16)]
+    return compare_logits(torch.cat(got), model(ids).logits.flatten(0, 1)).kl
+
+
+def test_int4_calibrates_on_the_models_own_text_and_gives_the_same_file_each_time():
+    model = build("llama", GROUPED | {"hidden_size": 64, "initializer_range": 0.1})
+    recipe, before = lowerkit.causal_lm(model, 32), torch.get_rng_state()
+    program = lowerkit.lower(recipe, quantize="int4")
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.manual_seed(1)
+    assert lowerkit.lower(recipe, quantize="int4", verify=False).buffer == program.buffer
+    assert "tokens that the model wrote" in facts(program)["notes"][-1]
+
+    nearest = lowerkit.lower(recipe, quantize=lowerkit.Quantize("int4", rounding="nearest"), verify=False)
+    assert facts(nearest)["notes"] == []
+    assert measure_kl(program, model) < 0.85 * measure_kl(nearest, model)
+    # Each token of the text is judged, and not only the last of each call.
+    [logits] = facts(program)["logits"].values()
+    assert logits["rows"] == 256
+    assert logits["kl"] == pytest.approx(measure_kl(program, model), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("recurrent state", "int4"),
+        ("experts", "int4"),
+        ("a model that must be given its mask", "int8"),
+        ("a sliding window", "auto"),
+    ],
+)
+def test_each_mode_that_needs_data_does_without_the_users(name, mode):
+    kind, settings = MODELS[name]
+    model = build(kind, settings | {"initializer_range": 0.08})
+    program = lowerkit.lower(lowerkit.causal_lm(model, 32, max_prompt=8), quantize=mode)
+    assert "that the model wrote" in facts(program)["measured_on"]
+    assert facts(program)["bound"] == ("max_kl=0.05" if mode == "auto" else None)
+    assert measure_kl(program, model) < 0.05
+
+
+def test_logits_that_are_lost_are_warned_of_in_their_own_terms():
+    model = build("llama", GROUPED | {"initializer_range": 1.0})
+    with pytest.warns(lowerkit.LowerkitWarning, match=r"KL divergence of .* same top choice in only \d+%.*themselves"):
+        lowerkit.lower(lowerkit.causal_lm(model, 32), quantize=lowerkit.Quantize("int4", rounding="nearest"))

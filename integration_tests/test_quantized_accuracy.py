@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import Fn, ops_on
+from harness import Fn, ops_on, partitions
 from lowerkit import LowerkitError, LowerkitWarning, Quantize
 from lowerkit.quantize.accuracy import overall_sqnr
 
@@ -46,9 +46,18 @@ def test_min_sqnr_keeps_in_float_only_the_cat_that_joins_boxes_and_scores(backen
     assert facts(program)["sqnr_db"]["output"] <= of_the_scores + 0.01
 
 
-def test_without_a_bound_lost_scores_are_warned_of_and_the_cat_is_named():
-    with pytest.warns(LowerkitWarning, match=r"mostly noise.*themselves: aten.cat.default"):
-        program = lowerkit.lower(detector(), IMAGES[0], quantize="int8", calibration=IMAGES)
+def test_a_backend_with_float_joins_very_different_ranges_in_that():
+    model, x = detector(), IMAGES[0]
+    program = lowerkit.lower(model, x, quantize="int8", calibration=IMAGES)
+    assert in_float(program) == ["aten.cat.default"]
+    assert "times too coarse for one of its operands" in str(program.report)
+    assert overall_sqnr(program(x)[:, 4:], model(x)[:, 4:]) > 30
+
+
+def test_where_that_would_fall_back_the_join_is_warned_of_and_so_are_the_lost_scores():
+    message = r"aten.cat.default .* joins tensors of very different ranges.*mostly noise.*themselves: aten.cat.default"
+    with pytest.warns(LowerkitWarning, match=message):
+        program = lowerkit.lower(detector(), IMAGES[0], ["nxp"], quantize="int8", calibration=IMAGES)
     assert facts(program)["sqnr_db"]["output"] < 3
 
 
@@ -58,14 +67,71 @@ def test_an_output_that_the_bound_keeps_in_float_cannot_be_int8():
         lowerkit.lower(detector(), IMAGES[0], quantize=quantize, calibration=IMAGES)
 
 
-def test_a_cat_is_raised_together_with_a_layer_that_would_round_its_result_again():
+def mixer_of_scores():
     model = Fn(lambda m, x: m.mix(m.head(x)), head=detector(), mix=nn.Conv2d(8, 2, 1))
     with torch.no_grad():
         model.mix.weight[:, :4] = 0
-    quantize = Quantize("int8", min_sqnr=25)
-    program = lowerkit.lower(model.eval(), IMAGES[0], quantize=quantize, calibration=IMAGES, verify=False)
-    assert in_float(program) == ["aten.convolution.default", "aten.cat.default"]
+    return model.eval()
+
+
+def test_a_cat_is_raised_together_with_a_layer_that_would_round_its_result_again():
+    model, quantize = mixer_of_scores(), Quantize("int8", min_sqnr=25, rounding="nearest")
+    program = lowerkit.lower(model, IMAGES[0], quantize=quantize, calibration=IMAGES, verify=False)
+    assert in_float(program) == ["aten.cat.default", "aten.convolution.default"]
     assert overall_sqnr(program(IMAGES[0]), model(IMAGES[0])) >= 25
+
+
+@pytest.mark.parametrize("backend", ["xnnpack", "nxp", "coreml"])
+def test_the_operands_of_a_cat_are_evened_out_for_the_layer_that_reads_it(backend):
+    model, x = mixer_of_scores(), torch.randn(IMAGES[0].shape)
+    program = lowerkit.lower(model, IMAGES[0], [backend], quantize="int8", calibration=IMAGES)
+    assert in_float(program) == []
+    assert ops_on(program, backend).count("convolution") == 4
+    assert len(partitions(program)) == 1
+    assert overall_sqnr(program(x), model(x)) >= 22
+
+
+def block_with_outliers():
+    """Return a feed-forward block of a transformer, whose residual stream has an outlier channel."""
+    model = Fn(
+        lambda m, x: (lambda y: m.last(y + m.down(m.up(y).relu())))(m.first(x)),
+        first=nn.LayerNorm(64),
+        up=nn.Linear(64, 128),
+        down=nn.Linear(128, 64),
+        last=nn.LayerNorm(64),
+    )
+    with torch.no_grad():
+        model.first.weight[5], model.last.weight[5] = 80, 0.01
+        model.up.weight[:, 5] /= 80
+        model.down.weight[5] *= 80
+    return model.eval()
+
+
+@pytest.mark.parametrize("backend", ["xnnpack", "nxp", "coreml"])
+def test_each_backend_keeps_the_layers_of_a_block_with_outliers_in_static_int8(backend):
+    model, (*seen, unseen) = block_with_outliers(), torch.randn(6, 64, 64)
+    program = lowerkit.lower(model, seen[0], [backend], quantize="int8", calibration=seen)
+    assert [one["precision"] for one in facts(program)["layers"] if one["weight_bytes"]] == ["int8", "int8"]
+    assert sum(op in ("linear", "addmm") for op in ops_on(program, backend)) == 2
+    assert len(partitions(program)) == 1
+    assert overall_sqnr(program(unseen), model(unseen)) > 25
+    settings = Quantize("int8", rounding="nearest")
+    plain = lowerkit.lower(model, seen[0], [backend], quantize=settings, calibration=seen, verify=False)
+    assert overall_sqnr(plain(unseen), model(unseen)) < 18
+
+
+@pytest.mark.parametrize(("backend", "mode"), [("nxp", "int8"), ("coreml", "int8-dynamic")])
+def test_auto_estimates_the_speed_of_a_simulated_backend(backend, mode):
+    model, (*seen, unseen) = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(9, 64, 256)
+    program = lowerkit.lower(model.eval(), seen[0], [backend], quantize="auto", calibration=seen)
+    assert [layer["precision"] for layer in facts(program)["layers"] if layer["weight_bytes"]] == [mode] * 2
+    assert "by an estimate" in facts(program)["trials"][0]["outcome"]
+    assert overall_sqnr(program(unseen), model(unseen)) > 25
+
+
+def test_auto_needs_data_for_a_backend_with_only_static_int8():
+    with pytest.raises(LowerkitError, match="'auto' needs calibration= here"):
+        lowerkit.lower(detector(), IMAGES[0], ["nxp"], quantize="auto")
 
 
 def test_a_mask_in_the_output_does_not_meet_the_bound_for_the_logits():

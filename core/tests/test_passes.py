@@ -31,8 +31,8 @@ LAYERS = (aten.linear.default, aten.scaled_dot_product_attention.default)
 class Keeper(Toy):
     """Keeps linear layers and attention whole, runs the given passes, and can quantize."""
 
-    def __init__(self, passes=(), only_int8=False):
-        super().__init__(LAYERS, LAYERS)
+    def __init__(self, passes=(), only_int8=False, more_ops=()):
+        super().__init__([*LAYERS, *more_ops], LAYERS)
         self.passes, self.only_int8 = passes, only_int8
 
     @hookimpl
@@ -368,6 +368,29 @@ CASES = {
             return add
         """,
         backend=Keeper([narrow_kv_cache]),
+    ),
+    "write_as_products": Case(
+        nn.Conv1d(4, 5, 2, bias=False),
+        [(1, 4, 3)],
+        before="""
+            input_1: float32[1, 4, 3] = input
+            constant: float32[5, 4, 2] = constant
+            convolution_default: float32[1, 5, 2] = aten.convolution.default(input_1, constant, None, [1], [0], [1], False, [0], 1)
+            return convolution_default
+        """,
+        after="""
+            input_1: float32[1, 4, 3] = input
+            permute_copy_default: float32[1, 3, 4] = aten.permute.default(input_1, [0, 2, 1])
+            slice_tensor: float32[1, 2, 4] = aten.slice.Tensor(permute_copy_default, 1, 0, 2)
+            slice_tensor_1: float32[1, 2, 4] = aten.slice.Tensor(permute_copy_default, 1, 1, 3)
+            cat_default: float32[1, 2, 8] = aten.cat.default([slice_tensor, slice_tensor_1], -1)
+            constant_2: float32[5, 8] = constant
+            linear_default: float32[1, 2, 5] = aten.linear.default(cat_default, constant_2)
+            permute_default_1: float32[1, 5, 2] = aten.permute.default(linear_default, [0, 2, 1])
+            return permute_default_1
+        """,
+        options={"quantize": "int8-dynamic"},
+        backend=Keeper(more_ops=[aten.convolution.default]),
     ),
     "fold_batch_norms": Case(
         trained(nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5))),

@@ -9,10 +9,12 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from types import FrameType
 from typing import Any, TextIO
+
+from tqdm import tqdm
 
 from lowerkit.errors import LowerkitWarning
 
@@ -29,6 +31,11 @@ _MESSENGERS = frozenset({"colorama", "logging", "pprint", "traceback", "tqdm", "
 
 # The streams, the settings of logging and warnings, and torch.export's own settings are all process-wide.
 _ONE_AT_A_TIME = threading.RLock()
+
+
+def show_progress(items: Iterable[Any] | None, what: str, unit: str, total: int | None = None) -> "tqdm[Any]":
+    """Return a progress bar. It is on the real stderr, which is never muted, and shows only if that is a terminal."""
+    return tqdm(items, what, total, unit=unit, leave=False, disable=None, file=sys.__stderr__)
 
 
 @contextmanager

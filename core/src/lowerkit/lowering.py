@@ -14,6 +14,7 @@ from lowerkit import temporary
 from lowerkit.devices.device import tuning_on
 from lowerkit.devices.names import open_device
 from lowerkit.driver.arguments import add_decompositions, pin_reproducers, read_requests, read_verify
+from lowerkit.driver.auto import require_size
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.facts import gather_facts, list_warnings
@@ -53,12 +54,13 @@ def lower(
         backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
             on ExecuTorch's portable kernels.
         dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
-        quantize: "int8", "int8-dynamic", "int4", "fp16", or a `Quantize`.
-        calibration: Typical inputs for "int8", each in the form of `inputs`. It is read once.
+        quantize: "int8", "int8-dynamic", "int4", "fp16", "auto", or a `Quantize`.
+        calibration: Typical inputs, each in the form of `inputs`. It is read once. "int8" needs it, and the
+            other modes lose less with it.
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the
             same arguments. The key is an op such as `torch.ops.aten.digamma`, or a custom op.
-        device: Where verification, repair and tuning run: "emulated:cortex-a76" and its like, or
+        device: Where verification, repair, tuning and "auto" run: "emulated:cortex-a76" and its like, or
             "ssh:[USER@]HOST[:PORT]". By default it is this host.
 
     Raises:
@@ -82,7 +84,7 @@ def lower(
         if settings:
             target.prepare()
 
-        methods, state = prepare(requests, debugger)  # This exports the model, and runs the passes.
+        methods, state = prepare(requests, debugger, target)  # This exports, runs the passes, and quantizes.
         signatures = {method.name: method.stored_signature for method in methods}
         restrictions = make_restrictions(methods)
         # Placement refuses what is too large, so it comes before the verifier runs the model at its largest sizes.
@@ -110,6 +112,7 @@ def lower(
             placements = [method.place(restrictions) for method in methods]
 
         check_placement(compilation)
+        require_size(methods, build)
         facts = gather_facts(methods, build, verdict, repairer)
         messages = list(list_warnings(methods, facts, is_verifying=settings is not None))
         program = Program(build.pte, Report(facts), build.artifacts, build.simulators)

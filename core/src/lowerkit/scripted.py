@@ -37,3 +37,11 @@ class Scripted(nn.Module, ABC):
 
         `is_taken` says whether the method takes these arguments, as the user may have lowered it for other shapes.
         """
+
+
+class LanguageModel(Scripted):
+    """A module that returns the logits of the next token, and can write the text on which it is calibrated."""
+
+    @abstractmethod
+    def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
+        """Return the arguments of calls with about so many tokens in all, each of which starts a text of its own."""

@@ -1,5 +1,6 @@
 """What the user asks for: the methods, how to quantize them, and how to verify them."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,6 +16,8 @@ from lowerkit.errors import LowerkitError
 
 INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"
 MODES = (INT8, INT8_DYNAMIC, INT4, FP16)
+AUTO = "auto"
+BEST, NEAREST = "best", "nearest"
 _SYNONYMS = {"float16": FP16, "fp32": FLOAT}
 
 
@@ -23,15 +26,22 @@ class Quantize:
     """How to quantize, for `lower(quantize=...)`.
 
     Attributes:
-        mode: "int8" (static, needs `calibration`), "int8-dynamic", "int4" or "fp16".
+        mode: "int8" (static, needs `calibration`), "int8-dynamic", "int4", "fp16", or "auto", which takes
+            the fastest program within the bound.
         skip: What stays in float, in the patterns of `backend(skip=...)`.
         overrides: Another mode for what a pattern matches. The last that matches counts.
         min_sqnr: In dB against the float model. The most sensitive layers are kept in higher
             precision, as few as it takes for every output to reach it. Small values beside far larger
-            ones, as scores are beside boxes, must reach it by themselves. "fp16" has a default of 45.
+            ones, as scores are beside boxes, must reach it by themselves. "fp16" has a default of 45,
+            and "auto" one of 25.
+        max_kl: In place of SQNR, for logits: the most KL divergence from the float model, as a mean
+            in nats. For `causal_lm`, "auto" has a default of 0.05.
         metric: In place of SQNR: takes a function that is called like the model, and returns a
             score for which higher is better.
         min_metric: The score that `metric` must reach.
+        max_bytes: For "auto": the largest size of the program.
+        rounding: "best" uses the calibration data to lose less, and has `causal_lm` write its own if
+            there is none. "nearest" rounds each value by itself, which is quick.
         group_size: How many int4 weights share a scale.
         int8_inputs: Take int8 where a float input would be quantized at once. The report has the qparams.
         int8_outputs: Return int8 where an output would be dequantized last.
@@ -47,22 +57,35 @@ class Quantize:
     group_size: int = 32
     int8_inputs: bool = False
     int8_outputs: bool = False
+    max_kl: float | None = None
+    max_bytes: float | None = None
+    rounding: str = BEST
 
     def __post_init__(self) -> None:
         if not isinstance(self.overrides, Mapping):
             raise LowerkitError("overrides must be a mapping from patterns to modes")
-        object.__setattr__(self, "mode", _mode(self.mode, MODES))
+        object.__setattr__(self, "mode", _mode(self.mode, (*MODES, AUTO)))
         object.__setattr__(self, "overrides", {key: _mode(x, (*MODES, FLOAT)) for key, x in self.overrides.items()})
-        for name in ("min_sqnr", "min_metric"):
-            if not isinstance(getattr(self, name), int | float | None):
-                raise LowerkitError(f"{name} must be a number, not {getattr(self, name)!r}")
+        for name in ("min_sqnr", "min_metric", "max_kl", "max_bytes"):
+            number = getattr(self, name)
+            if number is not None and (not isinstance(number, int | float) or math.isnan(number)):
+                raise LowerkitError(f"{name} must be a number, not {number!r}")
+            if number is not None and name.startswith("max_") and number <= 0:
+                raise LowerkitError(f"{name} must be above 0, not {number!r}")
         if (self.metric is None) != (self.min_metric is None) or (self.metric and not callable(self.metric)):
             raise LowerkitError("metric, a function, and min_metric, the score that it must reach, go together")
-        if self.metric and self.min_sqnr is not None:
-            raise LowerkitError("give min_sqnr or metric, not both")
+        bounds = [name for name in ("min_sqnr", "max_kl", "metric") if getattr(self, name) is not None]
+        if len(bounds) > 1:
+            raise LowerkitError(f"give {bounds[0]} or {bounds[1]}, not both")
+        if self.max_bytes is not None and self.mode != AUTO:
+            raise LowerkitError(f"max_bytes is for the mode 'auto', which can choose a smaller mode than {self.mode!r}")
+        rounding = self.rounding.strip().lower() if isinstance(self.rounding, str) else ""
+        if rounding not in (BEST, NEAREST):
+            raise LowerkitError(f"rounding must be {BEST!r} or {NEAREST!r}, not {self.rounding!r}")
+        object.__setattr__(self, "rounding", rounding)
         if type(self.group_size) is not int or self.group_size <= 0 or self.group_size % 32:
             raise LowerkitError(f"group_size must be a multiple of 32, not {self.group_size!r}")
-        if (self.int8_inputs or self.int8_outputs) and INT8 not in self.modes:
+        if (self.int8_inputs or self.int8_outputs) and (INT8 not in self.modes or self.mode == AUTO):
             raise LowerkitError("int8 inputs and outputs need the static mode, 'int8'")
 
     @property

@@ -1,7 +1,10 @@
 """Phrases that the report, its page, the profile and the command line share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
+
+_PLACES_SHOWN = 2
 
 
 def counted(number: int, noun: str) -> str:
@@ -25,3 +28,11 @@ def why_not(op: Mapping[str, Any]) -> str:
 def place(module: str, source: str) -> str:
     where = f"in {module or 'the model'}"
     return f"{where} at {source}" if source else where
+
+
+def list_places(ops: Sequence[Mapping[str, Any]]) -> str:
+    """Return where some ops of the report are in the model, starting with those that have the most arithmetic."""
+    ranked = sorted(ops, key=lambda op: -op.get("flops", 0))
+    places = list(dict.fromkeys(place(op["module"], PurePath(op["source"]).name) for op in ranked))
+    shown, more = ", ".join(places[:_PLACES_SHOWN]), len(places) - _PLACES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from lowerkit.lowering import lower
 from lowerkit.program import Program
 from lowerkit.recipes.hub import load_from_hub
 from lowerkit.recipes.recipe import Recipe
-from lowerkit.settings import Quantize
+from lowerkit.settings import AUTO, BEST, Quantize
 
 
 def lower_source(
@@ -36,12 +37,19 @@ def lower_source(
     quantize: str | None,
     calibration: Path | None,
     min_sqnr: float | None,
+    max_kl: float | None,
+    rounding: str | None,
+    max_size: float | None,
     verify: bool,
     device: str | None,
 ) -> Program:
     if not quantize and (calibration or min_sqnr is not None):
         raise LowerkitError("--calibration and --min-sqnr need --quantize")
-    settings = Quantize(quantize, min_sqnr=min_sqnr) if quantize else None
+    if not quantize and (rounding or max_kl is not None):
+        raise LowerkitError("--rounding and --max-kl need --quantize")
+    settings = Quantize(quantize, min_sqnr=min_sqnr, max_kl=max_kl, rounding=rounding or BEST) if quantize else None
+    if settings and settings.mode == AUTO:
+        settings = replace(settings, max_bytes=max_size)
     guard.protect(inputs, calibration)
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}

@@ -107,15 +107,17 @@ def main() -> None:
 )
 @click.option("--static", is_flag=True, help="Give a Hugging Face text encoder no dynamic dims.")
 @click.option("--max-length", type=click.IntRange(3), help="The most tokens, for a Hugging Face model.")
-@click.option("-q", "--quantize", metavar="MODE", help="int8, int8-dynamic, int4 or fp16.")
-@click.option("--calibration", type=_PATH, help="Many inputs for int8, along the first dim of each array.")
+@click.option("-q", "--quantize", metavar="MODE", help="int8, int8-dynamic, int4, fp16, or auto for the fastest.")
+@click.option("--calibration", type=_PATH, help="Typical inputs, along the first dim of each array.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
+@click.option("--max-kl", type=float, metavar="NATS", help="The same, for the KL divergence of logits.")
+@click.option("--rounding", metavar="best|nearest", help="nearest is quick, and uses no data. Default: best.")
 @click.option("--verify/--no-verify", default=True, help="Whether to compare with PyTorch.")
 @_on_device
 @click.option("--report", "reports", type=_PATH, multiple=True, help="Save the report as .json or .html.")
 @click.option("--no-fallbacks", is_flag=True, help="Gate: no op may run outside the delegates.")
 @click.option("--allow-fallback", "allowed", multiple=True, metavar="NAME", help="Gate: only these ops or modules may.")
-@click.option("--max-size", type=_read_size, metavar="SIZE", help="Gate: such as 20MB.")
+@click.option("--max-size", type=_read_size, metavar="SIZE", help="Gate: such as 20MB. -q auto keeps within it.")
 @click.option("--max-error", type=click.FloatRange(0), help="Gate: as a share of an output's largest value.")
 @_as_json
 def lower(
@@ -143,7 +145,7 @@ def lower(
     from lowerkit.cli.lower import lower_source
 
     with _divert_prints(as_json or guard.takes_stdout), _pin_dump_folder():
-        program = lower_source(guard, **flags)
+        program = lower_source(guard, max_size=max_size, **flags)
     report = program.report
     for path in reports:
         text = report.to_html() if path.suffix.lower() == ".html" else json.dumps(report.to_dict(), indent=1)

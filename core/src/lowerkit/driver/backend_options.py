@@ -9,7 +9,7 @@ from lowerkit.backends import Backend
 from lowerkit.driver.method import Prepared
 from lowerkit.errors import LowerkitError
 from lowerkit.ir.quantized import DEQUANTIZE
-from lowerkit.settings import INT8
+from lowerkit.settings import AUTO, INT8
 
 
 def check_backend_options(methods: Sequence[Prepared]) -> None:
@@ -39,5 +39,5 @@ def _require_enumerated_dims(backend: Backend, methods: Sequence[Prepared]) -> N
 def _has_int8(method: Prepared) -> bool:
     """Return whether the method will have int8 tensors, because lowerkit quantizes it or the user has."""
     if settings := method.request.quantize:
-        return INT8 in settings.modes
+        return not settings.modes.isdisjoint({INT8, AUTO})
     return any(op.target is DEQUANTIZE for op in method.context.exported.ops())

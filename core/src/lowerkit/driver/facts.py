@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends import PORTABLE
 from lowerkit.driver.method import Prepared
+from lowerkit.driver.quantization_facts import describe_quantization, name_op
 from lowerkit.driver.repair import Demotion, Repairer
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.hookspecs import Choice
@@ -18,8 +19,6 @@ from lowerkit.ir import op_info
 from lowerkit.ir.dims import Dims
 from lowerkit.ir.weights import memory
 from lowerkit.pte import reading
-from lowerkit.quantize.flow import Quantization
-from lowerkit.settings import FLOAT, FP16
 from lowerkit.signature import structure
 from lowerkit.signature.signature import dtype_name
 from lowerkit.targets import portable
@@ -27,8 +26,6 @@ from lowerkit.verify.verdict import OutputVerdict, Verdict
 from lowerkit.wording import place
 
 REPORT_VERSION = 1
-# Below this many dB the noise is over a third of the signal.
-_USELESS_SQNR = 9.0
 
 
 def gather_facts(
@@ -55,7 +52,7 @@ def gather_facts(
         ],
         "verification": _describe_verification(build, verdict, repairer),
         "quantization": {
-            method.name: _describe_quantization(method.quantization, verdict.sqnr.get(method.name, {}), repairer)
+            method.name: describe_quantization(method, verdict.accuracy.get(method.name), repairer)
             for method in methods
             if method.quantization
         },
@@ -120,10 +117,6 @@ def _find_methods_that_share_state(methods: Sequence[Prepared]) -> list[str]:
     return list(dict.fromkeys(name for names in holders.values() if len(names) > 1 for name in names))
 
 
-def _name_op(node: Node) -> dict[str, str]:
-    return {"op": ir.op_name(node), "module": ir.origin(node).module, "source": ir.origin(node).source}
-
-
 def _describe_ops(build: Build) -> list[dict[str, Any]]:
     partitions = [step for placement in build.placements for step in placement.partitions()]
     partition_of = {node: index for index, step in enumerate(partitions) for node in step.nodes}
@@ -133,7 +126,7 @@ def _describe_ops(build: Build) -> list[dict[str, Any]]:
     return [
         {
             "method": placement.method.name,
-            **_name_op(node),
+            **name_op(node),
             "backend": partitions[partition_of[node]].backend if node in partition_of else PORTABLE,
             "reasons": placement.reasons(node),
             "part_of": list(ir.origin(node).part_of),
@@ -235,7 +228,7 @@ def _describe_verification(build: Build, verdict: Verdict, repairer: Repairer | 
         "warnings": list(verdict.warnings),
         "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verdict.probes],
         "runners": {} if verdict.skipped else {name: runs_on.value for name, runs_on in runners.items()},
-        "widened": [{**_name_op(node), "reason": reason} for node, reason in widened.items()],
+        "widened": [{**name_op(node), "reason": reason} for node, reason in widened.items()],
         "demoted": [_describe_demotion(demotion) for demotion in demoted],
     }
 
@@ -257,36 +250,4 @@ def _describe_choice(choice: Choice) -> dict[str, Any]:
 
 def _describe_demotion(demotion: Demotion) -> dict[str, Any]:
     reproducer = str(demotion.reproducer) if demotion.reproducer else None
-    return {**_name_op(demotion.node), "backend": demotion.backend, "reason": demotion.reason, "reproducer": reproducer}
-
-
-def _describe_quantization(
-    quantization: Quantization, sqnr: Mapping[str, float], repairer: Repairer | None
-) -> dict[str, Any]:
-    """`sqnr` is by output. It is empty if the program was not run, and then the layers are not measured either."""
-    layers = dict(quantization.layers)
-    for node, reason in repairer.widened.items() if repairer else ():
-        if (layer := layers.get(ir.identity(node))) and layer.precision == FP16:
-            layers[ir.identity(node)] = replace(layer, precision=FLOAT, reason=reason)
-    by_layer = quantization.measure_each_layer() if sqnr else {}
-    return {
-        "mode": quantization.mode,
-        "sqnr_db": dict(sqnr),
-        "layers": [
-            {**_name_op(layer.node), "precision": layer.precision, "reason": layer.reason, "sqnr_db": by_layer.get(key)}
-            for key, layer in layers.items()
-        ],
-        "warning": " ".join(filter(None, [quantization.calibration_warning, _warn_of_noise(quantization, sqnr)])),
-    }
-
-
-def _warn_of_noise(quantization: Quantization, sqnr: Mapping[str, float]) -> str:
-    worst = min(sqnr, key=sqnr.__getitem__, default=None)
-    if worst is None or sqnr[worst] >= _USELESS_SQNR:
-        return ""
-    culprits = "; ".join(f"{ir.describe(node)} ({ratio:.1f} dB)" for node, ratio in quantization.rank_by_harm()[:3])
-    return (
-        f"quantization leaves {worst} with an SQNR of {sqnr[worst]:.1f} dB, so it is mostly noise, or else its small "
-        f"values are. The ops that lose most by themselves: {culprits}. "
-        "Use Quantize(min_sqnr=...), or skip them."
-    )
+    return {**name_op(demotion.node), "backend": demotion.backend, "reason": demotion.reason, "reproducer": reproducer}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowerkit.backends import Backend
+from lowerkit.driver.trial import Trial
 from lowerkit.frontend.export import Exported
 from lowerkit.ir import MethodGraph
 from lowerkit.passes.context import PassContext
@@ -12,7 +13,7 @@ from lowerkit.passes.decompose import Decomposer
 from lowerkit.passes.preserve import Preservation
 from lowerkit.placement.place import Placement, place
 from lowerkit.placement.restrictions import Restrictions
-from lowerkit.quantize.flow import Quantization
+from lowerkit.quantize.result import Quantization
 from lowerkit.settings import Request
 from lowerkit.signature.signature import Signature
 from lowerkit.targets.limits import require_sizes_fit
@@ -35,6 +36,8 @@ class Prepared:
     # This is what the passes made, and what is placed.
     graph: MethodGraph
     quantization: Quantization | None = None
+    # This is what "auto" has tried.
+    trials: Sequence[Trial] = ()
 
     @property
     def request(self) -> Request:

@@ -8,6 +8,7 @@ from lowerkit.driver.debugging import Debugger
 from lowerkit.ir import MethodGraph
 from lowerkit.passes.adopt_fake_quantized import adopt_fake_quantized
 from lowerkit.passes.adopt_quantized import adopt_quantized
+from lowerkit.passes.as_products import write_as_products
 from lowerkit.passes.backend_passes import run_backend_passes
 from lowerkit.passes.bound_data_sizes import bound_data_sizes
 from lowerkit.passes.channels_last_io import permute_channels_last_io
@@ -57,6 +58,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
     ],
     Stage.BEFORE_QUANTIZATION: [
         fold_batch_norms,
+        write_as_products,
     ],
     Stage.AFTER_QUANTIZATION: [
         store_float16_tables,

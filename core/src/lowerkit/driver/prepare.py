@@ -11,10 +11,13 @@ from torch import nn
 from torch.export import Dim
 
 from lowerkit.borrowing.loan import list_parts_in_training_mode
+from lowerkit.devices.device import Device
+from lowerkit.driver.auto import choose_fastest
 from lowerkit.driver.backend_options import check_backend_options
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.passes import Stage, run_passes
+from lowerkit.driver.quantizing import quantize_in_mode
 from lowerkit.frontend.capture import capture, find_state
 from lowerkit.frontend.export import Exported, export
 from lowerkit.frontend.read_signature import enumerate_sizes, flatten_example, read_signature
@@ -22,13 +25,15 @@ from lowerkit.ir.weights import memory
 from lowerkit.logs import progress
 from lowerkit.passes import preserve
 from lowerkit.passes.context import PassContext
-from lowerkit.quantize.flow import quantize
-from lowerkit.settings import Request
+from lowerkit.quantize.job import Job
+from lowerkit.settings import AUTO, Request
 from lowerkit.signature import formulas
 from lowerkit.targets.limits import require_sizes_fit
 
 
-def prepare(requests: Sequence[Request], debugger: Debugger) -> tuple[list[Prepared], dict[str, torch.Tensor]]:
+def prepare(
+    requests: Sequence[Request], debugger: Debugger, device: Device
+) -> tuple[list[Prepared], dict[str, torch.Tensor]]:
     """Return the methods, and by name the user's tensors that are their state."""
     progress.debug("Exporting")
     exports, state = _export_all(requests)
@@ -38,11 +43,19 @@ def prepare(requests: Sequence[Request], debugger: Debugger) -> tuple[list[Prepa
     methods = [_prepare_in_float(exported, state, debugger) for exported in exports]
     # Quantizing can take minutes, so mistakes in the options are looked for first.
     check_backend_options(methods)
-    for method in methods:
-        if method.request.quantize:
-            _quantize(method, debugger)
+    return [_finish(method, debugger, device) for method in methods], state
+
+
+def _finish(method: Prepared, debugger: Debugger, device: Device) -> Prepared:
+    """Quantize the method if that is asked for, and make it ready for placement."""
+    if not (settings := method.request.quantize):
         run_passes(Stage.BEFORE_PLACEMENT, method.graph, method.context, debugger)
-    return methods, state
+        return method
+    progress.debug("Quantizing")
+    job = Job.start(method.graph, method.request, method.signature, method.example)
+    if settings.mode == AUTO:
+        return choose_fastest(method, job, debugger, device)
+    return quantize_in_mode(method, job, settings.mode, debugger)
 
 
 def _export_all(requests: Sequence[Request]) -> tuple[list[Exported], dict[str, torch.Tensor]]:
@@ -105,13 +118,3 @@ def _describe_training_mode(names: Sequence[str]) -> str:
     return (
         f"The modules {', '.join(map(repr, names[:5]))}{more} were in training mode, and were lowered as in eval mode."
     )
-
-
-def _quantize(method: Prepared, debugger: Debugger) -> None:
-    progress.debug("Quantizing")
-    run_passes(Stage.BEFORE_QUANTIZATION, method.graph, method.context, debugger)
-    method.quantization = quantize(method.graph, method.request, method.signature, method.example)
-    # The program is verified against the quantized graph as it is now, so later passes work on a copy.
-    method.graph = method.quantization.method.copy()
-    debugger.observe_graph("quantize", method.graph, method.context.dims)
-    run_passes(Stage.AFTER_QUANTIZATION, method.graph, method.context, debugger)

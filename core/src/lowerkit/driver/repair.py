@@ -233,6 +233,6 @@ def _list_suspects(placements: Sequence[Placement]) -> list[tuple[str, Node]]:
 
 def _fails_alone(one_op: OneOp, device: Device) -> bool:
     """Return whether a program of just this op fails on the portable kernels."""
-    [method], state = prepare([Request("forward", one_op, one_op.inputs, {})], Debugger())
+    [method], state = prepare([Request("forward", one_op, one_op.inputs, {})], Debugger(), device)
     verifier = Verifier([method.reference], state, device, derives_inputs=False)
     return _attempt([method], verifier, Restrictions()) is not None

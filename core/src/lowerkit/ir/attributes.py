@@ -43,6 +43,8 @@ class Mark(Flag):
     COMPLEX_KERNEL = auto()
     # The constant was computed from a quantized weight, but no integers stand behind it, so it is stored in float.
     WAS_QUANTIZED = auto()
+    # The op is part of a recurrent layer that was unrolled, so each of the other steps has an op with the same weight.
+    RECURRENT = auto()
     # The mode "fp16" has chosen float16 for the op, or has ruled that out even on a backend that would use it anyway.
     IN_FLOAT16 = auto()
     IN_FLOAT32 = auto()

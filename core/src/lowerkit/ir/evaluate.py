@@ -25,7 +25,8 @@ Observer = Callable[[Node, Any], None]
 
 def call(node: Node, lookup: Callable[[Node], Any]) -> Any:
     """Run one op. `lookup` gives the tensor for each of its operands."""
-    return _apply(node, *ir.map_arguments(node, lambda x: lookup(x) if isinstance(x, Node) else x))
+    with torch.no_grad():
+        return _apply(node, *ir.map_arguments(node, lambda x: lookup(x) if isinstance(x, Node) else x))
 
 
 def run(
@@ -34,22 +35,26 @@ def run(
     state: dict[str, torch.Tensor],
     watcher: Watcher | None = None,
     observe: Observer | None = None,
+    *,
+    with_gradients: bool = False,
 ) -> list[Any]:
     """Make one call, and return its results as the runtime does: the inputs that it writes to, and then its outputs.
 
     `state` is updated, and carries over to the next call. State that it lacks has its starting value.
+    `with_gradients` lets autograd follow the tensors for which the observer asks it to.
     """
     given = iter([x.permute(0, 2, 3, 1) if index in method.nhwc_inputs else x for index, x in enumerate(inputs)])
     operands = []
     for node in ir.placeholders(method.graph):
         held = ir.state(node)
         operands.append(state.get(held.name, held.start) if held else next(given))
-    outputs = _evaluate(method.graph, operands, watcher, observe)
+    with torch.set_grad_enabled(with_gradients):
+        outputs = _evaluate(method.graph, operands, watcher, observe)
 
     written_inputs = []
     for node, new in zip(method.writes, outputs, strict=False):
         if held := ir.state(node):
-            state[held.name] = new
+            state[held.name] = new.detach()
         else:
             written_inputs.append(new)
     results = outputs[len(method.written) :]
@@ -116,7 +121,7 @@ def _apply(node: Node, args: Any, kwargs: Any) -> Any:
             carry = step[: len(carry)]
             rows.append(step[len(carry) :])
         return [*carry, *_stack_columns(rows)]
-    with torch.no_grad(), own_random_numbers() if is_random(op) else nullcontext():
+    with own_random_numbers() if is_random(op) else nullcontext():
         return op(*args, **kwargs) if op is not operator.getitem else args[0][args[1]]
 
 

@@ -19,6 +19,12 @@ _MOVES = frozenset(
 # This has the place of each product's left operand among its arguments.
 _MATRIX_PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _RIGHT_OPERANDS: dict[Any, str] = {aten.mm.default: "mat2", aten.addmm.default: "mat2", aten.matmul.default: "other"}
+# These are the matrix products of which one operand may be a weight.
+PRODUCTS_WITH_WEIGHTS = (aten.linear.default, *_RIGHT_OPERANDS)
+# `weight_of` knows these ops.
+WEIGHTED = (*PRODUCTS_WITH_WEIGHTS, aten.convolution.default, aten.embedding.default)
+# Beyond these ranges of its operand, each of these activations changes by less than 0.0002.
+_SATURATION = {"gelu": (-4.0, math.inf), "hardswish": (-3.0, math.inf), "tanh": (-5.0, 5.0)}
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
@@ -79,5 +85,29 @@ def weight_of(layer: Node) -> Weight | None:
 
 def activation_of(layer: Node) -> Node:
     """Return the operand that a layer's weight multiplies."""
-    activation: Any = layer.args[1 if layer.target is aten.addmm.default else 0]
+    activation: Any = layer.args[activation_place(layer)]
     return activation
+
+
+def activation_place(layer: Node) -> int:
+    """Return the place of that operand among the layer's arguments."""
+    return 1 if layer.target is aten.addmm.default else 0
+
+
+def channel_dim(layer: Node) -> int:
+    """Return the dim of a layer's activation, and of its result, along which the channels run."""
+    return 1 if layer.target is aten.convolution.default else -1
+
+
+def bias_name(layer: Node) -> str | None:
+    """Return the name of the argument that a layer adds to its product, if it has such an argument."""
+    if layer.target is aten.addmm.default:
+        return "self"
+    return "bias" if layer.target in (aten.linear.default, aten.convolution.default) else None
+
+
+def range_that_matters(tensor: Node) -> tuple[float, float]:
+    """Return the range to which a tensor can be clipped, since the activations that read it are flat beyond that."""
+    everything = (-math.inf, math.inf)
+    ranges = [_SATURATION.get(family(reader), everything) for reader in tensor.users] or [everything]
+    return min(low for low, _ in ranges), max(high for _, high in ranges)

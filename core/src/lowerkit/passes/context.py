@@ -30,6 +30,8 @@ class PassContext:
     example: Sequence[Any] = ()
     # The user has given these functions for these ops.
     decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
+    # These ops are to be quantized in a mode that takes only matrix products.
+    wanted_as_products: Collection[OpId] = ()
     # For each op that a backend's own pass added, that backend. No earlier one is offered the op.
     added_for: dict[OpId, Backend] = field(default_factory=dict)
 

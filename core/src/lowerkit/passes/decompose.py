@@ -64,21 +64,24 @@ class Decomposer:
         if users_function:
             users_function = partial(_call_users_function, users_function, ir.value(node))
             functions = itertools.chain([users_function], functions)
-        for function in functions:
-            try:
-                with self.dims.kept_dynamic(node):
-                    pieces = inline.inline(node, function, method.fake_mode)
-            except LowerkitError:
-                raise
-            except Exception as error:
-                raise LowerkitError(_explain(node, error, is_users=function is users_function)) from error
-            if pieces is not None:
-                for piece in pieces:
-                    ir.add_mark(piece, _marks_of_piece(piece, node))
-                for piece in pieces:
-                    self.expand_unless_preserved(method, piece)
-                return True
-        return False
+        return any(self.rewrite(method, node, one, is_users=one is users_function) for one in functions)
+
+    def rewrite(self, method: MethodGraph, node: Node, function: Callable[..., Any], *, is_users: bool = False) -> bool:
+        """Replace `node` by the ops that `function` calls, unless it returns NotImplemented, and take those apart."""
+        try:
+            with self.dims.kept_dynamic(node):
+                pieces = inline.inline(node, function, method.fake_mode)
+        except LowerkitError:
+            raise
+        except Exception as error:
+            raise LowerkitError(_explain(node, error, is_users=is_users)) from error
+        if pieces is None:
+            return False
+        for piece in pieces:
+            ir.add_mark(piece, _marks_of_piece(piece, node))
+        for piece in pieces:
+            self.expand_unless_preserved(method, piece)
+        return True
 
     def expand_unless_preserved(self, method: MethodGraph, node: Node) -> None:
         is_compound = node.target not in self.preserved and _is_compound(node.target)
@@ -124,7 +127,8 @@ def _explain(node: Node, error: Exception, *, is_users: bool) -> str:
 
 def _marks_of_piece(piece: Node, whole: Node) -> ir.Mark:
     """Return what a later stage must know of a piece, now that the op it came from is gone."""
-    marks = ir.marks(whole) & (ir.Mark.NO_NEGATIVE_INDEX | ir.Mark.CONVERTS | ir.Mark.COMPLEX_KERNEL)
+    inherited = ir.Mark.NO_NEGATIVE_INDEX | ir.Mark.CONVERTS | ir.Mark.COMPLEX_KERNEL | ir.Mark.RECURRENT
+    marks = ir.marks(whole) & inherited
     if whole.target is aten.index_copy.default:
         marks |= ir.Mark.NO_NEGATIVE_INDEX
     if whole.target in (QUANTIZE, DEQUANTIZE):

@@ -1,25 +1,28 @@
 """Applies a choice of precisions to a graph, in the three forms that `ir.quantized` describes."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.hookspecs import Int8
 from lowerkit.ir import MethodGraph, OpId, op_info
-from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, QuantizedWeight, int8_scales, round_to_int8
+from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, round_rows
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.calibrate import Ranges
 from lowerkit.quantize.half import mark_float16_ops
 from lowerkit.quantize.int8_region import KEEPS_QPARAMS, Int8Region, find_int8_region
 from lowerkit.quantize.layers import Precisions, is_table
 from lowerkit.quantize.roles import Roles, is_join
-from lowerkit.quantize.round_weights import round_to_int4
-from lowerkit.settings import FLOAT, FP16, INT4, INT8
+from lowerkit.quantize.sensitivity import Simulation
+from lowerkit.quantize.weights import RoundedWeights
+from lowerkit.settings import FLOAT, FP16, INT8
 
 aten = torch.ops.aten
 
@@ -31,12 +34,11 @@ class Annotator:
     method: MethodGraph
     roles: Roles
     ranges: Ranges
-    group_size: int
+    weights: RoundedWeights
     # See `Float16Choice`.
     float16_followers: Collection[OpId]
-    # Each weight is rounded once, however many layers or copies use it. This has its floats and its integers.
-    _rounded: dict[Hashable, tuple[Tensor, QuantizedWeight]] = field(default_factory=dict)
-    _float16_tables: dict[Hashable, Tensor] = field(default_factory=dict)
+    # These are the floats of each rounded weight, for as long as some copy of the method has them.
+    _floats: WeakValueDictionary[Hashable, Tensor] = field(default_factory=WeakValueDictionary)
 
     def apply(self, precisions: Precisions) -> MethodGraph:
         """Return a quantized copy of the method. A layer that `precisions` leaves out stays in float.
@@ -45,7 +47,7 @@ class Annotator:
         """
         method = self.method.copy()
         for graph in list(method.graphs()):
-            region = self._find_region(graph, precisions)
+            region = find_int8_region(graph, precisions, self.roles, self.ranges)
             for node in ir.ops(graph):
                 if (precision := precisions.get(ir.identity(node), FLOAT)) != FLOAT:
                     with graph.inserting_before(node):
@@ -56,11 +58,14 @@ class Annotator:
             ir.drop_unused(graph)
         return method
 
+    def find_regions(self, precisions: Precisions) -> list[Int8Region]:
+        """Return what is in static int8, in each of the method's graphs."""
+        return [find_int8_region(graph, precisions, self.roles, self.ranges) for graph in self.method.graphs()]
+
     def find_joins(self, precisions: Precisions) -> dict[OpId, QParams]:
         """Return the ops that are no layers and put several ranges on one scale, as a `cat` does, with that scale."""
         joins = {}
-        for graph in self.method.graphs():
-            region = self._find_region(graph, precisions)
+        for region in self.find_regions(precisions):
             for node in filter(is_join, region.nodes):
                 if ir.identity(node) not in precisions and self.roles.of(node) is Int8.SHARES_QPARAMS:
                     joins[ir.identity(node)] = region.qparams[ir.results(node)[0]]
@@ -74,10 +79,40 @@ class Annotator:
             self._round_tensor(result, qparams, [result])
         return method
 
-    def _find_region(self, graph: Graph, precisions: Precisions) -> Int8Region:
-        static = {node for node in ir.ops(graph) if precisions.get(ir.identity(node)) == INT8 and not is_table(node)}
-        in_float = {op_id for op_id, precision in precisions.items() if precision in (FLOAT, FP16)}
-        return find_int8_region(graph, static, self.roles.without(in_float), self.ranges)
+    def list_simulations(
+        self, changes: Sequence[Precisions], precisions: Precisions
+    ) -> dict[OpId, dict[str, Simulation]]:
+        """Return how to quantize the ops of these changes, one at a time. Each has the qparams of `precisions`."""
+        qparams = {x: its for region in self.find_regions(precisions) for x, its in region.qparams.items()}
+        nodes = {ir.identity(node): node for node in self.method.ops()}
+        simulations: dict[OpId, dict[str, Simulation]] = {}
+        for change in changes:
+            for op_id, precision in change.items():
+                if isinstance(ir.value(nodes[op_id]), Tensor):
+                    simulate = partial(self._simulate, nodes[op_id], precision, qparams)
+                    simulations.setdefault(op_id, {})[precision] = simulate
+        return simulations
+
+    def _simulate(
+        self, node: Node, precision: str, qparams: Mapping[Node, QParams], args: Sequence[Any], result: Tensor
+    ) -> Tensor:
+        """Return what the op gives for these arguments if it is quantized, where `result` is what it gives in float."""
+        is_weighted = is_table(node) or self.roles.of(node) is Int8.WEIGHTED
+        weight = op_info.weight_of(node) if is_weighted else None
+        if weight:
+            floats = self.weights.get(node, precision).dequantize()
+            args = [floats if given is weight.node else x for given, x in zip(node.args, args, strict=True)]
+            if not is_table(node):
+                place = op_info.activation_place(node)
+                round_activation = qparams[op_info.activation_of(node)].rounded if precision == INT8 else round_rows
+                args[place] = round_activation(args[place])
+            op: Any = node.target
+            result = op(*args, **node.kwargs)
+        if precision != INT8 or is_table(node):
+            return result
+        # A fused activation has the qparams. What it clamps has no gradient, so it does no harm to clip that here.
+        rounded = node if node in qparams else next(iter(node.users))
+        return qparams[rounded].rounded(result) if rounded in qparams else result
 
     def _quantize_layer(self, node: Node, precision: str, region: Int8Region) -> None:
         """Round the layer's constants, and in a dynamic mode its activation too."""
@@ -88,6 +123,7 @@ class Annotator:
         elif is_table(node):
             self._round_weight(node, precision)
         elif role is Int8.WEIGHTED and precision == INT8:
+            self._correct_bias(node)
             activation_scale = region.qparams[op_info.activation_of(node)].scale
             self._round_weight(node, precision, _least_weight_scale(node, activation_scale))
         elif role is Int8.WEIGHTED:
@@ -100,26 +136,24 @@ class Annotator:
     def _round_weight(self, node: Node, precision: str, least_scale: float = 0.0) -> None:
         weight = op_info.weight_of(node)
         assert weight
-        data = ir.constant_data(weight.node)
-        scales = None if precision == INT4 else int8_scales(data, weight.channel_dim, least_scale)
-        key = (memory(data), data.stride(), weight.channel_dim, None if scales is None else float(scales.sum()))
-        if key not in self._rounded:
-            if scales is None:
-                rounded = round_to_int4(data, weight.channel_dim, self.group_size)
-            else:
-                rounded = round_to_int8(data, scales)
-            self._rounded[key] = rounded.dequantize(), rounded
-        floats, rounded = self._rounded[key]
+        rounded = self.weights.get(node, precision, least_scale)
+        if (floats := self._floats.get(rounded)) is None:
+            floats = self._floats[rounded] = rounded.dequantize()
         node.replace_input_with(weight.node, ir.add_constant(node.graph, floats, self.method.fake_mode, rounded))
+
+    def _correct_bias(self, layer: Node) -> None:
+        correction, named = self.weights.bias_corrections.get(ir.identity(layer)), ir.arguments(layer)
+        if correction is None or (named["bias"] is not None and ir.constant(named["bias"]) is None):
+            return
+        corrected = correction if named["bias"] is None else ir.constant_data(named["bias"]) + correction
+        ir.set_arguments(layer, named | {"bias": ir.add_constant(layer.graph, corrected, self.method.fake_mode)})
 
     def _round_table_to_float16(self, lookup: Node) -> None:
         table = ir.arguments(lookup)["weight"]
         data = ir.constant_data(table)
-        if (key := (memory(data), data.shape, data.stride())) not in self._float16_tables:
-            self._float16_tables[key] = data.half().float()
-        lookup.replace_input_with(
-            table, ir.add_constant(lookup.graph, self._float16_tables[key], self.method.fake_mode)
-        )
+        if (floats := self._floats.get(key := (memory(data), data.shape, data.stride()))) is None:
+            floats = self._floats[key] = data.half().float()
+        lookup.replace_input_with(table, ir.add_constant(lookup.graph, floats, self.method.fake_mode))
 
     def _round_constant_operands(self, node: Node) -> None:
         """Round the constant side of a sum or a product, as a backend will."""

@@ -1,58 +1,62 @@
 """Reads the user's calibration data, once, and checks each batch."""
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
+from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.settings import as_call
 from lowerkit.signature.signature import Signature
-from lowerkit.user_code import read_items, running_users_code
+from lowerkit.user_code import read_items
 
-# So many batches are kept in memory, to measure accuracy on.
-_KEPT_BATCHES = 16
+# So many batches are kept in memory. There are fewer if they are large, but never fewer than the least.
+_MOST_KEPT, _LEAST_KEPT = 128, 16
+_MOST_BYTES_KEPT = 256 << 20
 
 
 class Batches:
     """The calibration data of one method.
 
     Attributes:
-        kept: The flat inputs of the first batches that were read.
+        kept: The flat inputs of the first batches, which can be run as often as need be.
     """
 
     def __init__(self, calibration: Any, signature: Signature) -> None:
-        self._calibration, self._signature = calibration, signature
+        """Read the batches to keep. `calibration` is None if there are none."""
+        self._signature = signature
         self.kept: list[list[Any]] = []
         # By their places, these are the inputs that have held different values.
         self._varied: set[int] = set()
-
-    def read(self) -> Iterator[list[Any]]:
-        """Yield the flat inputs of each batch."""
-        data = self._calibration
-        if isinstance(data, torch.Tensor | Mapping | str | bytes) or not isinstance(data, Iterable):
+        self._unread: Iterator[list[Any]] = iter(())
+        if calibration is None:
+            return
+        if isinstance(calibration, torch.Tensor | Mapping | str | bytes) or not isinstance(calibration, Iterable):
             raise LowerkitError(
-                f"calibration must be an iterable of batches, each like `inputs`, not {type(data).__name__}"
+                f"calibration must be an iterable of batches, each like `inputs`, not {type(calibration).__name__}"
             )
-        # This is the real stderr, which lowering never mutes. tqdm shows nothing unless it is a terminal.
-        with running_users_code("the calibration data"):  # tqdm asks for its length.
-            shown = tqdm(data, "Calibrating", unit="batch", leave=False, disable=None, file=sys.__stderr__)
-        for index, batch in enumerate(read_items(shown, "the calibration data")):
-            inputs = self._flatten(batch, index)
-            if len(self.kept) < _KEPT_BATCHES:  # These are copies, since a loader may fill one buffer again and again.
-                self.kept.append([x.clone() if isinstance(x, torch.Tensor) else x for x in inputs])
+        self._unread = itertools.starmap(self._flatten, enumerate(read_items(calibration, "the calibration data")))
+        self._keep_first_batches()
+
+    def read_the_rest(self) -> Iterator[list[Any]]:
+        """Yield the flat inputs of each batch after those that are kept. This can be done only once."""
+        for inputs in self._unread:
             self._note_variety(inputs)
             yield inputs
+
+    def _keep_first_batches(self) -> None:
+        size = 0
+        for inputs in self._unread:
+            # These are copies, since a loader may fill one buffer again and again.
+            self.kept.append([x.clone() if isinstance(x, torch.Tensor) else x for x in inputs])
+            self._note_variety(inputs)
+            size += sum(x.nbytes for x in ir.tensors(inputs))
+            if len(self.kept) >= (_MOST_KEPT if size < _MOST_BYTES_KEPT else _LEAST_KEPT):
+                break
         if not self.kept:
             raise LowerkitError("calibration is empty: give at least one batch, or a generator that has not been read")
-
-    def read_those_to_keep(self) -> None:
-        """Read no further than `kept` needs, for a mode that has no ranges to find."""
-        for _ in itertools.islice(self.read(), _KEPT_BATCHES):
-            pass
 
     def find_constant_inputs(self) -> list[int]:
         """Return the places of the float inputs that have held nothing but one value in each batch that was read."""
@@ -77,7 +81,7 @@ class Batches:
             if has_varied:
                 self._varied.add(place)
 
-    def _flatten(self, batch: Any, index: int) -> list[Any]:
+    def _flatten(self, index: int, batch: Any) -> list[Any]:
         try:
             inputs = self._signature.checked(self._signature.flatten(*as_call(batch)))
         except LowerkitError as error:

@@ -1,19 +1,20 @@
 """Runs the float model on the calibration data, and finds the range of each tensor that may be quantized."""
 
+import itertools
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.errors import LowerkitError, summary
-from lowerkit.ir import OpId
-from lowerkit.ir.evaluate import run
+from lowerkit.errors import LowerkitError
+from lowerkit.ir import OpId, op_info
 from lowerkit.logs import quiet
 from lowerkit.quantize.regions import LEAST_MASK_FILL
+from lowerkit.quantize.study import Study
 
 with quiet():
     from torchao.quantization.pt2e.observer import HistogramObserver
@@ -25,8 +26,11 @@ _ENOUGH_FOR_A_HISTOGRAM = 4096
 class Ranges:
     """The values that calibration saw in each tensor. Nodes are known by their ids, which hold in every copy."""
 
-    def __init__(self) -> None:
-        self._observers: dict[OpId, Any] = {}
+    def __init__(self, headroom: Mapping[OpId, float] = {}, *, may_clip: bool = True) -> None:
+        """A tensor in `headroom` is never clipped, and its range is so many times what was seen."""
+        self._headroom, self._may_clip = headroom, may_clip
+        self._extremes: dict[OpId, tuple[float, float]] = {}
+        self._histograms: dict[OpId, Any] = {}
         self._counts: Counter[OpId] = Counter()
         self._not_finite: set[OpId] = set()
         self._chosen: dict[OpId, tuple[float, float]] = {}
@@ -36,21 +40,28 @@ class Ranges:
         key = ir.identity(node)
         if not x.numel():
             return
-        if not all(extreme.isfinite() for extreme in x.aminmax()):
+        if (that_matters := op_info.range_that_matters(node)) != (-math.inf, math.inf):
+            x = x.clamp(*that_matters)
+        low, high = map(float, x.aminmax())
+        if not (math.isfinite(low) and math.isfinite(high)):
             self._not_finite.add(key)
             return
-        if key not in self._observers:
-            self._observers[key] = HistogramObserver(dtype=torch.int8, quant_min=-128, quant_max=127, eps=2**-40)
-        self._observers[key](x)
-        self._counts[key] += x.numel()
+        lowest, highest = self._extremes.get(key, (low, high))
+        self._extremes[key] = min(low, lowest), max(high, highest)
+        if self._may_clip and key not in self._headroom:
+            if key not in self._histograms:
+                self._histograms[key] = HistogramObserver(dtype=torch.int8, quant_min=-128, quant_max=127, eps=2**-40)
+            self._histograms[key](x)
+            self._counts[key] += x.numel()
 
     def why_missing(self, node: Node) -> str | None:
         """Return why the node's result has no range that int8 could cover, if it has none."""
         if ir.identity(node) in self._not_finite:
             return "a tensor held NaN or infinity in calibration"
-        if (observer := self._observers.get(ir.identity(node))) is None:
+        if ir.identity(node) not in self._extremes:
             return "calibration never reached it"
-        if observer.min_val <= -LEAST_MASK_FILL and abs(observer.max_val) < observer.min_val / -100:
+        low, high = self._extremes[ir.identity(node)]
+        if low <= -LEAST_MASK_FILL and abs(high) < low / -100:
             return "a tensor holds the large negative values of a mask"
         return None
 
@@ -58,30 +69,33 @@ class Ranges:
         """Return the range that loses least, which may clip outliers."""
         key = ir.identity(node)
         if key not in self._chosen:
-            observer = self._observers[key]
-            low, high = float(observer.min_val), float(observer.max_val)
+            low, high = (extreme * self._headroom.get(key, 1) for extreme in self._extremes[key])
             if self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM and low < high:
-                scale, zero_point = map(float, observer.calculate_qparams())
+                scale, zero_point = map(float, self._histograms[key].calculate_qparams())
                 low, high = (-128 - zero_point) * scale, (127 - zero_point) * scale
             self._chosen[key] = low, high
         return self._chosen[key]
 
 
-def calibrate(method: ir.MethodGraph, batches: Iterable[Sequence[Any]], observed: Collection[Node]) -> Ranges:
-    """Return the ranges of the `observed` tensors over all the batches, between which the method keeps its state."""
-    ranges = Ranges()
+def calibrate(
+    study: Study,
+    method: ir.MethodGraph,
+    batches: Iterable[Sequence[Any]],
+    observed: Collection[OpId],
+    headroom: Mapping[OpId, float],
+) -> Ranges:
+    """Return the ranges of the `observed` tensors over all the batches."""
+    ranges = Ranges(headroom)
 
-    def observe(index: int, node: Node, result: Any) -> None:
-        if node not in observed:
-            return
-        if node.op == "placeholder" and not result.isfinite().all():
-            raise LowerkitError(f"calibration batch {index} is not finite: {node.name!r} holds infinity")
-        ranges.observe(node, result)
+    def observe(node: Node, result: Any) -> None:
+        if ir.identity(node) in observed:
+            ranges.observe(node, result)
 
-    state: dict[str, torch.Tensor] = {}
-    for index, inputs in enumerate(batches):
-        try:
-            run(method, inputs, state, observe=partial(observe, index))
-        except (RuntimeError, IndexError) as error:
-            raise LowerkitError(f"the model fails on calibration batch {index}: {summary(error)}") from error
+    def require_finite(index: int, inputs: Sequence[Any]) -> Sequence[Any]:
+        for node, x in zip(method.inputs, inputs, strict=True):
+            if ir.identity(node) in observed and not x.isfinite().all():
+                raise LowerkitError(f"calibration batch {index} is not finite: {node.name!r} holds infinity")
+        return inputs
+
+    study.watch(method, itertools.starmap(require_finite, enumerate(batches)), "Calibrating", observe=observe)
     return ranges

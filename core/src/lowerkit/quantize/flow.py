@@ -1,96 +1,197 @@
-"""Quantizes one method: choose the layers, calibrate, meet the user's bound, and round."""
+"""Quantizes one method: choose the layers, learn from the calibration data, meet the user's bound, and round."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, OpId
-from lowerkit.ir.quantized import QParams
-from lowerkit.quantize import int8_io
+from lowerkit.quantize import int8_io, joins
+from lowerkit.quantize.allot_bits import allot_bits
 from lowerkit.quantize.annotate import Annotator
-from lowerkit.quantize.batches import Batches
+from lowerkit.quantize.bounds import choose_measure
 from lowerkit.quantize.calibrate import Ranges, calibrate
+from lowerkit.quantize.channels import survey
+from lowerkit.quantize.compensate import compensate, correct_biases
 from lowerkit.quantize.half import choose_float16
-from lowerkit.quantize.judge import Harm, Judge
-from lowerkit.quantize.layers import Layer, choose_layers, is_table, list_precisions, read_requested
-from lowerkit.quantize.roles import Roles, find_roles, require_modes
-from lowerkit.quantize.search import raise_to_meet_bound
-from lowerkit.settings import FLOAT, FP16, INT8, Request
-from lowerkit.signature.signature import Signature
+from lowerkit.quantize.job import Job
+from lowerkit.quantize.judge import Judge
+from lowerkit.quantize.layers import (
+    Layer,
+    choose_layers,
+    is_table,
+    list_other_weights,
+    list_precisions,
+    read_requested,
+)
+from lowerkit.quantize.result import Quantization
+from lowerkit.quantize.roles import Roles, find_roles
+from lowerkit.quantize.search import Search, improve_static_layers
+from lowerkit.quantize.smoothing import list_tensors_to_survey, smooth
+from lowerkit.quantize.units import list_units
+from lowerkit.quantize.weights import RoundedWeights
+from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
+from lowerkit.wording import counted
+
+_INTEGER_MODES = (INT8, INT8_DYNAMIC, INT4)
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """A quantized method, and how it came to be so."""
+@dataclass
+class _Draft:
+    """A method on its way to being quantized. Its graph is still in float."""
 
-    mode: str
-    # This is the quantized PyTorch model, against which the program is verified.
     method: MethodGraph
-    signature: Signature
-    layers: Mapping[OpId, Layer]
-    judge: Judge
-    # These have the qparams of the flat inputs and results that are int8.
-    inputs: Mapping[int, QParams]
-    outputs: Mapping[int, QParams]
-    # This tells the user what is wrong with the calibration data, if anything is.
-    calibration_warning: str
+    roles: Roles
+    layers: dict[OpId, Layer]
+    # These sentences tell the user what was done.
+    notes: list[str] = field(default_factory=list)
 
-    def measure_each_layer(self) -> dict[OpId, float]:
-        """Return the SQNR of each layer's result."""
-        return self.judge.measure_each_layer(list_precisions(self.layers))
-
-    def estimate_each_result(self) -> dict[int, float]:
-        """Return the SQNR that each result will have on a CPU that adds in float16, if any layer is in float16."""
-        precisions = list_precisions(self.layers)
-        return self.judge.measure_each_result(precisions) if FP16 in precisions.values() else {}
-
-    def rank_by_harm(self) -> list[Harm]:
-        """Return the quantized ops, those that lose most by themselves first. This takes a run for each."""
-        return self.judge.rank_by_harm(list_precisions(self.layers))
+    @property
+    def precisions(self) -> dict[OpId, str]:
+        return list_precisions(self.layers)
 
 
-def quantize(method: MethodGraph, request: Request, signature: Signature, example: Sequence[Any]) -> Quantization:
-    """Return a quantized copy of the method, as the request asks for it."""
-    settings = request.quantize
-    assert settings
-    require_modes(settings.modes, request.backends)
-    roles = find_roles(method, request.backends)
-    requested = read_requested(method, request.model, settings)
+def find_ops_for_products(method: MethodGraph, job: Job, mode: str) -> set[OpId]:
+    """Return the ops that can be quantized only if they are first written as plain matrix products."""
+    wanted = [one for one in read_requested(method, job.model, job.settings, mode) if one.needs_rewriting]
+    if not wanted:
+        return set()
+    roles = find_roles(method, job.backends)
+    return {ir.identity(one.node) for one in wanted if roles.has_mode(one.node, INT8_DYNAMIC)}
+
+
+def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = math.inf) -> Quantization:
+    """Return a quantized copy of the method. The channels of `method` itself may be scaled.
+
+    Args:
+        mode: The precision of the layers for which the user has named no other. It may be FLOAT.
+        most_growth: The most bytes by which the weights may exceed their size in float32. It is negative to save some.
+    """
+    settings, uses_data = job.settings, job.settings.rounding == BEST and bool(job.data.calibration.batches)
+    roles = find_roles(method, job.backends)
+    requested = read_requested(method, job.model, settings, mode)
     float16 = choose_float16(method, requested, roles)
-    chosen = {**choose_layers(requested, roles, settings.group_size), **float16.layers}
-    layers = {op_id: chosen[op_id] for op_id in map(ir.identity, method.ops()) if op_id in chosen}
+    layers = {**choose_layers(requested, roles, settings.group_size, has_data=uses_data), **float16.layers}
+    layers |= list_other_weights([one for one in requested if ir.identity(one.node) not in layers], float16.followers)
     roles = roles.without({ir.identity(op.node) for op in requested if op.precision in (FLOAT, FP16)})
+    draft = _Draft(method, roles, layers)
 
-    batches, ranges = Batches(request.calibration, signature), Ranges()
-    if INT8 in settings.modes:
-        if request.calibration is None:
-            raise LowerkitError(
-                "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
-            )
-        observed = {tensor for node in method.ops() if roles.of(node) for tensor in roles.list_observed(node)}
-        ranges = calibrate(method, batches.read(), observed)
-        layers |= _find_layers_without_ranges(layers, roles, ranges)
-    elif request.calibration is not None:
-        batches.read_those_to_keep()
+    uses_data = uses_data and any(precision in _INTEGER_MODES for precision in draft.precisions.values())
+    headroom = _smooth(draft, job) if uses_data else {}
+    ranges = _calibrate(draft, job, headroom) if INT8 in (mode, *settings.modes) else Ranges()
+    annotator = Annotator(method, roles, ranges, RoundedWeights(settings.group_size), float16.followers)
+    if uses_data:
+        _round_on_data(draft, job, annotator)
+    in_float, _ = joins.find_wide_joins(annotator, draft.precisions, may_use_float=not settings.int8_outputs)
+    draft.layers |= in_float
+    raised, score = _raise_layers(draft, job, annotator, most_growth)
+    draft.layers |= raised
 
-    annotator = Annotator(method, roles, ranges, settings.group_size, float16.followers)
-    judge = Judge(annotator, signature, batches.kept or [list(example)])
-    layers |= raise_to_meet_bound(settings, list_precisions(layers), judge)
-
-    quantized = annotator.apply(list_precisions(layers))
-    _explain_float_ops(quantized, roles, [*requested, *layers.values()])
-    if FP16 in settings.modes:
-        _keep_in_float32(quantized, [*requested, *layers.values()])
+    quantized = annotator.apply(draft.precisions)
+    _explain_float_ops(quantized, roles, [*requested, *draft.layers.values()])
+    if FP16 in (mode, *settings.modes):
+        _keep_in_float32(quantized, [*requested, *draft.layers.values()])
+    signature = job.study.signature
     stored_signature, inputs = int8_io.take_int8(quantized, signature) if settings.int8_inputs else (signature, {})
     outputs = int8_io.return_int8(quantized, signature) if settings.int8_outputs else {}
-    warning = _warn_of_constant_inputs(batches, method, signature)
-    return Quantization(settings.mode, quantized, stored_signature, layers, judge, inputs, outputs, warning)
+    warnings = [
+        _warn_of_constant_inputs(job, method),
+        # A bound has been measured to hold, whatever the joins lose.
+        "" if job.bound else joins.find_wide_joins(annotator, draft.precisions, may_use_float=False).warning,
+    ]
+    in_order = {op_id: draft.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in draft.layers}
+    return Quantization(
+        mode=mode,
+        method=quantized,
+        signature=stored_signature,
+        layers=in_order,
+        job=job,
+        annotator=annotator,
+        inputs=inputs,
+        outputs=outputs,
+        score=score,
+        raised=len(list_units(replace(layer, precision=mode) for layer in raised.values())),
+        notes=draft.notes,
+        warnings=warnings,
+    )
 
 
-def _warn_of_constant_inputs(batches: Batches, method: MethodGraph, signature: Signature) -> str:
-    names = [repr(signature.inputs[x].name) for x in batches.find_constant_inputs() if method.inputs[x].users]
+def _list_observed(draft: _Draft) -> set[OpId]:
+    """Return the tensors of which static int8 may need a range."""
+    ops = [node for node in draft.method.ops() if draft.roles.of(node)]
+    return {ir.identity(tensor) for node in ops for tensor in draft.roles.list_observed(node)}
+
+
+def _smooth(draft: _Draft, job: Job) -> Mapping[OpId, float]:
+    """Even out the channels that the layers read and write, and return the headroom that their ranges then need."""
+    method, roles, settings = draft.method, draft.roles, job.settings
+    is_static = any(layer.precision == INT8 and not is_table(layer.node) for layer in draft.layers.values())
+    by_channel = list_tensors_to_survey(method, draft.precisions)
+    if is_static:
+        by_channel |= {(ir.identity(node), -1) for node in joins.list_residual_sums(method, roles)}
+    as_a_whole = _list_observed(draft) if is_static else set()
+    found = survey(job.study, method, job.data.calibration.batches, by_channel, as_a_whole)
+    if is_static:
+        draft.layers |= _find_layers_without_ranges(draft, found.ranges)
+        draft.layers |= joins.keep_uneven_streams_in_float(method, roles, found)
+
+    has_int8_borders = settings.int8_inputs or settings.int8_outputs
+    smoothed = smooth(method, draft.precisions, roles, found, has_int8_borders=has_int8_borders)
+    roles.obstacles.update(dict.fromkeys(smoothed.added, "it evens out channels before or after they are in int8"))
+    if smoothed.layers:
+        added = f", for which {counted(len(smoothed.added), 'multiplication')} in float" if smoothed.added else ""
+        verb = {0: "", 1: " was added"}.get(len(smoothed.added), " were added")
+        draft.notes.append(f"Channels were evened out around {counted(len(smoothed.layers), 'layer')}{added}{verb}.")
+    return smoothed.headroom
+
+
+def _calibrate(draft: _Draft, job: Job, headroom: Mapping[OpId, float]) -> Ranges:
+    if not job.data.calibration.batches:
+        raise LowerkitError(
+            "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
+        )
+    ranges = calibrate(job.study, draft.method, job.data.read_all_calibration(), _list_observed(draft), headroom)
+    draft.layers |= _find_layers_without_ranges(draft, ranges)
+    return ranges
+
+
+def _round_on_data(draft: _Draft, job: Job, annotator: Annotator) -> None:
+    """Round the weights so that they lose least on the calibration data, and choose which 4-bit ones get 8."""
+    sample, weights = job.data.calibration, annotator.weights
+    compensated = compensate(job.study, draft.method, sample.batches, draft.precisions, weights)
+    correct_biases(job.study, draft.method, sample.batches, draft.precisions, weights)
+    if compensated:
+        count = len(list_units(draft.layers[op_id] for op_id in compensated))
+        draft.notes.append(f"Rounding errors were compensated in {counted(count, 'weight')}, on {sample.description}.")
+    if weights.bias_corrections:
+        count = len(weights.bias_corrections)
+        draft.notes.append(f"Biases were corrected in {counted(count, 'convolution')}, on {sample.description}.")
+    if job.settings.mode != AUTO:  # That gives 8 bits to as few layers as its bound allows.
+        judge = Judge(annotator, job.study, sample.batches)
+        draft.layers |= allot_bits(draft.layers, compensated, judge, choose_measure(job.study))
+
+
+def _raise_layers(
+    draft: _Draft, job: Job, annotator: Annotator, most_growth: float
+) -> tuple[Mapping[OpId, Layer], float | None]:
+    """Return the layers that must have a higher precision, and the score for the bound if there is one."""
+    settings, bound = job.settings, job.bound
+    if not bound:
+        if settings.mode != INT8 or settings.rounding != BEST or settings.int8_inputs or settings.int8_outputs:
+            return {}, None
+        return improve_static_layers(draft.layers, Judge(annotator, job.study, job.data.judged.batches)), None
+    float_bytes = sum(unit.count_bytes(FLOAT, settings.group_size) for unit in list_units(draft.layers.values()))
+    judge = Judge(annotator, job.study, job.data.judged.batches)
+    raised, score = Search(draft.layers, judge, bound, settings.mode == AUTO, float_bytes + most_growth).meet_bound()
+    if not score >= bound.least and settings.mode != AUTO:
+        raise LowerkitError(f"{bound.label} cannot be met: with no layer quantized it has {bound.describe(score)}")
+    return raised, score
+
+
+def _warn_of_constant_inputs(job: Job, method: MethodGraph) -> str:
+    slots = job.study.signature.inputs
+    names = [repr(slots[x].name) for x in job.data.given.find_constant_inputs() if method.inputs[x].users]
     if not names:
         return ""
     return (
@@ -100,12 +201,12 @@ def _warn_of_constant_inputs(batches: Batches, method: MethodGraph, signature: S
     )
 
 
-def _find_layers_without_ranges(layers: Mapping[OpId, Layer], roles: Roles, ranges: Ranges) -> dict[OpId, Layer]:
+def _find_layers_without_ranges(draft: _Draft, ranges: Ranges) -> dict[OpId, Layer]:
     """Return the static layers that must stay in float after all, as calibration found no range for a tensor."""
     in_float = {}
-    for op_id, layer in layers.items():
+    for op_id, layer in draft.layers.items():
         if layer.precision == INT8 and not is_table(layer.node):
-            reasons = [reason for x in roles.list_observed(layer.node) if (reason := ranges.why_missing(x))]
+            reasons = [reason for x in draft.roles.list_observed(layer.node) if (reason := ranges.why_missing(x))]
             if reasons:
                 in_float[op_id] = Layer(layer.node, FLOAT, reasons[0])
     return in_float
@@ -119,7 +220,7 @@ def _explain_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Laye
         ir.set_why_in_float(node, None if is_quantized_table else reasons.get(ir.identity(node)))
 
 
-def _keep_in_float32(method: MethodGraph, choices: Sequence[Layer]) -> None:
+def _keep_in_float32(method: MethodGraph, choices: Collection[Layer]) -> None:
     """Mark the ops that were chosen to stay in float32, for a backend that computes in float16 unless it is told."""
     in_float32 = {ir.identity(one.node) for one in choices if one.precision == FLOAT}
     for node in method.ops():

@@ -16,9 +16,6 @@ from lowerkit.quantize.layers import Layer, Precisions, is_table
 from lowerkit.quantize.roles import Roles
 from lowerkit.settings import FLOAT, FP16
 
-# Without a bound of the user's, the outputs must keep this many dB, so that their noise is under 0.6%.
-DEFAULT_MIN_SQNR = 45.0
-
 
 @dataclass(frozen=True)
 class Float16Choice:

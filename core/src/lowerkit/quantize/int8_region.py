@@ -14,7 +14,9 @@ from lowerkit.hookspecs import Int8
 from lowerkit.ir import op_info
 from lowerkit.ir.quantized import QParams
 from lowerkit.quantize.calibrate import Ranges
-from lowerkit.quantize.roles import Roles, only_picks_values
+from lowerkit.quantize.layers import Precisions, is_table
+from lowerkit.quantize.roles import Roles, is_join, only_picks_values
+from lowerkit.settings import FLOAT, FP16, INT8
 
 # An op in one of these roles gives its results the qparams of its operands.
 KEEPS_QPARAMS = (Int8.SHARES_QPARAMS, Int8.ACTIVATION)
@@ -26,11 +28,15 @@ class Int8Region:
     nodes: Collection[Node]
     # This has every tensor that one of them reads or writes in int8.
     qparams: Mapping[Node, QParams]
+    # For each op that puts several tensors on one scale, this is how many times wider that makes the narrowest's range.
+    widenings: Mapping[Node, float]
 
 
-def find_int8_region(graph: Graph, layers: Collection[Node], roles: Roles, ranges: Ranges) -> Int8Region:
-    """Return the region that spreads out from `layers`, which are the graph's layers in static int8."""
-    return _RegionFinder(layers, roles, ranges).find(graph)
+def find_int8_region(graph: Graph, precisions: Precisions, roles: Roles, ranges: Ranges) -> Int8Region:
+    """Return the region that spreads out from the graph's layers in static int8."""
+    layers = {node for node in ir.ops(graph) if precisions.get(ir.identity(node)) == INT8 and not is_table(node)}
+    in_float = {op_id for op_id, precision in precisions.items() if precision in (FLOAT, FP16)}
+    return _RegionFinder(layers, roles.without(in_float), ranges).find(graph)
 
 
 class _RegionFinder:
@@ -41,6 +47,7 @@ class _RegionFinder:
         self._groups: dict[Node, list[Node]] = {}
         # A group's qparams cover the ranges of these members. The others hold only values of those.
         self._observed: set[Node] = set()
+        self._widenings: dict[Node, float] = {}
 
     def find(self, graph: Graph) -> Int8Region:
         entries = self._find_entries(graph)
@@ -52,7 +59,7 @@ class _RegionFinder:
                 self._add_rescaling_op(node)
             if node in entries and node not in self._groups:
                 self._start_group(node)
-        return Int8Region(self._nodes, self._choose_qparams())
+        return Int8Region(self._nodes, self._choose_qparams(), self._widenings)
 
     def _find_entries(self, graph: Graph) -> set[Node]:
         """Return the tensors that must be in int8 for a layer to read them, whatever computes them."""
@@ -99,11 +106,14 @@ class _RegionFinder:
     def _add_sharing_op(self, node: Node) -> None:
         self._nodes.update([node, *ir.results(node)])
         group, *other_groups = self._list_groups(self._list_fed_operands(node))
+        widths = [self._measure_width(one) for one in (group, *other_groups)] if is_join(node) else []
         for member in [*(member for other in other_groups for member in other), *ir.results(node)]:
             group.append(member)
             self._groups[member] = group
         if not only_picks_values(node):
             self._observed.update(ir.results(node))
+        if narrowest := min(filter(None, widths), default=0):
+            self._widenings[node] = self._measure_width(group) / narrowest
 
     def _start_group(self, tensor: Node) -> None:
         self._groups[tensor] = [tensor]
@@ -118,11 +128,18 @@ class _RegionFinder:
         symmetric = {operand for node in symmetric_layers for operand in node.all_input_nodes}
         qparams = {}
         for group in self._list_groups(self._groups):
-            ranges = [self._range_of(tensor) for tensor in group if tensor in self._observed]
-            low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+            low, high = self._cover(group)
             chosen = QParams.covering(low, high) if symmetric.isdisjoint(group) else QParams.symmetric(low, high)
             qparams.update(dict.fromkeys(group, chosen))
         return qparams
+
+    def _cover(self, group: Collection[Node]) -> tuple[float, float]:
+        ranges = [self._range_of(tensor) for tensor in group if tensor in self._observed]
+        return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+    def _measure_width(self, group: Collection[Node]) -> float:
+        low, high = self._cover(group)
+        return max(high, 0) - min(low, 0)
 
     def _range_of(self, tensor: Node) -> tuple[float, float]:
         role = self._roles.of(tensor)

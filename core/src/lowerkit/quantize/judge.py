@@ -1,9 +1,9 @@
 """Runs choices of precisions in PyTorch, to measure what each loses and which layers lose it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,25 +11,23 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.float16.rounding import Float16Rounding
 from lowerkit.ir import MethodGraph, OpId
-from lowerkit.ir.evaluate import Observer, run
-from lowerkit.quantize.accuracy import NOISELESS, overall_sqnr, sqnr
+from lowerkit.ir.evaluate import Observer, Watcher, run
+from lowerkit.logs import show_progress
+from lowerkit.quantize.accuracy import Loss, overall_sqnr
 from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.layers import Precisions
-from lowerkit.settings import FLOAT
+from lowerkit.quantize.measures import Measure
+from lowerkit.quantize.sensitivity import estimate_harms
+from lowerkit.quantize.study import Study
+from lowerkit.settings import FP16
 from lowerkit.signature import structure
-from lowerkit.signature.signature import Signature
 
-# Ranking takes a run for each layer, so it uses only this many batches.
-_BATCHES_FOR_RANKING = 2
+# Up to so many changes are each measured by a run of their own, on the first number of batches. More are estimated
+# together, on the second.
+_MOST_MEASURED = 16
+_BATCHES_TO_MEASURE, _BATCHES_TO_ESTIMATE = 2, 8
 # A layer's own SQNR is measured on at most about this many of its values.
 _SAMPLES = 1 << 16
-
-
-class Harm(NamedTuple):
-    """The SQNR that the outputs are left with if only this op is quantized."""
-
-    node: Node
-    sqnr: float
 
 
 @dataclass
@@ -37,87 +35,81 @@ class Judge:
     """Compares quantized copies of one method with the float one, on the same batches of flat inputs."""
 
     annotator: Annotator
-    signature: Signature
+    study: Study
     batches: Sequence[Sequence[Any]]
 
-    def measure_worst_sqnr(self, precisions: Precisions) -> float:
-        """Return the least SQNR of any output on any batch. Unseen inputs are likelier to meet a bound on that."""
-        return self._compare(self.annotator.apply(precisions), self.batches)
+    def measure(self, precisions: Precisions) -> Loss:
+        return self.compare(self.annotator.apply(precisions))
 
-    def measure_each_result(self, precisions: Precisions) -> dict[int, float]:
-        """Return the least SQNR of each float result on any batch, by its place among the runtime's results."""
-        return self._compare_each(self.annotator.apply(precisions), self.batches)
+    def compare(self, method: MethodGraph, count: int | None = None) -> Loss:
+        """Return what a quantized copy of the method loses, on all the batches or on the first `count`."""
+        loss = Loss()
+        for results, exact_results in zip(
+            self._run_all(method, self.batches[:count]), self.exact_results, strict=False
+        ):
+            loss.add_call(results, exact_results, self.study.logits)
+        return loss
 
-    def rank_by_harm(self, precisions: Precisions) -> list[Harm]:
-        """Return what each quantized layer, and each join between them, loses by itself, the most harmful first."""
-        batches, joins = self.batches[:_BATCHES_FOR_RANKING], self.annotator.find_joins(precisions)
-        harms = []
-        for node in self.annotator.method.ops():
-            op_id = ir.identity(node)
-            if precisions.get(op_id, FLOAT) != FLOAT:
-                alone = self.annotator.apply({op_id: precisions[op_id]})
-            elif op_id in joins:
-                alone = self.annotator.round_one_result(op_id, joins[op_id])
-            else:
-                continue
-            harms.append(Harm(node, self._compare(alone, batches)))
-        return sorted(harms, key=lambda harm: harm.sqnr)
+    @cached_property
+    def exact_results(self) -> list[list[Any]]:
+        return list(self._run_all(self.annotator.method, self.batches))
 
-    def measure_each_layer(self, precisions: Precisions) -> dict[OpId, float]:
+    def find_harms(self, changes: Sequence[Precisions], precisions: Precisions, measure: Measure) -> list[float]:
+        """Return the harm that each change does to the float method by itself.
+
+        A change quantizes a few layers, or one join. A join has the scale that it gets under `precisions`.
+        """
+        joins = self.annotator.find_joins(precisions)
+        # The errors of float16 come from the ops that follow a layer too, so only a run shows them.
+        if len(changes) > _MOST_MEASURED and not any(FP16 in change.values() for change in changes):
+            simulations = self.annotator.list_simulations(changes, precisions)
+            batches = self.batches[:_BATCHES_TO_ESTIMATE]
+            if harms := estimate_harms(self.study, self.annotator.method, batches, measure, simulations):
+                return [sum(harms[one] for one in change.items()) for change in changes]
+
+        def measure_alone(change: Precisions) -> float:
+            op_id = next(iter(change))
+            alone = (
+                self.annotator.round_one_result(op_id, joins[op_id]) if op_id in joins else self.annotator.apply(change)
+            )
+            return measure.read_harm(self.compare(alone, _BATCHES_TO_MEASURE))
+
+        return list(map(measure_alone, show_progress(changes, "Ranking layers", "layer")))
+
+    def measure_each_layer(self, quantized: MethodGraph, layers: Precisions) -> dict[OpId, float]:
         """Return the SQNR of each layer's result on the first batch, which includes what earlier layers lost."""
         exact: dict[OpId, torch.Tensor] = {}
         ratios: dict[OpId, float] = {}
 
         def observe(node: Node, result: Any) -> None:
-            if (op_id := ir.identity(node)) in precisions and isinstance(result, torch.Tensor):
+            if (op_id := ir.identity(node)) in layers and isinstance(result, torch.Tensor):
                 odd_step = result.numel() // _SAMPLES * 2 + 1  # An even one could meet only a few of the channels.
                 sample = result.flatten()[::odd_step].clone()
                 ratios[op_id] = overall_sqnr(sample, exact.setdefault(op_id, sample))
 
         # The first run fills `exact`, and the second is compared with that.
-        for method in (self.annotator.method, self.annotator.apply(precisions)):
-            self._run(method, self.batches[0], {}, observe)
+        for method in (self.annotator.method, quantized):
+            next(self._run_all(method, self.batches[:1], observe))
         return ratios
 
     def make_function(self, precisions: Precisions) -> Callable[..., Any]:
         """Return the quantized method as a function that is called like the model, for the user's metric."""
-        method, signature = self.annotator.apply(precisions), self.signature
+        method, signature = self.annotator.apply(precisions), self.study.signature
         state: dict[str, torch.Tensor] = {}
 
         def quantized_model(*args: Any, **kwargs: Any) -> Any:
-            results = self._run(method, signature.checked(signature.flatten(args, kwargs)), state)
+            results = run(method, signature.checked(signature.flatten(args, kwargs)), state, *self._err_in_float16())
             return structure.build(signature.outputs, iter(results[len(signature.written) :]))
 
         return quantized_model
 
-    def _compare(self, method: MethodGraph, batches: Sequence[Sequence[Any]]) -> float:
-        """Return the least SQNR on `batches`, which are the first of the judge's own."""
-        return min(self._compare_each(method, batches).values(), default=NOISELESS)
+    def _run_all(
+        self, method: MethodGraph, batches: Sequence[Sequence[Any]], observe: Observer | None = None
+    ) -> Iterator[list[Any]]:
+        return self.study.run_all(method, batches, *self._err_in_float16(observe))
 
-    def _compare_each(self, method: MethodGraph, batches: Sequence[Sequence[Any]]) -> dict[int, float]:
-        worst: dict[int, float] = {}
-        for results, exact_results in zip(self._run_all(method, batches), self._exact_results, strict=False):
-            for index, (got, want) in enumerate(zip(results, exact_results, strict=True)):
-                if (ratio := sqnr(got, want)) is not None:
-                    worst[index] = min(ratio, worst.get(index, ratio))
-        return worst
-
-    @cached_property
-    def _exact_results(self) -> list[list[Any]]:
-        return self._run_all(self.annotator.method, self.batches)
-
-    def _run_all(self, method: MethodGraph, batches: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        state: dict[str, torch.Tensor] = {}
-        return [self._run(method, inputs, state) for inputs in batches]
-
-    def _run(
-        self,
-        method: MethodGraph,
-        inputs: Sequence[Any],
-        state: dict[str, torch.Tensor],
-        observe: Observer | None = None,
-    ) -> list[Any]:
-        """Make one call, in which the ops that are in float16 err as they will on a device."""
+    def _err_in_float16(self, observe: Observer | None = None) -> tuple[Watcher, Observer]:
+        """Return the hooks with which the ops that are in float16 err as they will on a device."""
         rounding = Float16Rounding(self.annotator.roles.longest_float16_sum)
 
         def round_and_observe(node: Node, result: Any) -> None:
@@ -125,4 +117,4 @@ class Judge:
             if observe:
                 observe(node, result)
 
-        return run(method, inputs, state, rounding.round_operands, round_and_observe)
+        return rounding.round_operands, round_and_observe

@@ -14,7 +14,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.hookspecs import Claim, Int8, Quantizer
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import QParams
-from lowerkit.settings import FP16
+from lowerkit.settings import AUTO, FP16
 
 Role: TypeAlias = Int8 | QParams
 
@@ -42,8 +42,12 @@ class Roles:
         """Return why the op cannot be in the mode "fp16" where it will run, if it cannot."""
         if not (backend := self.backends.get(ir.identity(node))):
             return self.obstacles[ir.identity(node)]
-        quantizer = backend.quantizer()
-        return None if quantizer and FP16 in quantizer.modes else f"{backend.name} lacks the mode {FP16}"
+        return None if self.has_mode(node, FP16) else f"{backend.name} lacks the mode {FP16}"
+
+    def has_mode(self, node: Node, mode: str) -> bool:
+        """Return whether the op will run on a backend that has this mode."""
+        backend = self.backends.get(ir.identity(node))
+        return backend is not None and mode in list_modes(backend)
 
     @cached_property
     def longest_float16_sum(self) -> int:
@@ -83,11 +87,16 @@ def is_join(node: Node) -> bool:
     return op_info.only_moves_data(node) and (op_info.family(node) == "cat" or not only_picks_values(node))
 
 
+def list_modes(backend: Backend) -> tuple[str, ...]:
+    quantizer = backend.quantizer()
+    return quantizer.modes if quantizer else ()
+
+
 def require_modes(modes: Collection[str], backends: Sequence[Backend]) -> None:
     """Refuse a mode that none of the backends can run."""
-    offered = {backend.name: quantizer.modes if (quantizer := backend.quantizer()) else () for backend in backends}
+    offered = {backend.name: list_modes(backend) for backend in backends}
     for mode in modes:
-        if not any(mode in backends_modes for backends_modes in offered.values()):
+        if not any(its_modes if mode == AUTO else mode in its_modes for its_modes in offered.values()):
             offers = "; ".join(f"{name} has {', '.join(its_modes) or 'none'}" for name, its_modes in offered.items())
             raise LowerkitError(
                 f"no backend can run quantize={mode!r}: {offers or 'the portable kernels have no mode'}"

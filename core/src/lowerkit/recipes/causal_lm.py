@@ -10,20 +10,24 @@ from torch.export import Dim
 from lowerkit.errors import LowerkitError
 from lowerkit.recipes.cached_model import CachedModel
 from lowerkit.recipes.causal_lm_script import write_script
-from lowerkit.scripted import Script, Scripted
+from lowerkit.recipes.causal_lm_text import write_text
+from lowerkit.scripted import LanguageModel, Script
 from lowerkit.settings import Method
 
 # The mask has a place for each token of a call and each of the cache, so a long cache gets short calls.
 _LONGEST_WHOLE_PROMPT, _SHORT_PROMPT = 2048, 256
 
 
-class _NextToken(Scripted):
+class _NextToken(LanguageModel):
     def __init__(self, cached: CachedModel, max_length: int, max_prompt: int) -> None:
         super().__init__()
         self.cached, self._max_length, self._max_prompt = cached, max_length, max_prompt
 
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:
         return write_script(self.cached.model, self._max_length, self._max_prompt, is_taken)
+
+    def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
+        return write_text(self.cached.model, self._max_prompt, is_taken, tokens, seed)
 
     def forward(self, input_ids: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.cached(input_ids=input_ids, cache_position=cache_position)

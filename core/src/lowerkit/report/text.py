@@ -3,20 +3,19 @@
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from html import escape
-from pathlib import PurePath
 from typing import Any
 
 from lowerkit.errors import LowerkitError
 from lowerkit.files import AnyPath, write
+from lowerkit.report import quantization
 from lowerkit.report.gate import list_breaches
 from lowerkit.report.page import page
-from lowerkit.wording import cost, counted, in_bytes, place, why_not
+from lowerkit.wording import cost, counted, in_bytes, list_places, why_not
 
 _PORTABLE = "portable"
 _HOST = "host"
-_PLACES_SHOWN = 2
 _CALLS_SHOWN = 16
 
 
@@ -139,27 +138,6 @@ def _size(facts: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _quantized(facts: dict[str, Any]) -> Iterator[str]:
-    for name, one in facts["quantization"].items():
-        counts = Counter(layer["precision"] for layer in one["layers"])
-        layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common()) or "no"
-        loss = ", ".join(f"{output} {ratio:.1f} dB" for output, ratio in one["sqnr_db"].items()) or "not measured"
-        yield f"Quantized {name} ({one['mode']}): {layers} layers. SQNR against the float model: {loss}"
-        if one["warning"]:
-            yield f"WARNING: {one['warning']}"
-
-
-def _precisions(facts: dict[str, Any]) -> Iterator[str]:
-    """Yield the layers that are not in the mode that was asked for."""
-    groups = defaultdict(list)
-    for one in facts["quantization"].values():
-        for layer in one["layers"]:
-            if layer["precision"] != one["mode"]:
-                groups[layer["precision"], layer["reason"]].append(layer)
-    for (precision, reason), layers in groups.items():
-        yield f"In {precision}: {counted(len(layers), 'layer')} ({reason}) {_places(layers)}"
-
-
 def _fallbacks(facts: dict[str, Any]) -> Iterator[str]:
     """Yield one line for each reason, with the most arithmetic first."""
     groups = defaultdict(list)
@@ -172,13 +150,13 @@ def _fallbacks(facts: dict[str, Any]) -> Iterator[str]:
         listed = ", ".join(f"{name} x{count}" if count > 1 else name for name, count in names.most_common())
         if backend != _PORTABLE:
             listed += f" on {backend}"
-        yield f"  {listed} ({why}) {_places(ops)}"
+        yield f"  {listed} ({why}) {list_places(ops)}"
 
 
 def _demotions(facts: dict[str, Any]) -> Iterator[str]:
     for one in facts["verification"]["demoted"]:
         saved = f" (reproducer: {one['reproducer']})" if one["reproducer"] else ""
-        yield f"Demoted from {one['backend']}: {one['op']} {_places([one])}: {one['reason']}{saved}"
+        yield f"Demoted from {one['backend']}: {one['op']} {list_places([one])}: {one['reason']}{saved}"
 
 
 def _tuning(facts: dict[str, Any]) -> Iterator[str]:
@@ -203,7 +181,7 @@ def _widened(facts: dict[str, Any]) -> Iterator[str]:
     for op in facts["verification"]["widened"]:
         groups[op["reason"]].append(op)
     for reason, ops in groups.items():
-        yield f"Kept in float32: {counted(len(ops), 'op')} ({reason}) {_places(ops)}"
+        yield f"Kept in float32: {counted(len(ops), 'op')} ({reason}) {list_places(ops)}"
 
 
 def _refusals(facts: dict[str, Any]) -> Iterator[str]:
@@ -235,12 +213,5 @@ def _notes(facts: dict[str, Any]) -> Iterator[str]:
     return (f"Note: {note}" for note in facts["notes"])
 
 
-def _places(ops: Sequence[dict[str, Any]]) -> str:
-    ranked = sorted(ops, key=lambda op: -op.get("flops", 0))
-    places = list(dict.fromkeys(place(op["module"], PurePath(op["source"]).name) for op in ranked))
-    shown, more = ", ".join(places[:_PLACES_SHOWN]), len(places) - _PLACES_SHOWN
-    return f"{shown} and {more} more" if more > 0 else shown
-
-
-_HEADLINES = (_verdict, _simulation, _shared_state, _delegation, _size, _quantized)
-_DETAILS = (_fallbacks, _demotions, _tuning, _widened, _precisions, _refusals, _methods, _calls, _notes)
+_HEADLINES = (_verdict, _simulation, _shared_state, _delegation, _size, quantization.sum_up)
+_DETAILS = (_fallbacks, _demotions, _tuning, _widened, quantization.give_details, _refusals, _methods, _calls, _notes)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lowerkit.ir import MethodGraph
-from lowerkit.quantize.flow import Quantization
+from lowerkit.quantize.result import Quantization
 from lowerkit.signature.signature import Signature
 
 

@@ -1,19 +1,16 @@
 """What verification has found of a program that did not fail."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from lowerkit import ir
-from lowerkit.ir.quantized import DEQUANTIZE
-from lowerkit.quantize.accuracy import sqnr
-from lowerkit.verify.calls import Kind
+from lowerkit.verify.accuracy import Accuracy
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.judge import name_results
 from lowerkit.verify.probes import Probe
-from lowerkit.verify.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -39,8 +36,8 @@ class Verdict:
     device: str | None = None
     probes: Sequence[Probe] = ()
     outputs: Sequence[OutputVerdict] = ()
-    # Against the float model, in the worst call: by method, and then by result.
-    sqnr: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # By the name of each quantized method, this is what it loses against the float model.
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict)
     # These tell the user what was not checked.
     notes: Sequence[str] = ()
     # These tell of derived inputs on which the program differs from the model, and for which there is no cure.
@@ -69,37 +66,6 @@ def list_doubts(comparisons: Mapping[Probe, Sequence[Comparison]], outputs: Sequ
         for name, comparison in zip(name_results(probe.method), by_result, strict=True):
             if comparison.doubt and (probe.method.name, name) in verified:
                 yield f"On {probe.label}, {name} is not verified, since {comparison.doubt}."
-
-
-def allow_for_float16_sums(sqnr: Mapping[str, dict[str, float]], methods: Iterable[Reference]) -> Iterator[str]:
-    """Lower each SQNR to the estimate for a CPU that adds in float16, in place, and yield a note if there is one."""
-    for method in methods:
-        if method.quantization and (estimates := method.quantization.estimate_each_result()):
-            measured, names = sqnr.get(method.name, {}), name_results(method)
-            for index, estimate in estimates.items():
-                if names[index] in measured:
-                    measured[names[index]] = min(measured[names[index]], estimate)
-            yield (
-                "The CPU that verified computes float16 in float32, and errs less than a phone's. So the SQNR is an "
-                'estimate for Arm. device="emulated:cortex-a76" verifies and measures with Arm\'s own kernels.'
-            )
-
-
-def measure_sqnr(answers: Mapping[Probe, Sequence[Any]], random: Mapping[str, set[int]]) -> dict[str, Any]:
-    """Return `Verdict.sqnr`, from the calls that the user chose. `random` has the results to leave out, by method."""
-    worst: dict[str, dict[str, float]] = {}
-    for probe, results in answers.items():
-        method = probe.method
-        if not (method.quantization and probe.kind is Kind.CHOSEN):
-            continue
-        for index, (name, got) in enumerate(zip(name_results(method), results, strict=True)):
-            if qparams := method.quantization.outputs.get(index):
-                got = DEQUANTIZE(got, *qparams.arguments)
-            ratio = sqnr(got, probe.unquantized[index])
-            if ratio is not None and index not in random[method.name]:
-                by_result = worst.setdefault(method.name, {})
-                by_result[name] = min(ratio, by_result.get(name, ratio))
-    return worst
 
 
 def _is_empty(result: Any) -> bool:

@@ -14,6 +14,7 @@ from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
 from lowerkit.runtime import bridge, sandbox
 from lowerkit.upstream import runtime
+from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.branches import selects_nothing
 from lowerkit.verify.calls import Kind
 from lowerkit.verify.compare import Comparison
@@ -21,7 +22,7 @@ from lowerkit.verify.judge import Judge, Mismatch
 from lowerkit.verify.nudges import Precision
 from lowerkit.verify.probes import Probe, ask_the_model, ask_the_quantized_graphs, replay
 from lowerkit.verify.reference import Reference
-from lowerkit.verify.verdict import Verdict, allow_for_float16_sums, list_doubts, measure_sqnr, sum_up_outputs
+from lowerkit.verify.verdict import Verdict, list_doubts, sum_up_outputs
 
 
 class VerificationFailed(Exception):
@@ -91,14 +92,14 @@ class Verifier:
                 if only or not self._check_exports(self.calls_until(mismatch.call)):
                     raise VerificationFailed(str(mismatch), build, mismatch.call) from None
         outputs = list(sum_up_outputs(comparisons))
-        sqnr = measure_sqnr(answers, self._judge.random_results)
+        accuracy = {} if only else measure_accuracy(answers, self._judge.random_results)
         caveats = list(_list_caveats(build, self.device))
-        if sqnr and not only and not self.device.cpu.adds_in_float16:
-            caveats += allow_for_float16_sums(sqnr, dict.fromkeys(probe.method for probe in answers))
+        if accuracy and not self.device.cpu.adds_in_float16:
+            caveats += allow_for_float16_sums(accuracy, dict.fromkeys(probe.method for probe in answers))
         return Verdict(
             probes=list(answers),
             outputs=outputs,
-            sqnr=sqnr,
+            accuracy=accuracy,
             notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *caveats])),
             device=self.device.name,
             warnings=self._warnings,

@@ -1,0 +1,200 @@
+"""The mode "auto": tries each mode that the backends have, and takes the fastest program that keeps the bound.
+
+In each mode, the layers that lose most for their cost are raised until the bound holds. The program is then built, and
+races the best one so far on the device. Only those two are kept, since each can be as large as the model.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lowerkit import ir
+from lowerkit.devices.device import Device, Loadable
+from lowerkit.driver.debugging import Debugger
+from lowerkit.driver.method import Prepared, make_restrictions
+from lowerkit.driver.quantizing import quantize_in_mode
+from lowerkit.driver.trial import CHOSEN, Trial
+from lowerkit.emit.build import Build, RunsOn, emit_program
+from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, compile_partitions
+from lowerkit.errors import LowerkitError
+from lowerkit.ir import op_info
+from lowerkit.logs import progress
+from lowerkit.quantize.accuracy import Loss
+from lowerkit.quantize.job import Job
+from lowerkit.quantize.judge import Judge
+from lowerkit.quantize.roles import list_modes
+from lowerkit.report.quantization import describe_trial
+from lowerkit.runtime import sandbox
+from lowerkit.runtime.turns import Turns
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
+from lowerkit.wording import in_bytes
+
+# The modes are tried from the most exact. A later one must cost less than this share of the best so far.
+_MODES = (FLOAT, FP16, INT8_DYNAMIC, INT8, INT4)
+_MARGIN = 0.97
+_TURNS = Turns(min_rounds=7, max_rounds=41, seconds=1.5, in_cpu_time=True)
+# Where programs cannot be timed, an op on the portable kernels counts for so many times its arithmetic.
+_SLOWNESS_OF_PORTABLE = 50
+_SECONDS_FOR_A_CALL = 600
+# The search knows only the size of the weights. This share of the limit is left for what quantizing adds beside them.
+_SPARE_SIZE = 0.01
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    method: Prepared
+    # This program has the method alone, under the name "forward".
+    build: Build
+    trial: Trial
+
+    @property
+    def can_be_timed(self) -> bool:
+        return all(runs_on is RunsOn.RUNTIME for runs_on in self.build.runners.values())
+
+
+def choose_fastest(method: Prepared, job: Job, debugger: Debugger, device: Device) -> Prepared:
+    """Return the method in the fastest mode that keeps the job's bound, with the record of all that were tried."""
+    contest = _Contest(method, job, debugger, device)
+    offered = {FLOAT, *(mode for backend in job.backends for mode in list_modes(backend))}
+    if offered == {FLOAT, INT8} and not job.data.calibration.batches:
+        raise LowerkitError(
+            "quantize='auto' needs calibration= here, since the backend has only 'int8'. Give at least two batches, "
+            "so that one can be kept to judge on"
+        )
+    for mode in _MODES:
+        if mode in offered:
+            progress.debug(f"Trying {mode}")
+            contest.try_mode(mode)
+    return contest.finish()
+
+
+def require_size(methods: Sequence[Prepared], build: Build) -> None:
+    """Refuse a finished program that is larger than "auto" was allowed, as several methods together may be."""
+    limits = [method.request.quantize.max_bytes for method in methods if method.request.quantize]
+    if len(build.pte) > (limit := min(filter(None, limits), default=math.inf)):
+        raise LowerkitError(
+            f"max_bytes={limit:.0f} cannot be met: each method keeps within it, but the whole program has "
+            f"{len(build.pte):,} bytes. Give each method a smaller share with its own Method(quantize=...)"
+        )
+
+
+class _Contest:
+    def __init__(self, method: Prepared, job: Job, debugger: Debugger, device: Device) -> None:
+        assert job.bound
+        self._method, self._job, self._bound, self._debugger, self._device = method, job, job.bound, debugger, device
+        self._most_bytes = job.settings.max_bytes or math.inf
+        self._trials: list[Trial] = []
+        self._best: _Candidate | None = None
+        # This is the float method if its program failed. As a last resort, verification can find the op at fault.
+        self._in_need_of_repair: Prepared | None = None
+
+    def try_mode(self, mode: str) -> None:
+        trial = Trial(mode, unit=self._device.unit)
+        float_size = self._trials[0].size_bytes if self._trials else None
+        self._trials.append(trial)
+        if mode == INT8 and not self._job.data.calibration.batches:
+            trial.outcome = "it needs calibration data"
+            return
+        most_growth = self._most_bytes * (1 - _SPARE_SIZE) - float_size if float_size else math.inf
+        method = quantize_in_mode(self._method, self._job, mode, self._debugger, most_growth)
+        assert method.quantization
+        layers = method.quantization.layers.values()
+        trial.raised = method.quantization.raised
+        if mode != FLOAT and all(layer.precision == FLOAT for layer in layers):
+            trial.outcome = "it leaves no layer quantized"
+            return
+        try:
+            candidate = _Candidate(method, _build_alone(method), trial)
+            trial.size_bytes, trial.score = len(candidate.build.pte), method.quantization.score
+            if mode == FLOAT and candidate.can_be_timed:
+                self._measure_float_program(candidate)
+            self._judge(candidate)
+        except (BackendFailed, sandbox.RunFailed) as error:
+            trial.outcome = f"its program failed: {error}"
+            if mode == FLOAT:
+                self._in_need_of_repair = method
+
+    def finish(self) -> Prepared:
+        if not self._best and self._in_need_of_repair:
+            self._trials[0].outcome = CHOSEN
+            return replace(self._in_need_of_repair, trials=self._trials)
+        if not self._best:
+            raise LowerkitError(self._explain_failure())
+        self._best.trial.outcome = CHOSEN
+        return replace(self._best.method, trials=self._trials)
+
+    def _judge(self, candidate: _Candidate) -> None:
+        trial = candidate.trial
+        assert trial.score is not None
+        trial.accuracy = self._bound.describe(trial.score)
+        if len(candidate.build.pte) > self._most_bytes:
+            trial.outcome = "it is too large"
+        elif not trial.score >= self._bound.least:
+            trial.outcome = "it misses the bound"
+        elif not self._best:
+            self._best = candidate
+        else:
+            is_timed = self._best.can_be_timed and candidate.can_be_timed
+            ratio = self._race(self._best, candidate) if is_timed else _estimate(candidate) / _estimate(self._best)
+            self._best, loser = (candidate, self._best) if ratio < _MARGIN else (self._best, candidate)
+            loser.trial.outcome = (
+                "it is no faster" if is_timed else "by an estimate from its arithmetic, it is no faster"
+            )
+
+    def _race(self, best: _Candidate, challenger: _Candidate) -> float:
+        """Return the challenger's cost over the best one's, and note the costs of both."""
+        inputs = best.method.signature.for_runtime(best.method.example)
+        first, second = self._device.race([best.build.pte, challenger.build.pte], inputs, 1, _TURNS)
+        ratio = statistics.median(b / a if a else 1 for a, b in zip(first.costs, second.costs, strict=True))
+        # The device may be busier than in an earlier race, so the new cost follows from the ratio.
+        best.trial.cost = best.trial.cost or statistics.median(first.costs)
+        challenger.trial.cost = best.trial.cost * ratio
+        return ratio
+
+    def _measure_float_program(self, candidate: _Candidate) -> None:
+        """In PyTorch the float method loses nothing. Its program does, if only by the order in which it adds."""
+        quantization, job = candidate.method.quantization, self._job
+        assert quantization
+        if self._bound.metric or job.study.is_language_model or any(map(ir.is_random, quantization.method.ops())):
+            return
+        judge = Judge(quantization.annotator, job.study, job.data.judged.batches[:1])
+        calls = [("forward", candidate.method.signature.for_runtime(batch)) for batch in judge.batches]
+        [results] = self._device.run(Loadable(candidate.build.pte), calls, _SECONDS_FOR_A_CALL)
+        loss = Loss()
+        loss.add_call(job.study.drop_padding(results, judge.batches[0]), judge.exact_results[0], job.study.logits)
+        candidate.trial.score = self._bound.read_score(loss)
+
+    def _explain_failure(self) -> str:
+        built = [trial for trial in self._trials if trial.size_bytes is not None and trial.score is not None]
+        fitting = [trial for trial in built if (trial.size_bytes or 0) <= self._most_bytes]
+        wanted = self._bound.label + (f" in max_bytes={self._most_bytes:.0f}" if self._most_bytes < math.inf else "")
+        best = max(fitting, key=lambda trial: trial.score or 0, default=None)
+        best = best or min(built, key=lambda trial: trial.size_bytes or 0)
+        which = "The best reached" if fitting else "The smallest program"
+        return (
+            f"quantize='auto' cannot meet {wanted} for method {self._method.name!r}. {which} is {best.mode}, with "
+            f"{best.accuracy} in {in_bytes(best.size_bytes or 0)}. "
+            f"It tried {'; '.join(describe_trial(trial.to_json()) for trial in self._trials)}"
+        )
+
+
+def _build_alone(method: Prepared) -> Build:
+    """Return an unverified program of just this method, under the name that a race calls."""
+    alone = replace(method, graph=replace(method.graph, name="forward"))
+    restrictions = make_restrictions([alone])
+    while True:
+        try:
+            compilation = compile_partitions([alone.place(restrictions)], restrictions)
+            return emit_program(compilation, {"forward": alone.stored_signature})
+        except PartitionsDeclined as declined:
+            declined.restrict(restrictions)
+
+
+def _estimate(candidate: _Candidate) -> float:
+    """Return a rough cost of a call, for a backend that is only simulated here, from its arithmetic and its bytes."""
+    [placement] = candidate.build.placements
+    steps = placement.all_steps()
+    flops = sum(op_info.flops(x) * (1 if step.backend else _SLOWNESS_OF_PORTABLE) for step in steps for x in step.nodes)
+    # An accelerator does about this much arithmetic in the time in which it reads a byte.
+    return float(flops + 100 * len(candidate.build.pte))

@@ -1,0 +1,75 @@
+"""What quantizing a method gives, and what can be measured of it afterwards."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch.fx import Node
+
+from lowerkit import ir
+from lowerkit.ir import MethodGraph, OpId
+from lowerkit.ir.quantized import QParams
+from lowerkit.quantize.accuracy import Loss
+from lowerkit.quantize.annotate import Annotator
+from lowerkit.quantize.bounds import choose_measure
+from lowerkit.quantize.job import Job
+from lowerkit.quantize.judge import Judge
+from lowerkit.quantize.layers import Layer, list_precisions
+from lowerkit.quantize.units import Unit, list_units, read_precisions
+from lowerkit.settings import FP16, INT8
+from lowerkit.signature.signature import Signature
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A quantized method, and how it came to be so."""
+
+    # This is the precision of the layers that have no reason for another. For "auto", it is the mode that was chosen.
+    mode: str
+    # This is the quantized PyTorch model, against which the program is verified.
+    method: MethodGraph
+    signature: Signature
+    layers: Mapping[OpId, Layer]
+    job: Job
+    annotator: Annotator
+    # These have the qparams of the flat inputs and results that are int8.
+    inputs: Mapping[int, QParams]
+    outputs: Mapping[int, QParams]
+    # This is what it reached for the job's bound, if that has one, and how many layers were raised for that.
+    score: float | None
+    raised: int
+    # These sentences tell what was done, and what the user must hear of. A warning may be empty.
+    notes: Sequence[str]
+    warnings: Sequence[str]
+
+    def measure_each_layer(self) -> dict[OpId, float]:
+        """Return the SQNR of each layer's result."""
+        return self._judge.measure_each_layer(self._in_and_out_in_float, list_precisions(self.layers))
+
+    def measure_on_own_text(self) -> Loss:
+        """Return what a language model loses on text that it wrote, and that it was not calibrated on."""
+        return Judge(self.annotator, self.job.study, self.job.data.own_text.batches).compare(self._in_and_out_in_float)
+
+    def estimate_each_result(self) -> dict[int, float]:
+        """Return the SQNR that each result will have on a CPU that adds in float16, if any layer is in float16."""
+        if FP16 not in list_precisions(self.layers).values():
+            return {}
+        return {index: min(calls) for index, calls in self._judge.compare(self._in_and_out_in_float).sqnrs.items()}
+
+    def rank_by_harm(self) -> list[tuple[Node, str]]:
+        """Return the quantized layers and the joins, each with what it loses by itself, the most harmful first."""
+        precisions, measure = list_precisions(self.layers), choose_measure(self.job.study)
+        joins = self.annotator.find_joins(precisions)
+        units = list_units(self.layers.values())
+        units += [Unit([node], INT8) for node in self.annotator.method.ops() if ir.identity(node) in joins]
+        harms = self._judge.find_harms([read_precisions(unit, precisions) for unit in units], precisions, measure)
+        ranked = sorted(zip(units, harms, strict=True), key=lambda one: -one[1])
+        return [(unit.nodes[-1], measure.describe_harm(harm)) for unit, harm in ranked]
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.annotator, self.job.study, self.job.data.judged.batches)
+
+    @property
+    def _in_and_out_in_float(self) -> MethodGraph:
+        return self.annotator.apply(list_precisions(self.layers)) if self.inputs or self.outputs else self.method

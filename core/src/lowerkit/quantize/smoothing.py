@@ -1,0 +1,217 @@
+"""Evens out the channels of the tensors that layers read and write, without changing what the method computes.
+
+A few channels of a transformer reach a hundred times further than the others, and one scale for them all leaves the
+others only a step or two. A weight has a scale for each output and room to spare. So a channel is divided by a factor,
+and the weights that meet it are multiplied by that. This is known as SmoothQuant for int8, as AWQ for 4 bits, and as
+equalization where the division goes into the layer before.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from lowerkit import ir
+from lowerkit.ir import MethodGraph, OpId, op_info, weights
+from lowerkit.ir.quantized import int8_scales
+from lowerkit.quantize.channels import Channels, Survey
+from lowerkit.quantize.int8_region import Int8Region, find_int8_region
+from lowerkit.quantize.layers import Precisions, list_integer_layers
+from lowerkit.quantize.roles import Roles, only_picks_values
+from lowerkit.quantize.scaling import (
+    Folder,
+    has_own_weight,
+    insert_multiplication,
+    plan_scaling_outputs,
+    scale_inputs,
+    spread_over_inputs,
+)
+from lowerkit.quantize.weights import read_weight
+from lowerkit.settings import INT8
+
+# Under static int8, these powers of a channel's excess are tried as its factor. SmoothQuant calls that power alpha.
+_POWERS = (0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0)
+# In the dynamic modes, a channel's factor is this power of its size over that of its weights. With 0.5 they would be
+# equal, which loses more once errors are compensated, since that protects the large channels too.
+_POWER_FOR_ROWS = 0.3
+# The noise must fall so many times, for factors that can be folded, and for those that take a pass over the tensor.
+_LEAST_GAIN_IF_FOLDED, _LEAST_GAIN_FOR_A_PASS = 1.1, 3.0
+# A channel counts as having at least this share of the mean size, so that a dead one gets no extreme factor.
+_FLOOR = 0.05
+
+
+@dataclass
+class Smoothed:
+    """What smoothing has done to a method."""
+
+    # These layers have had their input or their result scaled.
+    layers: set[OpId] = field(default_factory=set)
+    # These are the multiplications that were added, where the factors could not be folded.
+    added: set[OpId] = field(default_factory=set)
+    # See `Ranges`.
+    headroom: dict[OpId, float] = field(default_factory=dict)
+
+
+def list_tensors_to_survey(method: MethodGraph, precisions: Precisions) -> set[tuple[OpId, int]]:
+    """Return the tensors whose channels `smooth` needs to know, each with the dim of those."""
+    tensors = set()
+    for layer in list_integer_layers(method.ops(), precisions):
+        tensors.add(_key(op_info.activation_of(layer), layer))
+        if precisions[ir.identity(layer)] == INT8:
+            tensors.add(_key(layer, layer))
+    return tensors
+
+
+def smooth(
+    method: MethodGraph, precisions: Precisions, roles: Roles, found: Survey, *, has_int8_borders: bool
+) -> Smoothed:
+    """Scale channels in place, wherever that makes the layers lose less in these precisions.
+
+    Args:
+        has_int8_borders: Whether the method is to take or return int8, so that no op may be added at its borders.
+    """
+    smoother = _Smoother(method, precisions, roles, found, has_int8_borders=has_int8_borders)
+    for graph in list(method.graphs()):
+        smoother.smooth_graph(graph)
+    return smoother.done
+
+
+class _Smoother:
+    def __init__(
+        self, method: MethodGraph, precisions: Precisions, roles: Roles, found: Survey, *, has_int8_borders: bool
+    ) -> None:
+        self._precisions, self._roles, self._found, self._has_int8_borders = precisions, roles, found, has_int8_borders
+        # A scaled copy of a weight that several ops read would be stored beside the weight.
+        self._shared = {weights.memory(ir.constant_data(node)) for node in weights.shared(method.ops())}
+        self.done = Smoothed()
+
+    def smooth_graph(self, graph: Graph) -> None:
+        layers = [x for x in list_integer_layers(ir.ops(graph), self._precisions) if has_own_weight(x, self._shared)]
+        region = find_int8_region(graph, self._precisions, self._roles, self._found.ranges)
+        by_activation: dict[tuple[OpId, int], list[Node]] = defaultdict(list)
+        for layer in layers:
+            by_activation[_key(op_info.activation_of(layer), layer)].append(layer)
+
+        # The results come first, so that the next layer's factors can be folded into the multiplication behind one.
+        for layer in filter(self._is_static, layers):
+            if (channels := self._found.channels.get(_key(layer, layer))) and self._goes_on_in_float(layer, region):
+                self._smooth_result(layer, channels)
+        for key, readers in by_activation.items():
+            if channels := self._found.channels.get(key):
+                self._smooth_activation(readers, channels, region)
+
+    def _smooth_result(self, layer: Node, channels: Channels) -> None:
+        """An int8 result has one scale. So have the layer give even channels, and multiply them back in float."""
+        channels = channels.within(*op_info.range_that_matters(layer))
+        factors = channels.excess
+        # Each channel counts alike, since a small one may matter as much as a large one.
+        shrinkage = channels.measure_span() / max(channels.measure_span(factors) * channels.headroom, 1e-30)
+        gain = (shrinkage / float(factors.log().mean().exp())) ** 2
+        if gain < _LEAST_GAIN_FOR_A_PASS or not (edits := plan_scaling_outputs(layer, 1 / factors)):
+            return
+        for edit in edits:
+            edit()
+        product = insert_multiplication(layer, op_info.channel_dim(layer), factors, sorted(layer.users), "unsmooth")
+        self._note([layer], layer, channels, product)
+
+    def _smooth_activation(self, readers: Sequence[Node], channels: Channels, region: Int8Region) -> None:
+        x, dim = op_info.activation_of(readers[0]), op_info.channel_dim(readers[0])
+        is_static = any(map(self._is_static, readers))
+        factors, gain = _choose_for_one_range(readers, channels) if is_static else _choose_for_rows(readers, channels)
+        if gain < _LEAST_GAIN_IF_FOLDED:
+            return
+        # A static layer rounds its result, which would then have the factors without making room for them.
+        folder = Folder(self._shared, passes_products=not is_static)
+        product = None
+        if len(x.users) == len(readers) and (edits := folder.plan(x, dim, 1 / factors)):
+            for edit in edits:
+                edit()
+        elif is_static and gain >= _LEAST_GAIN_FOR_A_PASS and self._comes_in_float(x, readers[0], region):
+            x = product = insert_multiplication(x, dim, 1 / factors, readers, "smooth")
+        else:
+            return
+        for layer in readers:
+            scale_inputs(layer, factors)
+        self._note(readers, x, channels, product)
+
+    def _note(self, layers: Sequence[Node], tensor: Node, channels: Channels, added: Node | None) -> None:
+        self.done.layers.update(map(ir.identity, layers))
+        if added:
+            self.done.added.add(ir.identity(added))
+        # The ops that only move a tensor take their range from the one that computes it.
+        for source in _list_sources(tensor):
+            self.done.headroom[ir.identity(source)] = channels.headroom
+
+    def _is_static(self, layer: Node) -> bool:
+        return self._precisions[ir.identity(layer)] == INT8
+
+    def _goes_on_in_float(self, tensor: Node, region: Int8Region) -> bool:
+        """Return whether the ops that compute with a tensor are in float, or could be at little cost."""
+        for user in tensor.users:
+            if user.op == "output":
+                is_float = not self._has_int8_borders and not self._roles.needs_int8(tensor)
+            elif ir.is_getitem(user) or op_info.only_moves_data(user):
+                is_float = self._goes_on_in_float(user, region)
+            else:
+                is_float = user not in region.nodes
+            if not is_float:
+                return False
+        return True
+
+    def _comes_in_float(self, x: Node, reader: Node, region: Int8Region) -> bool:
+        """Return whether a tensor is computed in float, so that a multiplication can come before it is rounded."""
+        sources = _list_sources(x)
+        is_an_input = any(source.op == "placeholder" for source in sources)
+        if is_an_input and (self._has_int8_borders or self._roles.needs_int8(reader)):
+            return False
+        return not any(source in region.nodes and not op_info.only_moves_data(source) for source in sources)
+
+
+def _list_sources(tensor: Node) -> list[Node]:
+    """Return the tensor, and those from which it takes its values unchanged."""
+    if ir.is_getitem(tensor) or only_picks_values(tensor):
+        return [tensor, *(source for x in tensor.all_input_nodes for source in _list_sources(x))]
+    return [tensor]
+
+
+def _key(tensor: Node, layer: Node) -> tuple[OpId, int]:
+    return ir.identity(tensor), op_info.channel_dim(layer)
+
+
+def _choose_for_one_range(layers: Sequence[Node], channels: Channels) -> tuple[Tensor, float]:
+    """Return the factors with which static layers lose least, and how many times less that is than with none."""
+    excess = channels.excess
+    unscaled = _predict_static_noise(layers, channels, torch.ones_like(excess), 1)
+    noises = {power: _predict_static_noise(layers, channels, excess**power, channels.headroom) for power in _POWERS}
+    best = min(noises, key=noises.__getitem__)
+    return excess**best, unscaled / noises[best] if noises[best] > 0 else 0
+
+
+def _predict_static_noise(layers: Sequence[Node], channels: Channels, factors: Tensor, headroom: float) -> float:
+    """Return what rounding the activation and the weights adds to the layers' results, up to a constant factor."""
+    activation_step, noise = channels.measure_span(factors) * headroom / 255, 0.0
+    for layer in layers:
+        scaled, dim = read_weight(layer)
+        scaled = scaled * spread_over_inputs(layer, factors)
+        weight_steps = int8_scales(scaled, dim)
+        energies = spread_over_inputs(layer, channels.mean_squares / factors.square())
+        noise += activation_step**2 * float(scaled.square().sum())
+        noise += float((weight_steps.square() * energies).expand_as(scaled).sum())
+    return noise
+
+
+def _choose_for_rows(layers: Sequence[Node], channels: Channels) -> tuple[Tensor, float]:
+    """Do the same for dynamic layers. Their noise is the product of the mean squares of activations and weights."""
+    of_weights = torch.zeros_like(channels.low)
+    for layer in layers:
+        data, dim = read_weight(layer)
+        of_weights += data.square().sum(dim)
+    x_sizes, weight_sizes = (one.sqrt() + _FLOOR * one.sqrt().mean() for one in (channels.mean_squares, of_weights))
+    if not (x_sizes.all() and weight_sizes.all()):
+        return torch.ones_like(x_sizes), 0
+    factors = (x_sizes / weight_sizes) ** _POWER_FOR_ROWS
+    before, after = ((x_sizes / one).norm() * (weight_sizes * one).norm() for one in (1, factors))
+    return factors / factors.median(), float(before / after) ** 2

@@ -1,0 +1,72 @@
+"""Groups the layers whose precision changes together, and tells what each group takes in bytes and in arithmetic."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from lowerkit import ir
+from lowerkit.ir import OpId, op_info
+from lowerkit.ir.weights import memory
+from lowerkit.quantize.layers import Layer, Precisions, is_table
+from lowerkit.quantize.weights import read_weight
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """The layers that share a weight, which would otherwise be stored twice. An op without one is a unit by itself."""
+
+    nodes: Sequence[Node]
+    # The precision of its layers. That of a table among them follows from this.
+    precision: str
+
+    @property
+    def flops(self) -> int:
+        return sum(map(op_info.flops, self.nodes))
+
+    def in_precision(self, precision: str) -> dict[OpId, str]:
+        """Return the precision of each op, if the unit has this one. A table has no activation, so is never dynamic."""
+        of_tables = INT8 if precision == INT8_DYNAMIC else precision
+        return {ir.identity(node): of_tables if is_table(node) else precision for node in self.nodes}
+
+    def make_layers(self, precision: str, reason: str) -> dict[OpId, Layer]:
+        precisions = self.in_precision(precision)
+        return {
+            op_id: Layer(node, precisions[op_id], reason) for op_id, node in zip(precisions, self.nodes, strict=True)
+        }
+
+    def count_bytes(self, precision: str, group_size: int) -> int:
+        """Return the size of the unit's weight in this precision, with its scales."""
+        if not _has_weight(self.nodes[0]):
+            return 0
+        data, channel_dim = read_weight(self.nodes[0])
+        if precision == INT4:
+            return data.numel() // 2 + 2 * data.numel() // group_size
+        if precision in (INT8, INT8_DYNAMIC):
+            return data.numel() + 4 * data.shape[channel_dim]
+        return data.numel() * (2 if precision == FP16 else 4)
+
+
+def list_units(layers: Iterable[Layer]) -> list[Unit]:
+    """Return the units of the layers that are not in float."""
+    groups: Mapping[Hashable, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        if layer.precision != FLOAT:
+            weight = memory(read_weight(layer.node)[0]) if _has_weight(layer.node) else layer.node
+            groups[weight, layer.precision == INT4, layer.precision == FP16].append(layer)
+    units = []
+    for group in groups.values():
+        leader = next((layer for layer in group if not is_table(layer.node)), group[0])
+        units.append(Unit([layer.node for layer in group], leader.precision))
+    return units
+
+
+def read_precisions(unit: Unit, precisions: Precisions) -> dict[OpId, str]:
+    """Return the part of `precisions` that is the unit's. A join, which is no layer, is in int8."""
+    return {op_id: precisions.get(op_id, INT8) for op_id in map(ir.identity, unit.nodes)}
+
+
+def _has_weight(node: Node) -> bool:
+    return node.target in op_info.WEIGHTED and op_info.weight_of(node) is not None

@@ -1,0 +1,80 @@
+"""Text that a language model writes itself, on which it is calibrated and judged if the user gives none.
+
+It is sampled from the model's whole distribution, so it is as varied as what the model was trained on. No tokenizer is
+needed.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowerkit.borrowing.loan import borrowed
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.logs import show_progress
+
+# The texts are written side by side. Longer ones would take more steps, and more of them more memory.
+_LONGEST_TEXT, _MOST_TEXTS = 128, 48
+# However few tokens are asked for, they come from so many texts at least.
+_FEWEST_TEXTS = 8
+
+
+def write_text(
+    model: Any, max_prompt: int, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int
+) -> list[tuple[Any, ...]]:
+    """Return a call for each text, or none if the method takes no usual call. The same seed gives the same texts."""
+    wanted = min(_LONGEST_TEXT, tokens // _FEWEST_TEXTS)
+    by_fit = sorted(range(1, max_prompt + 1), key=lambda length: abs(length - wanted))
+    length = next((one for one in by_fit if is_taken((torch.zeros(1, one, dtype=torch.int64), torch.arange(one)))), 0)
+    if not length:
+        return []
+    count = math.ceil(tokens / max(length, wanted))
+    generator = torch.Generator().manual_seed(seed)
+    try:
+        with borrowed([model]):
+            sizes = [min(_MOST_TEXTS, count - done) for done in range(0, count, _MOST_TEXTS)]
+            texts = torch.cat([_sample(model, size, length, generator) for size in sizes])
+    except Exception as error:
+        raise LowerkitError(
+            f"{type(model).__name__} cannot write its own text to be quantized on: {summary(error)}. Give "
+            "calibration=, or Quantize(rounding='nearest')"
+        ) from error
+    return [(text[None], torch.arange(length)) for text in texts]
+
+
+def _sample(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
+    """Return `count` texts, each of which starts at a random token."""
+    vocabulary = model.config.get_text_config().vocab_size
+    starts = torch.randint(vocabulary, (count, 2), generator=generator)
+    # Some tokenizers start each text with a special token, and others do not. A model treats its first token apart.
+    if (beginning := model.generation_config.bos_token_id) is not None and beginning < vocabulary:
+        starts[::2, 0] = beginning
+    if length <= starts.shape[1]:
+        return starts[:, :length]
+
+    with show_progress(None, "Writing text", "token", length - starts.shape[1]) as bar:
+
+        def choose(_ids: Tensor, scores: Tensor) -> Tensor:
+            """Sample here, and leave one choice to the greedy search, which could not be given a generator."""
+            bar.update()
+            shares = scores.float().softmax(-1).cumsum(-1)
+            chosen = torch.searchsorted(shares, torch.rand(count, 1, generator=generator) * shares[:, -1:])
+            return torch.full_like(scores, -math.inf).scatter_(1, chosen.clamp(max=scores.shape[1] - 1), 0)
+
+        texts: Tensor = model.generate(
+            starts,
+            attention_mask=torch.ones_like(starts),
+            logits_processor=[choose],
+            max_new_tokens=length - starts.shape[1],
+            min_new_tokens=length - starts.shape[1],
+            # A checkpoint has its own defaults for all of these.
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            repetition_penalty=1.0,
+            return_dict_in_generate=False,
+            use_cache=True,
+        )
+    return texts

@@ -1,0 +1,67 @@
+"""The lines of the text report that tell of quantization. A report of an earlier release lacks some of the fields."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lowerkit.wording import cost, counted, in_bytes, list_places
+
+
+def sum_up(facts: Mapping[str, Any]) -> Iterator[str]:
+    for name, one in facts["quantization"].items():
+        counts = Counter(layer["precision"] for layer in one["layers"])
+        layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common()) or "no"
+        loss = ", ".join(f"{output} {ratio:.1f} dB" for output, ratio in one["sqnr_db"].items()) or "not measured"
+        mode = f"auto chose {_read_chosen_mode(one)}" if one.get("trials") else one["mode"]
+        yield f"Quantized {name} ({mode}): {layers} layers. SQNR against the float model: {loss}"
+        for output, logits in one.get("logits", {}).items():
+            rows = counted(logits["rows"], "row")
+            yield (
+                f"As logits, {output} has a KL divergence of {logits['kl']:.2g} from the float model, and the same top "
+                f"choice in {logits['same_top_choice']:.1%} of {rows}, on {one['measured_on']}"
+            )
+        if one["warning"]:
+            yield f"WARNING: {one['warning']}"
+
+
+def give_details(facts: Mapping[str, Any]) -> Iterator[str]:
+    for name, one in facts["quantization"].items():
+        if one.get("trials"):
+            yield f"Tried for {name}, with {one['bound']} on {one['judged_on']}:"
+            yield from (f"  {describe_trial(trial)}" for trial in one["trials"])
+    yield from _list_other_precisions(facts)
+    for one in facts["quantization"].values():
+        yield from one.get("notes", ())
+
+
+def describe_trial(trial: Mapping[str, Any]) -> str:
+    """Return a line on one of the programs that "auto" has tried."""
+    figures = [trial["accuracy"]] if trial["accuracy"] else []
+    if trial["raised"]:
+        figures.append(f"{counted(trial['raised'], 'layer')} raised")
+    if trial["size_bytes"] is not None:
+        figures.append(in_bytes(trial["size_bytes"]))
+    figures += [cost(trial[unit], unit) for unit in ("ms", "instructions") if unit in trial]
+    return (
+        f"{trial['mode']}: {', '.join(figures)} ({trial['outcome']})"
+        if figures
+        else f"{trial['mode']}: {trial['outcome']}"
+    )
+
+
+def _read_chosen_mode(one: Mapping[str, Any]) -> str:
+    mode: str = next((trial["mode"] for trial in one.get("trials", ()) if trial["outcome"] == "chosen"), one["mode"])
+    return mode
+
+
+def _list_other_precisions(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the layers that are not in the mode that was asked for."""
+    groups = defaultdict(list)
+    for one in facts["quantization"].values():
+        for layer in one["layers"]:
+            if layer["precision"] != _read_chosen_mode(one):
+                groups[layer["precision"], layer["reason"]].append(layer)
+    for (precision, reason), layers in groups.items():
+        size = sum(layer.get("weight_bytes", 0) for layer in layers)
+        weights = f" with {in_bytes(size)} of weights" if size else ""
+        yield f"In {precision}: {counted(len(layers), 'layer')}{weights} ({reason}) {list_places(layers)}"
