@@ -134,7 +134,16 @@ def speech(session: nox.Session) -> None:
 @nox.session
 def benchmark(session: nox.Session) -> None:
     """One of integration_tests/benchmarks, with its flags: `nox -s benchmark -- compare --tune`."""
-    install(session, "gguf", "onnx", "onnxruntime", "onnxscript", "transformers", projects=("core", *PLUGINS))
+    install(
+        session,
+        "gguf",
+        "onnx",
+        "onnxruntime",
+        "onnxscript",
+        "scikit-image",
+        "transformers",
+        projects=("core", *PLUGINS),
+    )
     script, *flags = session.posargs or ["compare"]
     session.run("python", f"integration_tests/benchmarks/{script}.py", *flags)
 

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import lowerkit
+from harness import raising
 from lowerkit.quantize.accuracy import compare_logits
 from lowerkit.testing import assert_agrees
 
@@ -91,7 +92,7 @@ def test_int4_calibrates_on_the_models_own_text_and_gives_the_same_file_each_tim
     assert measure_kl(program, model) < 0.85 * measure_kl(nearest, model)
     # Each token of the text is judged, and not only the last of each call.
     [logits] = facts(program)["logits"].values()
-    assert logits["rows"] == 256
+    assert logits["rows"] == 768
     assert logits["kl"] == pytest.approx(measure_kl(program, model), rel=0.3)
 
 
@@ -117,3 +118,11 @@ def test_logits_that_are_lost_are_warned_of_in_their_own_terms():
     model = build("llama", GROUPED | {"initializer_range": 1.0})
     with pytest.warns(lowerkit.LowerkitWarning, match=r"KL divergence of .* same top choice in only \d+%.*themselves"):
         lowerkit.lower(lowerkit.causal_lm(model, 32), quantize=lowerkit.Quantize("int4", rounding="nearest"))
+
+
+def test_a_model_that_cannot_write_is_rounded_to_the_nearest_with_a_warning(monkeypatch):
+    model = build("llama", GROUPED | {"initializer_range": 0.05})
+    monkeypatch.setattr(type(model), "generate", raising(NotImplementedError("no")))
+    with pytest.warns(lowerkit.LowerkitWarning, match="cannot write text.*rounded to the nearest"):
+        program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4")
+    assert facts(program)["measured_on"] == "the example inputs"

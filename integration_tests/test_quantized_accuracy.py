@@ -186,3 +186,14 @@ def test_constant_calibration_data_is_warned_of(features, gates, named):
 )
 def test_typical_calibration_data_is_not_warned_of(features, gates, mask):
     assert facts(calibrate(features, gates, mask))["warning"] == ""
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_core_ml_takes_recurrent_layers_convolutions_and_large_tables_in_integers(mode):
+    forward = lambda m, ids: m.lstm(m.conv(m.table(ids).mT).mT)[0]
+    model = Fn(forward, table=nn.Embedding(8200, 128), conv=nn.Conv1d(128, 128, 3), lstm=nn.LSTM(128, 128)).eval()
+    *seen, unseen = torch.randint(8200, (5, 3, 12))
+    program = lowerkit.lower(model, seen[0], ["coreml"], quantize=mode, calibration=seen)
+    assert (in_float(program), len(partitions(program))) == ([], 1)
+    assert len(program.buffer) < (0.3 if mode == "int8" else 0.18) * sum(x.nbytes for x in model.parameters())
+    assert overall_sqnr(program(unseen), model(unseen)) > 14

@@ -44,4 +44,4 @@ class LanguageModel(Scripted):
 
     @abstractmethod
     def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
-        """Return the arguments of calls with about so many tokens in all, each of which starts a text of its own."""
+        """Return the arguments of calls with up to about so many tokens in all, which make sense in this order."""

@@ -86,6 +86,17 @@ def test_a_weight_with_several_uses_is_compensated_for_all_and_stored_once():
     assert len(program.buffer) < 0.18 * model.fc.weight.nbytes
 
 
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_methods_with_their_own_data_store_the_weights_that_they_share_once(mode):
+    model = nn.Sequential(nn.Linear(WIDTH, 1024), nn.BatchNorm1d(1024), nn.ReLU(), nn.Linear(1024, 512)).eval()
+    data = {"one": correlated_batches(2, 64), "other": correlated_batches(2, 96)}
+    methods = {name: lowerkit.Method(model, batches[0], calibration=batches) for name, batches in data.items()}
+    both = lowerkit.lower(methods, quantize=mode, verify=False)
+    alone = lowerkit.lower({"one": methods["one"]}, quantize=mode, verify=False)
+    assert len(both.buffer) < 1.08 * len(alone.buffer)
+    assert "shares with other methods were rounded to the nearest" in str(both.report)
+
+
 def branches(count, loud):
     """Return a sum of branches, of which one has most of the say."""
     gains = [30.0 if index == loud else 1.0 for index in range(count)]

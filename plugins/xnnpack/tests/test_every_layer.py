@@ -89,6 +89,18 @@ def test_a_batch_of_experts_is_quantized(name):
     assert_wholly_quantized(Fn(function, experts=nn.Parameter(torch.randn(4, 256, 256))), shape, "int4")
 
 
+@pytest.mark.parametrize(
+    "pick", [lambda stack, chosen: stack[chosen - 4], lambda stack, chosen: stack.index_select(0, chosen)]
+)
+def test_experts_that_are_picked_by_index_are_stored_in_integers(pick):
+    forward = lambda m, x: (pick(m.experts, x[:, :4].argmax(1)) @ x.unsqueeze(-1)).squeeze(-1)
+    model, x = Fn(forward, experts=nn.Parameter(torch.randn(4, 128, 256))), torch.randn(5, 256)
+    program = lower(model, x, "int8-dynamic")
+    assert [layer["precision"] for layer in layers(program)] == ["int8"]
+    assert share_of_float_size(program, model) < 0.28
+    assert overall_sqnr(program(x), model(x)) > 40
+
+
 def test_static_int8_gives_a_recurrent_layer_a_range_for_each_row():
     model, batches = RECURRENT["lstm"](), list(torch.randn(3, 2, 4, 256))
     program = lower(model, batches[0], "int8", calibration=batches)

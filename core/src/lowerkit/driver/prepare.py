@@ -3,7 +3,7 @@
 This is done once, however often verification has the program built again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,11 +21,12 @@ from lowerkit.driver.quantizing import quantize_in_mode
 from lowerkit.frontend.capture import capture, find_state
 from lowerkit.frontend.export import Exported, export
 from lowerkit.frontend.read_signature import enumerate_sizes, flatten_example, read_signature
+from lowerkit.ir import OpId
 from lowerkit.ir.weights import memory
 from lowerkit.logs import progress
 from lowerkit.passes import preserve
 from lowerkit.passes.context import PassContext
-from lowerkit.quantize.job import Job
+from lowerkit.quantize.job import Job, find_ops_that_share_weights
 from lowerkit.settings import AUTO, Request
 from lowerkit.signature import formulas
 from lowerkit.targets.limits import require_sizes_fit
@@ -43,16 +44,17 @@ def prepare(
     methods = [_prepare_in_float(exported, state, debugger) for exported in exports]
     # Quantizing can take minutes, so mistakes in the options are looked for first.
     check_backend_options(methods)
-    return [_finish(method, debugger, device) for method in methods], state
+    sharing = find_ops_that_share_weights([method.graph for method in methods if method.request.quantize])
+    return [_finish(method, sharing, debugger, device) for method in methods], state
 
 
-def _finish(method: Prepared, debugger: Debugger, device: Device) -> Prepared:
+def _finish(method: Prepared, sharing: Collection[OpId], debugger: Debugger, device: Device) -> Prepared:
     """Quantize the method if that is asked for, and make it ready for placement."""
     if not (settings := method.request.quantize):
         run_passes(Stage.BEFORE_PLACEMENT, method.graph, method.context, debugger)
         return method
     progress.debug("Quantizing")
-    job = Job.start(method.graph, method.request, method.signature, method.example)
+    job = Job.start(method.graph, method.request, method.signature, method.example, sharing)
     if settings.mode == AUTO:
         return choose_fastest(method, job, debugger, device)
     return quantize_in_mode(method, job, settings.mode, debugger)

@@ -111,3 +111,18 @@ def range_that_matters(tensor: Node) -> tuple[float, float]:
     everything = (-math.inf, math.inf)
     ranges = [_SATURATION.get(family(reader), everything) for reader in tensor.users] or [everything]
     return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def picks_matrices(node: Node) -> bool:
+    """Return whether the op picks matrices from a constant stack for a product, as `experts[chosen] @ x` does."""
+    if node.target not in (aten.index.Tensor, aten.index_select.default):
+        return False
+    stack, *how = ir.arguments(node).values()
+    if (data := ir.constant(stack)) is None or data.dim() != 3 or data.dtype != torch.float32:
+        return False
+    is_by_first_dim = how[0] == 0 if len(how) == 2 else len(how[0]) == 1
+    return is_by_first_dim and _is_multiplied(node)
+
+
+def _is_multiplied(tensor: Node) -> bool:
+    return all(family(x) in _MATRIX_PRODUCTS or (only_moves_data(x) and _is_multiplied(x)) for x in tensor.users)

@@ -1,4 +1,4 @@
-"""Writes layers as plain matrix products, the only ones that the dynamic modes can quantize."""
+"""Writes layers as plain matrix products and tables, which are all that the dynamic modes can quantize."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -39,6 +39,8 @@ def _choose_form(node: Node) -> Callable[..., Any] | None:
         return _convolve_by_product
     if node.target in (aten.bmm.default, aten.matmul.default) and ir.constant(node.args[1]) is not None:
         return _multiply_one_by_one
+    if op_info.picks_matrices(node):
+        return _look_up_matrices
     if (cell := CELLS.get(op_info.family(node))) and "batch_first" in ir.arguments(node):
         return partial(_unroll_layers, cell)
     return None
@@ -108,6 +110,14 @@ def _multiply_one_by_one(x: Tensor, weights: Tensor) -> Any:
     is_shared = x.shape[-3] == 1
     products = [F.linear(x.narrow(-3, 0 if is_shared else index, 1), weights[index].T) for index in range(len(weights))]
     return torch.cat(products, -3)
+
+
+def _look_up_matrices(experts: Tensor, *how: Any) -> Tensor:
+    """Pick whole matrices as rows of a table, so that each row can have its own scales. The product stays in float."""
+    count, rows, width = experts.shape
+    chosen = how[-1] if isinstance(how[-1], Tensor) else how[-1][0]
+    first_rows = torch.where(chosen < 0, chosen + count, chosen).long() * rows
+    return F.embedding(first_rows.unsqueeze(-1) + torch.arange(rows), experts.reshape(count * rows, width))
 
 
 def _unroll_layers(cell: Cell, x: Tensor, start: Any, *settings: Any) -> Any:

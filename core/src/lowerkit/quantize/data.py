@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class Data:
     Attributes:
         calibration: What the method is calibrated on. It may have no batch.
         given: The user's own data.
+        warning: This tells the user if a language model could not write its text.
     """
 
     def __init__(self, request: Request, signature: Signature, example: Sequence[Any]) -> None:
@@ -44,6 +46,7 @@ class Data:
         assert settings
         self._model, self._signature, self._example = request.model, signature, list(example)
         self._is_auto, self._judged = settings.mode == AUTO, Sample([], "")
+        self.warning = ""
         self.given = Batches(request.calibration, signature)
         kept = self.given.kept
         if kept and self._is_auto:
@@ -54,7 +57,12 @@ class Data:
 
         gains_from_data = settings.rounding == BEST and not settings.modes.isdisjoint({INT4, AUTO})
         if not self.given.kept and (gains_from_data or INT8 in settings.modes):
-            self.calibration = self._write_text(_TOKENS_TO_CALIBRATE, seed=0)
+            try:
+                self.calibration = self._write_text(_TOKENS_TO_CALIBRATE, seed=0)
+            except LowerkitError as error:
+                self.warning = (
+                    f"{error}. So its weights were rounded to the nearest, which loses more. Give calibration=."
+                )
         self._own_text: Sample | None = None
 
     @property
@@ -68,7 +76,9 @@ class Data:
     def own_text(self) -> Sample:
         """Text that a language model was not calibrated on. Any other model has none."""
         if self._own_text is None:
-            self._own_text = self._write_text(_TOKENS_TO_JUDGE, seed=1)
+            self._own_text = Sample([], "")
+            with suppress(LowerkitError):  # The example is then judged, as the report says.
+                self._own_text = self._write_text(_TOKENS_TO_JUDGE, seed=1)
         return self._own_text
 
     def read_all_calibration(self) -> Iterable[Sequence[Any]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
-from lowerkit.ir import MethodGraph, OpId
+from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.quantize import int8_io, joins
 from lowerkit.quantize.allot_bits import allot_bits
 from lowerkit.quantize.annotate import Annotator
@@ -58,7 +58,11 @@ def find_ops_for_products(method: MethodGraph, job: Job, mode: str) -> set[OpId]
     if not wanted:
         return set()
     roles = find_roles(method, job.backends)
-    return {ir.identity(one.node) for one in wanted if roles.has_mode(one.node, INT8_DYNAMIC)}
+    # A table needs no backend.
+    possible = [
+        one.node for one in wanted if op_info.picks_matrices(one.node) or roles.has_mode(one.node, INT8_DYNAMIC)
+    ]
+    return set(map(ir.identity, possible))
 
 
 def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = math.inf) -> Quantization:
@@ -68,16 +72,16 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         mode: The precision of the layers for which the user has named no other. It may be FLOAT.
         most_growth: The most bytes by which the weights may exceed their size in float32. It is negative to save some.
     """
-    settings, uses_data = job.settings, job.settings.rounding == BEST and bool(job.data.calibration.batches)
+    settings = job.settings
     roles = find_roles(method, job.backends)
     requested = read_requested(method, job.model, settings, mode)
     float16 = choose_float16(method, requested, roles)
-    layers = {**choose_layers(requested, roles, settings.group_size, has_data=uses_data), **float16.layers}
+    layers = {**choose_layers(requested, roles, settings.group_size, job.learns), **float16.layers}
     layers |= list_other_weights([one for one in requested if ir.identity(one.node) not in layers], float16.followers)
     roles = roles.without({ir.identity(op.node) for op in requested if op.precision in (FLOAT, FP16)})
     draft = _Draft(method, roles, layers)
 
-    uses_data = uses_data and any(precision in _INTEGER_MODES for precision in draft.precisions.values())
+    uses_data = job.uses_data and any(precision in _INTEGER_MODES for precision in draft.precisions.values())
     headroom = _smooth(draft, job) if uses_data else {}
     ranges = _calibrate(draft, job, headroom) if INT8 in (mode, *settings.modes) else Ranges()
     annotator = Annotator(method, roles, ranges, RoundedWeights(settings.group_size), float16.followers)
@@ -96,6 +100,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     stored_signature, inputs = int8_io.take_int8(quantized, signature) if settings.int8_inputs else (signature, {})
     outputs = int8_io.return_int8(quantized, signature) if settings.int8_outputs else {}
     warnings = [
+        job.data.warning,
         _warn_of_constant_inputs(job, method),
         # A bound has been measured to hold, whatever the joins lose.
         "" if job.bound else joins.find_wide_joins(annotator, draft.precisions, may_use_float=False).warning,
@@ -137,7 +142,7 @@ def _smooth(draft: _Draft, job: Job) -> Mapping[OpId, float]:
         draft.layers |= joins.keep_uneven_streams_in_float(method, roles, found)
 
     has_int8_borders = settings.int8_inputs or settings.int8_outputs
-    smoothed = smooth(method, draft.precisions, roles, found, has_int8_borders=has_int8_borders)
+    smoothed = smooth(method, draft.precisions, roles, found, job.learns, has_int8_borders=has_int8_borders)
     roles.obstacles.update(dict.fromkeys(smoothed.added, "it evens out channels before or after they are in int8"))
     if smoothed.layers:
         added = f", for which {counted(len(smoothed.added), 'multiplication')} in float" if smoothed.added else ""
@@ -159,7 +164,12 @@ def _calibrate(draft: _Draft, job: Job, headroom: Mapping[OpId, float]) -> Range
 def _round_on_data(draft: _Draft, job: Job, annotator: Annotator) -> None:
     """Round the weights so that they lose least on the calibration data, and choose which 4-bit ones get 8."""
     sample, weights = job.data.calibration, annotator.weights
-    compensated = compensate(job.study, draft.method, sample.batches, draft.precisions, weights)
+    own = {op_id: layer.precision for op_id, layer in draft.layers.items() if job.learns(layer.node)}
+    if any(layer.precision in _INTEGER_MODES for op_id, layer in draft.layers.items() if op_id not in own):
+        draft.notes.append(
+            "The weights that it shares with other methods were rounded to the nearest, to be stored once."
+        )
+    compensated = compensate(job.study, draft.method, sample.batches, own, weights)
     correct_biases(job.study, draft.method, sample.batches, draft.precisions, weights)
     if compensated:
         count = len(list_units(draft.layers[op_id] for op_id in compensated))

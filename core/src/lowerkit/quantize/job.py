@@ -1,18 +1,23 @@
 """What stays the same while one method is quantized, even if that is tried in several modes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.fx import Node
+
+from lowerkit import ir
 from lowerkit.backends import Backend
-from lowerkit.ir import MethodGraph
+from lowerkit.ir import MethodGraph, OpId
+from lowerkit.ir.weights import content_key, memory
 from lowerkit.quantize.bounds import Bound, read_bound
 from lowerkit.quantize.data import Data
 from lowerkit.quantize.layers import read_requested
 from lowerkit.quantize.roles import require_modes
 from lowerkit.quantize.study import Study
 from lowerkit.scripted import LanguageModel
-from lowerkit.settings import Quantize, Request
+from lowerkit.settings import BEST, Quantize, Request
 from lowerkit.signature.signature import Signature
 
 
@@ -25,9 +30,18 @@ class Job:
     study: Study
     bound: Bound | None
     data: Data
+    # These ops have a weight that another method has too.
+    sharing: Collection[OpId]
 
     @classmethod
-    def start(cls, method: MethodGraph, request: Request, signature: Signature, example: Sequence[Any]) -> "Job":
+    def start(
+        cls,
+        method: MethodGraph,
+        request: Request,
+        signature: Signature,
+        example: Sequence[Any],
+        sharing: Collection[OpId],
+    ) -> "Job":
         """Look for mistakes in the settings, and then get the data, which can take a while."""
         settings = request.quantize
         assert settings
@@ -35,4 +49,29 @@ class Job:
         read_requested(method, request.model, settings, settings.mode)
         study = Study.of(method, signature, is_language_model=isinstance(request.model, LanguageModel))
         bound = read_bound(settings, study)
-        return cls(settings, request.model, request.backends, study, bound, Data(request, signature, example))
+        return cls(settings, request.model, request.backends, study, bound, Data(request, signature, example), sharing)
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether weights are rounded with the help of calibration data."""
+        return self.settings.rounding == BEST and bool(self.data.calibration.batches)
+
+    def learns(self, op: Node) -> bool:
+        """Return whether that holds for this op. A weight that each method rounded its own way would not be shared."""
+        op_id = ir.identity(op)  # The id of an op's piece starts with the op's.
+        return self.uses_data and not any(op_id[:length] in self.sharing for length in range(1, len(op_id) + 1))
+
+
+def find_ops_that_share_weights(methods: Sequence[MethodGraph]) -> set[OpId]:
+    """Return the ops that have a weight which another method has too, or one that is equal to it."""
+    readers: dict[str, set[OpId]] = defaultdict(set)
+    digests: dict[Hashable, str] = {}
+    with_ops = [method for method in methods if any(method.ops())]
+    for op in (op for method in with_ops for op in method.ops()) if len(with_ops) > 1 else ():
+        for data in map(ir.constant, op.all_input_nodes):
+            if data is not None and data.dim() > 1:
+                if memory(data) not in digests:
+                    digests[memory(data)] = content_key(data)
+                readers[digests[memory(data)]].add(ir.identity(op))
+    # An op's id starts with the name of its method.
+    return {op_id for ids in readers.values() if len({op_id[0] for op_id in ids}) > 1 for op_id in ids}

@@ -4,7 +4,7 @@ A layer is an op whose precision is chosen: one with a weight, or one that compu
 The ops between the layers follow them, as `int8_region` describes.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -46,7 +46,8 @@ class Layer:
         if node.target is aten.convolution.default:
             return is_dynamic
         is_batched = node.target in (aten.bmm.default, aten.matmul.default) and not op_info.weight_of(node)
-        return op_info.family(node) in op_info.RECURRENT or (is_batched and ir.constant(node.args[1]) is not None)
+        has_experts = (is_batched and ir.constant(node.args[1]) is not None) or op_info.picks_matrices(node)
+        return has_experts or op_info.family(node) in op_info.RECURRENT
 
 
 def list_precisions(layers: Mapping[OpId, Layer]) -> dict[OpId, str]:
@@ -83,11 +84,13 @@ def read_requested(method: MethodGraph, model: object, settings: Quantize, defau
     return [read(node) for node in ops]
 
 
-def choose_layers(requested: Sequence[Layer], roles: Roles, group_size: int, *, has_data: bool) -> dict[OpId, Layer]:
+def choose_layers(
+    requested: Sequence[Layer], roles: Roles, group_size: int, learns: Callable[[Node], bool]
+) -> dict[OpId, Layer]:
     """Return the layers among the `requested` ops, each with the nearest precision that it can have.
 
     Args:
-        has_data: Whether calibration will choose which of the 4-bit layers get 8 bits.
+        learns: This tells of an op whether calibration data will have a say in its bits.
     """
     weights = {
         request: ir.constant_data(weight.node)
@@ -96,7 +99,9 @@ def choose_layers(requested: Sequence[Layer], roles: Roles, group_size: int, *, 
     }
     tied = {memory(data) for request, data in weights.items() if not is_table(request.node)}
     tables = {
-        request: _fit_to_table(request, data, group_size, may_have_4_bits=has_data or memory(data) not in tied)
+        request: _fit_to_table(
+            request, data, group_size, may_have_4_bits=learns(request.node) or memory(data) not in tied
+        )
         for request, data in weights.items()
         if is_table(request.node)
     }

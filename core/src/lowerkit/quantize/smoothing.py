@@ -7,7 +7,7 @@ equalization where the division goes into the layer before.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -66,14 +66,24 @@ def list_tensors_to_survey(method: MethodGraph, precisions: Precisions) -> set[t
 
 
 def smooth(
-    method: MethodGraph, precisions: Precisions, roles: Roles, found: Survey, *, has_int8_borders: bool
+    method: MethodGraph,
+    precisions: Precisions,
+    roles: Roles,
+    found: Survey,
+    may_change: Callable[[Node], bool],
+    *,
+    has_int8_borders: bool,
 ) -> Smoothed:
     """Scale channels in place, wherever that makes the layers lose less in these precisions.
 
     Args:
+        may_change: This tells of an op whether its weight may be scaled.
         has_int8_borders: Whether the method is to take or return int8, so that no op may be added at its borders.
     """
-    smoother = _Smoother(method, precisions, roles, found, has_int8_borders=has_int8_borders)
+    # A scaled copy of a weight that several ops read would be stored beside the weight.
+    fixed = [x for op in method.ops() if not may_change(op) for x in op.all_input_nodes if ir.constant(x) is not None]
+    shared = {weights.memory(ir.constant_data(node)) for node in (*weights.shared(method.ops()), *fixed)}
+    smoother = _Smoother(precisions, roles, found, shared, has_int8_borders=has_int8_borders)
     for graph in list(method.graphs()):
         smoother.smooth_graph(graph)
     return smoother.done
@@ -81,11 +91,10 @@ def smooth(
 
 class _Smoother:
     def __init__(
-        self, method: MethodGraph, precisions: Precisions, roles: Roles, found: Survey, *, has_int8_borders: bool
+        self, precisions: Precisions, roles: Roles, found: Survey, shared: Collection[object], *, has_int8_borders: bool
     ) -> None:
-        self._precisions, self._roles, self._found, self._has_int8_borders = precisions, roles, found, has_int8_borders
-        # A scaled copy of a weight that several ops read would be stored beside the weight.
-        self._shared = {weights.memory(ir.constant_data(node)) for node in weights.shared(method.ops())}
+        self._precisions, self._roles, self._found = precisions, roles, found
+        self._shared, self._has_int8_borders = shared, has_int8_borders
         self.done = Smoothed()
 
     def smooth_graph(self, graph: Graph) -> None:

@@ -27,7 +27,7 @@ class _NextToken(LanguageModel):
         return write_script(self.cached.model, self._max_length, self._max_prompt, is_taken)
 
     def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
-        return write_text(self.cached.model, self._max_prompt, is_taken, tokens, seed)
+        return write_text(self.cached.model, self._max_length, is_taken, tokens, seed)
 
     def forward(self, input_ids: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.cached(input_ids=input_ids, cache_position=cache_position)

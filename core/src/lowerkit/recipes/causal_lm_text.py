@@ -19,29 +19,31 @@ from lowerkit.logs import show_progress
 _LONGEST_TEXT, _MOST_TEXTS = 128, 48
 # However few tokens are asked for, they come from so many texts at least.
 _FEWEST_TEXTS = 8
+# A method that takes few tokens in a call gets fewer texts, since each call takes a while however short it is.
+_MOST_CALLS = 128
 
 
 def write_text(
-    model: Any, max_prompt: int, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int
+    model: Any, max_length: int, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int
 ) -> list[tuple[Any, ...]]:
-    """Return a call for each text, or none if the method takes no usual call. The same seed gives the same texts."""
-    wanted = min(_LONGEST_TEXT, tokens // _FEWEST_TEXTS)
-    by_fit = sorted(range(1, max_prompt + 1), key=lambda length: abs(length - wanted))
-    length = next((one for one in by_fit if is_taken((torch.zeros(1, one, dtype=torch.int64), torch.arange(one)))), 0)
-    if not length:
+    """Return the calls for some texts, or none if the method takes no usual call. A seed always gives the same."""
+    length = min(_LONGEST_TEXT, tokens // _FEWEST_TEXTS, max_length)
+    # A method with enumerated sizes may take only calls that are longer than that.
+    by_fit = [*range(length, 0, -1), *range(length + 1, max_length + 1)]
+    per_call = next((one for one in by_fit if is_taken((torch.zeros(1, one, dtype=torch.int64), torch.arange(one)))), 0)
+    if not per_call:
         return []
-    count = math.ceil(tokens / max(length, wanted))
-    generator = torch.Generator().manual_seed(seed)
+    calls_per_text = max(length // per_call, 1)
+    length = calls_per_text * per_call
+    count = min(math.ceil(tokens / length), _MOST_TEXTS, _MOST_CALLS // calls_per_text)
     try:
         with borrowed([model]):
-            sizes = [min(_MOST_TEXTS, count - done) for done in range(0, count, _MOST_TEXTS)]
-            texts = torch.cat([_sample(model, size, length, generator) for size in sizes])
+            texts = _sample(model, count, length, torch.Generator().manual_seed(seed))
     except Exception as error:
         raise LowerkitError(
-            f"{type(model).__name__} cannot write its own text to be quantized on: {summary(error)}. Give "
-            "calibration=, or Quantize(rounding='nearest')"
+            f"{type(model).__name__} cannot write text to be calibrated on: {summary(error)}"
         ) from error
-    return [(text[None], torch.arange(length)) for text in texts]
+    return [(text[None, places], places) for text in texts for places in torch.arange(length).split(per_call)]
 
 
 def _sample(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:

@@ -34,8 +34,8 @@ _APPROXIMATED = frozenset(
 )
 # Long sums in float32 err by several units. In half precision one unit is already coarse.
 _FLOAT32_UNITS = 8
-# A kernel gives a row of zeros the scale 1. With int4 weights it then takes the zero point off in float, which leaves as
-# much as steps of this size would.
+# A kernel gives a row of zeros the scale 1. With int4 weights it then takes the zero point off in float, which leaves
+# as much as steps of this size would.
 _STEP_OF_ZEROS = 5e-4
 # Rounding a float16 sum after each of so many terms errs as much as nudging the operands does.
 _TERMS_FOR_A_NUDGE = 20
