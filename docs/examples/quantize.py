@@ -1,4 +1,4 @@
-"""Quantize to int8, keeping as many layers in float as it takes to reach 30 dB."""
+"""Quantize to int8, raising as many layers as it takes to reach 30 dB."""
 
 import torch
 from torch import nn

@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 import executorch_llm
 import torch
 import transformers as hf
-from compare import in_a_new_process, latencies, loaded, print_table
+from compare import in_a_new_process, latencies, loaded, print_table, timed
 from executorch.extension.pybindings import portable_lib
 
 import lowerkit
@@ -27,7 +27,12 @@ CAPACITY, WINDOW, WINDOWS = 1024, 256, 12
 # Each has the position and the number of the tokens of a call.
 CALLS = {"prompt of 128": (0, 128), "prompt of 1,000": (0, 1000), "token 64": (64, 1), "token 1,000": (1000, 1)}
 PEERS = {"ExecuTorch float": False, "ExecuTorch 8da4w": True}
-MODES = {"lowerkit float": None, "lowerkit int8-dynamic": "int8-dynamic", "lowerkit int4": "int4"}
+MODES = {
+    "lowerkit float": None,
+    "lowerkit int8-dynamic": "int8-dynamic",
+    "lowerkit int4, nearest": lowerkit.Quantize("int4", rounding="nearest"),
+    "lowerkit int4": "int4",
+}
 
 
 def load_model():
@@ -35,10 +40,11 @@ def load_model():
 
 
 def convert(tool, path):
+    """Return the seconds that it takes, and the peak memory of this process in MB."""
+    model = load_model()
     if tool in PEERS:
-        executorch_llm.export(load_model(), path, CAPACITY, in_4_bits=PEERS[tool])
-    else:
-        lowerkit.lower(lowerkit.causal_lm(load_model(), CAPACITY), quantize=MODES[tool]).save(path)
+        return timed(lambda: executorch_llm.export(model, path, CAPACITY, in_4_bits=PEERS[tool]))
+    return timed(lambda: lowerkit.lower(lowerkit.causal_lm(model, CAPACITY), quantize=MODES[tool]).save(path))
 
 
 def step(tool, program, ids, start):
@@ -88,7 +94,8 @@ def main():
         for tool in (*PEERS, *MODES):
             path = (peers if peers and tool in PEERS else folder) / f"{tool}.pte"
             if not path.exists():
-                in_a_new_process(convert, tool, path)
+                seconds, peak = in_a_new_process(convert, tool, path)
+                print(f"{tool} is made in {seconds:.0f} s, with at most {peak:.0f} MB.", flush=True)
             steps[tool] = partial(step, tool, loaded(path))
             rows[tool] = {"MB": path.stat().st_size / 1e6, "perplexity": measure_perplexity(steps[tool], ids)}
         for column, (start, length) in CALLS.items():

@@ -1,56 +1,62 @@
-"""Size, speed and accuracy of each quantization mode on pretrained models, on one thread.
+"""Size, speed and accuracy of each quantization mode on MiniLM, on one thread. docs/benchmarks.md has the method.
 
 python quantization.py
-
-Calibration and evaluation use different sentences of Python's language reference, which every installation has.
 """
 
-import re
+import tempfile
+import warnings
 from functools import partial
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import torch
 import transformers as hf
-from compare import latencies
-from models import MODELS
+from compare import latencies, loaded, print_table
+from executorch.extension.pybindings import portable_lib
+from typical_inputs import make_texts
 
 import lowerkit
+from lowerkit import Quantize
+from lowerkit.quantize.accuracy import overall_sqnr
 
-BOUND = 20
+SEEN, UNSEEN, LENGTH = 32, 64, 64
 SETTINGS = {
     "float": None,
+    "int8, nearest": Quantize("int8", rounding="nearest"),
+    "int8, every layer static": Quantize("int8", overrides={torch.nn.Linear: "int8"}),
     "int8": "int8",
-    f"int8, min_sqnr={BOUND}": lowerkit.Quantize("int8", min_sqnr=BOUND),
+    "int8-dynamic, nearest": Quantize("int8-dynamic", rounding="nearest"),
     "int8-dynamic": "int8-dynamic",
+    "int4, nearest": Quantize("int4", rounding="nearest"),
     "int4": "int4",
 }
+DECIMALS = {"speed vs float": 2, "worst cosine": 4, "dynamic int8 layers": 0}
 
 
 def main():
-    torch.set_num_threads(1)
-    model, _ = MODELS["minilm"]()
-    tokenizer = hf.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    sentences = list(dict.fromkeys(re.findall(r"[A-Z][a-z ,]{60,}\.", " ".join(" ".join(topics.values()).split()))))
-    tokens = [
-        tokenizer(text, padding="max_length", truncation=True, max_length=64, return_tensors="pt") for text in sentences
-    ]
-    calls = [(one.input_ids, one.attention_mask) for one in tokens]
-    seen, unseen = calls[:128:8], calls[1:129:2]
-    programs = {name: lowerkit.lower(model, seen[0], quantize=how, calibration=seen) for name, how in SETTINGS.items()}
-    runners = {name: lowerkit.load(program.buffer, threads=1) for name, program in programs.items()}
-    ms = latencies({name: partial(runner, *unseen[0]) for name, runner in runners.items()}, 8)
-
-    want = torch.cat([model(*call) for call in unseen])
-    print("| mode | MB | speed vs float | SQNR, dB | worst cosine | layers in float |\n|---|" + "---:|" * 5)
-    for name, runner in runners.items():
-        got = torch.cat([runner(*call) for call in unseen])
-        layers = programs[name].report.to_dict()["quantization"].get("forward", {}).get("layers", [])
-        kept = f"{sum(one['precision'] == 'float32' for one in layers)} of {len(layers)}" if layers else "all"
-        print(
-            f"| {name} | {len(programs[name].buffer) / 1e6:.1f} | {ms['float'] / ms[name]:.2f} "
-            f"| {20 * (want.norm() / (got - want).norm()).log10():.1f} "
-            f"| {torch.cosine_similarity(got, want).min():.4f} | {kept} |"
-        )
+    warnings.simplefilter("ignore", lowerkit.LowerkitWarning)  # It rightly warns of the modes that lose the model.
+    portable_lib._unsafe_reset_threadpool(1)
+    model = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").requires_grad_(False)
+    calls = make_texts(SEEN + UNSEEN, LENGTH)
+    seen, unseen = calls[:SEEN], calls[SEEN:]
+    want = [model(ids, mask).last_hidden_state[mask.bool()] for ids, mask in unseen]
+    rows, runners = {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, settings in SETTINGS.items():
+            program = lowerkit.lower(model, seen[0], quantize=settings, calibration=seen)
+            program.save(Path(folder) / name)
+            runners[name] = loaded(Path(folder) / name)
+            got = [runners[name](ids, mask)[mask.bool()] for ids, mask in unseen]
+            layers = program.report.to_dict()["quantization"].get("forward", {}).get("layers", [])
+            cosines = [torch.cosine_similarity(a.mean(0), b.mean(0), 0) for a, b in zip(got, want, strict=True)]
+            rows[name] = {
+                "MB": len(program.buffer) / 1e6,
+                "SQNR, dB": overall_sqnr(torch.cat(got), torch.cat(want)),
+                "worst cosine": float(min(cosines)),
+                "dynamic int8 layers": sum(layer["precision"] == "int8-dynamic" for layer in layers),
+            }
+        ms = latencies({name: partial(runner, *unseen[0]) for name, runner in runners.items()}, 10)
+    rows = {name: row | {"speed vs float": ms["float"] / ms[name]} for name, row in rows.items()}
+    print_table("mode", rows, lambda column: DECIMALS.get(column, 1))
 
 
 if __name__ == "__main__":

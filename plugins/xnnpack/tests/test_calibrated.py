@@ -167,6 +167,7 @@ ROWS, IMAGE = (2, 48, WIDTH), (2, WIDTH, 8, 8)
 OUTLIERS = {
     "a norm": (lambda: two(nn.LayerNorm(WIDTH), lambda y: y, ignoring_outliers(linear())), ROWS, 0),
     "an RMS norm": (lambda: two(nn.RMSNorm(WIDTH), lambda y: y.flatten(0, 1), ignoring_outliers(linear())), ROWS, 0),
+    "a slice": (lambda: two(nn.LayerNorm(WIDTH), lambda y: y[1, 2:], ignoring_outliers(linear())), ROWS, 0),
     "a ReLU": (lambda: two(linear(), F.relu, ignoring_outliers(linear())), ROWS, 0),
     "a pool": (lambda: two(conv(), lambda y: F.max_pool2d(y.relu(), 2), ignoring_outliers(conv(3))), IMAGE, 0),
     "a depthwise convolution": (lambda: two(conv(), F.relu, depthwise()), IMAGE, 0),
@@ -276,3 +277,21 @@ def test_padding_is_not_judged():
     program = lowerkit.lower(Padded().eval(), inputs, quantize=Quantize("int8-dynamic", min_sqnr=35))
     assert precisions(program) == ["int8-dynamic"]
     assert facts(program)["sqnr_db"]["output"] > 35
+
+
+def test_a_tied_layer_is_smoothed_and_still_stored_once():
+    forward = lambda m, ids: F.linear(m.norm(m.table(ids)), m.table.weight)
+    model = Fn(forward, table=nn.Embedding(3000, WIDTH), norm=making_outliers(nn.RMSNorm(WIDTH)))
+    with torch.no_grad():
+        model.table.weight[:, UNEVEN > 1] /= 8
+    program, best, nearest = lower_both_ways(model, list(torch.randint(3000, (5, 64))), "int8-dynamic")
+    assert len(program.buffer) < 0.3 * model.table.weight.nbytes
+    assert best > nearest + 3
+
+
+def test_loops_whose_operands_have_the_same_names_are_measured_apart():
+    model = Fn(lambda m, x: m.wide(m.narrow(x)[0])[0], narrow=nn.GRU(WIDTH, 32), wide=nn.GRU(32, 96)).eval()
+    *seen, unseen = torch.randn(4, 20, 2, WIDTH)
+    shapes = (({0: torch.export.Dim("steps", max=30)},),)
+    program = lowerkit.lower(model, seen[0], dynamic_shapes=shapes, quantize="int8", calibration=seen)
+    assert overall_sqnr(program(unseen), model(unseen)) > 25

@@ -183,6 +183,7 @@ class _GraphReader:
         for old in placeholders:
             if old not in constants:
                 self.copies[old] = ir.add_placeholder(self.graph, old.name, ir.value(old))
+                ir.set_identity(self.copies[old], (*self._outer_id, old.name))
         for old, data in constants.items():
             self.copies[old] = ir.add_constant(self.graph, data, self.fake_mode)
         self.read_nodes(module, overwrites={})

@@ -114,9 +114,14 @@ def set_body(node: Node, graph: Graph) -> None:
 
 
 def identity(node: Node) -> OpId:
-    """Return what names the node in every copy of its graph. A node that is not an op is known by its name."""
+    """Return what names the node in every copy of its graph. A constant or an input is known by its name."""
     op_id: OpId = node.meta.get("id", (node.name,))
     return op_id
+
+
+def set_identity(node: Node, node_id: OpId) -> None:
+    """Give an id to a placeholder of a body, whose name another body may have too."""
+    node.meta["id"] = node_id
 
 
 def origin(node: Node) -> Origin:

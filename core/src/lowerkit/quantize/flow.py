@@ -77,7 +77,8 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     requested = read_requested(method, job.model, settings, mode)
     float16 = choose_float16(method, requested, roles)
     layers = {**choose_layers(requested, roles, settings.group_size, job.learns), **float16.layers}
-    layers |= list_other_weights([one for one in requested if ir.identity(one.node) not in layers], float16.followers)
+    others = [one for one in requested if ir.identity(one.node) not in layers]
+    layers |= list_other_weights(others, {*float16.followers, *(roles.int8_only if mode == INT8 else ())})
     roles = roles.without({ir.identity(op.node) for op in requested if op.precision in (FLOAT, FP16)})
     draft = _Draft(method, roles, layers)
 

@@ -70,6 +70,13 @@ class Sqnr:
         return probes
 
 
+class TypicalSqnr(Sqnr):
+    """The SQNR of the worst output in the median call. In a transformer, the worst call is often down to chance."""
+
+    def read_score(self, loss: Loss, *, with_margin: bool) -> float:  # noqa: ARG002
+        return min(map(statistics.median, loss.sqnrs.values()), default=NOISELESS)
+
+
 @dataclass(frozen=True)
 class Kl:
     """The mean KL divergence of the worst logits, which is its own harm."""

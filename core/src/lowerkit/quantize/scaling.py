@@ -3,6 +3,7 @@
 Each function changes the graph in place. It is for the caller to leave the method computing what it did.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,9 +13,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.ir import op_info
+from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.types import regrouping, type_of
 from lowerkit.ir.weights import memory
+from lowerkit.quantize.layers import is_table
+from lowerkit.quantize.weights import read_weight, weight_key
 
 aten = torch.ops.aten
 # Each of these multiplies one constant of the graph.
@@ -50,6 +53,33 @@ def scale_inputs(layer: Node, factors: Tensor) -> None:
     weight = op_info.weight_of(layer)
     assert weight
     _multiply_constant(layer, weight.node, spread_over_inputs(layer, factors))
+
+
+def find_tied_lookups(method: MethodGraph) -> dict[Node, list[Node]]:
+    """Return each linear layer whose weight is read by nothing else but some embeddings, with those."""
+    readers: dict[object, list[Node]] = defaultdict(list)
+    for op in method.ops():
+        for data in map(ir.constant, op.all_input_nodes):
+            if data is not None and data.dim() == 2:
+                readers[memory(data)].append(op)
+    tied = {}
+    for ops in readers.values():
+        lookups, layers = [op for op in ops if is_table(op)], [op for op in ops if not is_table(op)]
+        is_one_layer = len(layers) == 1 and has_own_weight(layers[0], shared=())
+        if lookups and is_one_layer and all(weight_key(lookup) == weight_key(layers[0]) for lookup in lookups):
+            tied[layers[0]] = lookups
+    return tied
+
+
+def retie_lookup(lookup: Node, layer: Node, factors: Tensor) -> Node:
+    """Give an embedding the weight of a layer whose inputs were scaled, and return the op that scales its rows back."""
+    table = ir.arguments(lookup)["weight"]
+    with lookup.graph.inserting_before(lookup):
+        scaled = ir.add_constant(lookup.graph, read_weight(layer)[0], ir.value(table).fake_mode)
+    lookup.replace_input_with(table, scaled)
+    if not table.users:
+        lookup.graph.erase_node(table)
+    return insert_multiplication(lookup, -1, 1 / factors, sorted(lookup.users), "unsmooth")
 
 
 def plan_scaling_outputs(layer: Node, factors: Tensor) -> Edits | None:
@@ -148,6 +178,10 @@ def _follow_dim(node: Node, dim: int) -> int | None:
         return dim
     if family == "permute":
         return int(named["dims"][dim] % _rank(node))
+    if node.target is aten.select.int:
+        return dim + int(dim >= named["dim"] % _rank(named["self"]))
+    if node.target is aten.slice.Tensor:
+        return None if dim == named["dim"] % _rank(node) else dim
     if node.target is aten.mean.dim:
         rank = _rank(named["self"])
         reduced = {one % rank for one in named["dim"] or range(rank)}

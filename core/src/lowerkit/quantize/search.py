@@ -11,15 +11,15 @@ from lowerkit.ir import OpId, op_info
 from lowerkit.quantize.bounds import Bound
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, is_table, list_precisions
-from lowerkit.quantize.measures import Sqnr
+from lowerkit.quantize.measures import TypicalSqnr
 from lowerkit.quantize.units import Unit, list_units, read_precisions
 from lowerkit.settings import FLOAT, INT4, INT8, INT8_DYNAMIC
 
 # Going to float costs a layer about so many times the bytes and the time that going to int8-dynamic does.
 _COST_OF_FLOAT = 8
-# Under this SQNR, static int8 gives some layers a range for each row. It does so only if that gains the second number
-# of dB, and if it cannot reach the first, it stops within the third of the best.
-_AIM_OF_STATIC, _LEAST_GAIN, _SLACK = 22.0, 3.0, 1.0
+# Under this SQNR in a typical call, static int8 gives some layers a range for each row. It does so only if that reaches
+# the aim or gains the second number of dB. If the aim is out of reach, it stops within the third of the best.
+_AIM_OF_STATIC, _LEAST_GAIN, _SLACK = 26.0, 3.0, 1.0
 
 
 class _Step(NamedTuple):
@@ -71,9 +71,10 @@ class Search:
         pinned = {layer.node for layer in self.layers.values() if layer.is_pinned}
         steps = [step for step in self._list_steps(to_float=False) if pinned.isdisjoint(step.unit.nodes)]
         steps = [step for step in steps if step.unit.precision == INT8]
-        aim = min(self.bound.least, self._score(steps) - _SLACK)
-        if aim < min(start + _LEAST_GAIN, self.bound.least):
+        best = self._score(steps)
+        if best < min(start + _LEAST_GAIN, self.bound.least):
             return {}
+        aim = self.bound.least if best >= self.bound.least else best - _SLACK
         reason = "one range for all rows loses too much here, so each row gets its own, and the result stays in float"
         return self._make_layers(self._take_fewest(steps, aim), lambda _step: reason)
 
@@ -153,4 +154,4 @@ class Search:
 
 def improve_static_layers(layers: Mapping[OpId, Layer], judge: Judge) -> Mapping[OpId, Layer]:
     """Return the layers that plain "int8" gives a range for each row, as the model would otherwise lose too much."""
-    return Search(layers, judge, Bound("", _AIM_OF_STATIC, Sqnr())).make_dynamic_where_it_pays()
+    return Search(layers, judge, Bound("", _AIM_OF_STATIC, TypicalSqnr())).make_dynamic_where_it_pays()

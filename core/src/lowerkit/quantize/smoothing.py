@@ -7,7 +7,7 @@ equalization where the division goes into the layer before.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -23,9 +23,11 @@ from lowerkit.quantize.layers import Precisions, list_integer_layers
 from lowerkit.quantize.roles import Roles, only_picks_values
 from lowerkit.quantize.scaling import (
     Folder,
+    find_tied_lookups,
     has_own_weight,
     insert_multiplication,
     plan_scaling_outputs,
+    retie_lookup,
     scale_inputs,
     spread_over_inputs,
 )
@@ -83,7 +85,8 @@ def smooth(
     # A scaled copy of a weight that several ops read would be stored beside the weight.
     fixed = [x for op in method.ops() if not may_change(op) for x in op.all_input_nodes if ir.constant(x) is not None]
     shared = {weights.memory(ir.constant_data(node)) for node in (*weights.shared(method.ops()), *fixed)}
-    smoother = _Smoother(precisions, roles, found, shared, has_int8_borders=has_int8_borders)
+    tied = {layer: lookups for layer, lookups in find_tied_lookups(method).items() if may_change(layer)}
+    smoother = _Smoother(precisions, roles, found, shared, tied, has_int8_borders=has_int8_borders)
     for graph in list(method.graphs()):
         smoother.smooth_graph(graph)
     return smoother.done
@@ -91,17 +94,25 @@ def smooth(
 
 class _Smoother:
     def __init__(
-        self, precisions: Precisions, roles: Roles, found: Survey, shared: Collection[object], *, has_int8_borders: bool
+        self,
+        precisions: Precisions,
+        roles: Roles,
+        found: Survey,
+        shared: Collection[object],
+        tied: Mapping[Node, Sequence[Node]],
+        *,
+        has_int8_borders: bool,
     ) -> None:
         self._precisions, self._roles, self._found = precisions, roles, found
-        self._shared, self._has_int8_borders = shared, has_int8_borders
+        self._shared, self._tied, self._has_int8_borders = shared, tied, has_int8_borders
         self.done = Smoothed()
 
     def smooth_graph(self, graph: Graph) -> None:
-        layers = [x for x in list_integer_layers(ir.ops(graph), self._precisions) if has_own_weight(x, self._shared)]
+        quantized = list_integer_layers(ir.ops(graph), self._precisions)
+        layers = [x for x in quantized if has_own_weight(x, self._shared)]
         region = find_int8_region(graph, self._precisions, self._roles, self._found.ranges)
         by_activation: dict[tuple[OpId, int], list[Node]] = defaultdict(list)
-        for layer in layers:
+        for layer in (*layers, *(x for x in quantized if x in self._tied)):
             by_activation[_key(op_info.activation_of(layer), layer)].append(layer)
 
         # The results come first, so that the next layer's factors can be folded into the multiplication behind one.
@@ -144,6 +155,8 @@ class _Smoother:
             return
         for layer in readers:
             scale_inputs(layer, factors)
+            for lookup in self._tied.get(layer, ()):
+                self.done.added.add(ir.identity(retie_lookup(lookup, layer, factors)))
         self._note(readers, x, channels, product)
 
     def _note(self, layers: Sequence[Node], tensor: Node, channels: Channels, added: Node | None) -> None:

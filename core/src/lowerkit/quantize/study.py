@@ -1,5 +1,6 @@
 """Runs copies of one method in PyTorch, on calibration data, to learn what quantizing them will do."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from lowerkit.signature import structure
 from lowerkit.signature.signature import Signature
 
 aten = torch.ops.aten
+# The logits of a long text are too large to keep, so those of only so many of its tokens are judged.
+_MOST_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,17 @@ class Study:
         """Yield the results for each batch of flat inputs. The method keeps its state from one to the next."""
         if self.picking_last_token:
             method = method.copy()
-            for node in [node for node in method.ops() if ir.identity(node) in self.picking_last_token]:
-                ir.substitute(node, node.all_input_nodes[0])
+            for node in method.ops():
+                if ir.identity(node) in self.picking_last_token:  # It keeps its id, by which observers know it.
+                    node.target, node.args = aten.alias.default, node.args[:1]
         state: dict[str, torch.Tensor] = {}
         for index, inputs in enumerate(batches):
             try:
                 results = run(method, inputs, state, watcher, observe, with_gradients=with_gradients)
             except (RuntimeError, IndexError) as error:
                 raise LowerkitError(f"the model fails on calibration batch {index}: {summary(error)}") from error
+            if self.picking_last_token:
+                results = [results[0][:, :: math.ceil(results[0].shape[1] / _MOST_TOKENS)].contiguous()]
             yield self.drop_padding(results, inputs)
 
     def watch(

@@ -32,7 +32,8 @@ def measure_accuracy(answers: Mapping[Probe, Sequence[Any]], random: Mapping[str
             continue
         chosen = [probe for probe in answers if probe.method is method and probe.kind is Kind.CHOSEN]
         inputs = "the example inputs" if len(chosen) == 1 else "the example inputs and Verify.inputs"
-        if quantization.job.data.own_text.batches:  # A language model's example is only arbitrary tokens.
+        # A language model's example is only arbitrary tokens.
+        if quantization.job.study.is_language_model and (len(chosen) > 1 or quantization.job.data.own_text.batches):
             chosen, inputs = chosen[1:], "Verify.inputs"
         if chosen:
             loss, study = Loss(), quantization.job.study
