@@ -295,3 +295,11 @@ def test_loops_whose_operands_have_the_same_names_are_measured_apart():
     shapes = (({0: torch.export.Dim("steps", max=30)},),)
     program = lowerkit.lower(model, seen[0], dynamic_shapes=shapes, quantize="int8", calibration=seen)
     assert overall_sqnr(program(unseen), model(unseen)) > 25
+
+
+def test_a_range_from_few_values_leaves_room_for_later_ones():
+    batches = list(torch.randn(8, 1, WIDTH))
+    model = nn.Linear(WIDTH, 2, bias=False).eval()
+    loudest = max(batches, key=lambda x: model(x).abs().max())
+    _, best, nearest = lower_both_ways(model, [*batches, 1.2 * loudest], "int8")
+    assert best > 28 > 20 > nearest

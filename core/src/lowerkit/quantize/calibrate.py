@@ -21,13 +21,18 @@ with quiet():
 
 # With fewer values than this a histogram cannot tell an outlier from the range.
 _ENOUGH_FOR_A_HISTOGRAM = 4096
+# For want of values, a range is widened by at most this factor.
+_MOST_HEADROOM = 1.5
 
 
 class Ranges:
     """The values that calibration saw in each tensor. Nodes are known by their ids, which hold in every copy."""
 
-    def __init__(self, headroom: Mapping[OpId, float] = {}, *, may_clip: bool = True) -> None:
-        """A tensor in `headroom` is never clipped, and its range is so many times what was seen."""
+    def __init__(self, headroom: Mapping[OpId, float] | None = None, *, may_clip: bool = True) -> None:
+        """A tensor in `headroom` is never clipped, and its range is so many times what was seen.
+
+        Unless that is None, any other tensor of which few values were seen gets some room too.
+        """
         self._headroom, self._may_clip = headroom, may_clip
         self._extremes: dict[OpId, tuple[float, float]] = {}
         self._histograms: dict[OpId, Any] = {}
@@ -48,11 +53,11 @@ class Ranges:
             return
         lowest, highest = self._extremes.get(key, (low, high))
         self._extremes[key] = min(low, lowest), max(high, highest)
-        if self._may_clip and key not in self._headroom:
+        self._counts[key] += x.numel()
+        if self._may_clip and key not in (self._headroom or ()):
             if key not in self._histograms:
                 self._histograms[key] = HistogramObserver(dtype=torch.int8, quant_min=-128, quant_max=127, eps=2**-40)
             self._histograms[key](x)
-            self._counts[key] += x.numel()
 
     def why_missing(self, node: Node) -> str | None:
         """Return why the node's result has no range that int8 could cover, if it has none."""
@@ -69,12 +74,19 @@ class Ranges:
         """Return the range that loses least, which may clip outliers."""
         key = ir.identity(node)
         if key not in self._chosen:
-            low, high = (extreme * self._headroom.get(key, 1) for extreme in self._extremes[key])
-            if self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM and low < high:
+            low, high = (extreme * self._find_headroom(key) for extreme in self._extremes[key])
+            if key in self._histograms and self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM and low < high:
                 scale, zero_point = map(float, self._histograms[key].calculate_qparams())
                 low, high = (-128 - zero_point) * scale, (127 - zero_point) * scale
             self._chosen[key] = low, high
         return self._chosen[key]
+
+    def _find_headroom(self, key: OpId) -> float:
+        """Later inputs will go beyond the few values of a classifier's logits, and clipping them would cost most."""
+        if self._headroom is None:
+            return 1
+        for_few_values = min(1 + 3 / math.sqrt(self._counts[key]), _MOST_HEADROOM)
+        return self._headroom.get(key, 1 if self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM else for_few_values)
 
 
 def calibrate(
@@ -82,7 +94,7 @@ def calibrate(
     method: ir.MethodGraph,
     batches: Iterable[Sequence[Any]],
     observed: Collection[OpId],
-    headroom: Mapping[OpId, float],
+    headroom: Mapping[OpId, float] | None,
 ) -> Ranges:
     """Return the ranges of the `observed` tensors over all the batches."""
     ranges = Ranges(headroom)

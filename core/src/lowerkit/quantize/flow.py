@@ -83,7 +83,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     draft = _Draft(method, roles, layers)
 
     uses_data = job.uses_data and any(precision in _INTEGER_MODES for precision in draft.precisions.values())
-    headroom = _smooth(draft, job) if uses_data else {}
+    headroom = _smooth(draft, job) if uses_data else None
     ranges = _calibrate(draft, job, headroom) if INT8 in (mode, *settings.modes) else Ranges()
     annotator = Annotator(method, roles, ranges, RoundedWeights(settings.group_size), float16.followers)
     if uses_data:
@@ -152,7 +152,7 @@ def _smooth(draft: _Draft, job: Job) -> Mapping[OpId, float]:
     return smoothed.headroom
 
 
-def _calibrate(draft: _Draft, job: Job, headroom: Mapping[OpId, float]) -> Ranges:
+def _calibrate(draft: _Draft, job: Job, headroom: Mapping[OpId, float] | None) -> Ranges:
     if not job.data.calibration.batches:
         raise LowerkitError(
             "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
