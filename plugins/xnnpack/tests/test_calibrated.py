@@ -9,10 +9,12 @@ from torch.nn import functional as F
 
 import lowerkit
 from harness import Fn, ops_on, partitions
-from lowerkit import Quantize
+from lowerkit import Quantize, ir
+from lowerkit.driver import quantizing
 from lowerkit.ir.evaluate import run
 from lowerkit.quantize import compensate, flow, judge
 from lowerkit.quantize.accuracy import overall_sqnr
+from lowerkit.quantize.weights import read_weight
 from lowerkit.testing import assert_agrees
 
 WIDTH = 64
@@ -206,12 +208,18 @@ def gated():
 @pytest.mark.parametrize("name", [*OUTLIERS, "gated"])
 def test_scaling_channels_leaves_the_float_method_and_the_users_model_as_they_were(name, mode, monkeypatch):
     make, shape, _ = OUTLIERS.get(name, (gated, ROWS, 0))
-    model, batches, methods = make().eval(), list(torch.randn(2, *shape)), []
+    model, batches, results = make().eval(), list(torch.randn(2, *shape)), []
     before, smooth = copy.deepcopy(model.state_dict()), flow.smooth
-    monkeypatch.setattr(flow, "smooth", lambda method, *a, **k: methods.append(method) or smooth(method, *a, **k))
+
+    def run_after_smoothing(method, *args, **kwargs):
+        smoothed = smooth(method, *args, **kwargs)
+        results.extend(run(method, [batches[1]], {}))
+        return smoothed
+
+    monkeypatch.setattr(flow, "smooth", run_after_smoothing)
     lowerkit.lower(model, batches[0], quantize=mode, calibration=batches, verify=False)
-    for method in methods:
-        assert_agrees(run(method, [batches[1]], {})[0], model(batches[1]))
+    for result in results:  # There is none if the mode leaves every layer in float.
+        assert_agrees(result, model(batches[1]))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -303,3 +311,13 @@ def test_a_range_from_few_values_leaves_room_for_later_ones():
     loudest = max(batches, key=lambda x: model(x).abs().max())
     _, best, nearest = lower_both_ways(model, [*batches, 1.2 * loudest], "int8")
     assert best > 28 > 20 > nearest
+
+
+def test_a_scaled_weight_is_rounded_in_place_and_its_layer_is_still_measured(monkeypatch):
+    results, quantize = [], quantizing.quantize
+    monkeypatch.setattr(quantizing, "quantize", lambda *a, **k: results.append(quantize(*a, **k)) or results[-1])
+    program, _, _ = lower_both_ways(gated(), list(torch.randn(4, *ROWS)), "int8-dynamic")
+    quantized = {ir.identity(node): node for node in results[0].method.ops()}
+    for op_id, layer in results[0].layers.items():
+        assert read_weight(layer.node)[0] is read_weight(quantized[op_id])[0]
+    assert all(25 < layer["sqnr_db"] < 60 for layer in facts(program)["layers"])

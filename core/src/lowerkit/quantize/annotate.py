@@ -40,10 +40,13 @@ class Annotator:
     # These are the floats of each rounded weight, for as long as some copy of the method has them.
     _floats: WeakValueDictionary[Hashable, Tensor] = field(default_factory=WeakValueDictionary)
 
-    def apply(self, precisions: Precisions) -> MethodGraph:
+    def apply(self, precisions: Precisions, spare: Collection[Hashable] = ()) -> MethodGraph:
         """Return a quantized copy of the method. A layer that `precisions` leaves out stays in float.
 
         Any other op stays in float if `precisions` says so, and else follows its operands.
+
+        Args:
+            spare: The memory of weights that may be overwritten by their rounded values, which spoils `self.method`.
         """
         method = self.method.copy()
         for graph in list(method.graphs()):
@@ -51,7 +54,7 @@ class Annotator:
             for node in ir.ops(graph):
                 if (precision := precisions.get(ir.identity(node), FLOAT)) != FLOAT:
                     with graph.inserting_before(node):
-                        self._quantize_layer(node, precision, region)
+                        self._quantize_layer(node, precision, region, spare)
             mark_float16_ops(graph, precisions, self.float16_followers)
             for tensor, qparams in region.qparams.items():
                 self._round_tensor(tensor, qparams, region.nodes)
@@ -114,31 +117,32 @@ class Annotator:
         rounded = node if node in qparams else next(iter(node.users))
         return qparams[rounded].rounded(result) if rounded in qparams else result
 
-    def _quantize_layer(self, node: Node, precision: str, region: Int8Region) -> None:
+    def _quantize_layer(self, node: Node, precision: str, region: Int8Region, spare: Collection[Hashable]) -> None:
         """Round the layer's constants, and in a dynamic mode its activation too."""
         role = self.roles.of(node)
         if precision == FP16:
             if is_table(node):  # A backend rounds the other weights, once it has folded scales into them.
                 self._round_table_to_float16(node)
         elif is_table(node):
-            self._round_weight(node, precision)
+            self._round_weight(node, precision, spare)
         elif role is Int8.WEIGHTED and precision == INT8:
             self._correct_bias(node)
             activation_scale = region.qparams[op_info.activation_of(node)].scale
-            self._round_weight(node, precision, _least_weight_scale(node, activation_scale))
+            self._round_weight(node, precision, spare, _least_weight_scale(node, activation_scale))
         elif role is Int8.WEIGHTED:
-            self._round_weight(node, precision)
+            self._round_weight(node, precision, spare)
             x = op_info.activation_of(node)
             node.replace_input_with(x, self._add_op(ROUND_ROWS, x, (), torch.float32, node, "rows"))
         elif role not in KEEPS_QPARAMS:
             self._round_constant_operands(node)
 
-    def _round_weight(self, node: Node, precision: str, least_scale: float = 0.0) -> None:
+    def _round_weight(self, node: Node, precision: str, spare: Collection[Hashable], least_scale: float = 0.0) -> None:
         weight = op_info.weight_of(node)
         assert weight
         rounded = self.weights.get(node, precision, least_scale)
         if (floats := self._floats.get(rounded)) is None:
-            floats = self._floats[rounded] = rounded.dequantize()
+            data, floats = ir.constant_data(weight.node), rounded.dequantize()
+            floats = self._floats[rounded] = data.copy_(floats) if memory(data) in spare else floats
         node.replace_input_with(weight.node, ir.add_constant(node.graph, floats, self.method.fake_mode, rounded))
 
     def _correct_bias(self, layer: Node) -> None:

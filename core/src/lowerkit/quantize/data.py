@@ -73,6 +73,11 @@ class Data:
         return self.own_text if self.own_text.batches else Sample([self._example], "the example inputs")
 
     @property
+    def first_batch(self) -> Sequence[Sequence[Any]]:
+        """A list of one typical batch."""
+        return self.calibration.batches[:1] or self.judged.batches[:1]
+
+    @property
     def own_text(self) -> Sample:
         """Text that a language model was not calibrated on. Any other model has none."""
         if self._own_text is None:

@@ -30,7 +30,7 @@ from lowerkit.quantize.roles import Roles, find_roles
 from lowerkit.quantize.search import Search, improve_static_layers
 from lowerkit.quantize.smoothing import list_tensors_to_survey, smooth
 from lowerkit.quantize.units import list_units
-from lowerkit.quantize.weights import RoundedWeights
+from lowerkit.quantize.weights import RoundedWeights, find_spare_weights
 from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
 from lowerkit.wording import counted
 
@@ -80,7 +80,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     others = [one for one in requested if ir.identity(one.node) not in layers]
     layers |= list_other_weights(others, {*float16.followers, *(roles.int8_only if mode == INT8 else ())})
     roles = roles.without({ir.identity(op.node) for op in requested if op.precision in (FLOAT, FP16)})
-    draft = _Draft(method, roles, layers)
+    draft, original = _Draft(method, roles, layers), method.copy()
 
     uses_data = job.uses_data and any(precision in _INTEGER_MODES for precision in draft.precisions.values())
     headroom = _smooth(draft, job) if uses_data else None
@@ -93,7 +93,13 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     raised, score = _raise_layers(draft, job, annotator, most_growth)
     draft.layers |= raised
 
-    quantized = annotator.apply(draft.precisions)
+    # Smoothing has copied most weights, and rounding would copy them again. So the first copies are rounded in place,
+    # and what is measured later is held against the original. But static ranges fit only the smoothed method.
+    spare = set() if _has_static_layers(draft) else find_spare_weights(method, original, draft.precisions)
+    samples = Judge(annotator, job.study, job.data.first_batch).sample_each_layer(method, draft.layers) if spare else {}
+    quantized = annotator.apply(draft.precisions, spare)
+    if spare:
+        annotator = Annotator(original, roles, ranges, RoundedWeights(settings.group_size), float16.followers)
     _explain_float_ops(quantized, roles, [*requested, *draft.layers.values()])
     if FP16 in (mode, *settings.modes):
         _keep_in_float32(quantized, [*requested, *draft.layers.values()])
@@ -114,6 +120,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         layers=in_order,
         job=job,
         annotator=annotator,
+        float_samples=samples,
         inputs=inputs,
         outputs=outputs,
         score=score,
@@ -121,6 +128,10 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         notes=draft.notes,
         warnings=warnings,
     )
+
+
+def _has_static_layers(draft: _Draft) -> bool:
+    return any(layer.precision == INT8 and not is_table(layer.node) for layer in draft.layers.values())
 
 
 def _list_observed(draft: _Draft) -> set[OpId]:
@@ -132,7 +143,7 @@ def _list_observed(draft: _Draft) -> set[OpId]:
 def _smooth(draft: _Draft, job: Job) -> Mapping[OpId, float]:
     """Even out the channels that the layers read and write, and return the headroom that their ranges then need."""
     method, roles, settings = draft.method, draft.roles, job.settings
-    is_static = any(layer.precision == INT8 and not is_table(layer.node) for layer in draft.layers.values())
+    is_static = _has_static_layers(draft)
     by_channel = list_tensors_to_survey(method, draft.precisions)
     if is_static:
         by_channel |= {(ir.identity(node), -1) for node in joins.list_residual_sums(method, roles)}

@@ -1,6 +1,6 @@
 """Runs choices of precisions in PyTorch, to measure what each loses and which layers lose it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from lowerkit.float16.rounding import Float16Rounding
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.logs import show_progress
-from lowerkit.quantize.accuracy import Loss, overall_sqnr
+from lowerkit.quantize.accuracy import Loss
 from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.measures import Measure
@@ -76,21 +76,17 @@ class Judge:
 
         return list(map(measure_alone, show_progress(changes, "Ranking layers", "layer")))
 
-    def measure_each_layer(self, quantized: MethodGraph, layers: Precisions) -> dict[OpId, float]:
-        """Return the SQNR of each layer's result on the first batch, which includes what earlier layers lost."""
-        exact: dict[OpId, torch.Tensor] = {}
-        ratios: dict[OpId, float] = {}
+    def sample_each_layer(self, method: MethodGraph, layers: Collection[OpId]) -> dict[OpId, torch.Tensor]:
+        """Return some of the values that each layer gives on the first batch."""
+        samples: dict[OpId, torch.Tensor] = {}
 
         def observe(node: Node, result: Any) -> None:
-            if (op_id := ir.identity(node)) in layers and isinstance(result, torch.Tensor):
+            if (op_id := ir.identity(node)) in layers and isinstance(result, torch.Tensor) and op_id not in samples:
                 odd_step = result.numel() // _SAMPLES * 2 + 1  # An even one could meet only a few of the channels.
-                sample = result.flatten()[::odd_step].clone()
-                ratios[op_id] = overall_sqnr(sample, exact.setdefault(op_id, sample))
+                samples[op_id] = result.flatten()[::odd_step].clone()
 
-        # The first run fills `exact`, and the second is compared with that.
-        for method in (self.annotator.method, quantized):
-            next(self._run_all(method, self.batches[:1], observe))
-        return ratios
+        next(self._run_all(method, self.batches[:1], observe))
+        return samples
 
     def make_function(self, precisions: Precisions) -> Callable[..., Any]:
         """Return the quantized method as a function that is called like the model, for the user's metric."""

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
-from lowerkit.quantize.accuracy import Loss
+from lowerkit.quantize.accuracy import Loss, overall_sqnr
 from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.bounds import choose_measure
 from lowerkit.quantize.job import Job
@@ -32,6 +33,8 @@ class Quantization:
     layers: Mapping[OpId, Layer]
     job: Job
     annotator: Annotator
+    # If the annotator has the method as it was before smoothing, this has what the layers gave in float after that.
+    float_samples: Mapping[OpId, Tensor]
     # These have the qparams of the flat inputs and results that are int8.
     inputs: Mapping[int, QParams]
     outputs: Mapping[int, QParams]
@@ -43,8 +46,11 @@ class Quantization:
     warnings: Sequence[str]
 
     def measure_each_layer(self) -> dict[OpId, float]:
-        """Return the SQNR of each layer's result."""
-        return self._judge.measure_each_layer(self._in_and_out_in_float, list_precisions(self.layers))
+        """Return the SQNR of each layer's result on one batch, which includes what earlier layers lost."""
+        judge = Judge(self.annotator, self.job.study, self.job.data.first_batch)
+        exact = self.float_samples or judge.sample_each_layer(self.annotator.method, self.layers)
+        samples = judge.sample_each_layer(self._in_and_out_in_float, self.layers)
+        return {op_id: overall_sqnr(sample, exact[op_id]) for op_id, sample in samples.items() if op_id in exact}
 
     def measure_on_own_text(self) -> Loss:
         """Return what a language model loses on text that it wrote, and that it was not calibrated on."""

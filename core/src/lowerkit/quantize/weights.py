@@ -1,5 +1,6 @@
 """Keeps each weight of a method as it was rounded, however many layers or copies of the method use it."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -7,11 +8,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.ir import OpId, op_info
+from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import QuantizedWeight, int8_scales, round_to_int8
 from lowerkit.ir.weights import memory
+from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.round_weights import round_to_nearest
-from lowerkit.settings import INT4
+from lowerkit.settings import INT4, INT8, INT8_DYNAMIC
 
 
 @dataclass
@@ -37,6 +39,21 @@ class RoundedWeights:
             if key not in self._rounded:
                 self._rounded[key] = round_to_int8(data, int8_scales(data, channel_dim, least_scale))
         return self._rounded[key]
+
+
+def find_spare_weights(smoothed: MethodGraph, original: MethodGraph, precisions: Precisions) -> set[Hashable]:
+    """Return the memory of each scaled copy that smoothing has made of a weight, if it is rounded in only one way."""
+    bits: dict[Hashable, set[int | None]] = defaultdict(set)
+    for op in smoothed.ops():
+        is_rounded = precisions.get(ir.identity(op)) in (INT8, INT8_DYNAMIC, INT4)
+        for data in _list_constants(op):
+            bits[memory(data)].add(count_bits(precisions[ir.identity(op)]) if is_rounded else None)
+    older = {memory(data) for op in original.ops() for data in _list_constants(op)}
+    return {key for key, of_readers in bits.items() if key not in older and of_readers in ({4}, {8})}
+
+
+def _list_constants(op: Node) -> list[Tensor]:
+    return [data for x in op.all_input_nodes if (data := ir.constant(x)) is not None and data.dim() > 1]
 
 
 def count_bits(precision: str) -> int:
