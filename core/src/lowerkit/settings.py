@@ -15,7 +15,8 @@ from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError
 
 INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"
-MODES = (INT8, INT8_DYNAMIC, INT4, FP16)
+INTEGER_MODES = (INT8, INT8_DYNAMIC, INT4)
+MODES = (*INTEGER_MODES, FP16)
 AUTO = "auto"
 BEST, NEAREST = "best", "nearest"
 _SYNONYMS = {"float16": FP16, "fp32": FLOAT}

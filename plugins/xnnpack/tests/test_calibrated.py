@@ -12,8 +12,9 @@ from harness import Fn, ops_on, partitions
 from lowerkit import Quantize, ir
 from lowerkit.driver import quantizing
 from lowerkit.ir.evaluate import run
-from lowerkit.quantize import compensate, flow, judge
+from lowerkit.quantize import compensate, draft, flow, judge
 from lowerkit.quantize.accuracy import overall_sqnr
+from lowerkit.quantize.measures import Sqnr
 from lowerkit.quantize.weights import read_weight
 from lowerkit.testing import assert_agrees
 
@@ -124,12 +125,12 @@ def test_estimated_harms_are_close_to_measured_ones(mode, monkeypatch):
     model = nn.Sequential(*(part for _ in range(5) for part in (linear(), nn.ReLU(), nn.LayerNorm(WIDTH)))).eval()
     batches, found = list(torch.randn(2, 200, WIDTH)), []
 
-    def compare(draft, job, annotator, most_growth):
-        changes = [{op_id: precision} for op_id, precision in draft.precisions.items()]
+    def compare(chosen, job, annotator, most_growth):
+        changes = [{op_id: precision} for op_id, precision in chosen.precisions.items()]
         for most_measured in (0, 99):
             monkeypatch.setattr(judge, "_MOST_MEASURED", most_measured)
             one = judge.Judge(annotator, job.study, job.data.judged.batches)
-            found.append(torch.tensor(one.find_harms(changes, draft.precisions, flow.choose_measure(job.study))))
+            found.append(torch.tensor(one.find_harms(changes, chosen.precisions, Sqnr())))
         return {}, None
 
     monkeypatch.setattr(flow, "_raise_layers", compare)
@@ -209,14 +210,14 @@ def gated():
 def test_scaling_channels_leaves_the_float_method_and_the_users_model_as_they_were(name, mode, monkeypatch):
     make, shape, _ = OUTLIERS.get(name, (gated, ROWS, 0))
     model, batches, results = make().eval(), list(torch.randn(2, *shape)), []
-    before, smooth = copy.deepcopy(model.state_dict()), flow.smooth
+    before, smooth = copy.deepcopy(model.state_dict()), draft.smooth
 
     def run_after_smoothing(method, *args, **kwargs):
         smoothed = smooth(method, *args, **kwargs)
         results.extend(run(method, [batches[1]], {}))
         return smoothed
 
-    monkeypatch.setattr(flow, "smooth", run_after_smoothing)
+    monkeypatch.setattr(draft, "smooth", run_after_smoothing)
     lowerkit.lower(model, batches[0], quantize=mode, calibration=batches, verify=False)
     for result in results:  # There is none if the mode leaves every layer in float.
         assert_agrees(result, model(batches[1]))

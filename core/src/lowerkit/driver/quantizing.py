@@ -6,8 +6,9 @@ from dataclasses import replace
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.passes import Stage, run_passes
-from lowerkit.quantize.flow import find_ops_for_products, quantize
+from lowerkit.quantize.flow import quantize
 from lowerkit.quantize.job import Job
+from lowerkit.quantize.products import find_ops_for_products
 
 
 def quantize_in_mode(

@@ -17,13 +17,11 @@ from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.roles import Roles
-from lowerkit.settings import AUTO, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, Quantize
+from lowerkit.settings import AUTO, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, INTEGER_MODES, Quantize
 
 aten = torch.ops.aten
 # Under "int4", a table with at least so many numbers has 4 bits too. A smaller one would save too little.
 _LARGE_TABLE = 1 << 20
-# A constant with fewer numbers than this, or with one dim as a bias has, is not reported as a weight.
-_SMALLEST_WEIGHT = 64
 # This has a mode, or FLOAT, for each layer.
 Precisions: TypeAlias = Mapping[OpId, str]
 
@@ -37,18 +35,6 @@ class Layer:
     # Whether the user has named this layer, so that only a bound may change its precision.
     is_pinned: bool = False
 
-    @property
-    def needs_rewriting(self) -> bool:
-        """Whether the op can have its precision only as plain matrix products."""
-        node, is_dynamic = self.node, self.precision in (INT8_DYNAMIC, INT4)
-        if any(map(ir.quantized_weight, node.all_input_nodes)) or not (is_dynamic or self.precision == INT8):
-            return False
-        if node.target is aten.convolution.default:
-            return is_dynamic
-        is_batched = node.target in (aten.bmm.default, aten.matmul.default) and not op_info.weight_of(node)
-        has_experts = (is_batched and ir.constant(node.args[1]) is not None) or op_info.picks_matrices(node)
-        return has_experts or op_info.family(node) in op_info.RECURRENT
-
 
 def list_precisions(layers: Mapping[OpId, Layer]) -> dict[OpId, str]:
     return {op_id: layer.precision for op_id, layer in layers.items()}
@@ -56,7 +42,7 @@ def list_precisions(layers: Mapping[OpId, Layer]) -> dict[OpId, str]:
 
 def list_integer_layers(ops: Iterable[Node], precisions: Precisions) -> list[Node]:
     """Return those of the ops that multiply an activation by a weight in integers."""
-    quantized = [node for node in ops if precisions.get(ir.identity(node)) in (INT8, INT8_DYNAMIC, INT4)]
+    quantized = [node for node in ops if precisions.get(ir.identity(node)) in INTEGER_MODES]
     return [
         node for node in quantized if node.target in op_info.WEIGHTED and not is_table(node) and op_info.weight_of(node)
     ]
@@ -119,24 +105,6 @@ def choose_layers(
     return layers
 
 
-def list_other_weights(requested: Sequence[Layer], followers: Collection[OpId]) -> dict[OpId, Layer]:
-    """Return those of some ops that have a float weight, though they are no layers, so that the report has them too.
-
-    `followers` are the ops that take the precision of their operands, and their constants with them.
-    """
-    layers = {}
-    for request in requested:
-        node = request.node
-        constants = [x for x in node.all_input_nodes if ir.constant(x) is not None and not ir.quantized_weight(x)]
-        # The first step of a recurrent layer has had its starting state folded into a constant.
-        if ir.identity(node) in followers or ir.has_mark(node, ir.Mark.RECURRENT):
-            continue
-        if any(_is_a_weight(ir.constant_data(x)) for x in constants):
-            reason = request.reason if request.precision == FLOAT else _explain_other_weight(node, request.precision)
-            layers[ir.identity(node)] = Layer(node, FLOAT, reason)
-    return layers
-
-
 def _is_quantized_already(layer: Node) -> bool:
     """A weight that the user has quantized is kept. Few kernels take zero points, so one with those is rounded anew."""
     weight = op_info.weight_of(layer)
@@ -148,30 +116,13 @@ def _only_picks_taps(request: Layer) -> bool:
     if request.node.target is not aten.convolution.default or request.precision not in (INT8_DYNAMIC, INT4):
         return False
     named = ir.arguments(request.node)
-    return bool(ir.value(named["weight"]).shape[1] == 1) and _is_a_pattern(ir.constant_data(named["weight"]))
+    return bool(ir.value(named["weight"]).shape[1] == 1) and is_a_pattern(ir.constant_data(named["weight"]))
 
 
-def _is_a_weight(data: torch.Tensor) -> bool:
-    is_vector = data.numel() == max(data.shape, default=1)
-    return data.is_floating_point() and not is_vector and data.numel() >= _SMALLEST_WEIGHT and not _is_a_pattern(data)
-
-
-def _is_a_pattern(data: torch.Tensor) -> bool:
+def is_a_pattern(data: torch.Tensor) -> bool:
     """Return whether a constant has at most two values, as a mask or a starting state does, and no learnt weight."""
     low, high = data.aminmax()
     return bool(((data == low) | (data == high)).all())
-
-
-def _explain_other_weight(node: Node, mode: str) -> str:
-    if (dtype := ir.tensors(ir.value(node))[0].dtype) != torch.float32:
-        return f"it computes in {dtype}, and only float32 is quantized"
-    if mode == FP16:
-        return "float16 cannot hold its values, or it does not run on a backend that has that mode"
-    if op_info.family(node) in op_info.RECURRENT:
-        return "a recurrent layer is quantized only on a backend that takes it and has the mode int8-dynamic"
-    if op_info.family(node) in ("bmm", "baddbmm", "matmul", "mm", "addmm"):
-        return "its constant is not the right operand of a product, as one matrix or a batch of up to 256"
-    return "only the weights of convolutions, matrix products and embeddings are quantized"
 
 
 def _fit_to_table(request: Layer, data: torch.Tensor, group_size: int, *, may_have_4_bits: bool) -> Layer:

@@ -13,7 +13,7 @@ from lowerkit.ir.quantized import QuantizedWeight, int8_scales, round_to_int8
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.round_weights import round_to_nearest
-from lowerkit.settings import INT4, INT8, INT8_DYNAMIC
+from lowerkit.settings import INT4, INTEGER_MODES
 
 
 @dataclass
@@ -45,7 +45,7 @@ def find_spare_weights(smoothed: MethodGraph, original: MethodGraph, precisions:
     """Return the memory of each scaled copy that smoothing has made of a weight, if it is rounded in only one way."""
     bits: dict[Hashable, set[int | None]] = defaultdict(set)
     for op in smoothed.ops():
-        is_rounded = precisions.get(ir.identity(op)) in (INT8, INT8_DYNAMIC, INT4)
+        is_rounded = precisions.get(ir.identity(op)) in INTEGER_MODES
         for data in _list_constants(op):
             bits[memory(data)].add(count_bits(precisions[ir.identity(op)]) if is_rounded else None)
     older = {memory(data) for op in original.ops() for data in _list_constants(op)}
