@@ -191,10 +191,31 @@ KINDS = {
 def test_a_hugging_face_folder_needs_no_further_flag(kind):
     build, methods = KINDS[kind]
     build().save_pretrained("model")
-    report = facts("lower", "model", "-o", "m.pte")
+    result = command("lower", "model", "-o", "m.pte", "--json")
+    report = json.loads(result.stdout)
+    assert "warning" not in result.stderr
     assert (report["verification"]["status"], report["verification"]["demoted"]) == ("passed", [])
     assert methods <= set(report["methods"])
     assert all(facts("run", "m.pte", "-m", method)["outputs"] for method in methods)
+
+
+def test_weights_that_the_loaded_class_has_no_place_for_are_warned_of():
+    KINDS["classifier"][0]().save_pretrained("model")
+    config = json.loads(Path("model/config.json").read_text())
+    del config["architectures"]
+    Path("model/config.json").write_text(json.dumps(config))
+    result = command("lower", "model", "-o", "m.pte", "--no-verify")
+    assert "as a BertModel, which leaves out its weights classifier.bias, classifier.weight." in result.stderr
+
+
+def test_a_fixed_length_of_audio_is_warned_of_with_the_flag_that_frees_it():
+    layers = {"conv_dim": (8, 8), "conv_stride": (20, 20), "conv_kernel": (20, 20), "num_conv_pos_embedding_groups": 2}
+    hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **layers, num_conv_pos_embeddings=4)).save_pretrained("model")
+    flags = ("lower", "model", "-o", "m.pte", "--no-verify")
+    warning = command(*flags).stderr
+    assert "clips of exactly 16,000 samples" in warning
+    assert "warning" not in command(*flags, *warning.split()[-2:]).stderr
+    assert lowerkit.load("m.pte")(input_values=torch.randn(1, 20_000)).logits.shape[1] == 50
 
 
 def test_backends_tells_how_each_runs_and_why_one_is_broken(monkeypatch):

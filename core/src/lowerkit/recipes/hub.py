@@ -1,6 +1,7 @@
 """Loads Hugging Face models, with example inputs and dynamic dims that suit their kind."""
 
 import json
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from lowerkit.errors import LowerkitError, summary
+from lowerkit.errors import LowerkitError, LowerkitWarning, summary
 from lowerkit.recipes.causal_lm import causal_lm
 from lowerkit.recipes.recipe import Recipe
 from lowerkit.settings import Method
@@ -54,6 +55,13 @@ def _choose_recipe(name: str, model: Any, max_length: int | None, *, static: boo
     example = _make_example(name, model, length.max)
     if model.can_generate():
         return Recipe(_split_encoder_and_decoder(model, example[model.main_input_name], length))
+    if "input_values" in example and not static:
+        warnings.warn(
+            f"{name} is lowered for clips of exactly {_SAMPLE_RATE:,} samples. For other lengths, add a flag such as "
+            f"--dynamic input_values:1={_SAMPLE_RATE}..{30 * _SAMPLE_RATE}",
+            LowerkitWarning,
+            stacklevel=1,
+        )
     if static or "input_ids" not in example:
         return Recipe(model, example)
     dims = {1: length, 0: Dim("batch", max=_MAX_BATCH)}
@@ -95,12 +103,22 @@ def _load_model(name: str) -> Any:
             )
             missing = sorted(key for key in loading["missing_keys"] if not any(x in key for x in _UNUSED_WEIGHTS))
             if not missing:
-                return model
+                break
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise LowerkitError(f"{name} needs code of its own, and lowerkit never runs a hub's code") from error
         raise LowerkitError(f"cannot load {name} as a Hugging Face model: {summary(error)}") from error
-    raise LowerkitError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random")
+    if missing:
+        raise LowerkitError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random")
+    if dropped := sorted(loading["unexpected_keys"]):
+        more = f" and {len(dropped) - 3} more" if len(dropped) > 3 else ""
+        warnings.warn(
+            f"{name} is lowered as a {type(model).__name__}, which leaves out its weights {', '.join(dropped[:3])}"
+            f"{more}. If you need those, load it as the class that has them, in FILE.py:FUNCTION",
+            LowerkitWarning,
+            stacklevel=1,
+        )
+    return model
 
 
 def _find_folder(name: str) -> Path | None:
