@@ -126,3 +126,20 @@ def test_a_model_that_cannot_write_is_rounded_to_the_nearest_with_a_warning(monk
     with pytest.warns(lowerkit.LowerkitWarning, match="cannot write text.*rounded to the nearest"):
         program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4")
     assert facts(program)["measured_on"] == "the example inputs"
+
+
+def test_a_model_in_bfloat16_is_judged_on_each_token_too():
+    model = build("llama", GROUPED | {"num_hidden_layers": 3, "initializer_range": 0.05}).bfloat16()
+    program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4")
+    assert facts(program)["logits"]["output"]["rows"] == 768
+    assert any("gain most from 8 bits" in layer["reason"] for layer in facts(program)["layers"])
+
+
+def test_the_users_own_text_takes_the_place_of_the_models(monkeypatch):
+    model = build("llama", GROUPED | {"initializer_range": 0.05})
+    monkeypatch.setattr(type(model), "generate", raising(AssertionError()))
+    *seen, unseen = [(ids, torch.arange(20)) for ids in torch.randint(3, 99, (5, 1, 20))]
+    verify = lowerkit.Verify(inputs={"forward": [unseen]})
+    program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4", calibration=seen, verify=verify)
+    assert facts(program)["notes"][-1].endswith("on 4 batches of calibration data.")
+    assert facts(program)["measured_on"] == "Verify.inputs"

@@ -178,3 +178,11 @@ def test_a_tied_table_that_is_given_4_bits_is_stored_once():
     program = lower(model, torch.randint(2000, (2, 5)), Quantize("int4", overrides={"table": "int4"}))
     assert [layer["precision"] for layer in layers(program)] == ["int4", "int4"]
     assert share_of_float_size(program, model) < 0.15
+
+
+def test_a_4_bit_table_a_convolution_and_an_lstm_run_on_an_emulated_core(emulator):
+    forward = lambda m, ids: m.lstm(m.conv(m.table(ids).mT).mT)[0]
+    model = Fn(forward, table=nn.Embedding(8200, 128), conv=nn.Conv1d(128, 64, 3), lstm=nn.LSTM(64, 64))
+    program = lower(model, torch.randint(8200, (3, 6)), "int4", device="emulated:cortex-a76")
+    assert {layer["precision"] for layer in layers(program)} == {"int4"}
+    assert program.report.to_dict()["verification"]["status"] == "passed"

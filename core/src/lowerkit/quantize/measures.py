@@ -62,7 +62,7 @@ class Sqnr:
         for index, result in enumerate(results):
             if isinstance(result, Tensor) and result.is_floating_point():
                 is_finite = result.detach().isfinite()
-                signal = result.detach().where(is_finite, 0)
+                signal = result.detach().float().where(is_finite, 0)
                 # A region of small values counts as an output of its own.
                 regions = [is_finite, *find_small_regions(signal)]
                 gains = sum(region / signal[region.expand_as(signal)].norm().clamp(min=1e-20) for region in regions)
@@ -103,7 +103,7 @@ class Kl:
         """For a small error, the divergence is half the error's variance under the row's own distribution."""
         probes = {}
         for index in self.logits:
-            shares = results[index].detach().softmax(-1).nan_to_num(0)
+            shares = results[index].detach().float().softmax(-1).nan_to_num(0)
             probe = shares.sqrt() * _draw_signs(shares, generator)
             rows = max(shares.numel() // shares.shape[-1], 1)
             probes[index] = (probe - shares * probe.sum(-1, keepdim=True)) / math.sqrt(2 * rows)

@@ -59,8 +59,9 @@ def estimate_harms(
     with show_progress(batches, "Ranking layers", "batch") as shown:
         for results in study.run_all(method, shown, watch, observe, with_gradients=True):
             probes = {x: one for x, one in measure.draw_probes(results, generator).items() if results[x].requires_grad}
+            outputs = [results[index] for index in probes]
             try:
-                torch.autograd.backward([results[index] for index in probes], list(probes.values()))
+                torch.autograd.backward(outputs, [x.to(y.dtype) for x, y in zip(probes.values(), outputs, strict=True)])
             except RuntimeError:  # Not every op has a derivative.
                 return None
     return harms if any(harms.values()) else None

@@ -123,7 +123,7 @@ def _has_classes(result: object) -> bool:
 def _comes_from_a_product(result: Node) -> bool:
     """Return whether a result is that of a last linear layer, as a classifier's is, with its classes still last."""
     node, classes = result, ir.value(result).shape[-1]
-    while op_info.family(node) in ("view", "select", "slice", "squeeze", "unsqueeze", "_log_softmax"):
+    while op_info.family(node) in ("_to_copy", "view", "select", "slice", "squeeze", "unsqueeze", "_log_softmax"):
         node = node.all_input_nodes[0]
     is_product = node.target in op_info.PRODUCTS_WITH_WEIGHTS and op_info.weight_of(node) is not None
     return is_product and bool(ir.value(node).shape[-1] == classes)
@@ -131,6 +131,8 @@ def _comes_from_a_product(result: Node) -> bool:
 
 def _find_picking_of_last_token(result: Node) -> list[Node]:
     """Return the `select` at the end, and the pair of ops with which `drop_unused_rows` has moved it up, if it has."""
+    while result.target is aten._to_copy.default:  # A model in half precision is computed in float32.
+        result = result.all_input_nodes[0]
     if result.target is not aten.select.int:
         return []
     head = result.all_input_nodes[0]
