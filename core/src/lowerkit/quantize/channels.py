@@ -16,6 +16,8 @@ from lowerkit.quantize.study import Study
 
 # With fewer values than this in each, channels differ by chance as much as by nature.
 _FEWEST_ROWS = 16
+# A range is widened by this power of the factor by which later inputs are expected to go beyond it.
+_SHARE_OF_OVERSHOOT = 0.75
 
 
 @dataclass(frozen=True)
@@ -27,19 +29,30 @@ class Channels:
     sum_of_squares: Tensor
     # Each channel has had so many values.
     rows: int
+    # These are the largest magnitudes in the even batches and in the odd ones. With one batch, both are of that.
+    reaches: tuple[Tensor, Tensor]
+    batches: int = 1
 
     @classmethod
     def of(cls, x: Tensor, dim: int) -> "Channels":
         values = x.movedim(dim, -1).reshape(-1, x.shape[dim])
-        return cls(values.amin(0), values.amax(0), values.square().sum(0), len(values))
+        low, high = values.amin(0), values.amax(0)
+        reach = torch.maximum(high, -low)
+        return cls(low, high, values.square().sum(0), len(values), (reach, reach))
 
-    def merge(self, other: "Channels") -> "Channels":
-        low, high = torch.minimum(self.low, other.low), torch.maximum(self.high, other.high)
-        return Channels(low, high, self.sum_of_squares + other.sum_of_squares, self.rows + other.rows)
+    def merge(self, batch: "Channels") -> "Channels":
+        """Return the channels after one more batch."""
+        low, high = torch.minimum(self.low, batch.low), torch.maximum(self.high, batch.high)
+        older, newer = self.reaches  # The halves take turns, so the new batch belongs to the older.
+        reaches = newer, batch.reaches[0] if self.batches == 1 else torch.maximum(older, batch.reaches[0])
+        sums, rows = self.sum_of_squares + batch.sum_of_squares, self.rows + batch.rows
+        return Channels(low, high, sums, rows, reaches, self.batches + 1)
 
     def within(self, low: float, high: float) -> "Channels":
         """Return the channels as they are if their values are clipped to this range."""
-        return replace(self, low=self.low.clamp(low, high), high=self.high.clamp(low, high))
+        lowest, highest = self.low.clamp(low, high), self.high.clamp(low, high)
+        first, second = (torch.minimum(reach, torch.maximum(highest, -lowest)) for reach in self.reaches)
+        return replace(self, low=lowest, high=highest, reaches=(first, second))
 
     @property
     def mean_squares(self) -> Tensor:
@@ -48,19 +61,28 @@ class Channels:
     @property
     def excess(self) -> Tensor:
         """How many times further each channel reaches than a typical one, or 1 if it does not."""
-        reach = torch.maximum(self.high, -self.low)
-        if not reach.any():
-            return torch.ones_like(reach)
-        return (reach / reach[reach > 0].median()).clamp(min=1)
+        return _find_excess(torch.maximum(self.high, -self.low))
 
-    @property
-    def headroom(self) -> float:
-        """What a range must be widened by if each channel has been scaled to fill it, as later inputs reach further."""
-        return 1 + 4 / math.sqrt(self.rows)
+    def find_headroom(self, power: float) -> float:
+        """Return how many times wider than what was seen a range must be, once `excess ** power` is divided out.
+
+        Each large channel then fills the range, and later inputs reach further. Behind an activation, a channel that
+        has been quiet may be loud for a rare token. One half of the batches shows by how much, if the other half sets
+        the factors. Covering all of that would cost the common values more than it saves the rare ones.
+        """
+        overshoots = []
+        for seen, later in (self.reaches, self.reaches[::-1]):
+            factors = _find_excess(seen) ** power
+            overshoots.append(float((later / factors).max() / (seen / factors).max()) if seen.any() else 1)
+        return float(max(1 + 4 / math.sqrt(self.rows), math.prod(overshoots) ** (_SHARE_OF_OVERSHOOT / 2)))
 
     def measure_span(self, divisors: Tensor | float = 1) -> float:
         """Return the width of the range that covers 0 and all the channels, once each has been divided."""
         return float((self.high / divisors).max().clamp(min=0) - (self.low / divisors).min().clamp(max=0))
+
+
+def _find_excess(reach: Tensor) -> Tensor:
+    return (reach / reach[reach > 0].median()).clamp(min=1) if reach.any() else torch.ones_like(reach)
 
 
 @dataclass(frozen=True)

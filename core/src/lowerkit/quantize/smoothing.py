@@ -9,6 +9,7 @@ equalization where the division goes into the layer before.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +56,15 @@ class Smoothed:
     added: set[OpId] = field(default_factory=set)
     # See `Ranges`.
     headroom: dict[OpId, float] = field(default_factory=dict)
+
+
+class _Choice(NamedTuple):
+    # Each channel of an activation is to be divided by its factor.
+    factors: Tensor
+    # The noise is then so many times less than with no factors.
+    gain: float
+    # See `Ranges`.
+    headroom: float
 
 
 def list_tensors_to_survey(method: MethodGraph, precisions: Precisions) -> set[tuple[OpId, int]]:
@@ -126,21 +136,21 @@ class _Smoother:
     def _smooth_result(self, layer: Node, channels: Channels) -> None:
         """An int8 result has one scale. So have the layer give even channels, and multiply them back in float."""
         channels = channels.within(*op_info.range_that_matters(layer))
-        factors = channels.excess
+        factors, headroom = channels.excess, channels.find_headroom(1)
         # Each channel counts alike, since a small one may matter as much as a large one.
-        shrinkage = channels.measure_span() / max(channels.measure_span(factors) * channels.headroom, 1e-30)
+        shrinkage = channels.measure_span() / max(channels.measure_span(factors) * headroom, 1e-30)
         gain = (shrinkage / float(factors.log().mean().exp())) ** 2
         if gain < _LEAST_GAIN_FOR_A_PASS or not (edits := plan_scaling_outputs(layer, 1 / factors)):
             return
         for edit in edits:
             edit()
         product = insert_multiplication(layer, op_info.channel_dim(layer), factors, sorted(layer.users), "unsmooth")
-        self._note([layer], layer, channels, product)
+        self._note([layer], layer, headroom, product)
 
     def _smooth_activation(self, readers: Sequence[Node], channels: Channels, region: Int8Region) -> None:
         x, dim = op_info.activation_of(readers[0]), op_info.channel_dim(readers[0])
         is_static = any(map(self._is_static, readers))
-        factors, gain = _choose_for_one_range(readers, channels) if is_static else _choose_for_rows(readers, channels)
+        factors, gain, headroom = (_choose_for_one_range if is_static else _choose_for_rows)(readers, channels)
         if gain < _LEAST_GAIN_IF_FOLDED:
             return
         # A static layer rounds its result, which would then have the factors without making room for them.
@@ -157,15 +167,15 @@ class _Smoother:
             scale_inputs(layer, factors)
             for lookup in self._tied.get(layer, ()):
                 self.done.added.add(ir.identity(retie_lookup(lookup, layer, factors)))
-        self._note(readers, x, channels, product)
+        self._note(readers, x, headroom, product)
 
-    def _note(self, layers: Sequence[Node], tensor: Node, channels: Channels, added: Node | None) -> None:
+    def _note(self, layers: Sequence[Node], tensor: Node, headroom: float, added: Node | None) -> None:
         self.done.layers.update(map(ir.identity, layers))
         if added:
             self.done.added.add(ir.identity(added))
         # The ops that only move a tensor take their range from the one that computes it.
         for source in _list_sources(tensor):
-            self.done.headroom[ir.identity(source)] = channels.headroom
+            self.done.headroom[ir.identity(source)] = headroom
 
     def _is_static(self, layer: Node) -> bool:
         return self._precisions[ir.identity(layer)] == INT8
@@ -203,13 +213,16 @@ def _key(tensor: Node, layer: Node) -> tuple[OpId, int]:
     return ir.identity(tensor), op_info.channel_dim(layer)
 
 
-def _choose_for_one_range(layers: Sequence[Node], channels: Channels) -> tuple[Tensor, float]:
-    """Return the factors with which static layers lose least, and how many times less that is than with none."""
+def _choose_for_one_range(layers: Sequence[Node], channels: Channels) -> _Choice:
+    """Return the factors with which static layers lose least."""
     excess = channels.excess
     unscaled = _predict_static_noise(layers, channels, torch.ones_like(excess), 1)
-    noises = {power: _predict_static_noise(layers, channels, excess**power, channels.headroom) for power in _POWERS}
+    noises = {
+        power: _predict_static_noise(layers, channels, excess**power, channels.find_headroom(power))
+        for power in _POWERS
+    }
     best = min(noises, key=noises.__getitem__)
-    return excess**best, unscaled / noises[best] if noises[best] > 0 else 0
+    return _Choice(excess**best, unscaled / noises[best] if noises[best] > 0 else 0, channels.find_headroom(best))
 
 
 def _predict_static_noise(layers: Sequence[Node], channels: Channels, factors: Tensor, headroom: float) -> float:
@@ -225,7 +238,7 @@ def _predict_static_noise(layers: Sequence[Node], channels: Channels, factors: T
     return noise
 
 
-def _choose_for_rows(layers: Sequence[Node], channels: Channels) -> tuple[Tensor, float]:
+def _choose_for_rows(layers: Sequence[Node], channels: Channels) -> _Choice:
     """Do the same for dynamic layers. Their noise is the product of the mean squares of activations and weights."""
     of_weights = torch.zeros_like(channels.low)
     for layer in layers:
@@ -233,7 +246,7 @@ def _choose_for_rows(layers: Sequence[Node], channels: Channels) -> tuple[Tensor
         of_weights += data.square().sum(dim)
     x_sizes, weight_sizes = (one.sqrt() + _FLOOR * one.sqrt().mean() for one in (channels.mean_squares, of_weights))
     if not (x_sizes.all() and weight_sizes.all()):
-        return torch.ones_like(x_sizes), 0
+        return _Choice(torch.ones_like(x_sizes), 0, 1)
     factors = (x_sizes / weight_sizes) ** _POWER_FOR_ROWS
     before, after = ((x_sizes / one).norm() * (weight_sizes * one).norm() for one in (1, factors))
-    return factors / factors.median(), float(before / after) ** 2
+    return _Choice(factors / factors.median(), float(before / after) ** 2, 1)
