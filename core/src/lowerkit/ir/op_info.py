@@ -25,6 +25,7 @@ PRODUCTS_WITH_WEIGHTS = (aten.linear.default, *_RIGHT_OPERANDS)
 WEIGHTED = (*PRODUCTS_WITH_WEIGHTS, aten.convolution.default, aten.embedding.default)
 # Beyond these ranges of its operand, each of these activations changes by less than 0.0002.
 _SATURATION = {"gelu": (-4.0, math.inf), "hardswish": (-3.0, math.inf), "tanh": (-5.0, 5.0)}
+_BOUNDED = {"_softmax": (0.0, 1.0), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
@@ -111,6 +112,14 @@ def range_that_matters(tensor: Node) -> tuple[float, float]:
     everything = (-math.inf, math.inf)
     ranges = [_SATURATION.get(family(reader), everything) for reader in tensor.users] or [everything]
     return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def bounds_of(tensor: Node) -> tuple[float, float]:
+    """Return the range that a tensor cannot leave, if it is the result of a clamp or of a bounded activation."""
+    if tensor.target in (aten.hardtanh.default, aten.clamp.default):
+        _, low, high = ir.arguments(tensor).values()
+        return low if isinstance(low, int | float) else -math.inf, high if isinstance(high, int | float) else math.inf
+    return _BOUNDED.get(family(tensor), (-math.inf, math.inf))
 
 
 def picks_matrices(node: Node) -> bool:

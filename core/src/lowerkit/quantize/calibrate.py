@@ -75,6 +75,9 @@ class Ranges:
         key = ir.identity(node)
         if key not in self._chosen:
             low, high = (extreme * self._find_headroom(key) for extreme in self._extremes[key])
+            # An integer kernel applies a ReLU6 for free only if the range ends where that does.
+            least, most = op_info.bounds_of(node)
+            low, high = max(low, min(least, 0)), min(high, max(most, 0))
             if key in self._histograms and self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM and low < high:
                 scale, zero_point = map(float, self._histograms[key].calculate_qparams())
                 low, high = (-128 - zero_point) * scale, (127 - zero_point) * scale
