@@ -4,13 +4,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.repair import Repairer
-from lowerkit.ir.weights import memory
+from lowerkit.ir.weights import list_weights, memory
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.layers import Layer
 from lowerkit.quantize.result import Quantization
@@ -67,7 +66,7 @@ def _describe_layers(
     sqnrs = quantization.measure_each_layer() if is_measured else {}
     counted: set[Hashable] = set()
     for op_id, layer in layers.items():
-        weights = frozenset(map(memory, _list_weights(layer.node)))
+        weights = frozenset(map(memory, list_weights(layer.node)))
         is_new = (weights, layer.precision) not in counted
         counted.add((weights, layer.precision))
         if is_new or not ir.has_mark(layer.node, ir.Mark.RECURRENT):  # The first step stands for them all.
@@ -80,15 +79,11 @@ def _describe_layers(
             }
 
 
-def _list_weights(node: Node) -> list[Tensor]:
-    return [data for x in node.all_input_nodes if (data := ir.constant(x)) is not None and data.dim() > 1]
-
-
 def _count_weight_bytes(layer: Layer, quantization: Quantization) -> int:
     group_size = quantization.job.settings.group_size
     if size := Unit([layer.node], layer.precision).count_bytes(layer.precision, group_size):
         return size
-    size = sum(data.nbytes for data in _list_weights(layer.node))
+    size = sum(data.nbytes for data in list_weights(layer.node))
     return size // 2 if layer.precision == FP16 else size
 
 

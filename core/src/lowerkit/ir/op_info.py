@@ -26,6 +26,8 @@ WEIGHTED = (*PRODUCTS_WITH_WEIGHTS, aten.convolution.default, aten.embedding.def
 # Beyond these ranges of its operand, each of these activations changes by less than 0.0002.
 _SATURATION = {"gelu": (-4.0, math.inf), "hardswish": (-3.0, math.inf), "tanh": (-5.0, 5.0)}
 _BOUNDED = {"_softmax": (0.0, 1.0), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+# These normalize each row by itself, over the last dims.
+ROW_NORMS = (aten.native_layer_norm.default, aten.rms_norm.default)
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 

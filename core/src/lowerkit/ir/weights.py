@@ -35,6 +35,11 @@ def memory(data: torch.Tensor) -> tuple[int, int]:
     return data.data_ptr() or id(data), data.numel()
 
 
+def list_weights(op: Node) -> list[torch.Tensor]:
+    """Return the op's constants that have several dims, which leaves out biases and their like."""
+    return [data for x in op.all_input_nodes if (data := ir.constant(x)) is not None and data.dim() > 1]
+
+
 def shared(ops: Iterable[Node]) -> frozenset[Node]:
     """Return the constants whose memory more than one of `ops` reads."""
     uses = [(node, data) for op in ops for node in op.all_input_nodes if (data := ir.constant(node)) is not None]

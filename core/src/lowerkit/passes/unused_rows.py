@@ -21,7 +21,6 @@ from lowerkit.upstream.pytorch import Op
 
 aten = torch.ops.aten
 _COSTLY = ("linear", "scaled_dot_product_attention")
-_NORMS = (aten.native_layer_norm.default, aten.rms_norm.default)
 
 
 class _Rows(NamedTuple):
@@ -98,7 +97,7 @@ def _find_operand_rows(node: Node, rows: _Rows) -> dict[Node, _Rows] | None:
         return None
     x = node.all_input_nodes[0]
     if ir.is_getitem(node):
-        return {x: rows} if node.args[1] == 0 and x.target in _NORMS else None
+        return {x: rows} if node.args[1] == 0 and x.target in op_info.ROW_NORMS else None
     if not isinstance(node.target, Op) or ir.is_random(node):
         return None
     family, shape = op_info.family(node), _shape(node)
@@ -145,7 +144,7 @@ def _list_row_wise_operands(node: Node, dim: int) -> Sequence[Node] | None:
     if op is aten.mean.dim and named["keepdim"] and named["dim"]:
         rank = len(_shape(node))
         return None if dim % rank in [reduced % rank for reduced in named["dim"]] else [x]
-    if op in _NORMS and -dim > len(named["normalized_shape"]):
+    if op in op_info.ROW_NORMS and -dim > len(named["normalized_shape"]):
         return [x]
     return None
 

@@ -24,8 +24,6 @@ from lowerkit.quantize.sensitivity import Simulation
 from lowerkit.quantize.weights import RoundedWeights
 from lowerkit.settings import FLOAT, FP16, INT8
 
-aten = torch.ops.aten
-
 
 @dataclass
 class Annotator:
@@ -193,5 +191,6 @@ class Annotator:
 
 def _least_weight_scale(layer: Node, activation_scale: float) -> float:
     """Return the scale at which the layer's bias still fits an int32, in units of both scales together."""
-    bias = ir.constant(layer.args[0] if layer.target is aten.addmm.default else ir.arguments(layer).get("bias"))
+    name = op_info.bias_name(layer)
+    bias = ir.constant(ir.arguments(layer)[name]) if name else None
     return 0.0 if bias is None else float(bias.abs().max()) / activation_scale / 2**30

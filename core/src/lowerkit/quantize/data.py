@@ -108,15 +108,8 @@ class Data:
     def _write_text(self, tokens: int, seed: int) -> Sample:
         if not isinstance(self._model, LanguageModel):
             return Sample([], "")
-        calls = [self._signature.checked(call) for call in self._model.write_text(self._is_taken, tokens, seed)]
+        calls = [self._signature.checked(call) for call in self._model.write_text(self._signature.takes, tokens, seed)]
         return Sample(calls, f"{counted(sum(call[0].numel() for call in calls), 'token')} that the model wrote")
-
-    def _is_taken(self, args: tuple[Any, ...]) -> bool:
-        try:
-            self._signature.checked(args)
-        except LowerkitError:
-            return False
-        return True
 
 
 def _count_batches(batches: Sequence[Any]) -> str:

@@ -67,7 +67,6 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     ]
     in_order = {op_id: draft.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in draft.layers}
     return Quantization(
-        mode=mode,
         method=quantized,
         signature=stored_signature,
         layers=in_order,

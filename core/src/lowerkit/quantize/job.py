@@ -10,7 +10,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends import Backend
 from lowerkit.ir import MethodGraph, OpId
-from lowerkit.ir.weights import content_key, memory
+from lowerkit.ir.weights import content_key, list_weights, memory
 from lowerkit.quantize.bounds import Bound, read_bound
 from lowerkit.quantize.data import Data
 from lowerkit.quantize.layers import read_requested
@@ -64,14 +64,15 @@ class Job:
 
 def find_ops_that_share_weights(methods: Sequence[MethodGraph]) -> set[OpId]:
     """Return the ops that have a weight which another method has too, or one that is equal to it."""
+    with_ops = [method for method in methods if any(method.ops())]
+    if len(with_ops) < 2:
+        return set()
     readers: dict[str, set[OpId]] = defaultdict(set)
     digests: dict[Hashable, str] = {}
-    with_ops = [method for method in methods if any(method.ops())]
-    for op in (op for method in with_ops for op in method.ops()) if len(with_ops) > 1 else ():
-        for data in map(ir.constant, op.all_input_nodes):
-            if data is not None and data.dim() > 1:
-                if memory(data) not in digests:
-                    digests[memory(data)] = content_key(data)
-                readers[digests[memory(data)]].add(ir.identity(op))
+    for op in (op for method in with_ops for op in method.ops()):
+        for data in list_weights(op):
+            if memory(data) not in digests:
+                digests[memory(data)] = content_key(data)
+            readers[digests[memory(data)]].add(ir.identity(op))
     # An op's id starts with the name of its method.
     return {op_id for ids in readers.values() if len({op_id[0] for op_id in ids}) > 1 for op_id in ids}

@@ -15,7 +15,6 @@ from lowerkit.quantize.roles import Roles
 from lowerkit.settings import FLOAT
 
 aten = torch.ops.aten
-_NORMS = (aten.native_layer_norm.default, aten.rms_norm.default)
 # A range that is so many times too wide leaves a tensor 4 of its 8 bits.
 _TOO_WIDE = 16
 # The sums of a residual stream stay in float if its largest channel reaches so many times as far as a typical one.
@@ -32,7 +31,9 @@ class WideJoins(NamedTuple):
 def list_residual_sums(method: MethodGraph, roles: Roles) -> list[Node]:
     """Return the sums that could be in int8, and that a norm reads which cannot."""
     sums = [node for node in method.ops() if node.target is aten.add.Tensor and roles.of(node)]
-    return [node for node in sums if any(user.target in _NORMS and not roles.of(user) for user in node.users)]
+    return [
+        node for node in sums if any(user.target in op_info.ROW_NORMS and not roles.of(user) for user in node.users)
+    ]
 
 
 def keep_uneven_streams_in_float(method: MethodGraph, roles: Roles, found: Survey) -> dict[OpId, Layer]:

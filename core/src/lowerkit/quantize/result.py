@@ -7,7 +7,6 @@ from functools import cached_property
 from torch import Tensor
 from torch.fx import Node
 
-from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
 from lowerkit.quantize.accuracy import Loss, overall_sqnr
@@ -16,8 +15,8 @@ from lowerkit.quantize.bounds import choose_measure
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, list_precisions
-from lowerkit.quantize.units import Unit, list_units, read_precisions
-from lowerkit.settings import FP16, INT8
+from lowerkit.quantize.units import list_joins, list_units, read_precisions
+from lowerkit.settings import FP16
 from lowerkit.signature.signature import Signature
 
 
@@ -25,8 +24,6 @@ from lowerkit.signature.signature import Signature
 class Quantization:
     """A quantized method, and how it came to be so."""
 
-    # This is the precision of the layers that have no reason for another. For "auto", it is the mode that was chosen.
-    mode: str
     # This is the quantized PyTorch model, against which the program is verified.
     method: MethodGraph
     signature: Signature
@@ -65,9 +62,7 @@ class Quantization:
     def rank_by_harm(self) -> list[tuple[Node, str]]:
         """Return the quantized layers and the joins, each with what it loses by itself, the most harmful first."""
         precisions, measure = list_precisions(self.layers), choose_measure(self.job.study)
-        joins = self.annotator.find_joins(precisions)
-        units = list_units(self.layers.values())
-        units += [Unit([node], INT8) for node in self.annotator.method.ops() if ir.identity(node) in joins]
+        units = [*list_units(self.layers.values()), *list_joins(self.annotator, precisions)]
         harms = self._judge.find_harms([read_precisions(unit, precisions) for unit in units], precisions, measure)
         ranked = sorted(zip(units, harms, strict=True), key=lambda one: -one[1])
         return [(unit.nodes[-1], measure.describe_harm(harm)) for unit, harm in ranked]

@@ -124,7 +124,7 @@ class Folder:
         dim %= rank
         if has_own_weight(node, self._shared):
             return plan_scaling_outputs(node, factors) if dim == op_info.channel_dim(node) % rank else None
-        if node.target in (aten.native_layer_norm.default, aten.rms_norm.default):
+        if node.target in op_info.ROW_NORMS:
             return _plan_norm(node, factors) if dim == rank - 1 else None
         if node.target is aten.mul.Tensor:
             return self._plan_product(node, dim, factors)

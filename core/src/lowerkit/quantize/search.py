@@ -12,7 +12,7 @@ from lowerkit.quantize.bounds import Bound
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, is_table, list_precisions
 from lowerkit.quantize.measures import TypicalSqnr
-from lowerkit.quantize.units import Unit, list_units, read_precisions
+from lowerkit.quantize.units import Unit, list_joins, list_units, read_precisions
 from lowerkit.settings import FLOAT, INT4, INT8, INT8_DYNAMIC
 
 # Going to float costs a layer about so many times the bytes and the time that going to int8-dynamic does.
@@ -84,11 +84,10 @@ class Search:
 
     def _list_steps(self, *, to_float: bool) -> list[_Step]:
         """Return every raise there is, with those first that take away most harm for their cost."""
-        precisions, annotator = list_precisions(self.layers), self.judge.annotator
+        precisions = list_precisions(self.layers)
         units = list_units(self.layers.values())
         if to_float:
-            joins = annotator.find_joins(precisions)
-            units += [Unit([node], INT8) for node in annotator.method.ops() if ir.identity(node) in joins]
+            units += list_joins(self.judge.annotator, precisions)
         between = list(filter(self._can_be_dynamic, units))
         changes = [read_precisions(unit, precisions) for unit in units]
         changes += [unit.in_precision(INT8_DYNAMIC) for unit in between]

@@ -9,6 +9,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import OpId, op_info
 from lowerkit.ir.weights import memory
+from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.layers import Layer, Precisions, is_table
 from lowerkit.quantize.weights import read_weight
 from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
@@ -61,6 +62,12 @@ def list_units(layers: Iterable[Layer]) -> list[Unit]:
         leader = next((layer for layer in group if not is_table(layer.node)), group[0])
         units.append(Unit([layer.node for layer in group], leader.precision))
     return units
+
+
+def list_joins(annotator: Annotator, precisions: Precisions) -> list[Unit]:
+    """Return a unit for each op that is no layer, and puts several ranges on one scale."""
+    joins = annotator.find_joins(precisions)
+    return [Unit([node], INT8) for node in annotator.method.ops() if ir.identity(node) in joins]
 
 
 def read_precisions(unit: Unit, precisions: Precisions) -> dict[OpId, str]:

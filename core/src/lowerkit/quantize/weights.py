@@ -10,7 +10,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import QuantizedWeight, int8_scales, round_to_int8
-from lowerkit.ir.weights import memory
+from lowerkit.ir.weights import list_weights, memory
 from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.round_weights import round_to_nearest
 from lowerkit.settings import INT4, INTEGER_MODES
@@ -46,14 +46,10 @@ def find_spare_weights(smoothed: MethodGraph, original: MethodGraph, precisions:
     bits: dict[Hashable, set[int | None]] = defaultdict(set)
     for op in smoothed.ops():
         is_rounded = precisions.get(ir.identity(op)) in INTEGER_MODES
-        for data in _list_constants(op):
+        for data in list_weights(op):
             bits[memory(data)].add(count_bits(precisions[ir.identity(op)]) if is_rounded else None)
-    older = {memory(data) for op in original.ops() for data in _list_constants(op)}
+    older = {memory(data) for op in original.ops() for data in list_weights(op)}
     return {key for key, of_readers in bits.items() if key not in older and of_readers in ({4}, {8})}
-
-
-def _list_constants(op: Node) -> list[Tensor]:
-    return [data for x in op.all_input_nodes if (data := ir.constant(x)) is not None and data.dim() > 1]
 
 
 def count_bits(precision: str) -> int:

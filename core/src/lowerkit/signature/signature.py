@@ -93,6 +93,14 @@ class Signature:
         self.sizes(ready)
         return ready
 
+    def takes(self, leaves: Sequence[Any]) -> bool:
+        """Return whether `checked` accepts these flat inputs."""
+        try:
+            self.checked(leaves)
+        except LowerkitError:
+            return False
+        return True
+
     def for_runtime(self, ready: Sequence[Any]) -> list[Any]:
         """Return those of the checked inputs that the runtime takes."""
         pairs = zip(self.inputs, ready, strict=True)

@@ -175,15 +175,8 @@ class _Caller:
                 self.answers.notes.append(f"No call reached {name}{how}. Verify(inputs=...) can add one that does.")
 
     def follow_script(self, method: Reference, model: Scripted) -> None:
-        def is_taken(args: tuple[Any, ...]) -> bool:
-            try:
-                method.signature.checked(pytree.tree_leaves(args))
-            except LowerkitError:
-                return False
-            return True
-
         start = time.perf_counter()
-        script = model.write_script(is_taken)
+        script = model.write_script(lambda args: method.signature.takes(pytree.tree_leaves(args)))
         seconds = time.perf_counter() - start
         for call in script.calls:
             inputs = method.signature.checked(pytree.tree_leaves(call.args))
