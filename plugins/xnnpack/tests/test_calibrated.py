@@ -256,9 +256,10 @@ def test_static_int8_gives_a_range_for_each_row_to_only_the_layer_that_needs_it(
     assert best > 30 > 15 > nearest
 
 
-def test_a_layer_that_the_user_has_named_stays_static():
+@pytest.mark.parametrize("pattern", ["a", "*"])
+def test_a_layer_that_the_user_has_named_stays_static(pattern):
     model, batches = with_loud_rows()
-    settings = Quantize("int8", overrides={"a": "int8"})
+    settings = Quantize("int8", overrides={pattern: "int8"})
     program = lowerkit.lower(model.eval(), batches[0], quantize=settings, calibration=batches, verify=False)
     assert precisions(program) == ["int8", "int8"]
 
