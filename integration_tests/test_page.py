@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import lowerkit
@@ -51,13 +51,14 @@ def test_it_leads_with_the_verdict_and_links_a_fallback_to_the_graph(page, repor
 
 def test_the_users_names_stay_text(page, report):
     page.set_content(report.to_html())
-    assert all(MARKUP in page.inner_text(part) for part in ("#graph", "#layers", "#sizes"))
+    for part in ("#graph", "#layers", "#sizes"):
+        expect(page.locator(part)).to_contain_text(MARKUP)
     assert page.locator("img").count() == 0
 
 
 def test_it_works_in_a_notebook(page, report):
     page.set_content(report._repr_html_())
-    assert MARKUP in page.frame_locator("iframe").locator("#graph").inner_text()
+    expect(page.frame_locator("iframe").locator("#graph")).to_contain_text(MARKUP)
 
 
 def test_five_thousand_ops_open_as_one_screen_and_can_be_searched(page, report):
