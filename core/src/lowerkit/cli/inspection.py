@@ -8,6 +8,7 @@ from typing import Any
 from lowerkit import files
 from lowerkit.pte import reading
 from lowerkit.pte.known_faults import describe_faults
+from lowerkit.pte.stored_task import read_task
 from lowerkit.signature import structure
 from lowerkit.signature.signature import Signature, dtype_name
 from lowerkit.upstream.file_outline import DTYPES, is_a, size_in_bytes
@@ -23,6 +24,7 @@ def describe_program(path: Path) -> dict[str, Any]:
     program, behind = reading.parse(data)
     return {
         "faults": describe_faults(data, contents, str(path)),
+        "task": task.describe() if (task := read_task(data, str(path))) else None,
         "size_bytes": len(data),
         "kernel_weight_bytes": _count_kernel_weight_bytes(program),
         "delegate_weight_bytes": _count_delegate_weight_bytes(program),
@@ -42,7 +44,7 @@ def _count_kernel_weight_bytes(program: Any) -> int:
 
 
 def _count_delegate_weight_bytes(program: Any) -> int:
-    entries = [entry for entry in program.named_data or () if entry.key != reading.METADATA_KEY]
+    entries = [entry for entry in program.named_data or () if not reading.is_ours(entry.key)]
     segments = [program.segments[entry.segment_index] for entry in entries]
     size_by_offset = {segment.offset: segment.size for segment in segments}
     return sum(size_by_offset.values())
@@ -84,6 +86,9 @@ def _describe_value(name: str, value: Any) -> dict[str, Any]:
 
 def format_description(facts: Mapping[str, Any]) -> str:
     lines = [f"WARNING: {fault}" for fault in facts["faults"]]
+    if task := facts["task"]:
+        holding = f", with {', '.join(task['files'])}" if task["files"] else ""
+        lines.append(f"Task: {task['task']} by {task['model']}{holding}")
     if facts["needs_ptd"]:
         weights = "in a .ptd file"
     else:

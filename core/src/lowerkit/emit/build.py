@@ -81,20 +81,25 @@ class Build:
         }
 
 
-def emit_program(compilation: Compilation, signatures: Mapping[str, Signature]) -> Build:
-    """Have ExecuTorch emit what lies around the partitions, and write the file."""
+def emit_program(
+    compilation: Compilation, signatures: Mapping[str, Signature], attachments: Mapping[str, bytes] = {}
+) -> Build:
+    """Have ExecuTorch emit what lies around the partitions, and write the file, with `attachments` as named data."""
     placements, compiled = compilation.placements, compilation.compiled
-    pte, arena_bytes, instructions = _write(placements, compiled, signatures)
+    pte, arena_bytes, instructions = _write(placements, compiled, signatures, attachments)
     on_host = {step: partition.stand_in or partition for step, partition in compiled.items()}
     host_pte = pte
     if any(partition.stand_in for partition in compiled.values()):
-        host_pte, _, _ = _write(placements, on_host, signatures)
+        host_pte, _, _ = _write(placements, on_host, signatures, attachments)
     simulators, runners = _find_runners(placements, on_host)
     return Build(compilation, pte, arena_bytes, instructions, host_pte, simulators, runners)
 
 
 def _write(
-    placements: Sequence[Placement], compiled: Mapping[Step, Compiled], signatures: Mapping[str, Signature]
+    placements: Sequence[Placement],
+    compiled: Mapping[Step, Compiled],
+    signatures: Mapping[str, Signature],
+    attachments: Mapping[str, bytes],
 ) -> tuple[bytes, dict[str, int], Mapping[Node, int]]:
     """Return the file, with `Build.arena_bytes` and `Build.instructions`."""
     emitted = emit_skeletons({placement.method.name: write_skeleton(placement, compiled) for placement in placements})
@@ -106,7 +111,7 @@ def _write(
         for step, partition in compiled.items()
         if not isinstance(partition, Reordered)
     }
-    data = container.write(emitted, named_data, signatures, plugins)
+    data = container.write(emitted, {**named_data, **attachments}, signatures, plugins)
     arena_bytes = {plan.name: sum(plan.non_const_buffer_sizes) for plan in emitted.program.execution_plan}
     return data, arena_bytes, emitted.instructions
 

@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from lowerkit.hookspecs import Deferred
 from lowerkit.ir.weights import raw
-from lowerkit.pte.reading import FORMAT_VERSION, METADATA_KEY, REVISION, segment_of
+from lowerkit.pte.reading import FORMAT_VERSION, METADATA_KEY, REVISION, is_ours, segment_of
 from lowerkit.signature.signature import Signature
 from lowerkit.upstream import file_format
 from lowerkit.upstream.file_format import OVERREAD, ExtendedHeader, schema
@@ -145,16 +145,18 @@ def _lay_out_named_data(
 def write_without_weights(program: Any, behind: memoryview, keys: list[str], split_from: str) -> bytes:
     """Write a file that `write` made again, now that its weights have gone to a .ptd under these keys."""
     segments = _Segments()
-    [ours] = [entry for entry in program.named_data if entry.key == METADATA_KEY]
-    dropped = {program.constant_segment.segment_index, *(entry.segment_index for entry in program.named_data)}
+    ours = [entry for entry in program.named_data if is_ours(entry.key)]
+    [metadata_index] = [entry.segment_index for entry in ours if entry.key == METADATA_KEY]
+    dropped = {entry.segment_index for entry in program.named_data if not is_ours(entry.key)}
+    dropped.add(program.constant_segment.segment_index)
     for index in range(len(program.segments)):
         data = b"" if index in dropped else bytes(segment_of(program, index, behind))
-        if index == ours.segment_index:
+        if index == metadata_index:
             metadata = json.loads(bytes(segment_of(program, index, behind)))
             data = json.dumps(metadata | {"external": keys, "split_from": split_from}).encode()
         segments.append_segment(data)
     constants = replace(program.constant_segment, offsets=[0])
-    return _assemble(replace(program, constant_segment=constants, named_data=[ours]), segments)
+    return _assemble(replace(program, constant_segment=constants, named_data=ours), segments)
 
 
 def _assemble(program: Any, segments: _Segments) -> bytes:

@@ -33,7 +33,7 @@ def split(data: bytes) -> tuple[bytes, bytes]:
             tensor.data_buffer_idx = 0
             tensor.extra_tensor_info = schema.ExtraTensorInfo(0, key, schema.TensorDataLocation.EXTERNAL)
     for entry in program.named_data:
-        if entry.key != reading.METADATA_KEY:
+        if not reading.is_ours(entry.key):
             segment = program.segments[entry.segment_index]
             move(entry.key, segment.offset, segment.size)
     # Each tensor may be mapped into memory by itself, so a tensor that a delegate takes needs its own spare bytes.

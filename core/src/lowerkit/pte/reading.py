@@ -32,6 +32,11 @@ class Contents:
     split_from: str | None
 
 
+def is_ours(key: str) -> bool:
+    """Return whether an entry of named data describes the program, and is no weight of a delegate."""
+    return key.startswith("lowerkit.")
+
+
 def digest(data: bytes) -> str:
     """Return the SHA-256 by which a report names its program."""
     return hashlib.sha256(data).hexdigest()
