@@ -1,0 +1,86 @@
+"""The pipelines that classify a text, an image or a recording."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowerkit.errors import LowerkitError
+from lowerkit.pipelines.audio import read_audio, split_into_windows
+from lowerkit.pipelines.handler import Handler, Methods
+from lowerkit.pipelines.images import make_pixels, read_image
+from lowerkit.pipelines.options import read_count
+from lowerkit.pipelines.text import Tokenizer, read_text
+from lowerkit.pte.stored_task import StoredTask
+
+
+def make_scores(logits: torch.Tensor, function: str) -> torch.Tensor:
+    """Apply the function that the task's setting `scores` names. A regression has none."""
+    if function == "softmax":
+        return logits.softmax(-1)
+    return logits.sigmoid() if function == "sigmoid" else logits
+
+
+def read_pair(given: Any) -> tuple[str, str | None]:
+    """Return the first text, and the second if there is one."""
+    if isinstance(given, Mapping) and "text" in given and set(given) <= {"text", "text_pair"}:
+        given = [given[key] for key in ("text", "text_pair") if key in given]
+    texts = (
+        list(given) if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim) else [given]
+    )
+    if len(texts) not in (1, 2) or any(isinstance(text, list | tuple) for text in texts):
+        raise LowerkitError(f"this model takes one text or one pair, not a list of {len(texts)}: call it once for each")
+    first, *others = (read_text(text, "a text or a pair of texts") for text in texts)
+    return first, others[0] if others else None
+
+
+class Classifier(Handler):
+    def __init__(self, stored: StoredTask, methods: Methods) -> None:
+        super().__init__(stored, methods)
+        self._labels = stored.read_labels()
+
+    def run(self, given: Any, /, *, top_k: int | None = 5) -> list[dict[str, Any]]:
+        count = None if top_k is None else read_count("top_k", top_k)
+        scores = self.score(given)
+        best = scores.argsort(descending=True, stable=True)[:count].tolist()
+        return [{"label": self._labels[index], "score": float(scores[index])} for index in best]
+
+    def score(self, given: Any) -> torch.Tensor:
+        """Return the score of each label."""
+        return make_scores(self._compute_logits(given)[0], self.stored.settings["scores"])
+
+    @abstractmethod
+    def _compute_logits(self, given: Any) -> torch.Tensor: ...
+
+
+class TextClassifier(Classifier):
+    medium = "text"
+
+    def __init__(self, stored: StoredTask, methods: Methods) -> None:
+        super().__init__(stored, methods)
+        self._tokenizer = Tokenizer(stored)
+
+    def _compute_logits(self, given: Any) -> torch.Tensor:
+        return self.methods["forward"](*self._tokenizer.make_inputs([self._tokenizer.encode(*read_pair(given))]))
+
+
+class ImageClassifier(Classifier):
+    medium = "image"
+
+    def _compute_logits(self, given: Any) -> torch.Tensor:
+        return self.methods["forward"](make_pixels(read_image(given), self.stored.settings["max_side"]))
+
+
+class AudioClassifier(Classifier):
+    medium = "audio"
+
+    def _compute_logits(self, given: Any) -> torch.Tensor:
+        """Return the mean over the windows of a recording, in which each counts by its length."""
+        samples = read_audio(given, self.stored.settings["sampling_rate"])
+        if not len(samples):
+            raise LowerkitError("the audio has no samples, so there is nothing to classify")
+        windows = list(split_into_windows(samples, self.stored.settings))
+        total = sum(map(len, windows))
+        return torch.stack([self.methods["forward"](window) * (len(window) / total) for window in windows]).sum(0)

@@ -1,0 +1,84 @@
+"""From a text to the tokens that a program takes, and from tokens back to text."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lowerkit.errors import LowerkitError, LowerkitWarning
+from lowerkit.pipelines.extras import import_extra
+from lowerkit.pte.stored_task import TOKENIZER, StoredTask
+
+# For each input that a program may take, this is the attribute of an `Encoding` that has its values.
+_ATTRIBUTES = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+# Some tokenizers ask that the space before punctuation and contractions be taken out of decoded text.
+_UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# A decoder gives this for the bytes of a character whose other bytes are in the tokens to come.
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+def read_text(given: Any, expected: str = "a text") -> str:
+    if not isinstance(given, str):
+        raise LowerkitError(f"this model takes {expected}, not {type(given).__name__}. Give each text as a str")
+    try:
+        given.encode()
+    except UnicodeEncodeError as error:
+        raise LowerkitError(f"the text is not valid Unicode, at character {error.start}") from error
+    return str(given)
+
+
+def warn_of_cut(what: str, limit: int, kept: str) -> None:
+    message = f"{what} has more than the {limit} tokens that the program takes, and only its {kept} was read"
+    warnings.warn(message, LowerkitWarning, stacklevel=1)
+
+
+def tidy_spaces(text: str) -> str:
+    for untidy in _UNTIDY:
+        text = text.replace(untidy, untidy.strip())
+    return text
+
+
+class Tokenizer:
+    """The file's tokenizer. If the task has a `max_length`, a longer text is cut to that, with a warning."""
+
+    def __init__(self, stored: StoredTask) -> None:
+        self._settings = stored.settings
+        self._tokenizer = import_extra("tokenizers").Tokenizer.from_buffer(stored.files[TOKENIZER])
+        if "max_length" in self._settings:
+            self._tokenizer.enable_truncation(self._settings["max_length"], direction=self._settings["truncation_side"])
+
+    def encode(self, text: str, second: str | None = None, *, adds_special_tokens: bool = True) -> Any:
+        """Return an `Encoding` of the library tokenizers."""
+        encoding = self._tokenizer.encode(text, second, add_special_tokens=adds_special_tokens)
+        if encoding.overflowing:
+            kept = "start" if self._settings["truncation_side"] == "right" else "end"
+            warn_of_cut("a text" if second is None else "a pair of texts", self._settings["max_length"], kept)
+        return encoding
+
+    def make_inputs(self, encodings: Sequence[Any]) -> list[torch.Tensor]:
+        """Return the arguments of the method that reads these texts. The encodings are padded in place."""
+        length = max(1, *map(len, encodings))  # Some tokenizers give no token at all for an empty text.
+        for encoding in encodings:
+            encoding.pad(length, pad_id=self._settings["pad_token_id"])
+        names = self._settings["inputs"]
+        return [torch.tensor([getattr(encoding, _ATTRIBUTES[name]) for encoding in encodings]) for name in names]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
+        return tidy_spaces(text) if self._settings["tidy_spaces"] else text
+
+    def decode_in_pieces(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yield the text as the tokens come. What a later token could still change is held back until then."""
+        seen: list[int] = []
+        shown = 0
+        for token in ids:
+            seen.append(token)
+            settled = self.decode(seen).rstrip(UNFINISHED)
+            if self._settings["tidy_spaces"]:
+                settled = settled.rstrip().rpartition(" ")[0]
+            if len(settled) > shown:
+                yield settled[shown:]
+                shown = len(settled)
+        if rest := self.decode(seen)[shown:]:
+            yield rest
