@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -17,7 +18,7 @@ from lowerkit.recipes.recurrent_mixers import Mixer, token_by_token, watching_fo
 from lowerkit.upstream.pytorch import EagerMode, Op
 
 # transformers has had these names for the argument, by version and by model.
-_CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
+CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
 # The calls of a trial end after so many tokens. No cache is shorter than that.
 _TRIAL_ENDS = (2, 3)
 # Logits that are off by this share of the largest are wrong. In half precision rounding alone does more.
@@ -50,29 +51,34 @@ class _Trial:
 class CachedModel(nn.Module):
     """Adds tokens to the cache, and returns the logits of each."""
 
-    def __init__(self, model: Any, max_length: int) -> None:
-        """Try the model on a few tokens, to learn what its cache holds and how it must be called."""
+    def __init__(self, model: Any, max_length: int, **context: Any) -> None:
+        """Try the model on a few tokens, to learn what its cache holds and how it must be called.
+
+        `context` has typical values for any further arguments that the model needs, here as in `forward`.
+        """
         super().__init__()
         self.model, self._max_length = model, max_length
         self._parameter_names = list(inspect.signature(model.forward).parameters)
         try:
             with borrowed([model]):
-                trial = self._choose_how_to_call()
+                trial = self._choose_how_to_call(context)
         except Exception as error:
             raise LowerkitError(f"{type(model).__name__} does not run with a static cache: {summary(error)}") from error
         self._way, self._mixers, self.cache = trial.way, trial.mixers, CacheBuffers(trial.cache)
         self.training = self.cache.training = model.training
 
-    def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, cache_position: Tensor, **context: Any) -> Tensor:
         cache = self.cache.open(cache_position[0])
         with token_by_token(self.model, self._mixers if torch.compiler.is_exporting() else [], cache, self.cache.slots):
-            logits = self._call_model(self._way, input_ids, cache_position, cache)
+            logits = self._call_model(self._way, input_ids, cache_position, cache, context)
         self.cache.close(cache)
         return logits
 
-    def _call_model(self, way: _Way, input_ids: Tensor, cache_position: Tensor, cache: Any) -> Tensor:
-        keyword = next((name for name in _CACHE_KEYWORDS if name in self._parameter_names), _CACHE_KEYWORDS[-1])
-        arguments = {"input_ids": input_ids, "use_cache": True, keyword: cache}
+    def _call_model(
+        self, way: _Way, input_ids: Tensor, cache_position: Tensor, cache: Any, context: Mapping[str, Any]
+    ) -> Tensor:
+        keyword = next((name for name in CACHE_KEYWORDS if name in self._parameter_names), CACHE_KEYWORDS[-1])
+        arguments = {"input_ids": input_ids, "use_cache": True, keyword: cache, **context}
         if "cache_position" in self._parameter_names:
             arguments["cache_position"] = cache_position
         if way is _Way.GUIDED:
@@ -83,14 +89,14 @@ class CachedModel(nn.Module):
             logits: Tensor = self.model(**arguments).logits
         return logits
 
-    def _choose_how_to_call(self) -> _Trial:
+    def _choose_how_to_call(self, context: Mapping[str, Any]) -> _Trial:
         """Return the first way that gives the logits which the model has without a cache, or else one that runs."""
         ids = torch.arange(3, 3 + _TRIAL_ENDS[-1]).unsqueeze(0) % self.model.config.get_text_config().vocab_size
-        wanted = self.model(input_ids=ids, use_cache=False).logits[:, -1]
+        wanted = self.model(input_ids=ids, use_cache=False, **context).logits[:, -1]
         trials, errors = [], []
         for way in _Way:
             try:
-                trials.append(self._try(way, ids, wanted))
+                trials.append(self._try(way, ids, wanted, context))
             except Exception as error:
                 errors.append(error)
                 continue
@@ -100,12 +106,12 @@ class CachedModel(nn.Module):
             raise errors[0]
         return next((trial for trial in trials if trial.is_right), trials[0])  # Verification tells of a wrong one.
 
-    def _try(self, way: _Way, ids: Tensor, wanted: Tensor) -> _Trial:
+    def _try(self, way: _Way, ids: Tensor, wanted: Tensor, context: Mapping[str, Any]) -> _Trial:
         cache = make_empty_cache(self.model.config, self._max_length)
         with _WatchingForReads() as watcher:
             for start, end in itertools.pairwise((0, *_TRIAL_ENDS)):
                 with watching_for_mixers(self.model, cache) as mixers:
-                    logits = self._call_model(way, ids[:, start:end], torch.arange(start, end), cache)
+                    logits = self._call_model(way, ids[:, start:end], torch.arange(start, end), cache, context)
         tolerance = _HALF_TOLERANCE if self.model.dtype.itemsize < 4 else _TOLERANCE
         is_right = bool((logits[:, -1] - wanted).abs().max() <= tolerance * wanted.abs().max())
         return _Trial(way, cache, mixers, is_right, watcher.has_read_a_position and way is not _Way.TRIMMED)
