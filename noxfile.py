@@ -17,7 +17,8 @@ nox.options.reuse_venv = "yes"
 BACKENDS = {"xnnpack": [], "nxp": ["tflite-micro"], "coreml": ["transformers"]}
 PLUGINS = [f"plugins/{name}" for name in BACKENDS]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
-INTEGRATION = ["cmake", "playwright", "transformers"]
+TASKS = ["pillow", "scipy", "soundfile", "tokenizers", "transformers"]
+INTEGRATION = ["cmake", "playwright", *TASKS]
 
 
 def install(session: nox.Session, *packages: str, projects: tuple[str, ...] = ()) -> None:
@@ -136,12 +137,13 @@ def benchmark(session: nox.Session) -> None:
     """One of integration_tests/benchmarks, with its flags: `nox -s benchmark -- compare --tune`."""
     install(
         session,
+        "faster-whisper",
         "gguf",
         "onnx",
         "onnxruntime",
         "onnxscript",
         "scikit-image",
-        "transformers",
+        *TASKS,
         projects=("core", *PLUGINS),
     )
     script, *flags = session.posargs or ["compare"]

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from lowerkit.devices.profile import Profile
     from lowerkit.errors import LowerkitError, LowerkitWarning
     from lowerkit.lowering import lower
+    from lowerkit.pipelines.pipeline import pipeline
     from lowerkit.program import Program
     from lowerkit.recipes.causal_lm import causal_lm
+    from lowerkit.recipes.pretrained import pretrained
     from lowerkit.report import Report
     from lowerkit.runtime.runner import Runner, load
     from lowerkit.settings import Method, Quantize, Verify
@@ -28,6 +30,8 @@ __all__ = [
     "causal_lm",
     "load",
     "lower",
+    "pipeline",
+    "pretrained",
 ]
 
 # Importing ExecuTorch takes seconds, so each name is imported on first use.
@@ -45,6 +49,8 @@ _HOMES = {
     "backend": "backends",
     "load": "runtime.runner",
     "lower": "lowering",
+    "pipeline": "pipelines.pipeline",
+    "pretrained": "recipes.pretrained",
 }
 
 if not TYPE_CHECKING:

@@ -21,6 +21,7 @@ from lowerkit.driver.facts import gather_facts, list_warnings
 from lowerkit.driver.method import make_restrictions
 from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair import Failure, Repairer
+from lowerkit.driver.tasks import TaskLowering
 from lowerkit.emit.build import emit_program
 from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, check_placement, compile_partitions
 from lowerkit.errors import LowerkitWarning
@@ -28,13 +29,14 @@ from lowerkit.logs import quiet
 from lowerkit.program import Program
 from lowerkit.report import Report
 from lowerkit.settings import Method, Quantize, Verify
+from lowerkit.task import Task
 from lowerkit.upstream.random_numbers import random_state_kept
 from lowerkit.verify.verdict import Verdict
 from lowerkit.verify.verifier import VerificationFailed, Verifier
 
 
 def lower(
-    model: nn.Module | ExportedProgram | Mapping[str, Method | float | Sequence[float]],
+    model: nn.Module | ExportedProgram | Mapping[str, Method | float | Sequence[float]] | Task,
     inputs: Any = None,
     backends: Any = ("xnnpack",),
     dynamic_shapes: Any = None,
@@ -48,15 +50,15 @@ def lower(
     """Turn a model into an ExecuTorch program that has been run and compared with PyTorch.
 
     Args:
-        model: A module, an ExportedProgram, or a mapping from names to `Method`s. In the place
-            of a `Method`, a number or a list of them makes a method that returns it.
+        model: A module, an ExportedProgram, what `pretrained` returns, or a mapping from names to `Method`s. In
+            the place of a `Method`, a number or a list of them makes a method that returns it.
         inputs: Example arguments: a tuple or list, one tensor, or a mapping of keyword arguments.
         backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
             on ExecuTorch's portable kernels.
         dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
         quantize: "int8", "int8-dynamic", "int4", "fp16", "auto", or a `Quantize`.
         calibration: Typical inputs, each in the form of `inputs`. It is read once. "int8" needs it, and the
-            other modes lose less with it.
+            other modes lose less with it. For `pretrained` they are texts, images or clips.
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the
             same arguments. The key is an op such as `torch.ops.aten.digamma`, or a custom op.
@@ -78,8 +80,11 @@ def lower(
         # Paths are made absolute before any of the user's code runs, since that may change folder.
         debugger, verify = Debugger.from_environment(), pin_reproducers(verify)
         temporary.tidy_up()
-        requests = read_requests(model, Method(nn.Module(), inputs, backends, dynamic_shapes, quantize, calibration))
-        requests = add_decompositions(requests, decompositions)
+        defaults = Method(nn.Module(), inputs, backends, dynamic_shapes, quantize, calibration)
+        task = TaskLowering(model, defaults, verify) if isinstance(model, Task) else None
+        if task:
+            model, defaults, verify = task.make_methods(), Method(nn.Module(), backends=backends), task.make_verify()
+        requests = add_decompositions(read_requests(model, defaults), decompositions)
         settings, more_calls = read_verify(verify, [request.name for request in requests])
         if settings:
             target.prepare()
@@ -100,7 +105,7 @@ def lower(
                 debugger.observe_placement(placement)
             try:
                 compilation = compile_partitions(placements, restrictions)
-                build = emit_program(compilation, signatures)
+                build = emit_program(compilation, signatures, task.named_data if task else {})
                 verdict = verifier.verify(build) if verifier else Verdict(skipped="verify=False")
                 break
             except PartitionsDeclined as declined:
@@ -114,6 +119,7 @@ def lower(
         check_placement(compilation)
         require_size(methods, build)
         facts = gather_facts(methods, build, verdict, repairer)
+        facts["task"] = task.verify_result(build, verdict) if task else None
         messages = list(list_warnings(methods, facts, is_verifying=settings is not None))
         program = Program(build.pte, Report(facts), build.artifacts, build.simulators)
 

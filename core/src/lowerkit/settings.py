@@ -95,6 +95,13 @@ class Quantize:
         return {self.mode, *self.overrides.values()} - {FLOAT}
 
 
+def read_quantize(given: Any) -> Quantize | None:
+    """Return the settings that the argument `quantize` stands for."""
+    if isinstance(given, Quantize):
+        return given
+    return None if given in (None, False) else Quantize(given)
+
+
 def _mode(given: Any, allowed: tuple[str, ...]) -> str:
     mode = given.strip().lower().replace("_", "-") if isinstance(given, str) else ""
     mode = _SYNONYMS.get(mode, mode)

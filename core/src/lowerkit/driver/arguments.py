@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from lowerkit import files
 from lowerkit.backends import Backend, resolve
 from lowerkit.errors import LowerkitError, blamed_on
-from lowerkit.settings import Method, Quantize, Request, Verify, as_call
+from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
 from lowerkit.signature.signature import as_tensor
 from lowerkit.stock_partitioner import as_plugin
 from lowerkit.upstream.pytorch import as_overloads, pytree
@@ -97,15 +97,9 @@ def _is_numbers(given: Any) -> bool:
     return bool(leaves) and all(isinstance(leaf, int | float) for leaf in leaves)
 
 
-def _read_quantize(given: Any) -> Quantize | None:
-    if isinstance(given, Quantize):
-        return given
-    return None if given in (None, False) else Quantize(given)
-
-
 def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Request:
     model, inputs, shapes = method.module, method.inputs, method.dynamic_shapes
-    quantize = _read_quantize(method.quantize)
+    quantize = read_quantize(method.quantize)
     if isinstance(model, ExportedProgram):
         if shapes is not None:
             raise LowerkitError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export.export")

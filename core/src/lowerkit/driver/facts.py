@@ -80,6 +80,8 @@ def list_warnings(
     for quantization in facts["quantization"].values():
         if quantization["warning"]:
             yield quantization["warning"]
+    if facts["task"] and facts["task"]["warning"]:
+        yield facts["task"]["warning"]
 
 
 def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sharers: Sequence[str]) -> Iterator[str]:

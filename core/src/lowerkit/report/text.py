@@ -91,6 +91,24 @@ def _verdict(facts: dict[str, Any]) -> Iterator[str]:
         yield f"WARNING: {warning}"
 
 
+def _task(facts: dict[str, Any]) -> Iterator[str]:
+    if not (task := facts.get("task")):
+        return
+    line = f"Task: {task['name']} with {task['model']}"
+    if not (checks := task["checks"]):
+        yield f"{line}. Its result was NOT compared with transformers"
+        return
+    worst = max(checks, key=lambda check: check["difference"])
+    line += f". Against transformers on {counted(len(checks), 'input')}, "
+    if not worst["difference"]:
+        yield f"{line}the results are the same"
+    else:
+        allowed = "" if worst["bound"] is None else f", where {worst['bound']:.2g} is allowed"
+        yield f"{line}the {task['measure']} is at most {worst['difference']:.2g}{allowed}"
+    if task["warning"]:
+        yield f"WARNING: {task['warning']}"
+
+
 def _calls(facts: dict[str, Any]) -> Iterator[str]:
     verification = facts["verification"]
     labels = list(dict.fromkeys(call["label"] for call in verification["inputs"]))
@@ -213,5 +231,5 @@ def _notes(facts: dict[str, Any]) -> Iterator[str]:
     return (f"Note: {note}" for note in facts["notes"])
 
 
-_HEADLINES = (_verdict, _simulation, _shared_state, _delegation, _size, quantization.sum_up)
+_HEADLINES = (_verdict, _task, _simulation, _shared_state, _delegation, _size, quantization.sum_up)
 _DETAILS = (_fallbacks, _demotions, _tuning, _widened, quantization.give_details, _refusals, _methods, _calls, _notes)

@@ -1,0 +1,198 @@
+"""Lowers a task: its texts, images or clips become calls to its methods, and its result is held to transformers'."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowerkit.emit.build import Build
+from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
+from lowerkit.logs import progress
+from lowerkit.pipelines.pipeline import find_handler, make_handler
+from lowerkit.runtime.runner import Runner
+from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
+from lowerkit.task import Call, Difference, Task
+from lowerkit.user_code import read_items
+from lowerkit.verify.verdict import Verdict
+
+# The result is verified on so many of the inputs for calibration.
+_CALIBRATION_INPUTS_VERIFIED = 3
+_LONGEST_LABEL = 48
+_PLURALS = {"text": "texts", "image": "images", "audio": "clips"}
+
+
+class TaskLowering:
+    """Stands between `lower`'s arguments, which speak of the task's inputs, and the stages, which know only tensors."""
+
+    def __init__(self, task: Task, given: Method, verify: Any) -> None:
+        """`given` holds `lower`'s own arguments."""
+        self._task, self._verify = task, verify
+        self.named_data = task.stored.to_named_data()
+        self._inputs_name = _PLURALS[find_handler(task.stored).medium]
+        self._quantize = read_quantize(given.quantize)
+        self._calibration = self._read_inputs(given.calibration, "calibration")
+        self._chosen = self._read_inputs(verify.inputs, "Verify.inputs") if isinstance(verify, Verify) else []
+        if given.inputs is not None or given.dynamic_shapes is not None:
+            raise LowerkitError(
+                "a task has its own inputs and dynamic shapes, and pretrained() sets their bounds. Give "
+                f"{self._inputs_name} to try as verify=Verify(inputs=[...])"
+            )
+        if self._quantize and (self._quantize.int8_inputs or self._quantize.int8_outputs):
+            raise LowerkitError("a task's methods take and return what its pipeline expects, and never int8")
+        if given.calibration is not None and not self._calibration:
+            raise LowerkitError(f"calibration is empty: give some typical {self._inputs_name}")
+        is_static = self._quantize is not None and INT8 in self._quantize.modes
+        if is_static and not self._calibration and task.name != "text-generation":  # That model writes its own.
+            raise LowerkitError(f"int8 needs calibration: give some typical {self._inputs_name}")
+
+    def make_methods(self) -> dict[str, Any]:
+        """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
+        # What a quantized method loses is measured on its example, so that should be as typical as can be.
+        typical = self._calibration if self._quantize else []
+        with _cuts_ignored():
+            examples = self._record(next(iter(self._task.samples.values())))
+        examples |= self._record(typical[0], "calibration input 0") if typical else {}
+        methods = dict(self._task.methods)
+        for name, method in methods.items():
+            if isinstance(method, Method):
+                methods[name] = replace(
+                    method,
+                    inputs=examples[name][0] if method.inputs is None else method.inputs,
+                    quantize=self._spare_processing(method),
+                    calibration=self._list_calls(name, typical, "calibration input") if typical else None,
+                )
+        return methods
+
+    def make_verify(self) -> Any:
+        """Return `verify` with the calls that the user's inputs lead to, in the place of those."""
+        if not isinstance(self._verify, Verify):
+            return self._verify
+        calls: dict[str, list[Call]] = defaultdict(list)
+        for number, given in enumerate(self._chosen):
+            for name, made in self._record(given, f"Verify.inputs[{number}]").items():
+                calls[name] += made
+        return replace(self._verify, inputs=dict(calls))
+
+    def verify_result(self, build: Build, verdict: Verdict) -> dict[str, Any]:
+        """Run the pipeline on a program whose methods have passed, and return the report's `task`."""
+        task = self._task
+        facts = {"name": task.name, "model": task.stored.model, "measure": task.measure, "checks": [], "warning": ""}
+        if verdict.skipped:
+            return facts
+        progress.debug("Verifying the task")
+        is_lossy = bool(self._quantize) or any(build.precision(name) != torch.float32 for name in task.methods)
+        handler = make_handler(task.stored, Runner(build.host_pte, "the program", simulators=build.simulators))
+        # What rounding or a tie was seen to do to a method, or what the user allows it, is not held against the result.
+        allowed = max((output.bound or 0 for output in verdict.outputs), default=0)
+        # If rounding alone decides an output, as the report then says, another result shows no fault.
+        must_agree = not is_lossy and not any(output.reason for output in verdict.outputs)
+        checks, warning = [], ""
+        for label, given in self._choose_inputs(is_lossy=is_lossy):
+            with torch.no_grad(), blamed_on(f"transformers, on {label},"), _cuts_ignored():
+                difference = task.compare(handler, given)
+            bound = task.lossy_bound if is_lossy else max(difference.bound, allowed)
+            checks.append({"input": label, "difference": difference.size, "bound": bound})
+            if bound is not None and not difference.size <= bound:
+                if must_agree:
+                    raise LowerkitError(self._explain(label, difference, bound))
+                warning = warning or self._explain(label, difference, bound)
+        return facts | {"checks": checks, "warning": warning}
+
+    def _explain(self, label: str, difference: Difference, bound: float) -> str:
+        message = (
+            f"on {label}, the program's result differs from that of transformers: the {self._task.measure} is "
+            f"{difference.size:.2g}, where {bound:.2g} is allowed"
+        )
+        return f"{message}. It gives {difference.got}, and not {difference.wanted}" if difference.got else message
+
+    def _choose_inputs(self, *, is_lossy: bool) -> Iterator[tuple[str, Any]]:
+        """Yield inputs with their labels. The samples are made up, so they say little of what fewer bits lose."""
+        users = [(_make_label(given, f"Verify.inputs[{number}]"), given) for number, given in enumerate(self._chosen)]
+        for number, given in enumerate(self._calibration[:_CALIBRATION_INPUTS_VERIFIED] if not users else ()):
+            users.append((_make_label(given, f"calibration input {number}"), given))
+        if not (is_lossy and users):
+            yield from self._task.samples.items()
+        yield from users
+
+    def _read_inputs(self, given: Any, what: str) -> list[Any]:
+        if given is None:
+            return []
+        if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+            raise LowerkitError(
+                f"for this task, {what} must be a list of {self._inputs_name}, not {type(given).__name__}"
+            )
+        # Arrays are copied, since a loader may fill one buffer again and again.
+        return [_copy_array(item) for item in read_items(given, what)]
+
+    def _spare_processing(self, method: Method) -> Any:
+        """Return how to quantize a method, so that what prepares its input or finishes its result stays in float."""
+        settings: Quantize | None = self._quantize
+        if method.quantize is False or settings is None:
+            return method.quantize
+        assert isinstance(method.module, torch.nn.Module)
+        spared = [module for module in method.module.modules() if module in self._task.in_float]
+        skipped = settings.skip if isinstance(settings.skip, list | tuple | set | frozenset) else [settings.skip]
+        return replace(settings, skip=[*skipped, *spared])
+
+    def _list_calls(self, method: str, inputs: Sequence[Any], what: str) -> Iterator[Call]:
+        """Yield the calls only when they are asked for, since the pixels of many photographs would fill the memory."""
+        for number, given in enumerate(inputs):
+            yield from self._record(given, f"{what} {number}").get(method, ())
+
+    def _record(self, given: Any, label: str = "a sample") -> dict[str, list[Call]]:
+        """Run the pipeline in PyTorch, and return the calls that each method gets."""
+        recorder = _Recorder(self._task.methods)
+        try:
+            with torch.no_grad(), blamed_on("the model"):
+                self._task.exercise(make_handler(self._task.stored, recorder), given)
+        except LowerkitError as error:
+            raise LowerkitError(f"on {label}: {error}") from error
+        finally:
+            recorder.restore_state()
+        return {name: self._task.join_calls(name, calls) for name, calls in recorder.calls.items()}
+
+
+class _Recorder:
+    """Takes the place of a runner. It calls the PyTorch modules, and keeps their arguments."""
+
+    def __init__(self, methods: Mapping[str, Any]) -> None:
+        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self._modules: dict[str, Any] = {name: one.module for name, one in methods.items() if isinstance(one, Method)}
+        self._buffers = [(buffer, buffer.clone()) for module in self._modules.values() for buffer in module.buffers()]
+
+    def __getitem__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+    def restore_state(self) -> None:
+        for buffer, value in self._buffers:
+            if not torch.equal(buffer, value):
+                buffer.copy_(value)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        self.calls[method].append(args)
+        return self._modules[method](*args)
+
+
+def _cuts_ignored() -> AbstractContextManager[object]:
+    """A sample may be too long, and the user has been told of their own inputs when those were recorded."""
+    return warnings.catch_warnings(action="ignore", category=LowerkitWarning)
+
+
+def _copy_array(item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.detach().clone()
+    return item.copy() if isinstance(item, np.ndarray) else item
+
+
+def _make_label(given: Any, place: str) -> str:
+    """Return what the report calls an input. A report is passed around, so it has no text or folder of the user's."""
+    is_file = isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given))  # noqa: PTH113
+    return f"{place} ({PurePath(given).name[:_LONGEST_LABEL]})" if is_file else place

@@ -1,0 +1,47 @@
+"""Speech recognition by a model with a CTC head, such as wav2vec2, for a clip of any length up to a bound."""
+
+from typing import Any
+
+from lowerkit.errors import LowerkitError
+from lowerkit.pte.stored_task import StoredTask
+from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.tasks.audio_input import AudioInput, AudioModel
+from lowerkit.recipes.tasks.labels import store_labels
+from lowerkit.recipes.tasks.limits import Limits
+from lowerkit.recipes.tasks.text_input import load_tokenizer
+from lowerkit.recipes.tasks.transcripts import TEXT_MEASURE, compare_texts, is_near_tie
+from lowerkit.task import Difference, Task
+
+
+class CtcRecognition(Task):
+    name, limits, measure = "speech-recognition", ("max_seconds",), TEXT_MEASURE
+
+    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+        self._model = model = checkpoint.load_model(import_transformers().AutoModelForCTC)
+        self._audio = audio = AudioInput(checkpoint, limits)
+        self._tokenizer = tokenizer = load_tokenizer(checkpoint)
+        if type(tokenizer).__name__ != "Wav2Vec2CTCTokenizer":
+            raise LowerkitError(f"lowerkit reads a CTC head by its letters, and not with a {type(tokenizer).__name__}")
+        settings = {**audio.settings, "decoder": "ctc", "tidy_spaces": bool(tokenizer.clean_up_tokenization_spaces)}
+        files = store_labels(_spell(tokenizer, index) for index in range(model.config.vocab_size))
+        self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
+        self.methods = {"forward": audio.make_method(AudioModel(audio.preprocess, model))}
+        self.samples, self.in_float = audio.samples, [audio.preprocess]
+
+    def compare(self, handler: Any, given: Any) -> Difference:
+        window = self._audio.read_first_window(given)
+        logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
+        wanted = self._tokenizer.decode(logits.argmax(-1))
+        # A frame in a near tie may give another label, and may part two letters that were one.
+        letters_in_doubt = 2 * int(is_near_tie(logits).sum()) * max(map(len, self.stored.read_labels()))
+        return compare_texts(handler.run(window), wanted, min(letters_in_doubt / max(len(wanted), 1), 1))
+
+
+def _spell(tokenizer: Any, index: int) -> str:
+    """Return what a label adds to the text."""
+    token: str = tokenizer.convert_ids_to_tokens(index)
+    if token == tokenizer.pad_token:  # That is the blank.
+        return ""
+    if token == tokenizer.word_delimiter_token:
+        return str(tokenizer.replace_word_delimiter_char)
+    return token.lower() if tokenizer.do_lower_case else token

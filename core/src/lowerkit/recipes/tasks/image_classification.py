@@ -1,0 +1,45 @@
+"""Image classification, from the pixels of an image of any size."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lowerkit.pipelines.classification import make_scores
+from lowerkit.pte.stored_task import StoredTask
+from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.tasks import labels
+from lowerkit.recipes.tasks.image_input import BOUND, ImageInput
+from lowerkit.recipes.tasks.limits import Limits
+from lowerkit.task import Difference, Task
+
+
+class _Classifier(nn.Module):
+    def __init__(self, preprocess: nn.Module, model: Any) -> None:
+        super().__init__()
+        self.preprocess, self.model = preprocess, model
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.model(pixel_values=self.preprocess(image), return_dict=True).logits
+
+
+class ImageClassification(Task):
+    name, limits = "image-classification", ("max_side",)
+    measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
+
+    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+        self._model = model = checkpoint.load_model(import_transformers().AutoModelForImageClassification)
+        self._image = image = ImageInput(checkpoint, limits)
+        settings = {"max_side": image.max_side, "scores": labels.choose_score_function(model.config)}
+        files = labels.store_labels(labels.list_labels(model.config))
+        self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
+        self.methods = {"forward": image.make_method(_Classifier(image.preprocess, model))}
+        self.samples, self.in_float = image.samples, [image.preprocess]
+
+    def compare(self, handler: Any, given: Any) -> Difference:
+        got, names = handler.score(given), self.stored.read_labels()
+
+        def compare_on(inputs: Any) -> Difference:
+            wanted = make_scores(self._model(**inputs, return_dict=True).logits[0], self.stored.settings["scores"])
+            return labels.compare_scores(got, wanted, names, BOUND)
+
+        return self._image.compare(given, compare_on)

@@ -1,0 +1,136 @@
+"""How a task's program reads text: its tokenizer as files, its bound on the length, and its arguments."""
+
+import inspect
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from lowerkit.errors import LowerkitError
+from lowerkit.pipelines.extras import import_extra
+from lowerkit.pte.stored_task import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from lowerkit.recipes.checkpoint import Checkpoint
+from lowerkit.recipes.tasks.limits import Limits
+from lowerkit.recipes.tasks.samples import SENTENCE
+from lowerkit.settings import Method
+
+_DEFAULT_LENGTH = 512
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# A checkpoint has its vocabulary in one of these files, or in one that its tokenizer's class names.
+_VOCABULARY_FILES = (TOKENIZER, "tekken.json")
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    tokenizer = checkpoint.load_part("AutoTokenizer", "a tokenizer")
+    # For a folder with no such file, transformers makes up a tokenizer that knows only its special tokens.
+    names = [*_VOCABULARY_FILES, *tokenizer.vocab_files_names.values()]
+    if not any(map(checkpoint.find_file, names)) and tokenizer.vocab_files_names:
+        raise LowerkitError(f"{checkpoint.name} has no tokenizer. Save it beside the model, with save_pretrained")
+    return tokenizer
+
+
+def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
+    """Return the files that lowerkit's pipelines and ExecuTorch's runners read."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise LowerkitError(f"{type(tokenizer).__name__} has no form as a tokenizer.json, so no file can hold it")
+    plain = import_extra("tokenizers").Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    plain.no_truncation()
+    plain.no_padding()
+    special = {name: str(token) for name in _SPECIAL_TOKENS if (token := getattr(tokenizer, name)) is not None}
+    files = {TOKENIZER: plain.to_str().encode(), TOKENIZER_CONFIG: json.dumps(special).encode()}
+    template = tokenizer.chat_template
+    if template := template.get("default") if isinstance(template, dict) else template:
+        files[CHAT_TEMPLATE] = template.encode()
+    return files
+
+
+def describe_decoding(tokenizer: Any) -> dict[str, Any]:
+    """Return the settings for turning tokens into text. Whether spaces are tidied is found by trying."""
+    ids = tokenizer.encode("Yes , it is .", add_special_tokens=False)
+    plain = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return {"tidy_spaces": tokenizer.decode(ids) != plain}
+
+
+def count_positions(model: Any) -> float:
+    """Return how many tokens the model has positions for. RoBERTa's start after that of its padding."""
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or math.inf
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return positions - module.padding_idx - 1
+    return positions
+
+
+class TextInput:
+    """The tokens that one method takes.
+
+    Attributes:
+        names: The method's arguments. Each is int64, of [texts, length].
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        limits: Limits,
+        *,
+        own_limit: int | None = None,
+        max_batch: int = 1,
+        takes_pairs: bool = False,
+    ) -> None:
+        """`own_limit` is the length at which the checkpoint wants a text cut, if not the tokenizer's."""
+        self.tokenizer, self._max_batch = load_tokenizer(checkpoint), max_batch
+        default = own_limit or min(self.tokenizer.model_max_length, _DEFAULT_LENGTH)
+        self.max_length = limits.choose_length(count_positions(model), default)
+        types = self.tokenizer(SENTENCE, SENTENCE if takes_pairs else None).get("token_type_ids", ())
+        # A model takes types of 0 for granted, and a single text has no padding to mask.
+        if any(types) and "token_type_ids" in inspect.signature(model.forward).parameters:
+            self.names = ["input_ids", "attention_mask", "token_type_ids"]
+        else:
+            self.names = ["input_ids", "attention_mask"] if max_batch > 1 else ["input_ids"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        return {
+            "inputs": self.names,
+            "max_length": self.max_length,
+            "max_batch": self._max_batch,
+            "truncation_side": tokenizer.truncation_side,
+            "pad_token_id": next(id for id in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if id is not None),
+        }
+
+    def tokenize(self, text: str, second: str | None = None) -> dict[str, Tensor]:
+        """Return what transformers gives a model for a text or a pair."""
+        # In a list, since the tokenizer would take an empty second text for none.
+        pair = None if second is None else [second]
+        return dict(self.tokenizer([text], pair, truncation=True, max_length=self.max_length, return_tensors="pt"))
+
+    def make_method(self, module: "TextModel") -> Method:
+        dims = {1: Dim("length", max=self.max_length)}
+        if self._max_batch > 1:
+            dims[0] = Dim("batch", max=self._max_batch)
+        return Method(module.eval(), self._make_example(), dynamic_shapes=dict.fromkeys(self.names, dims))
+
+    def _make_example(self) -> dict[str, Tensor]:
+        tokens = self.tokenize(SENTENCE)
+        tokens.setdefault("attention_mask", torch.ones_like(tokens["input_ids"]))
+        return {name: tokens[name] for name in self.names}
+
+
+class TextModel(nn.Module):
+    """Returns one output of a model that reads tokens."""
+
+    def __init__(self, model: Any, output: str) -> None:
+        super().__init__()
+        self.model, self._output = model, output
+        model.config.use_cache = False
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types)[self._output]
