@@ -54,6 +54,11 @@ def write(contents: Mapping[AnyPath, bytes]) -> None:
                 draft.publish()
 
 
+def make_folder(path: AnyPath) -> None:
+    with _explain_failure("make the folder", path):
+        Path(path).expanduser().mkdir(parents=True, exist_ok=True)
+
+
 def check_outputs(paths: Iterable[AnyPath]) -> None:
     """Refuse a path that cannot take a file, and two paths that lead to one file."""
     seen: dict[Hashable, AnyPath] = {}

@@ -13,6 +13,7 @@ from lowerkit import files
 from lowerkit.cli import arrays
 from lowerkit.errors import LowerkitError
 from lowerkit.pte import reading
+from lowerkit.pte.stored_task import read_task
 from lowerkit.report import Report
 from lowerkit.runtime.runner import load
 from lowerkit.signature import formulas, structure
@@ -82,6 +83,10 @@ class Call:
         if not is_ours:
             raise LowerkitError(f"{path} is not the report of {self._program}, but of another program")
         return facts
+
+
+def has_task(program: Path) -> bool:
+    return read_task(files.read(program), str(program)) is not None
 
 
 def _is_report_of(facts: Mapping[str, Any], pte: bytes) -> bool:

@@ -15,68 +15,128 @@ from tqdm import tqdm
 from lowerkit.backends import backend
 from lowerkit.cli import arrays, examples
 from lowerkit.cli.output_guard import OutputGuard
-from lowerkit.cli.sources import load_file
+from lowerkit.cli.sources import is_code_or_archive, load_file
+from lowerkit.cli.task_calibration import list_calibration_files, read_calibration
 from lowerkit.errors import LowerkitError
 from lowerkit.logs import progress, quiet
 from lowerkit.lowering import lower
 from lowerkit.program import Program
 from lowerkit.recipes.hub import load_from_hub
+from lowerkit.recipes.pretrained import pretrained
 from lowerkit.recipes.recipe import Recipe
 from lowerkit.settings import AUTO, BEST, Quantize
+from lowerkit.task import Task
 
 
 def lower_source(
     guard: OutputGuard,
     *,
     source: str,
+    task: str | None,
     backends: Sequence[str],
     inputs: Path | None,
     dynamic: Sequence[str],
     static: bool,
     max_length: int | None,
-    quantize: str | None,
+    max_side: int | None,
+    max_seconds: float | None,
     calibration: Path | None,
+    verify: bool,
+    device: str | None,
+    **quantize_flags: Any,
+) -> Program:
+    settings = _read_quantize(calibration, **quantize_flags)
+    if task is not None and (inputs or dynamic or static):
+        raise LowerkitError(
+            "a task has its own inputs and shapes, so --inputs, --dynamic and --static do not go with it"
+        )
+    if task is None and (max_side, max_seconds) != (None, None):
+        raise LowerkitError("--max-side and --max-seconds need --task")
+    guard.protect(inputs, calibration)
+    with _show_stages():
+        if task is None:
+            recipe, batches = _load_bare_model(source, guard, inputs, dynamic, calibration, max_length, static=static)
+        else:
+            limits = {"max_length": max_length, "max_side": max_side, "max_seconds": max_seconds}
+            recipe, batches = _load_task(source, guard, task, calibration, limits)
+        with guard.watch():
+            plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
+            shapes = recipe.dynamic_shapes
+            return lower(recipe.model, recipe.inputs, plugins, shapes, settings, batches, verify, device=device)
+
+
+def _read_quantize(
+    calibration: Path | None,
+    *,
+    quantize: str | None,
     min_sqnr: float | None,
     max_kl: float | None,
     rounding: str | None,
     max_size: float | None,
-    verify: bool,
-    device: str | None,
-) -> Program:
-    if not quantize and (calibration or min_sqnr is not None):
-        raise LowerkitError("--calibration and --min-sqnr need --quantize")
-    if not quantize and (rounding or max_kl is not None):
-        raise LowerkitError("--rounding and --max-kl need --quantize")
-    settings = Quantize(quantize, min_sqnr=min_sqnr, max_kl=max_kl, rounding=rounding or BEST) if quantize else None
-    if settings and settings.mode == AUTO:
-        settings = replace(settings, max_bytes=max_size)
-    guard.protect(inputs, calibration)
+) -> Quantize | None:
+    if not quantize:
+        if calibration or min_sqnr is not None:
+            raise LowerkitError("--calibration and --min-sqnr need --quantize")
+        if rounding or max_kl is not None:
+            raise LowerkitError("--rounding and --max-kl need --quantize")
+        return None
+    settings = Quantize(quantize, min_sqnr=min_sqnr, max_kl=max_kl, rounding=rounding or BEST)
+    return replace(settings, max_bytes=max_size) if settings.mode == AUTO else settings
+
+
+def _load_bare_model(
+    source: str,
+    guard: OutputGuard,
+    inputs: Path | None,
+    dynamic: Sequence[str],
+    calibration: Path | None,
+    max_length: int | None,
+    *,
+    static: bool,
+) -> tuple[Recipe, Any]:
+    """Return the model with the inputs and shapes that the flags give it, and its calibration data."""
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
-    with _show_stages():
-        recipe = _load_source(source, guard, max_length, static=static or bool(dynamic or inputs))
-        model = recipe.model
-        if isinstance(model, Mapping) and (inputs or calibration or dynamic):
-            raise LowerkitError(f"{source} has several methods: give them their inputs in FILE.py:FUNCTION instead")
-        if isinstance(model, nn.Module) and recipe.inputs is None and not inputs:
-            raise LowerkitError(f"{source} gives no example inputs: return (model, inputs), or pass --inputs")
-        example = examples.make_example(model, given, inputs) if given and inputs else recipe.inputs
-        named = examples.name_inputs(model, example) if dynamic or calibration else {}
-        shapes = examples.read_dynamic_shapes(named, dynamic) if dynamic else recipe.dynamic_shapes
-        batches = examples.split_batches(named, samples, calibration) if calibration else None
-        with guard.watch():
-            plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
-            return lower(model, example, plugins, shapes, settings, batches, verify, device=device)
+    with _loading(guard):
+        recipe = load_file(source) or load_from_hub(source, max_length, static=static or bool(dynamic or inputs))
+    _protect_model(guard, recipe.folder)
+    model = recipe.model
+    if isinstance(model, Task) and (inputs or calibration or dynamic):
+        raise LowerkitError(f"{source} gives a task: name its checkpoint with --task, or call lowerkit.lower in Python")
+    if isinstance(model, Mapping) and (inputs or calibration or dynamic):
+        raise LowerkitError(f"{source} has several methods: give them their inputs in FILE.py:FUNCTION instead")
+    if isinstance(model, nn.Module) and recipe.inputs is None and not inputs:
+        raise LowerkitError(f"{source} gives no example inputs: return (model, inputs), or pass --inputs")
+    example = examples.make_example(model, given, inputs) if given and inputs else recipe.inputs
+    named = examples.name_inputs(model, example) if dynamic or calibration else {}
+    shapes = examples.read_dynamic_shapes(named, dynamic) if dynamic else recipe.dynamic_shapes
+    return Recipe(model, example, shapes), examples.split_batches(named, samples, calibration) if calibration else None
 
 
-def _load_source(source: str, guard: OutputGuard, max_length: int | None, *, static: bool) -> Recipe:
+def _load_task(
+    source: str, guard: OutputGuard, name: str, calibration: Path | None, limits: Mapping[str, Any]
+) -> tuple[Recipe, Any]:
+    if is_code_or_archive(source):
+        raise LowerkitError(f"--task takes a Hugging Face name or folder, and not {source}")
+    with _loading(guard):
+        task = pretrained(source, name, **limits)
+    _protect_model(guard, task.folder)
+    paths = list_calibration_files(calibration, task) if calibration else []
+    guard.protect(*paths)
+    return Recipe(task), read_calibration(paths, task) if calibration else None
+
+
+@contextmanager
+def _loading(guard: OutputGuard) -> Iterator[None]:
     with guard.watch(), quiet():
         progress.debug("Loading")
-        recipe = load_file(source) or load_from_hub(source, max_length, static=static)
-    if recipe.folder:
-        guard.protect_model_folder(recipe.folder)
+        yield
+
+
+def _protect_model(guard: OutputGuard, folder: Path | None) -> None:
+    if folder:
+        guard.protect_model_folder(folder)
     guard.protect_checkpoints()
-    return recipe
 
 
 @contextmanager

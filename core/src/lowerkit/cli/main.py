@@ -19,6 +19,7 @@ from lowerkit.errors import LowerkitError, LowerkitWarning
 _STATUS_OF_ERROR = 1
 _STATUS_OF_GATE = 3
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_TASK_OPTIONS = ("top_k", "threshold", "max_new_tokens", "temperature", "top_p", "seed", "language")
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _on_device = click.option(
     "--device", metavar="NAME", help="Such as emulated:cortex-a76 or ssh:HOST. Default: this host."
@@ -97,6 +98,7 @@ def main() -> None:
 @main.command()
 @click.argument("source")
 @click.option("-o", "--output", type=_PATH, required=True, help="The .pte to write.")
+@click.option("--task", metavar="NAME", help="auto, or such as embedding: a file that takes text, an image or audio.")
 @click.option("--weights", type=_PATH, help="Write the weights to this .ptd instead.")
 @click.option(
     "-b", "--backend", "backends", multiple=True, metavar="NAME[:KEY=VALUE,...]", help="In order. Default: xnnpack."
@@ -107,8 +109,10 @@ def main() -> None:
 )
 @click.option("--static", is_flag=True, help="Give a Hugging Face text encoder no dynamic dims.")
 @click.option("--max-length", type=click.IntRange(3), help="The most tokens, for a Hugging Face model.")
+@click.option("--max-side", type=int, metavar="PIXELS", help="The longest side of an image, for a task.")
+@click.option("--max-seconds", type=float, help="The longest clip in one call, for a task.")
 @click.option("-q", "--quantize", metavar="MODE", help="int8, int8-dynamic, int4, fp16, or auto for the fastest.")
-@click.option("--calibration", type=_PATH, help="Typical inputs, along the first dim of each array.")
+@click.option("--calibration", type=_PATH, help="Typical inputs: arrays, or for a task a .txt or a folder.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
 @click.option("--max-kl", type=float, metavar="NATS", help="The same, for the KL divergence of logits.")
 @click.option("--rounding", metavar="best|nearest", help="nearest is quick, and uses no data. Default: best.")
@@ -163,7 +167,7 @@ def lower(
 @click.argument("program", type=_PATH)
 @_as_json
 def inspect(program: Path, as_json: bool) -> None:
-    """Show the methods, delegates, sizes and kernels of any .pte."""
+    """Show the task, methods, delegates, sizes and kernels of any .pte."""
     from lowerkit.cli.inspection import describe_program, format_description
 
     facts = describe_program(program)
@@ -187,16 +191,53 @@ def _add_call_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 @main.command()
 @_add_call_flags
+@click.argument("given", nargs=-1, metavar="[INPUT]...")
 @click.option("-o", "--output", type=_PATH, help="Save the outputs as .npz or .safetensors.")
-def run(as_json: bool, output: Path | None, **flags: Any) -> None:
-    """Call a method of any .pte once."""
+@click.option("--top-k", type=int, help="For a classifier: how many labels to show. Default: 5.")
+@click.option("--threshold", type=float, help="For a detector: the least score. Default: 0.5.")
+@click.option("--max-new-tokens", type=int, help="For a model that writes text.")
+@click.option("--temperature", type=float, help="Sample the text. Default: take the likeliest token.")
+@click.option("--top-p", type=float, help="Sample only from the likeliest tokens that make up this share.")
+@click.option("--seed", type=int, help="For sampling.")
+@click.option("--language", help="For speech, such as de or German. Default: what the model hears.")
+def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) -> None:
+    """Do the task of a .pte on INPUT, or call a method of any .pte once.
+
+    INPUT is a text, or the path of an image or a recording. A chat model without one holds a conversation.
+    """
     guard = OutputGuard([output])
     guard.protect(flags["program"], flags["weights"], flags["inputs"])
-    from lowerkit.cli.calling import Call
+    options = {name: value for name in _TASK_OPTIONS if (value := flags.pop(name)) is not None}
+    takes_tensors = flags["method"] or flags["inputs"] or flags["sizes"]
+    if takes_tensors and (given or options):
+        raise LowerkitError(
+            "--method, --inputs and --size call a method on tensors, and go with no INPUT or its options"
+        )
+    from lowerkit.cli.calling import Call, has_task
+    from lowerkit.cli.running_a_task import TaskCall
 
+    text: str | None
     with _divert_prints(as_json or guard.takes_stdout):
-        facts, text = Call(**flags).run(output)
-    _show(facts, text, as_json, on_stderr=guard.takes_stdout)
+        if given or options or (not takes_tensors and has_task(flags["program"])):
+            call = TaskCall(flags["program"], flags["threads"], flags["weights"], options)
+            facts, text = call.run(given, output, as_json=as_json)
+        else:
+            facts, text = Call(**flags).run(output)
+    if as_json or text is not None:
+        _show(facts, text, as_json, on_stderr=guard.takes_stdout)
+
+
+@main.command()
+@click.argument("program", type=_PATH)
+@click.option("-o", "--output", type=_PATH, required=True, metavar="FOLDER", help="It is made if need be.")
+@click.option("--force", is_flag=True, help="Replace files that are there.")
+@_as_json
+def extract(program: Path, output: Path, force: bool, as_json: bool) -> None:
+    """Write out the tokenizer, chat template, labels and settings of a task's .pte, for ExecuTorch's runners."""
+    from lowerkit.cli.extraction import extract_files
+
+    paths = [str(path) for path in extract_files(program, output, overwrites=force)]
+    _show(paths, "\n".join(paths), as_json)
 
 
 @main.command()

@@ -21,11 +21,16 @@ from lowerkit.settings import Method
 
 # A name with such a suffix is a file that is missing, and is not looked for on the hub.
 _MODEL_FILES = (".pt", ".pth", ".pte", ".bin", ".onnx", ".safetensors", ".npz")
+_FUNCTION = re.compile(r"(.+\.py)(?::(\w*))?", re.IGNORECASE)
+
+
+def is_code_or_archive(source: str) -> bool:
+    return bool(_FUNCTION.fullmatch(source)) or source.lower().endswith(".pt2")
 
 
 def load_file(source: str) -> Recipe | None:
     """Return None if the source names no file, and may be a Hugging Face name or folder."""
-    if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", source, re.IGNORECASE):
+    if match := _FUNCTION.fullmatch(source):
         return _call_function(files.make_absolute(match[1]), match[2])
     path = files.make_absolute(source)
     if path.suffix.lower() == ".pt2":

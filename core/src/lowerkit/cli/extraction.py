@@ -1,0 +1,26 @@
+"""`lowerkit extract`."""
+
+import json
+from pathlib import Path
+
+from lowerkit import files
+from lowerkit.cli.output_guard import OutputGuard
+from lowerkit.errors import LowerkitError
+from lowerkit.pte.stored_task import require_task
+
+_DESCRIPTION = "task.json"
+
+
+def extract_files(program: Path, folder: Path, *, overwrites: bool) -> list[Path]:
+    """Write the files of a program's task into the folder, and return their paths."""
+    stored = require_task(files.read(program), str(program))
+    named = {**stored.files, _DESCRIPTION: json.dumps(stored.describe(), indent=1).encode()}
+    contents = {folder / name: data for name, data in named.items()}
+    # A checkpoint's own folder has files of these names, with more in them.
+    for path, data in contents.items():
+        if not overwrites and path.is_file() and files.read(path) != data:
+            raise LowerkitError(f"{path} exists, and has another content. Choose another folder, or give --force")
+    files.make_folder(folder)
+    OutputGuard(contents).protect(program)
+    files.write(dict(contents.items()))
+    return list(contents)

@@ -1,0 +1,118 @@
+"""`lowerkit run` on a file with a task: from a text, an image or a clip to a result that a person can read."""
+
+import mimetypes
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+from lowerkit.cli import arrays
+from lowerkit.errors import LowerkitError, LowerkitWarning
+from lowerkit.pipelines.handler import Writer
+from lowerkit.pipelines.pipeline import pipeline
+from lowerkit.pte.stored_task import CHAT_TEMPLATE
+
+_VALUES_SHOWN = 4
+_EXAMPLES = {"text": '"Some text"', "image": "photo.jpg", "audio": "clip.wav"}
+
+
+class TaskCall:
+    """This holds a file's pipeline, and the options for it that the flags give."""
+
+    def __init__(self, program: Path, threads: int | None, weights: Path | None, options: Mapping[str, Any]) -> None:
+        self._program, self._options = program, options
+        self._pipeline = pipeline(program, threads, weights=weights)
+        self._handler = self._pipeline._handler
+        self._is_chat = self._pipeline.task == "text-generation" and CHAT_TEMPLATE in self._handler.stored.files
+
+    def run(self, inputs: Sequence[str], output: Path | None, *, as_json: bool) -> tuple[dict[str, Any], str | None]:
+        """Return the result as JSON and as text. There is no text if it has been printed while it was made."""
+        task = self._pipeline.task
+        if output and task != "embedding":
+            raise LowerkitError(f"-o saves tensors, and {task} gives none. Send what is printed to a file instead")
+        if not inputs and self._is_chat:
+            return {"task": task, "result": self._converse(is_printed=not as_json)}, None
+        given = self._read_inputs(inputs)
+        if isinstance(self._handler, Writer):
+            pieces = self._pipeline.stream(*given, **self._options)
+            return {"task": task, "result": _gather(pieces, is_printed=not as_json)}, None
+        result = self._pipeline(*given, **self._options)
+        if not isinstance(result, torch.Tensor):
+            return {"task": task, "result": result}, "\n".join(map(_format_finding, result)) or "Nothing was found."
+        if output:
+            arrays.write(output, {"embeddings": result})
+        return {"task": task, "result": result.tolist()}, "\n".join(_format_embeddings(result))
+
+    def _read_inputs(self, inputs: Sequence[str]) -> list[Any]:
+        medium = self._handler.medium
+        if not inputs:
+            raise LowerkitError(
+                f"{self._pipeline.task} needs an input, as in: lowerkit run {self._program.name} {_EXAMPLES[medium]}. "
+                "To call one of its methods on tensors, give --method or --inputs"
+            )
+        for text in inputs if medium == "text" else ():
+            kind = (mimetypes.guess_type(text)[0] or "").partition("/")[0]
+            if kind in ("image", "audio") and os.path.isfile(text):  # noqa: PTH113  (A long text is no error here.)
+                raise LowerkitError(f"{text} is an {kind} file, and {self._pipeline.task} takes the text itself")
+        return [[{"role": "user", "content": text}] if self._is_chat else text for text in inputs]
+
+    def _converse(self, *, is_printed: bool) -> list[dict[str, str]]:
+        """Answer each line of standard input, and return all the messages."""
+        messages = []
+        for line in _read_lines():
+            messages.append({"role": "user", "content": line})
+            with warnings.catch_warnings(
+                record=True
+            ) as caught:  # A warning is of no use once the conversation is over.
+                warnings.simplefilter("always", LowerkitWarning)
+                pieces = self._pipeline.stream(messages, **self._options)
+            for warning in caught:
+                click.echo(f"lowerkit: warning: {warning.message}", err=True)
+            messages.append({"role": "assistant", "content": _gather(pieces, is_printed=is_printed)})
+        return messages
+
+
+def _read_lines() -> Iterator[str]:
+    """Yield each line that is not empty. Only a person at a terminal is prompted."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        click.echo("Type a message and press Enter. Ctrl-D ends the conversation.", err=True)
+    while True:
+        if is_terminal:
+            click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _gather(pieces: Iterable[str], *, is_printed: bool) -> str:
+    text = ""
+    for piece in pieces:
+        text += piece
+        if is_printed:
+            click.echo(piece, nl=False)
+    if is_printed:
+        click.echo()
+    return text
+
+
+def _format_finding(found: Mapping[str, Any]) -> str:
+    line = f"{found['score']:.4f}  {found['label']}"
+    if "word" in found:
+        return f"{line}  {found['word']}  (characters {found['start']} to {found['end']})"
+    if "box" in found:
+        return line + "  (x {xmin:.0f} to {xmax:.0f}, y {ymin:.0f} to {ymax:.0f})".format_map(found["box"])
+    return line
+
+
+def _format_embeddings(embeddings: torch.Tensor) -> Iterator[str]:
+    cosines = torch.cosine_similarity(embeddings, embeddings[:1]).tolist()
+    for number, (row, cosine) in enumerate(zip(embeddings, cosines, strict=True)):
+        line = f"{' '.join(f'{value:7.4f}' for value in row[:_VALUES_SHOWN].tolist())} ... ({len(row)} values)"
+        yield f"{line}, cosine with the first: {cosine:.3f}" if number else line
