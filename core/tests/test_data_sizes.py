@@ -8,6 +8,8 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, check
 from lowerkit import LowerkitError, LowerkitWarning
+from lowerkit.driver.passes import PASSES, Stage
+from lowerkit.ir.evaluate import run
 
 SOME = torch.tensor([[1.0, -2, 3, 4], [-1, 2, 0.5, -4], [2, 1, -3, 5], [3, -1, -2, 1], [-2, 4, 1, 2]])
 ONE = torch.cat([SOME[:1].abs(), -SOME[1:].abs()])
@@ -98,6 +100,21 @@ def test_a_size_without_a_limit_gets_one_from_the_example_and_a_warning():
         program = check(lambda x, n: x.repeat_interleave(n, 0), SOME, counts, more=[[SOME, counts * 36]], backends=[])
     with pytest.raises(LowerkitError, match="a size from the data that is above its bound"):
         program(SOME, counts * 37)
+
+
+def test_an_offset_from_data_may_leave_room_for_a_length_of_one(monkeypatch):
+    def read_from(m, x, offset):
+        start = offset.item()
+        torch._check(start >= 0)
+        torch._check(start + x.shape[0] <= 8)
+        return x + m.table.narrow(0, start, x.shape[0])
+
+    model, last = Fn(read_from, table=torch.nn.Parameter(torch.randn(8))), (torch.ones(1), torch.tensor(7))
+    shapes = (({0: Dim("length", max=8)}, None),)
+    graphs = []
+    monkeypatch.setitem(PASSES, Stage.IN_FLOAT, [*PASSES[Stage.IN_FLOAT], lambda graph, _: graphs.append(graph.copy())])
+    program = lowerkit.lower(model, (torch.ones(3), torch.tensor(2)), [], shapes, verify=False)
+    assert [program(*last)] == run(graphs[0], last, {}) == [model(*last)]
 
 
 def test_a_limit_that_the_model_states_is_taken():

@@ -1,7 +1,7 @@
 """Runs the core's graphs in PyTorch: for constant folding, for calibration, and to judge and locate a mismatch."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -88,7 +88,8 @@ def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, obse
                 if last_use[operand] is node:
                     del values[operand]
         if node.op != "output":
-            _bind(ir.value(node), values[node], symbols)
+            if learned := _bind(ir.value(node), values[node], symbols):
+                _require_planned_for(graph, learned, symbols)
             if observe:
                 observe(node, values[node])
     return list(map_aggregate(ir.outputs(graph), lookup))
@@ -137,8 +138,9 @@ def _stack_columns(rows: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> None:
-    """Learn the value of each symbol in a fake result from the real result."""
+def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> set[sympy.Symbol]:
+    """Learn the value of each symbol in a fake result from the real result. Return those that depend on data."""
+    learned = set()
     for expected, actual in zip(pytree.tree_leaves(fake), pytree.tree_leaves(real), strict=False):
         pairs: Any = [(expected, actual)]
         if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
@@ -149,9 +151,21 @@ def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> None:
                 is_plain = expr == symbol or isinstance(size, torch.SymBool)
                 symbols[symbol] = number if is_plain else compute(ir.solve_for(expr, symbol, number), symbols)
                 if isinstance(size, torch.SymInt) and depends_on_data(symbol):
-                    _require_planned_for(symbols[symbol], find_bounds(symbol, size.node.shape_env)[1])
+                    learned.add(symbol)
+    return learned
 
 
-def _require_planned_for(size: int, largest: float) -> None:
-    if size > largest:
-        raise RuntimeError(f"a size that depends on data is {size}, and memory is planned for at most {largest}")
+def _require_planned_for(graph: Graph, learned: set[sympy.Symbol], symbols: Mapping[sympy.Symbol, Any]) -> None:
+    """Refuse values with which a tensor would be larger than its memory, before it is made.
+
+    A symbol's own bound may be too low: from `start + length <= 8`, torch infers `start <= 6`, as if no length were 1.
+    """
+    tensors = (tensor for node in graph.nodes for tensor in ir.tensors(ir.value(node)))
+    sizes = {size.node.expr: size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}
+    for expr, node in sizes.items():
+        if expr.free_symbols & learned and expr.free_symbols <= symbols.keys():
+            size, largest = compute(expr, symbols), find_bounds(expr, node.shape_env)[1]
+            if size > largest:
+                raise RuntimeError(
+                    f"a size that depends on data is {size}, and memory is planned for at most {largest}"
+                )
