@@ -57,13 +57,12 @@ class WhisperTranscriber(Transcriber):
 
     def _generate(self, windows: Iterable[torch.Tensor], language: int | None, max_new_tokens: int) -> Iterator[int]:
         settings = self.stored.settings
+        prompt = settings["prompt"] if language is None else settings["prompt_for_a_language"]
         for window in windows:
             encoded = self.methods["encoder"](self.methods["forward"](window))
-            prompt = list(settings["prompt"])
-            if language is None and None in prompt:  # The first window decides the language for all.
-                language = self._detect_language(encoded)
-            if language is not None:
-                prompt[1] = language
+            if None in prompt:  # That is the place of the language, which the first window decides for all.
+                language = self._detect_language(encoded) if language is None else language
+                prompt = [language if token is None else token for token in prompt]
             tokens = self._decoder.generate(prompt, max_new_tokens, Sampler(), encoded)
             yield from (token for token in tokens if token < settings["first_timestamp_id"])
 

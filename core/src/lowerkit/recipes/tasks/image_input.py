@@ -132,10 +132,9 @@ def _list_geometries(processor: Any) -> Iterator[Geometry]:
     crop = _read_size(dict(getattr(processor, "crop_size", None) or {})) or size
     for share in (1, getattr(processor, "crop_pct", None) or _USUAL_CROP_SHARE):
         larger = (int(size[0] / share), int(size[1] / share))
-        if edge and larger[0] >= max(crop):
+        if edge:
             yield Geometry(shortest_edge=larger[0], crop=crop)
-        if larger[0] >= crop[0] and larger[1] >= crop[1]:
-            yield Geometry(larger, crop=crop)
+        yield Geometry(larger, crop=crop)
 
 
 def _read_size(settings: dict[str, Any]) -> Any:

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# The weights of a pixel inside the image sum to more than this. Those of one far outside sum to 0.
+_LEAST_SUM = 0.1
+
 
 def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
@@ -46,7 +49,7 @@ class Geometry:
         shortest_edge: Then its shorter side gets this length,
         longest_edge: unless the longer would get more than this.
         multiple: Each side is then made a multiple of this, by rounding down.
-        crop: The size of the middle part that is kept.
+        crop: The size of the middle part that is kept. Where that is larger than the image, it is black.
         rounds_crop: An odd margin is split as torchvision does it, and not with the smaller part first.
     """
 
@@ -88,7 +91,7 @@ class Resize(nn.Module):
         margins = (resized - torch.tensor(geometry.crop)) / 2 if geometry.crop else torch.zeros_like(resized)
         starts, steps = margins.round() if geometry.rounds_crop else margins.floor(), sides / resized
         down, across = (self._weigh(image.shape[axis], kept[axis], starts[axis], steps[axis]) for axis in (0, 1))
-        # Pillow resizes the rows first, and keeps whole numbers after each pass.
+        # As a rule Pillow narrows the image first. It keeps whole numbers after each pass.
         narrowed = _as_bytes(image.float().permute(2, 0, 1) @ across.T)
         return _as_bytes(down @ narrowed)
 
@@ -106,9 +109,10 @@ class Resize(nn.Module):
         places = torch.arange(count, dtype=torch.float32)
         if self._filter is None:
             return _triangle((places - centers.floor().float()).abs())
+        is_inside = ((centers > 0) & (centers < count)).float()
         # The filter is widened when the image shrinks, so that every old pixel counts.
         weights = self._filter((places - (centers - 0.5).float()).abs() / step.clamp(min=1).float())
-        return weights / weights.sum(1, keepdim=True)
+        return weights * (is_inside / weights.sum(1, keepdim=True).clamp(min=_LEAST_SUM))
 
 
 def measure_sides(image: Tensor) -> Tensor:

@@ -35,16 +35,17 @@ class WhisperRecognition(Generation):
         self._audio, self._tokenizer = audio, tokenizer = AudioInput(checkpoint, limits), load_tokenizer(checkpoint)
         config, encoder = model.generation_config, _Encoder(model.get_encoder()).eval()
         config.return_timestamps = False
-        length, prompt = limits.choose_length(model.config.max_target_positions), _make_prompt(config)
-        if length <= len(prompt):
-            raise LowerkitError(f"max_length must be more than the {len(prompt)} tokens with which each text starts")
+        length, prompts = limits.choose_length(model.config.max_target_positions), _make_prompts(config)
+        if length <= max(map(len, prompts)):
+            raise LowerkitError(f"max_length is {length}, which leaves no room after the tokens that start a text")
         decoder = CachedDecoder(model, length, encoder(audio.preprocess(next(iter(audio.samples.values())))), None)
         no_timestamps = getattr(config, "no_timestamps_token_id", None)
         settings = {
             **audio.settings,
             **describe_decoding(tokenizer),
             **self._describe_decoder(decoder),
-            "prompt": prompt,
+            "prompt": prompts[0],
+            "prompt_for_a_language": prompts[1],
             "languages": _list_languages(config),
             "first_timestamp_id": model.config.vocab_size if no_timestamps is None else no_timestamps + 1,
         }
@@ -69,20 +70,27 @@ class WhisperRecognition(Generation):
         return self._compare_with_generate(handler.transcribe_briefly(window, count), inputs, count)
 
 
-def _make_prompt(config: Any) -> list[int | None]:
-    """Return the tokens with which each text starts. None stands for the language that is heard."""
-    prompt: list[int | None] = [config.decoder_start_token_id]
+def _make_prompts(config: Any) -> tuple[list[int | None], list[int | None]]:
+    """Return the tokens with which a text starts by default, and when a call names the language.
+
+    None stands for the language that is heard or named.
+    """
     language, task = getattr(config, "language", None), getattr(config, "task", None)
-    forced = [] if language or task else [token for _, token in getattr(config, "forced_decoder_ids", None) or ()]
-    if forced:
-        prompt += forced
-    elif getattr(config, "lang_to_id", None):
-        prompt.append(_list_languages(config)[language.lower().strip("<|>")] if language else None)
-        if language or task:
-            prompt.append(config.task_to_id[task or "transcribe"])
-    if (no_timestamps := getattr(config, "no_timestamps_token_id", None)) not in (None, prompt[-1]):
-        prompt.append(no_timestamps)
-    return prompt
+    forced = [token for _, token in getattr(config, "forced_decoder_ids", None) or ()]
+    if not getattr(config, "lang_to_id", None):  # The model knows only English.
+        default = named = forced
+    else:
+        named = [None, config.task_to_id[task or "transcribe"]]
+        if language:
+            default = [_list_languages(config)[language.lower().strip("<|>")], named[1]]
+        else:
+            default = named if task else forced or [None]
+
+    def complete(middle: list[int | None]) -> list[int | None]:
+        last = getattr(config, "no_timestamps_token_id", None)
+        return [config.decoder_start_token_id, *middle, *([] if last is None or last in middle else [last])]
+
+    return complete(default), complete(named)
 
 
 def _list_languages(config: Any) -> dict[str, int | None]:
