@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 import lowerkit
-from lowerkit.upstream import runtime
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "docs/examples"
@@ -30,14 +29,6 @@ def run(*command, **options):
 def test_an_example_runs(example, tmp_path):
     assert run(sys.executable, example, cwd=tmp_path).startswith("Verified")
     assert list(tmp_path.glob("*.pte"))
-
-
-@pytest.fixture(scope="module")
-def cpp_examples(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cpp")
-    run("cmake", "-S", EXAMPLES / "cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={runtime.HOME}")
-    run("cmake", "--build", folder)
-    return folder
 
 
 def test_the_cpp_example_builds_against_the_wheel_and_agrees_with_pytorch(cpp_examples, tmp_path):

@@ -1,0 +1,181 @@
+"""The tasks that take an image, and the resizing that their programs do."""
+
+import io
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from torch.export import Dim
+
+import lowerkit
+from checkpoints import photo
+from lowerkit import LowerkitError
+from lowerkit.pipelines.images import read_image
+from lowerkit.recipes.checkpoint import Checkpoint
+from lowerkit.recipes.tasks.image_input import ImageInput
+from lowerkit.recipes.tasks.limits import Limits
+from lowerkit.recipes.tasks.resizing import FILTERS, Geometry, Resize
+
+ORIENTATION, TURNED_LEFT = 0x112, 6
+SIZES = [(160, 120), (97, 230), (64, 64), (20, 31), (333, 334)]
+
+
+def speckled(width, height):
+    """Return noise, in which any error of a filter or a crop shows."""
+    return Image.fromarray(np.random.default_rng(width).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def imitate(processor, folder):
+    hf.ResNetConfig().save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return ImageInput(Checkpoint(folder), Limits(None, None, None))
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_program_resizes_as_pillow_does(name):
+    sides = ({0: Dim("height", max=400), 1: Dim("width", max=400)},)
+    resize = Resize(Geometry(size=(40, 56)), name)
+    program = lowerkit.lower(resize, np.array(speckled(90, 70)), dynamic_shapes=sides, verify=False)
+    for image in (speckled(*size) for size in [(161, 123), (171, 129), (56, 40), (21, 31), (1, 1), (399, 399)]):
+        wanted = np.array(image.resize((56, 40), Image.Resampling[name.upper()])).transpose(2, 0, 1)
+        levels = np.abs(program(np.array(image)).numpy() - wanted)
+        assert levels.max() <= 2 and levels.mean() < 0.05
+    # Pillow makes its two passes in the other order for this one, so they round otherwise.
+    tall = speckled(97, 229)
+    wanted = np.array(tall.resize((56, 40), Image.Resampling[name.upper()])).transpose(2, 0, 1)
+    assert np.abs(program(np.array(tall)).numpy() - wanted).mean() < 0.25
+    products = [op for op in program.report.to_dict()["ops"] if op["flops"] > 1e5]
+    assert products and all(op["backend"] == "xnnpack" for op in products)
+
+
+@pytest.mark.parametrize(
+    "name",
+    "Beit Bit CLIP ConvNext DeiT Detr EfficientNet Levit MobileNetV2 MobileViT PoolFormer RTDetr ViT Yolos".split(),
+)
+def test_a_processor_is_imitated_on_other_images_than_it_was_matched_on(name, tmp_path):
+    image_input = imitate(getattr(hf, f"{name}ImageProcessor")(), tmp_path)
+    for image in (photo(*size) for size in [(1000, 350), (301, 450), (50, 50)]):
+        wanted = image_input.processor(image, return_tensors="pt").pixel_values
+        got = image_input.preprocess(torch.tensor(np.array(image)))
+        assert (
+            got.shape == wanted.shape
+            and (got - wanted).abs().mean() < 0.2 * image_input.preprocess.colours.weight.max()
+        )
+
+
+def test_a_processor_that_does_something_else_is_refused(tmp_path):
+    padding = hf.DetrImageProcessor(size={"max_height": 64, "max_width": 64}, pad_size={"height": 64, "width": 64})
+    with pytest.raises(LowerkitError, match="cannot do in a program what this DetrImageProcessor"):
+        imitate(padding, tmp_path)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_image_of_any_size_is_classified_as_in_transformers(lowered, size):
+    model, image = lowered("image_classifier", max_side=400), photo(*size)
+    wanted = hf.pipeline("image-classification", str(model.folder))(image)
+    got = model.run(image)
+    assert [one["label"] for one in got] == [one["label"] for one in wanted]
+    assert [one["score"] for one in got] == pytest.approx([one["score"] for one in wanted], abs=1e-3)
+    assert model.facts["methods"]["forward"]["inputs"][0]["dtype"] == "uint8"
+
+
+def test_an_image_beyond_the_bound_is_scaled_down_for_the_program(lowered):
+    model, image = lowered("image_classifier", max_side=400), photo(1500, 1000)
+    [wanted] = hf.pipeline("image-classification", str(model.folder))(image, top_k=1)
+    assert model.run(image, top_k=1) == [{"label": wanted["label"], "score": pytest.approx(wanted["score"], abs=5e-3)}]
+    with pytest.raises(LowerkitError, match="400"):
+        lowerkit.load(model.path)(np.array(image))
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
+    image, grey = photo(), photo().convert("L")
+    pixels, exif = np.array(image), Image.Exif()
+    exif[ORIENTATION] = TURNED_LEFT
+    (tmp_path / "Turned.JPG").write_bytes(
+        saved(image.rotate(90, expand=True), "JPEG", exif=exif, quality=98, subsampling=0)
+    )
+    ink = Image.new("RGBA", image.size)
+    ink.putalpha(grey)
+    cases = [
+        (tmp_path / "Turned.JPG", image),
+        (Image.open(tmp_path / "Turned.JPG"), image),
+        (saved(image.convert("CMYK"), "JPEG", quality=98), image),
+        (saved(image.convert("RGBA")), image),
+        (saved(ink), Image.fromarray(255 - np.array(grey))),
+        (saved(grey), grey),
+        (saved(Image.fromarray(np.array(grey).astype(np.uint16) * 257)), grey),
+        (saved(image.quantize()), image.quantize()),
+        (pixels[:, ::-1][:, ::-1], image),
+        (torch.tensor(pixels).permute(2, 0, 1), image),
+        (np.array(grey), grey),
+    ]
+    for given, wanted in cases:
+        assert np.abs(np.array(read_image(given), int) - np.array(wanted.convert("RGB"))).mean() < 1.5
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("A cat on a mat.", "No such file or directory. This model takes an image"),
+        (b"RIFF....WAVE", "takes an image, and the image is none"),
+        (saved(photo())[:200], "cannot read the image: .*truncated"),
+        (np.zeros((8, 8, 3), np.float32), "array of uint8 from 0 to 255, not of float32"),
+        (np.zeros((8, 8, 7), np.uint8), r"not \[8, 8, 7\]"),
+        (np.zeros((0, 8, 3), np.uint8), "has no pixels"),
+        ([photo()], "takes one image, not list"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_what_is_no_image_is_refused(given, message):
+    with pytest.raises(LowerkitError, match=message):
+        read_image(given)
+
+
+def detect(folder, image, threshold):
+    processor, model = (
+        hf.AutoImageProcessor.from_pretrained(folder),
+        hf.AutoModelForObjectDetection.from_pretrained(folder),
+    )
+    with torch.no_grad():
+        outputs = model(**processor(image, return_tensors="pt"))
+    [found] = processor.post_process_object_detection(outputs, threshold, [(image.height, image.width)])
+    rows = zip(found["labels"].tolist(), found["scores"].tolist(), found["boxes"].tolist(), strict=True)
+    return [(model.config.id2label[label], score, box) for label, score, box in rows]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["detr", "conditional_detr", "yolos"])
+def test_boxes_are_those_of_transformers_in_the_images_own_pixels(lowered, name):
+    model = lowered(name, max_side=400)
+    for image in (photo(*size) for size in [*SIZES, (400, 100), (800, 600)]):
+        got, wanted = model.run(image, threshold=0), detect(model.folder, image, 0)
+        assert len(got) == len(wanted) >= 10 and got == sorted(got, key=lambda one: -one["score"])
+        # A resize by exactly 1.5 puts many pixels halfway between two levels, and a larger image is resized twice.
+        tolerance = 2e-2 if image.size in ((64, 64), (800, 600)) else 2e-3
+        for label, score, box in wanted:
+            edges = dict(zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
+            near = {
+                "score": pytest.approx(score, abs=tolerance),
+                "box": pytest.approx(edges, abs=tolerance * max(image.size)),
+            }
+            assert {"label": label, **near} in got
+    middle = got[4]["score"]
+    assert model.run(image, threshold=middle) == [one for one in got if one["score"] > middle]
+
+
+@pytest.mark.slow
+def test_a_detector_whose_proposals_tie_is_lowered_and_says_what_it_could_not_verify(checkpoint):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        program = lowerkit.lower(lowerkit.pretrained(checkpoint("rt_detr"), max_side=256))
+    assert any("the values of output.boxes were not compared" in str(warning.message) for warning in caught)
+    [best, *_] = lowerkit.pipeline(program.buffer)(photo(), threshold=0)
+    label, score, _ = detect(checkpoint("rt_detr"), photo(), 0)[0]
+    assert (best["label"], best["score"]) == (label, pytest.approx(score, abs=0.02))

@@ -1,0 +1,262 @@
+"""Tiny Hugging Face checkpoints with their tokenizers and processors, for the tests of tasks. Weights are random."""
+
+import json
+import string
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BUILDERS = {}
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+LAYERS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+LAYERS |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+STAGES = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 32], "depths": [1, 1, 1, 1]}
+CONVOLUTIONS = {"conv_dim": [16] * 3, "conv_stride": [10, 4, 4], "conv_kernel": [20, 4, 4]}
+CONVOLUTIONS |= {"num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2}
+ANIMALS = {"id2label": dict(enumerate(["cat", "dog", "émeu", "fox", "gnu", "hen"]))}
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role[0] }}]{{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[a]{% endif %}"
+)
+
+
+def save(name, folder):
+    """Write the checkpoint of that name, which is the same each time, and return its folder."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for part in BUILDERS[name](Path(folder)):
+            part.save_pretrained(folder)
+    return folder
+
+
+def photo(width=160, height=120, seed=0):
+    """Return smooth blotches, which look different when they are turned."""
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 6, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def sound(seconds, rate=16_000, seed=0):
+    """Return tones that swell and fade. At any rate they are the same sound."""
+    generator, time = np.random.default_rng(seed), np.arange(int(seconds * rate)) / rate
+    pitches, swells = generator.uniform(100, 6000, (40, 1)), generator.uniform(1, 4, (40, 1))
+    return (0.02 * np.sin(2 * np.pi * pitches * time) * np.sin(np.pi * swells * time) ** 2).sum(0).astype(np.float32)
+
+
+def _builder(function):
+    return BUILDERS.setdefault(function.__name__, function)
+
+
+def _lively(model):
+    """Draw the weights anew. With those of a fresh model, every input gives nearly the same result."""
+    for name, weight in model.eval().requires_grad_(False).named_parameters():
+        if weight.dim() > 1 and weight[0].numel() > 1:
+            weight.normal_(std=((2 if weight.dim() == 4 else 1) / weight[0].numel()) ** 0.5)
+        elif name.endswith("bias"):
+            weight.add_(0.1 * torch.randn_like(weight))
+    return model
+
+
+def _word_pieces(**options):
+    letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase), *".,!?"]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", *letters]
+    return hf.BertTokenizer(vocab={token: number for number, token in enumerate(tokens)}, **options)
+
+
+def _list_bytes():
+    return {byte: number for number, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+
+
+def _bytes(single="$A", **options):
+    """Return a tokenizer with a token for each byte, and then <s>, </s> and <pad>."""
+    plain = Tokenizer(models.BPE(_list_bytes(), []))
+    plain.pre_tokenizer, plain.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    plain.add_special_tokens(["<s>", "</s>", "<pad>"])
+    plain.post_processor = processors.TemplateProcessing(single, special_tokens=[("<s>", 256), ("</s>", 257)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=plain, **special, **options)
+
+
+_BYTE_IDS = {"vocab_size": 259, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}
+
+
+def _bert(kind, **settings):
+    return _lively(kind(hf.BertConfig(vocab_size=64, max_position_embeddings=48, **SIZES, **settings)))
+
+
+def write_modules(folder, pooling, *more, **text_settings):
+    """Write the files of sentence-transformers."""
+    kinds = ["Transformer", "Pooling", *more]
+    modules = [
+        {"path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+        for n, kind in enumerate(kinds)
+    ]
+    contents = {"modules.json": modules, "1_Pooling/config.json": pooling, "sentence_bert_config.json": text_settings}
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+
+
+@_builder
+def embedder(folder):
+    write_modules(folder, {"pooling_mode_mean_tokens": True}, "Normalize", max_seq_length=24)
+    return _bert(hf.BertModel), _word_pieces()
+
+
+@_builder
+def embedder_with_a_head(folder):
+    write_modules(folder, {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "Dense")
+    prompts = {"prompts": {"query": "q: "}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    (folder / "2_Dense").mkdir()
+    dense = {"in_features": 64, "out_features": 8, "activation_function": "torch.nn.modules.activation.Tanh"}
+    (folder / "2_Dense/config.json").write_text(json.dumps(dense))
+    save_file(
+        {"linear.weight": torch.randn(8, 64) / 8, "linear.bias": torch.randn(8)}, folder / "2_Dense/model.safetensors"
+    )
+    # RoBERTa has two positions fewer than its table, and this tokenizer does not say so.
+    config = hf.RobertaConfig(vocab_size=64, max_position_embeddings=34, pad_token_id=1, **SIZES)
+    return _lively(hf.RobertaModel(config, add_pooling_layer=False)), _word_pieces(truncation_side="left")
+
+
+@_builder
+def masked_model(_folder):
+    return _bert(hf.BertForMaskedLM), _word_pieces()
+
+
+@_builder
+def text_classifier(_folder):
+    return _bert(hf.BertForSequenceClassification, **ANIMALS), _word_pieces(model_max_length=48)
+
+
+@_builder
+def reranker(_folder):
+    return _bert(hf.BertForSequenceClassification, num_labels=1), _word_pieces(model_max_length=48)
+
+
+@_builder
+def tagger(_folder):
+    labels = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+    return _bert(hf.BertForTokenClassification, id2label=labels), _word_pieces(model_max_length=48)
+
+
+@_builder
+def image_classifier(_folder):
+    model = _lively(hf.ResNetForImageClassification(hf.ResNetConfig(**STAGES, **ANIMALS)))
+    return model, hf.ConvNextImageProcessor(size={"shortest_edge": 56}, crop_pct=0.875)
+
+
+def _detr_backbone(*stages, kind=hf.ResNetConfig):
+    return {"backbone_config": kind(out_indices=list(stages), **STAGES), "num_queries": 10, **LAYERS, **ANIMALS}
+
+
+_FITTING = {"size": {"shortest_edge": 96, "longest_edge": 160}}
+
+
+@_builder
+def detr(_folder):
+    return _lively(hf.DetrForObjectDetection(hf.DetrConfig(**_detr_backbone(4)))), hf.DetrImageProcessor(**_FITTING)
+
+
+@_builder
+def conditional_detr(_folder):
+    model = hf.ConditionalDetrForObjectDetection(hf.ConditionalDetrConfig(**_detr_backbone(4)))
+    return _lively(model), hf.ConditionalDetrImageProcessor(**_FITTING)
+
+
+@_builder
+def yolos(_folder):
+    config = hf.YolosConfig(
+        image_size=[96, 160], num_detection_tokens=10, **SIZES | {"num_hidden_layers": 2}, **ANIMALS
+    )
+    return _lively(hf.YolosForObjectDetection(config)), hf.YolosImageProcessor(**_FITTING)
+
+
+@_builder
+def rt_detr(_folder):
+    channels = {"encoder_in_channels": [16, 16, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+    config = hf.RTDetrConfig(**_detr_backbone(2, 3, 4, kind=hf.RTDetrResNetConfig), **channels)
+    return _lively(hf.RTDetrForObjectDetection(config)), hf.RTDetrImageProcessor(size={"height": 64, "width": 64})
+
+
+@_builder
+def waveform_classifier(_folder):
+    config = hf.Wav2Vec2Config(classifier_proj_size=16, **SIZES, **CONVOLUTIONS, **ANIMALS)
+    return _lively(hf.Wav2Vec2ForSequenceClassification(config)), hf.Wav2Vec2FeatureExtractor()
+
+
+@_builder
+def spectrogram_classifier(_folder):
+    model = hf.ASTForAudioClassification(hf.ASTConfig(max_length=128, num_mel_bins=32, **SIZES, **ANIMALS))
+    return _lively(model), hf.ASTFeatureExtractor(max_length=128, num_mel_bins=32)
+
+
+@_builder
+def ctc(folder):
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({letter: number for number, letter in enumerate(letters)}))
+    model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=len(letters), **SIZES, **CONVOLUTIONS))
+    return _lively(model), hf.Wav2Vec2CTCTokenizer(folder / "vocab.json"), hf.Wav2Vec2FeatureExtractor()
+
+
+@_builder
+def whisper(_folder):
+    special = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "notimestamps"]
+    ids = {name: 256 + number for number, name in enumerate(special)}
+    tokenizer = hf.WhisperTokenizer(vocab=_list_bytes(), merges=[])
+    tokenizer.add_special_tokens({"extra_special_tokens": [f"<|{name}|>" for name in special[1:]]})
+    tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), ids["endoftext"])
+    tokens |= {"decoder_start_token_id": ids["startoftranscript"], "begin_suppress_tokens": [ids["endoftext"]]}
+    lengths = {"max_source_positions": 100, "max_target_positions": 40}
+    model = _lively(
+        hf.WhisperForConditionalGeneration(
+            hf.WhisperConfig(vocab_size=264, tie_word_embeddings=False, **LAYERS, **lengths, **tokens)
+        )
+    )
+    model.model.decoder.embed_tokens.weight *= 8  # Otherwise the text would hardly depend on its earlier tokens.
+    model.generation_config = hf.GenerationConfig(
+        **tokens,
+        max_length=40,
+        suppress_tokens=list(range(94, 256)) + list(range(257, 264)),
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "de")},
+        task_to_id={task: ids[task] for task in ("translate", "transcribe")},
+        no_timestamps_token_id=ids["notimestamps"],
+    )
+    return model, tokenizer, hf.WhisperFeatureExtractor(chunk_length=2)
+
+
+@_builder
+def chat_model(_folder):
+    model = _lively(hf.LlamaForCausalLM(hf.LlamaConfig(max_position_embeddings=96, **SIZES, **_BYTE_IDS)))
+    model.generation_config.repetition_penalty = 1.2
+    return model, _bytes("<s> $A", chat_template=TEMPLATE)
+
+
+@_builder
+def plain_language_model(_folder):
+    return _lively(
+        hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2, n_positions=32, **_BYTE_IDS))
+    ), _bytes()
+
+
+@_builder
+def t5(_folder):
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2}
+    model = hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=258, **sizes, **_BYTE_IDS))
+    model.generation_config.no_repeat_ngram_size = 2
+    return _lively(model), _bytes("$A </s>", model_max_length=80)
+
+
+@_builder
+def bart(_folder):
+    config = hf.BartConfig(max_position_embeddings=48, decoder_start_token_id=257, **LAYERS, **_BYTE_IDS)
+    model = _lively(hf.BartForConditionalGeneration(config))
+    rules = {"forced_bos_token_id": 256, "forced_eos_token_id": 257, "no_repeat_ngram_size": 3, "min_length": 10}
+    model.generation_config.update(num_beams=4, **rules)
+    return model, _bytes("<s> $A </s>")
