@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 from torch.export import Dim
 
+import checkpoints
 import lowerkit
 from harness import Fn
 from lowerkit import ir, user_cache
@@ -79,6 +80,11 @@ def a_language_model():
     }
 
 
+def a_checkpoint():
+    name = checkpoints.save("text_classifier", "classifier")
+    return {"lowerkit": lowerkit, "name": name, "texts": ["a cat", "the dog sat"], "other_texts": ["why not?"]}
+
+
 # What each page takes for granted that its reader has at hand. The other pages define all that they use.
 GIVEN = {
     "README.md": a_model,
@@ -91,6 +97,7 @@ GIVEN = {
     "performance.md": a_program,
     "quantization.md": a_model_to_quantize,
     "shapes-and-state.md": an_encoder_and_a_decoder,
+    "tasks.md": a_checkpoint,
     "verification.md": a_model,
 }
 
