@@ -20,7 +20,7 @@ from lowerkit.quantize.layers import Layer, choose_layers, is_table, read_reques
 from lowerkit.quantize.other_weights import list_other_weights
 from lowerkit.quantize.result import Quantization
 from lowerkit.quantize.roles import Roles, find_roles
-from lowerkit.quantize.search import Search, improve_static_layers
+from lowerkit.quantize.search import Search, free_the_logits, improve_static_layers
 from lowerkit.quantize.units import list_units
 from lowerkit.quantize.weights import RoundedWeights, find_spare_weights
 from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT8
@@ -49,6 +49,8 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     if draft.learns_from_data:
         draft.round_weights(annotator)
     draft.layers |= joins.find_wide_joins(annotator, draft.precisions, may_use_float=not settings.int8_outputs).in_float
+    if settings.rounding == BEST and not settings.int8_outputs:
+        draft.layers |= free_the_logits(draft.layers, Judge(annotator, job.study, ()))
     raised, score = _raise_layers(draft, job, annotator, most_growth)
     draft.layers |= raised
 

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -77,6 +77,13 @@ class Search:
         aim = self.bound.least if best >= self.bound.least else best - _SLACK
         reason = "one range for all rows loses too much here, so each row gets its own, and the result stays in float"
         return self._make_layers(self._take_fewest(steps, aim), lambda _step: reason)
+
+    def make_dynamic(self, ops: Collection[OpId], reason: str) -> Mapping[OpId, Layer]:
+        """Return the static layers among these ops in int8-dynamic, as far as the user and the backends allow."""
+        units = list_units(layer for layer in self.layers.values() if layer.precision == INT8 and not layer.is_pinned)
+        chosen = [unit for unit in units if any(ir.identity(node) in ops for node in unit.nodes)]
+        layers = (unit.make_layers(INT8_DYNAMIC, reason) for unit in filter(self._can_be_dynamic, chosen))
+        return {op_id: layer for some in layers for op_id, layer in some.items()}
 
     def _take_fewest(self, steps: Sequence[_Step], least: float) -> list[_Step]:
         count = bisect.bisect_left(range(len(steps)), True, lo=1, key=lambda count: self._score(steps[:count]) >= least)
@@ -154,3 +161,13 @@ class Search:
 def improve_static_layers(layers: Mapping[OpId, Layer], judge: Judge) -> Mapping[OpId, Layer]:
     """Return the layers that plain "int8" gives a range for each row, as the model would otherwise lose too much."""
     return Search(layers, judge, Bound("", _AIM_OF_STATIC, TypicalSqnr())).make_dynamic_where_it_pays()
+
+
+def free_the_logits(layers: Mapping[OpId, Layer], judge: Judge) -> Mapping[OpId, Layer]:
+    """Return the head of a language model in int8-dynamic, whose result is not rounded.
+
+    All the logits of a token may lie above a range that was measured on others. They would then be equal, and the first
+    token of the vocabulary would win.
+    """
+    reason = "logits beyond a fixed range would be equal, so the head's result stays in float"
+    return Search(layers, judge, Bound("", _AIM_OF_STATIC, TypicalSqnr())).make_dynamic(judge.study.heads, reason)

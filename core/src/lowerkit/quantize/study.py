@@ -36,6 +36,8 @@ class Study:
     picking_last_token: frozenset[OpId]
     # For each result that has a row for each token, this is the place of the input that tells which are padding.
     masks: Mapping[int, int]
+    # This is the layer that gives a language model's logits, if one does.
+    heads: frozenset[OpId]
 
     @classmethod
     def of(cls, method: MethodGraph, signature: Signature, *, is_language_model: bool) -> "Study":
@@ -46,12 +48,16 @@ class Study:
                 continue
             if is_language_model or name.lower().endswith("logits"):
                 certain.add(place)
-            elif _comes_from_a_product(result):
+            elif _find_last_product(result):
                 logits.add(place)
         picking = _find_picking_of_last_token(method.results[0]) if is_language_model else []
         picking_ids = frozenset(map(ir.identity, picking))
         masks = _find_masks(method, signature)
-        return cls(signature, frozenset(logits | certain), frozenset(certain), is_language_model, picking_ids, masks)
+        head = _find_last_product(method.results[0]) if is_language_model else None
+        heads = frozenset([ir.identity(head)] if head else [])
+        return cls(
+            signature, frozenset(logits | certain), frozenset(certain), is_language_model, picking_ids, masks, heads
+        )
 
     def drop_padding(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Return the results without the rows of padding, which mean nothing, and which the least noise can upset."""
@@ -120,13 +126,13 @@ def _has_classes(result: object) -> bool:
     return isinstance(value.shape[-1], int) and value.shape[-1] > 1
 
 
-def _comes_from_a_product(result: Node) -> bool:
-    """Return whether a result is that of a last linear layer, as a classifier's is, with its classes still last."""
+def _find_last_product(result: Node) -> Node | None:
+    """Return the linear layer that gives a result, as a classifier's last does, if its classes are still last."""
     node, classes = result, ir.value(result).shape[-1]
     while op_info.family(node) in ("_to_copy", "view", "select", "slice", "squeeze", "unsqueeze", "_log_softmax"):
         node = node.all_input_nodes[0]
     is_product = node.target in op_info.PRODUCTS_WITH_WEIGHTS and op_info.weight_of(node) is not None
-    return is_product and bool(ir.value(node).shape[-1] == classes)
+    return node if is_product and ir.value(node).shape[-1] == classes else None
 
 
 def _find_picking_of_last_token(result: Node) -> list[Node]:
