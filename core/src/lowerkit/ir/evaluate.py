@@ -1,7 +1,7 @@
 """Runs the core's graphs in PyTorch: for constant folding, for calibration, and to judge and locate a mismatch."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -155,12 +155,12 @@ def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> set[sympy.S
     return learned
 
 
-def _require_planned_for(graph: Graph, learned: set[sympy.Symbol], symbols: Mapping[sympy.Symbol, Any]) -> None:
+def _require_planned_for(graph: Graph, learned: set[sympy.Symbol], symbols: dict[sympy.Symbol, Any]) -> None:
     """Refuse values with which a tensor would be larger than its memory, before it is made.
 
     A symbol's own bound may be too low: from `start + length <= 8`, torch infers `start <= 6`, as if no length were 1.
     """
-    tensors = (tensor for node in graph.nodes for tensor in ir.tensors(ir.value(node)))
+    tensors: Any = (tensor for node in graph.nodes for tensor in ir.tensors(ir.value(node)))
     sizes = {size.node.expr: size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}
     for expr, node in sizes.items():
         if expr.free_symbols & learned and expr.free_symbols <= symbols.keys():

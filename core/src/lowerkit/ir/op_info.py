@@ -47,6 +47,8 @@ def flops(node: Node) -> int:
     if not isinstance(node.target, Op) or not results or only_moves_data(node):
         return 0
     name, args, out = family(node), list(ir.arguments(node).values()), _shape(results[0])
+    if name in ("index_copy", "index_put") and not ir.arguments(node).get("accumulate"):
+        return 0  # Writing some rows of a cache is no work on all of it.
     if name in _MATRIX_PRODUCTS:
         return 2 * math.prod(out) * _shape(args[_MATRIX_PRODUCTS[name]])[-1]
     if name.startswith("conv") and len(args) > 2:
