@@ -1,5 +1,6 @@
 """The part of the report that tells how a method was quantized, and what that has cost."""
 
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,16 +11,18 @@ from lowerkit import ir
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.repair import Repairer
 from lowerkit.ir.weights import list_weights, memory
+from lowerkit.quantize.accuracy import NOISELESS
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.layers import Layer
+from lowerkit.quantize.measures import Kl
+from lowerkit.quantize.ranking import Ranking
 from lowerkit.quantize.result import Quantization
 from lowerkit.quantize.units import Unit
+from lowerkit.report.verdict import USELESS_SQNR
 from lowerkit.settings import FLOAT, FP16
 from lowerkit.verify.accuracy import Accuracy
 from lowerkit.verify.judge import name_results
 
-# Below this many dB the noise is over a third of the signal.
-_USELESS_SQNR = 9.0
 # Logits that have moved so far give an answer about 0.6 of the probability that it had.
 _USELESS_KL = 0.5
 # Noise in logits is harmless if it leaves the top choice alone in this share of the rows, and the KL divergence small.
@@ -31,16 +34,22 @@ def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer:
     quantization = method.quantization
     assert quantization
     job = quantization.job
-    noise_warning = _warn_of_noise(method, quantization, accuracy) if accuracy else ""
+    noise = _describe_noise(method, quantization, accuracy) if accuracy else ""
+    ranking = quantization.rank_by_harm(is_urgent=bool(noise)) if accuracy and accuracy.sqnr else None
+    noise_warning = _warn_of_noise(noise, ranking) if noise and ranking else ""
     return {
         "mode": job.settings.mode,
         "sqnr_db": dict(accuracy.sqnr) if accuracy else {},
-        "logits": {name: one._asdict() for name, one in accuracy.logits.items()} if accuracy else {},
+        "logits": _describe_logits(method, quantization, accuracy) if accuracy else {},
         "measured_on": accuracy.inputs if accuracy else None,
         "bound": job.bound.label if job.bound else None,
         "judged_on": _name_judged_data(job),
         "trials": [trial.to_json() for trial in method.trials],
         "layers": list(_describe_layers(quantization, repairer, is_measured=bool(accuracy and accuracy.sqnr))),
+        "harms": list(_describe_harms(ranking)) if ranking else [],
+        "harms_are_estimates": bool(ranking and ranking.are_estimates),
+        "why_no_harms": ranking.why_not if ranking else "the program's loss was not measured",
+        "is_noise": bool(noise),
         "notes": list(quantization.notes),
         "warning": " ".join(filter(None, [*quantization.warnings, noise_warning])),
     }
@@ -87,10 +96,32 @@ def _count_weight_bytes(layer: Layer, quantization: Quantization) -> int:
     return size // 2 if layer.precision == FP16 else size
 
 
-def _warn_of_noise(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> str:
+def _name_certain_logits(method: Prepared, quantization: Quantization) -> set[str]:
     names = name_results(method.reference)
-    certain_logits = {names[index] for index in quantization.job.study.certain_logits}
-    losses = []
+    return {names[index] for index in quantization.job.study.certain_logits}
+
+
+def _describe_logits(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> dict[str, Any]:
+    certain = _name_certain_logits(method, quantization)
+    return {name: {**one._asdict(), "is_certain": name in certain} for name, one in accuracy.logits.items()}
+
+
+def _describe_harms(ranking: Ranking) -> Iterator[dict[str, Any]]:
+    total = sum(harm for _, harm in ranking.harms)
+    for unit, harm in ranking.harms:
+        ratio = -10 * math.log10(harm) if harm > 0 else NOISELESS
+        yield {
+            "op": ir.op_name(unit.nodes[0]),
+            "modules": list(dict.fromkeys(ir.origin(node).module for node in unit.nodes)),
+            "precision": unit.precision,
+            **({"kl": harm} if isinstance(ranking.measure, Kl) else {"sqnr_db": min(ratio, NOISELESS)}),
+            "share": harm / total if total else 0.0,
+        }
+
+
+def _describe_noise(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> str:
+    """Return the worst output with what it has lost, if that makes it useless."""
+    certain_logits, losses = _name_certain_logits(method, quantization), []
     for name, ratio in sorted(accuracy.sqnr.items(), key=lambda one: one[1]):
         logits = accuracy.logits[name] if name in certain_logits else None
         if logits and logits.kl > _USELESS_KL:
@@ -98,12 +129,17 @@ def _warn_of_noise(method: Prepared, quantization: Quantization, accuracy: Accur
                 f"{name} with a KL divergence of {logits.kl:.2g}, and the same top choice in only "
                 f"{logits.same_top_choice:.0%} of the rows"
             )
-        elif ratio < _USELESS_SQNR and not (logits and logits.same_top_choice >= _ENOUGH_SAME_CHOICES):
+        elif ratio < USELESS_SQNR and not (logits and logits.same_top_choice >= _ENOUGH_SAME_CHOICES):
             losses.append(f"{name} with an SQNR of {ratio:.1f} dB, so it is mostly noise, or else its small values are")
-    if not losses:
-        return ""
-    culprits = "; ".join(f"{ir.describe(node)} ({harm})" for node, harm in quantization.rank_by_harm()[:3])
+    return losses[0] if losses else ""
+
+
+def _warn_of_noise(noise: str, ranking: Ranking) -> str:
+    worst = ranking.harms[:3]
+    culprits = "; ".join(
+        f"{ir.describe(unit.nodes[-1])} ({ranking.measure.describe_harm(harm)})" for unit, harm in worst
+    )
     return (
-        f"quantization leaves {losses[0]}. The ops that lose most by themselves: {culprits}. "
+        f"quantization leaves {noise}. The ops that lose most by themselves: {culprits}. "
         "Use quantize='auto' or Quantize(min_sqnr=...), or skip them."
     )

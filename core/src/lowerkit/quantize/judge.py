@@ -24,7 +24,7 @@ from lowerkit.signature import structure
 
 # Up to so many changes are each measured by a run of their own, on the first number of batches. More are estimated
 # together, on the second.
-_MOST_MEASURED = 16
+MOST_MEASURED = 16
 _BATCHES_TO_MEASURE, _BATCHES_TO_ESTIMATE = 2, 8
 # A layer's own SQNR is measured on at most about this many of its values.
 _SAMPLES = 1 << 16
@@ -59,13 +59,24 @@ class Judge:
 
         A change quantizes a few layers, or one join. A join has the scale that it gets under `precisions`.
         """
-        joins = self.annotator.find_joins(precisions)
+        estimates = self.estimate_harms(changes, precisions, measure)
+        return self.measure_harms(changes, precisions, measure) if estimates is None else estimates
+
+    def estimate_harms(
+        self, changes: Sequence[Precisions], precisions: Precisions, measure: Measure
+    ) -> list[float] | None:
+        """Return the harms from one backward pass, unless they are few enough to measure, or that cannot tell them."""
         # The errors of float16 come from the ops that follow a layer too, so only a run shows them.
-        if len(changes) > _MOST_MEASURED and not any(FP16 in change.values() for change in changes):
+        if len(changes) > MOST_MEASURED and not any(FP16 in change.values() for change in changes):
             simulations = self.annotator.list_simulations(changes, precisions)
             batches = self.batches[:_BATCHES_TO_ESTIMATE]
             if harms := estimate_harms(self.study, self.annotator.method, batches, measure, simulations):
                 return [sum(harms[one] for one in change.items()) for change in changes]
+        return None
+
+    def measure_harms(self, changes: Sequence[Precisions], precisions: Precisions, measure: Measure) -> list[float]:
+        """Return the harms from a run for each change."""
+        joins = self.annotator.find_joins(precisions)
 
         def measure_alone(change: Precisions) -> float:
             op_id = next(iter(change))

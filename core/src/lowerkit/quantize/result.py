@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
-from torch.fx import Node
 
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
 from lowerkit.quantize.accuracy import Loss, overall_sqnr
 from lowerkit.quantize.annotate import Annotator
-from lowerkit.quantize.bounds import choose_measure
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, list_precisions
-from lowerkit.quantize.units import list_joins, list_units, read_precisions
+from lowerkit.quantize.ranking import Ranking, rank_by_harm
 from lowerkit.settings import FP16
 from lowerkit.signature.signature import Signature
 
@@ -59,13 +57,9 @@ class Quantization:
             return {}
         return {index: min(calls) for index, calls in self._judge.compare(self._in_and_out_in_float).sqnrs.items()}
 
-    def rank_by_harm(self) -> list[tuple[Node, str]]:
-        """Return the quantized layers and the joins, each with what it loses by itself, the most harmful first."""
-        precisions, measure = list_precisions(self.layers), choose_measure(self.job.study)
-        units = [*list_units(self.layers.values()), *list_joins(self.annotator, precisions)]
-        harms = self._judge.find_harms([read_precisions(unit, precisions) for unit in units], precisions, measure)
-        ranked = sorted(zip(units, harms, strict=True), key=lambda one: -one[1])
-        return [(unit.nodes[-1], measure.describe_harm(harm)) for unit, harm in ranked]
+    def rank_by_harm(self, *, is_urgent: bool) -> Ranking:
+        """Rank the quantized layers and the joins by what each loses alone. `is_urgent` allows that to take long."""
+        return rank_by_harm(self.annotator, self.job, self.layers, is_urgent=is_urgent)
 
     @cached_property
     def _judge(self) -> Judge:
