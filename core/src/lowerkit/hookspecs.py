@@ -141,6 +141,8 @@ class Compiled:
     # Whether the delegate reads its payload while it runs, though it frees it after loading. Such a payload is stored
     # inside the program's flatbuffer, where freeing has no effect, so it should be small.
     reads_payload_after_loading: bool = False
+    # These sentences say what a device must have, such as a version of its system. Each is a caveat in the verdict.
+    requirements: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

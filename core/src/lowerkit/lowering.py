@@ -119,9 +119,9 @@ def lower(
         check_placement(compilation)
         require_size(methods, build)
         facts = gather_facts(methods, build, verdict, repairer)
-        facts["task"] = task.verify_result(build, verdict) if task else None
+        facts |= {"model": task.model, "task": task.verify_result(build, verdict)} if task else {"task": None}
         messages = list(list_warnings(methods, facts, is_verifying=settings is not None))
-        program = Program(build.pte, Report(facts), build.artifacts, build.simulators)
+        program = Program(build.pte, Report(facts)._amend(), build.artifacts, build.simulators)
 
     for message in messages:
         warnings.warn(message, LowerkitWarning, stacklevel=2)

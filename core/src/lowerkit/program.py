@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from lowerkit import files
@@ -58,6 +59,7 @@ class Program:
             files.write({path: pte_bytes, weights: ptd_bytes})
         else:
             files.write({path: self._buffer})
+        self._report = self._report._amend(file=PurePath(path).name)
         for reason in self._report.to_dict()["simulation_only"]:
             warnings.warn(f"{path} is for simulation only: {reason}", LowerkitWarning, stacklevel=2)
 

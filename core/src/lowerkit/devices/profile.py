@@ -12,10 +12,11 @@ from lowerkit.backends import PORTABLE
 from lowerkit.devices.device import HOST, Loadable, Unit
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
+from lowerkit.pte import reading
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.upstream.file_format import read_trace
-from lowerkit.wording import cost, counted, in_bytes, place, why_not
+from lowerkit.wording import cost, counted, in_bytes, name_modules, place, why_not
 
 _ROWS_SHOWN = 12
 # For each unit, this is the key of a call's cost in a profile.
@@ -46,7 +47,11 @@ class Profile:
         steps = [(step[unit], f"{step['name']} {_format_place(step)}") for step in costliest_first]
         kernels = [(amount, name) for name, amount in facts["delegate_kernels"].items()]
         fallbacks = [
-            (x[unit], f"{x['op']} x{x['count']} ({x['reason']}) {_format_place(x)}") for x in facts["fallbacks"]
+            (
+                x[unit],
+                f"{x['op']} x{x['count']} ({x['reason']}) {_format_place(x | {'module': name_modules(x['modules'])})}",
+            )
+            for x in facts["fallbacks"]
         ]
         lines = [self._format_headline(), *self._format_loading()]
         lines += self._format_table("Steps", steps)
@@ -126,6 +131,7 @@ def take_profile(
     reported = _describe_instructions(report, method) if report else {}
     steps = [
         {
+            "instruction": index,
             "name": names.get(index, "delegate"),
             "module": "",
             "source": "",
@@ -138,6 +144,8 @@ def take_profile(
     return Profile(
         {
             "method": method,
+            "sha256": reading.read(runner._data, runner._name).split_from or reading.digest(runner._data),
+            "sizes": signature.sizes(signature.checked(leaves)),
             "device": device.name,
             _TOTALS[unit.value]: statistics.median(measurement.calls),
             f"load_{unit.value}": measurement.load,
@@ -214,6 +222,7 @@ def _group_fallbacks(steps: Sequence[Mapping[str, Any]], unit: str) -> list[dict
         {
             "op": group[0]["name"],
             **{key: group[0][key] for key in ("module", "source", "reason")},
+            "modules": list(dict.fromkeys(step["module"] for step in group)),
             "count": len(group),
             unit: sum(step[unit] for step in group),
         }

@@ -11,13 +11,13 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends import PORTABLE
 from lowerkit.driver.method import Prepared
+from lowerkit.driver.op_facts import describe_ops
+from lowerkit.driver.origin_facts import list_versions, name_model
 from lowerkit.driver.quantization_facts import describe_quantization, name_op
 from lowerkit.driver.repair import Demotion, Repairer
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.hookspecs import Choice
-from lowerkit.ir import op_info
 from lowerkit.ir.dims import Dims
-from lowerkit.ir.weights import memory
 from lowerkit.pte import reading
 from lowerkit.signature import structure
 from lowerkit.signature.signature import dtype_name
@@ -31,16 +31,21 @@ REPORT_VERSION = 1
 def gather_facts(
     methods: Sequence[Prepared], build: Build, verdict: Verdict, repairer: Repairer | None
 ) -> dict[str, Any]:
-    ops = _describe_ops(build)
+    ops = describe_ops(methods, build)
     flops = sum(op["flops"] for op in ops)
     delegated_flops = sum(op["flops"] for op in ops if op["backend"] != PORTABLE)
     preservations = dict.fromkeys(request for method in methods for request in method.preservations)
     sharers = _find_methods_that_share_state(methods)
     return {
         "version": REPORT_VERSION,
+        "model": name_model(methods),
+        "file": None,
+        "versions": list_versions(methods),
         "size_bytes": len(build.pte),
         "sha256": reading.digest(build.pte),
         "simulation_only": sorted({compiled.simulation_only for compiled in build.compiled.values()} - {""}),
+        "requirements": list(dict.fromkeys(_list_requirements(build))),
+        "warnings": list(dict.fromkeys(warning for method in methods for warning in method.context.warnings)),
         "share_state": sharers,
         "delegated_share": delegated_flops / flops if flops else 0.0,
         "methods": {method.name: _describe_method(method, build.arena_bytes[method.name]) for method in methods},
@@ -89,14 +94,11 @@ def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sha
         yield from method.context.notes
         yield from method.context.warnings
     yield from verdict.notes
+    yield from _list_requirements(build)
     for compiled in build.compiled.values():
         yield from compiled.notes
     steps = [step for placement in build.placements for step in placement.all_steps()]
     portable_ops = [node for step in steps if not step.backend for node in step.nodes]
-    # This host's runtime may have kernels that a device's lacks.
-    for op in dict.fromkeys(node.target for node in portable_ops):
-        if library := portable.other_library(op):
-            yield f"{op} needs {library}."
     for node in portable_ops:
         if any(map(ir.quantized_weight, node.all_input_nodes)):
             yield f"The quantized weight of {ir.describe(node)} is stored in float, which its portable kernel needs."
@@ -110,6 +112,17 @@ def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sha
         yield "The methods share state. In C++, load them all first, in a Module with share_memory_arenas=true."
 
 
+def _list_requirements(build: Build) -> Iterator[str]:
+    """Yield what a device must have besides ExecuTorch's runtime and the delegates."""
+    for compiled in build.compiled.values():
+        yield from compiled.requirements
+    steps = [step for placement in build.placements for step in placement.all_steps() if not step.backend]
+    # This host's runtime may have kernels that a device's lacks.
+    for op in dict.fromkeys(node.target for step in steps for node in step.nodes):
+        if library := portable.other_library(op):
+            yield f"{op} needs {library}."
+
+
 def _find_methods_that_share_state(methods: Sequence[Prepared]) -> list[str]:
     holders: dict[str, list[str]] = defaultdict(list)
     for method in methods:
@@ -117,41 +130,6 @@ def _find_methods_that_share_state(methods: Sequence[Prepared]) -> list[str]:
             if state := ir.state(node):
                 holders[state.name].append(method.name)
     return list(dict.fromkeys(name for names in holders.values() if len(names) > 1 for name in names))
-
-
-def _describe_ops(build: Build) -> list[dict[str, Any]]:
-    partitions = [step for placement in build.placements for step in placement.partitions()]
-    partition_of = {node: index for index, step in enumerate(partitions) for node in step.nodes}
-    ops = [(placement, node) for placement in build.placements for node in placement.method.ops()]
-    index_of = {result: index for index, (_, node) in enumerate(ops) for result in (node, *ir.getitems(node))}
-    counted_weights: set[object] = set()
-    return [
-        {
-            "method": placement.method.name,
-            **name_op(node),
-            "backend": partitions[partition_of[node]].backend if node in partition_of else PORTABLE,
-            "reasons": placement.reasons(node),
-            "part_of": list(ir.origin(node).part_of),
-            "flops": op_info.flops(node),
-            "weight_bytes": sum(_count_weight_bytes(operand, counted_weights) for operand in node.all_input_nodes),
-            "reads": [index_of[operand] for operand in node.all_input_nodes if operand in index_of],
-            "partition": partition_of.get(node),
-            "instruction": None if node in partition_of else build.instructions.get(node),
-        }
-        for placement, node in ops
-    ]
-
-
-def _count_weight_bytes(node: Node, counted: set[object]) -> int:
-    """Return the size of a weight that is not among those `counted`, so that a shared one counts for its first op."""
-    if (data := ir.constant(node)) is None or memory(data) in counted:
-        return 0
-    counted.add(memory(data))
-    if (weight := ir.quantized_weight(node)) is None:
-        return data.nbytes
-    bytes_per_scale = 2 if weight.bits == 4 else 4  # The scales of a 4-bit weight are stored in 16 bits.
-    zero_point_bytes = 0 if weight.zero_points is None else weight.zero_points.nbytes
-    return data.numel() * weight.bits // 8 + weight.scales.numel() * bytes_per_scale + zero_point_bytes
 
 
 def _describe_partitions(build: Build) -> Iterator[dict[str, Any]]:
@@ -230,9 +208,13 @@ def _describe_verification(build: Build, verdict: Verdict, repairer: Repairer | 
         "warnings": list(verdict.warnings),
         "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verdict.probes],
         "runners": {} if verdict.skipped else {name: runs_on.value for name, runs_on in runners.items()},
-        "widened": [{**name_op(node), "reason": reason} for node, reason in widened.items()],
-        "demoted": [_describe_demotion(demotion) for demotion in demoted],
+        "widened": [{**_locate(node), "reason": reason} for node, reason in widened.items()],
+        "demoted": [{**_locate(demotion.node), **_describe_demotion(demotion)} for demotion in demoted],
     }
+
+
+def _locate(node: Node) -> dict[str, Any]:
+    return {"method": ir.identity(node)[0], **name_op(node), "part_of": list(ir.origin(node).part_of)}
 
 
 def _explain_unverified(outputs: Sequence[OutputVerdict]) -> str:
@@ -252,4 +234,4 @@ def _describe_choice(choice: Choice) -> dict[str, Any]:
 
 def _describe_demotion(demotion: Demotion) -> dict[str, Any]:
     reproducer = str(demotion.reproducer) if demotion.reproducer else None
-    return {**name_op(demotion.node), "backend": demotion.backend, "reason": demotion.reason, "reproducer": reproducer}
+    return {"backend": demotion.backend, "reason": demotion.reason, "reproducer": reproducer}

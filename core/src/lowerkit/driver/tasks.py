@@ -35,7 +35,7 @@ class TaskLowering:
     def __init__(self, task: Task, given: Method, verify: Any) -> None:
         """`given` holds `lower`'s own arguments."""
         self._task, self._verify = task, verify
-        self.named_data = task.stored.to_named_data()
+        self.model, self.named_data = task.stored.model, task.stored.to_named_data()
         self._inputs_name = _PLURALS[find_handler(task.stored).medium]
         self._quantize = read_quantize(given.quantize)
         self._calibration = self._read_inputs(given.calibration, "calibration")
@@ -56,10 +56,11 @@ class TaskLowering:
     def make_methods(self) -> dict[str, Any]:
         """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
         # What a quantized method loses is measured on its example, so that should be as typical as can be.
-        typical = self._calibration if self._quantize else []
+        typical, chosen = (self._calibration, self._chosen) if self._quantize else ([], [])
         with _cuts_ignored():
             examples = self._record(next(iter(self._task.samples.values())))
-        examples |= self._record(typical[0], "calibration input 0") if typical else {}
+        if typical or chosen:
+            examples |= self._record((typical or chosen)[0], "calibration input 0" if typical else "Verify.inputs[0]")
         methods = dict(self._task.methods)
         for name, method in methods.items():
             if isinstance(method, Method):
@@ -84,7 +85,14 @@ class TaskLowering:
     def verify_result(self, build: Build, verdict: Verdict) -> dict[str, Any]:
         """Run the pipeline on a program whose methods have passed, and return the report's `task`."""
         task = self._task
-        facts = {"name": task.name, "model": task.stored.model, "measure": task.measure, "checks": [], "warning": ""}
+        facts: dict[str, Any] = {
+            "name": task.name,
+            "model": task.stored.model,
+            "measure": task.measure,
+            "checks": [],
+            "warning": "",
+        }
+        facts["file_bytes"] = {name: len(data) for name, data in task.stored.files.items()}
         if verdict.skipped:
             return facts
         progress.debug("Verifying the task")

@@ -86,8 +86,8 @@ def _compile(partitions: Mapping[str, Partition], options: Options) -> dict[str,
         },
         "computes_in": torch.float16 if options.precision == "float16" else None,
         "weight_bytes": len(weights),
+        "requirements": [f"Core ML needs iOS {target} or macOS {MACOS[target]}."],
         "notes": [
-            f"Core ML needs iOS {target} or macOS {MACOS[target]}.",
             *(note for graph in graphs for note in graph.notes),
             *(
                 note

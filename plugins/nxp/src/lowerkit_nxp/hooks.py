@@ -71,10 +71,10 @@ def lowerkit_compile(
     compiled = [answer for listed in answers.values() for answer in listed if isinstance(answer, Compiled)]
     if not compiled:
         return answers
-    # The note is about all partitions together, and the report shows equal notes once.
-    notes = [memory.describe_fit(compiled, TARGETS[options.target], options.fetch_constants_to_sram)]
+    # This is about all partitions together, and the report shows equal sentences once.
+    needs = [memory.describe_fit(compiled, TARGETS[options.target], options.fetch_constants_to_sram)]
     return {
-        method: [replace(answer, notes=notes) if isinstance(answer, Compiled) else answer for answer in listed]
+        method: [replace(answer, requirements=needs) if isinstance(answer, Compiled) else answer for answer in listed]
         for method, listed in answers.items()
     }
 
