@@ -51,7 +51,7 @@ def test_a_board_verifies_and_gives_real_times_and_keeps_only_the_runner(board):
     program = lower()
     verification = program.report.to_dict()["verification"]
     assert (verification["status"], verification["device"]) == ("passed", "ssh:board")
-    assert "on ssh:board" in str(program.report).splitlines()[0]
+    assert "on ssh:board" in str(program.report)
     profile = program.profile(X, device="ssh:board")
     facts = profile.to_dict()
     assert min(profile.latency_ms, facts["load_ms"], *(step["ms"] for step in facts["steps"])) > 0

@@ -26,7 +26,7 @@ def test_it_is_verified_and_called_simulated():
     )
     assert ops_on(program, "scaler") == ["mul", "mul"]
     assert program.report.to_dict()["verification"]["runners"] == {"scaler": "simulated"}
-    assert "scaler: simulated" in str(program.report).splitlines()[0]
+    assert "scaler: simulated" in str(program.report)
 
 
 def test_branches():
@@ -88,7 +88,7 @@ def test_without_a_compiler_lowering_works_and_says_what_to_install(tmp_path):
     code += "print(lowerkit.lower(harness.Fn(lambda x: x * 2), torch.ones(3), [toy.Scaler()]).report)"
     changed = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | changed, capture_output=True, text=True)
-    assert done.stdout.startswith("NOT VERIFIED")
+    assert done.stdout.startswith("Not ready")
     assert "LowerkitWarning" in done.stderr
     assert "Install g++" in done.stderr
 

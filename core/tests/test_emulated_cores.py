@@ -31,7 +31,7 @@ class TestWithTheTools:
     def test_each_core_verifies_and_the_report_names_it(self, core):
         program = lowerkit.lower(nn.Linear(8, 2), X, [], device=f" Emulated:{core.upper().replace('-', '_')}")
         assert (verification(program)["status"], verification(program)["device"]) == ("passed", f"emulated:{core}")
-        assert f"on emulated:{core})" in str(program.report).splitlines()[0]
+        assert f"on emulated:{core})" in str(program.report)
 
     def test_only_the_newer_cores_add_in_float16(self):
         with open_device("emulated:cortex-a53") as old, open_device(A76) as new:

@@ -114,7 +114,7 @@ def test_a_report_of_version_1_still_opens():
     stored = json.loads((Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8"))
     report = lowerkit.Report(stored)
     assert report.to_dict() == stored
-    assert str(report).startswith("Verified") and "<h1>Verified" in report.to_html()
+    assert str(report).startswith("Ready to ship.\nVerified") and "<h1>Ready to ship" in report.to_html()
     assert report.check(max_bytes=stored["size_bytes"], min_sqnr=10) is None
 
 

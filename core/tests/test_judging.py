@@ -112,7 +112,7 @@ def test_rounding_that_grows_with_depth_passes_and_the_report_gives_the_bound():
     facts = verification(program)
     assert facts["status"] == "passed"
     assert 1e-4 < facts["max_error"] <= facts["bound"] <= 0.02
-    assert f"where {facts['bound']:.1e} is allowed" in str(program.report).splitlines()[0]
+    assert f"where {facts['bound']:.1e} is allowed" in str(program.report)
     with pytest.raises(LowerkitError, match="off by"):
         lowerkit.lower(model, x, [], verify=Verify(tolerance=1e-9))
 
@@ -120,7 +120,7 @@ def test_rounding_that_grows_with_depth_passes_and_the_report_gives_the_bound():
 def test_an_output_that_rounding_moves_beyond_the_cap_is_not_verified():
     with pytest.warns(LowerkitWarning, match="not verified.*rounding alone moves it"):
         program = lowerkit.lower(chaotic(40), torch.randn(4, 64), [])
-    assert str(program.report).startswith("NOT VERIFIED")
+    assert str(program.report).startswith("Not ready") and "\nNOT VERIFIED" in str(program.report)
 
 
 def test_an_output_that_was_never_compared_is_not_verified_and_fails_a_gate():
@@ -128,7 +128,7 @@ def test_an_output_that_was_never_compared_is_not_verified_and_fails_a_gate():
         program = lowerkit.lower(Fn(lambda x: (x.tanh(), x + torch.rand(8))).eval(), torch.randn(4, 8), [])
     assert verification(program)["status"] == "partial"
     assert [bool(output["reason"]) for output in verification(program)["outputs"]] == [False, True]
-    assert str(program.report).startswith("PARTLY VERIFIED")
+    assert "only partly verified" in str(program.report) and "\nPARTLY VERIFIED" in str(program.report)
     with pytest.raises(LowerkitError, match=r"error is unknown.*random"):
         program.report.check(max_error=1)
     program.report.check(max_bytes=1e6)

@@ -147,15 +147,14 @@ def test_the_report_leads_with_what_matters():
     report = lowerkit.lower(model, X, [toy], verify=False).report
     line = Head.forward.__code__.co_firstlineno + 1
     lines = str(report).splitlines()
-    assert lines[:2] == [
+    assert lines[:2] == ["Not ready:", "  - It was not verified: verify=False. Lower it without verify=False."]
+    assert lines[2].startswith("  - 11% of the arithmetic is in fallbacks")
+    assert lines[3:5] == [
         "NOT VERIFIED: verify=False",
         "Delegated: 88.8% of the arithmetic, 1 of 3 ops, in 1 partition on toy",
     ]
-    assert lines[2].startswith("Size: ")
-    assert lines[3:5] == [
-        "Fallbacks: 2 ops",
-        f"  erf x2 (toy: toy has no such op) in 1 at test_lowering.py:{line}, in 2 at test_lowering.py:{line}",
-    ]
+    assert lines[5].startswith("Size: ")
+    assert lines[6:8] == ["Fallbacks: 2 ops", f"  erf x2 (toy: toy has no such op) in 1, 2 at test_lowering.py:{line}"]
     stored = json.loads(json.dumps(report.to_dict()))
     assert stored == report.to_dict()
     assert str(lowerkit.Report(stored)) == str(report)

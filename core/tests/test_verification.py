@@ -32,7 +32,7 @@ def test_it_is_on_by_default_and_says_what_it_tried():
         "call 2 with the example",
     ]
     assert 0 <= facts["max_error"] < 1e-6
-    assert str(program.report).startswith("Verified: agrees with PyTorch on 19 calls")
+    assert str(program.report).partition("\nVerified: ")[2].startswith("agrees with PyTorch on 19 calls")
 
 
 def test_a_further_input_that_does_not_fit_is_named():

@@ -1,5 +1,5 @@
 """Shows what a lowering did, as text and as a page. It reads only the report's JSON."""
 
-from lowerkit.report.text import Report
+from lowerkit.report.report import Report
 
 __all__ = ["Report"]

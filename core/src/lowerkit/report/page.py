@@ -1,62 +1,143 @@
-"""The report as a web page. Its tables are made here, and its graph by the script in the page."""
+"""The report as a web page. Its tables are made here, and the script in the page sorts them and draws the graph."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
 
-from lowerkit.wording import counted, in_bytes, why_not
-
-_MOST_MODULES = 24
-_PAGES = jinja2.Environment(
-    loader=jinja2.PackageLoader("lowerkit.report"), autoescape=True, undefined=jinja2.StrictUndefined
+from lowerkit.report import text
+from lowerkit.report.fallbacks import list_fallbacks, sum_up_harmless
+from lowerkit.report.paths import hide_folders
+from lowerkit.report.reading import (
+    HOST,
+    PORTABLE,
+    Facts,
+    count_flops,
+    describe_call_cost,
+    describe_tensor,
+    find_profile,
+    name_users_op,
+    read_unit,
+    shorten_op,
 )
-_PAGES.filters.update(counted=counted, in_bytes=in_bytes, file_name=lambda source: PurePath(source).name)
+from lowerkit.report.tables.checks import list_checks, list_demotions
+from lowerkit.report.tables.fallbacks import tabulate_fallbacks
+from lowerkit.report.tables.harms import list_harms, list_widened
+from lowerkit.report.tables.sizes import list_sizes
+from lowerkit.report.tables.times import list_times
+from lowerkit.report.verdict import judge
+from lowerkit.wording import cost, counted, in_bytes, in_flops, in_percent, why_not
+
+# A backend's colour follows from its name alone, so it is the same in every report. Orange is kept for the fallbacks.
+_COLOURS = ("#9a5fd6", "#0f9d9a", "#2e9e4f", "#d6509f", "#8a9a01", "#2f7de1", "#7d8a99")
+_PORTABLE_COLOUR = "#d97706"
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("lowerkit.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
-def page(facts: Mapping[str, Any], headlines: Sequence[str], text: str) -> str:
+def choose_colour(backend: str) -> str:
+    return _PORTABLE_COLOUR if backend == PORTABLE else _COLOURS[zlib.crc32(backend.encode()) % len(_COLOURS)]
+
+
+def make_page(stored: Facts) -> str:
+    facts = hide_folders(stored)
+    methods, fallbacks = list(count_flops(facts)), list_fallbacks(facts)
+    harmless = [one for one in fallbacks if not one.matters]
+    backends = list(dict.fromkeys(op["backend"] for op in facts["ops"]))
     return _PAGES.get_template("report.html").render(
         facts=facts,
-        headlines=headlines,
-        text=text,
-        backends=[*dict.fromkeys(one["backend"] for one in facts["partitions"]), "portable"],
-        fallbacks=_fallbacks(facts["ops"]),
-        flops=sum(op["flops"] for op in facts["ops"]) or 1,
-        layers=[layer for one in facts["quantization"].values() for layer in one["layers"]],
-        sizes=_sizes(facts["ops"]),
+        verdict=judge(facts),
+        model=facts.get("model") or "A model",
+        methods=methods,
+        figures=list(_list_figures(facts)),
+        agreement=list(text.describe_agreement(facts)),
+        calls=facts["verification"]["inputs"],
+        checks=list_checks(facts),
+        demotions=list_demotions(facts),
+        profiles={method: _describe_profile(profile) for method, profile in facts.get("profiles", {}).items()},
+        times=list_times(facts),
+        sizes=list_sizes(facts),
+        harms=list_harms(facts),
+        widened=list_widened(facts),
+        costly=tabulate_fallbacks([one for one in fallbacks if one.matters], has_next_steps=True),
+        harmless=tabulate_fallbacks(harmless, has_next_steps=False),
+        # The line is worded for each choice of the switch, with None for all methods.
+        harmless_lines={
+            method: sum_up_harmless(own)
+            for method in (None, *methods)
+            if (own := [one for one in harmless if method in (None, one.method)])
+        },
+        signatures={name: text.describe_method(name, method) for name, method in facts["methods"].items()},
+        whole_text=text.make_text(facts),
+        colour=choose_colour,
+        graph={
+            "ops": [_describe_op(op, methods, _describe_time(facts, op)) for op in facts["ops"]],
+            "methods": methods,
+            "colours": {backend: choose_colour(backend) for backend in backends},
+        },
     )
 
 
-def _fallbacks(ops: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Return a row for each op, reason and line, with the most arithmetic first."""
-    groups = defaultdict(list)
-    for index, op in enumerate(ops):
-        if op["backend"] == "portable" or op["reasons"]:
-            groups[op["op"], op["backend"], why_not(op), op["source"]].append(index)
-    rows = [
-        {
-            **ops[indices[0]],
-            "index": indices[0],
-            "count": len(indices),
-            "why": why,
-            "flops": sum(ops[n]["flops"] for n in indices),
-        }
-        for (_, _, why, _), indices in groups.items()
-    ]
-    return sorted(rows, key=lambda row: -row["flops"])
+def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:
+    """Yield the method, the label and the value of each figure at the top."""
+    yield None, "File", in_bytes(facts["size_bytes"])
+    methods = count_flops(facts)
+    for method, flops in methods.items():
+        of_method = f" of {method}" if len(methods) > 1 else ""
+        if profile := facts.get("profiles", {}).get(method):
+            simulated = ", simulated" if profile["simulated"] else ""
+            yield method, f"A call{of_method}{simulated}", describe_call_cost(profile)
+        else:
+            yield method, f"Arithmetic{of_method}", in_flops(flops)
+        delegated = sum(op["flops"] for op in facts["ops"] if op["method"] == method and op["backend"] != PORTABLE)
+        yield method, f"Delegated{of_method.replace(' of ', ' in ', 1)}", in_percent(delegated / (flops or 1))
+        yield method, f"Planned memory{of_method}", in_bytes(facts["methods"][method]["arena_bytes"])
 
 
-def _sizes(ops: Sequence[Mapping[str, Any]]) -> list[tuple[str, int]]:
-    """Return the bytes by module, at the deepest level of the module tree that still makes a short list."""
-    weighted = [(op["module"].split("."), op["weight_bytes"]) for op in ops if op["weight_bytes"]]
-    shown: Counter[str] = Counter()
-    for depth in range(1, 1 + max((len(path) for path, _ in weighted), default=0)):
-        sizes: Counter[str] = Counter()
-        for path, size in weighted:
-            sizes[".".join(path[:depth])] += size
-        if len(sizes) > _MOST_MODULES and len(shown) > 3:
-            break
-        shown = sizes
-    return shown.most_common()
+def _describe_profile(profile: Mapping[str, Any]) -> str:
+    where = "the host" if profile["device"] == HOST else profile["device"]
+    sizes = ", ".join(f"{name}={size}" for name, size in profile["sizes"].items())
+    call = f"A call of {profile['method']}{f' at {sizes}' if sizes else ''} on {where}"
+    if read_unit(profile) == "instructions":
+        return f"{call} takes {cost(profile['instructions'], 'instructions')}. That is a count, and no time."
+    line = f"{call} takes {cost(profile['latency_ms'], 'ms')}, as the median of {counted(profile['calls'], 'call')}."
+    return f"{line} A delegate was simulated, so these times say nothing of a device." if profile["simulated"] else line
+
+
+def _describe_time(facts: Facts, op: Mapping[str, Any]) -> str:
+    """A delegate's ops are timed only together."""
+    if not (profile := find_profile(facts, op["method"])):
+        return ""
+    is_alone, unit = op["partition"] is None, read_unit(profile)
+    instruction = (op if is_alone else facts["partitions"][op["partition"]])["instruction"]
+    step = next((step for step in profile["steps"] if step["instruction"] == instruction), None)
+    return f"{cost(step[unit], unit)}{'' if is_alone else ' for its whole partition'}" if step else ""
+
+
+def _describe_op(op: Mapping[str, Any], methods: list[str], time: str) -> dict[str, Any]:
+    """Return what the graph shows of an op. What is empty is left out, since a large model has thousands."""
+    name, users_op = shorten_op(op["op"]), name_users_op(op)
+    described = {
+        "name": name,
+        "op": op["op"],
+        "partOf": users_op if users_op != name else "",
+        "module": op["module"],
+        "source": op["source"],
+        "backend": op["backend"],
+        "why": why_not(op) if op["backend"] == PORTABLE or op["reasons"] else "",
+        "precision": op.get("precision", ""),
+        "results": ", ".join(map(describe_tensor, op.get("results", ()))),
+        "operands": [f"{one['name']} {describe_tensor(one)}" for one in op.get("operands", ())],
+        "time": time,
+        "flops": op["flops"],
+        "bytes": op["weight_bytes"],
+        "reads": op["reads"],
+    }
+    always = {"method": methods.index(op["method"]), "partition": op["partition"]}
+    return {key: value for key, value in described.items() if value} | always

@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lowerkit.wording import cost, counted, in_bytes, list_places
+from lowerkit.wording import cost, counted, in_bytes, in_percent, list_places, name_modules
+
+_HARMS_SHOWN = 3
 
 
 def sum_up(facts: Mapping[str, Any]) -> Iterator[str]:
@@ -20,8 +22,9 @@ def sum_up(facts: Mapping[str, Any]) -> Iterator[str]:
                 f"As logits, {output} has a KL divergence of {logits['kl']:.2g} from the float model, and the same top "
                 f"choice in {logits['same_top_choice']:.1%} of {rows}, on {one['measured_on']}"
             )
-        if one["warning"]:
-            yield f"WARNING: {one['warning']}"
+        if harms := one.get("harms"):
+            worst = (f"{name_modules(harm['modules'])} ({in_percent(harm['share'])})" for harm in harms[:_HARMS_SHOWN])
+            yield f"Most of the loss of {name} comes from: {', '.join(worst)}"
 
 
 def give_details(facts: Mapping[str, Any]) -> Iterator[str]:

@@ -1,0 +1,45 @@
+"""What the parts of a report all read from its JSON. That of an earlier release lacks some of the fields."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from lowerkit.wording import cost
+
+Facts: TypeAlias = Mapping[str, Any]
+PORTABLE, HOST = "portable", "host"
+
+
+def shorten_op(name: str) -> str:
+    """Return "sort" for "aten.sort.default". An op of another library keeps that library's name."""
+    return name.split(".")[1].strip("_") if name.startswith("aten.") else name.removesuffix(".default")
+
+
+def name_users_op(op: Mapping[str, Any]) -> str:
+    """Return the op that the user wrote, of which this one may be a piece."""
+    return shorten_op(next(iter(op.get("part_of", ())), op["op"]))
+
+
+def count_flops(facts: Facts) -> Counter[str]:
+    """Return the arithmetic of each method that has ops."""
+    flops: Counter[str] = Counter()
+    for op in facts["ops"]:
+        flops[op["method"]] += op["flops"]
+    return flops
+
+
+def find_profile(facts: Facts, method: str) -> Mapping[str, Any] | None:
+    return facts.get("profiles", {}).get(method)
+
+
+def read_unit(profile: Mapping[str, Any]) -> str:
+    return "instructions" if "instructions" in profile else "ms"
+
+
+def describe_call_cost(profile: Mapping[str, Any]) -> str:
+    unit = read_unit(profile)
+    return cost(profile["latency_ms" if unit == "ms" else unit], unit)
+
+
+def describe_tensor(tensor: Mapping[str, Any]) -> str:
+    return f"{tensor['dtype']}[{', '.join('?' if size is None else str(size) for size in tensor['shape'])}]"

@@ -1,0 +1,210 @@
+"""Says whether a program is ready to ship. docs/report.md lists what counts."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowerkit.report.fallbacks import list_fallbacks
+from lowerkit.report.reading import PORTABLE, Facts, count_flops, name_users_op
+from lowerkit.wording import counted, in_percent, list_places, name_modules
+
+# With less, the noise is over 3% of the signal, and only the user's own data can tell whether that is acceptable.
+SQNR_WITHOUT_CAVEAT = 30.0
+# A language model's logits may share a large offset, which hides their noise from the SQNR.
+KL_WITHOUT_CAVEAT = 0.05
+# With less, the noise is over a third of the signal.
+USELESS_SQNR = 9.0
+# Fallbacks that make up so much of a method's time or arithmetic make it slow.
+_SLOW_SHARE = 0.1
+_SHARE_OF_A_CULPRIT = 0.5
+_NAMES_SHOWN = 3
+# A report of the first release has what a device needs only among its notes.
+_REQUIREMENT = re.compile(r"[\w. ]+ needs ")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that speaks against shipping, as a sentence, and what to do about it."""
+
+    what: str
+    next_step: str = ""
+    blocks: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.next_step}".rstrip()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # Those that block come first.
+    findings: Sequence[Finding]
+
+    @property
+    def status(self) -> str:
+        if any(finding.blocks for finding in self.findings):
+            return "not ready"
+        return "ready with caveats" if self.findings else "ready"
+
+    @property
+    def headline(self) -> str:
+        if self.status == "ready with caveats":
+            return f"Ready, with {counted(len(self.findings), 'caveat')}"
+        return "Ready to ship" if self.status == "ready" else "Not ready"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"status": self.status, "reasons": [str(finding) for finding in self.findings]}
+
+
+def judge(facts: Facts) -> Verdict:
+    checks = (_verification, _task, _loss, _simulation, _demotions, _state, _requirements, _warnings, _speed)
+    findings = dict.fromkeys(finding for check in checks for finding in check(facts))
+    return Verdict(sorted(findings, key=lambda finding: not finding.blocks))
+
+
+def list_requirements(facts: Facts) -> list[str]:
+    if "requirements" in facts:
+        return list(facts["requirements"])
+    return [note for note in facts["notes"] if _REQUIREMENT.match(note)]
+
+
+def is_noise(quantization: Mapping[str, Any]) -> bool:
+    """Return whether a quantized method has lost too much to be of use."""
+    if "is_noise" in quantization:
+        return bool(quantization["is_noise"])
+    return bool(min(quantization["sqnr_db"].values(), default=USELESS_SQNR) < USELESS_SQNR)
+
+
+def find_certain_logits(quantization: Mapping[str, Any], output: str) -> Mapping[str, Any] | None:
+    """Return the output's figures as logits, unless it only might be such, as any linear layer's result might."""
+    logits = quantization.get("logits", {}).get(output)
+    return logits if logits and logits.get("is_certain") else None
+
+
+def is_caveat(quantization: Mapping[str, Any], output: str) -> bool:
+    logits = find_certain_logits(quantization, output)
+    return bool(quantization["sqnr_db"][output] < SQNR_WITHOUT_CAVEAT or (logits and logits["kl"] > KL_WITHOUT_CAVEAT))
+
+
+def _as_sentence(text: str) -> str:
+    """Some messages start with a name, such as that of a function, which must keep its case."""
+    is_plain_word = re.match(r"(a|an|the|this|on|quantization|method|its?) ", text)
+    return (text[0].upper() + text[1:] if is_plain_word else text).rstrip(".") + "."
+
+
+def _verification(facts: Facts) -> Iterator[Finding]:
+    verification = facts["verification"]
+    reason = verification["reason"].rstrip(".")
+    if verification["status"] == "skipped":
+        step = (
+            "Lower it without verify=False." if reason == "verify=False" else "Compare it with PyTorch on the device."
+        )
+        yield Finding(f"It was not verified: {reason}.", step, blocks=True)
+    elif verification["status"] == "partial":
+        yield Finding(f"It was only partly verified: {reason}.", "Give typical inputs in Verify(inputs=...).")
+    for warning in verification.get("warnings", ()):
+        yield Finding(_as_sentence(warning), "Check whether such inputs can occur.")
+
+
+def _task(facts: Facts) -> Iterator[Finding]:
+    if (task := facts.get("task")) and task["warning"]:
+        step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
+        yield Finding(_as_sentence(task["warning"]), step, blocks=True)
+
+
+def _loss(facts: Facts) -> Iterator[Finding]:
+    for method, quantization in facts["quantization"].items():
+        of_method = f" of {method}" if len(count_flops(facts)) > 1 else ""
+        ratios = quantization["sqnr_db"]
+        if not ratios and facts["verification"]["status"] != "skipped":
+            yield Finding(f"What quantization costs the outputs{of_method} was not measured.", "Try it on your data.")
+        elif doubtful := [output for output in sorted(ratios, key=ratios.get) if is_caveat(quantization, output)]:
+            described = _describe_loss(quantization, doubtful[0], f"{doubtful[0]}{of_method}")
+            yield Finding(described, _advise_on_loss(quantization), blocks=is_noise(quantization))
+        # The warning that an output is noise has been put in other words above.
+        others = re.sub(r"quantization leaves .*", "", quantization["warning"]).strip()
+        if others:
+            yield Finding(_as_sentence(others))
+
+
+def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> str:
+    ratio, logits = quantization["sqnr_db"][output], find_certain_logits(quantization, output)
+    sentences = []
+    if ratio < SQNR_WITHOUT_CAVEAT:
+        sentences.append(
+            f"Against the float model, quantization adds noise of {in_percent(10 ** (-ratio / 20))} to {name}: its "
+            f"SQNR is {ratio:.1f} dB, where {SQNR_WITHOUT_CAVEAT:g} dB would need no caveat."
+        )
+    if logits:
+        sentences.append(
+            f"As logits, {name} has a KL divergence of {logits['kl']:.2g} from the float model, where "
+            f"{KL_WITHOUT_CAVEAT:g} would need no caveat, and the same top choice in {logits['same_top_choice']:.0%} "
+            f"of {counted(logits['rows'], 'row')}."
+        )
+    return " ".join(sentences)
+
+
+def _advise_on_loss(quantization: Mapping[str, Any]) -> str:
+    if quantization.get("bound"):
+        advice = f"You asked for {quantization['bound']}. Try it on your own data."
+    else:
+        has_logits = any(find_certain_logits(quantization, output) for output in quantization["sqnr_db"])
+        advice = f"Try it on your own data, or set a bound with Quantize({'max_kl' if has_logits else 'min_sqnr'}=...)."
+    harms = quantization.get("harms")
+    if harms and len(harms) > 1 and harms[0]["share"] > _SHARE_OF_A_CULPRIT:
+        return f"Most of it comes from the layer {name_modules(harms[0]['modules'])}. {advice}"
+    return advice
+
+
+def _simulation(facts: Facts) -> Iterator[Finding]:
+    for reason in facts["simulation_only"]:
+        yield Finding(f"The file is for simulation only, and no device can run it: {reason.rstrip('.')}.", blocks=True)
+    for backend, kind in facts["verification"]["runners"].items():
+        if kind == "simulated":
+            yield Finding(
+                f"{backend} was only simulated, and its real delegate has not run this file.", "Try it on a device."
+            )
+
+
+def _demotions(facts: Facts) -> Iterator[Finding]:
+    demoted = facts["verification"]["demoted"]
+    for backend in dict.fromkeys(op["backend"] for op in demoted):
+        ops = [op for op in demoted if op["backend"] == backend]
+        names = ", ".join(dict.fromkeys(map(name_users_op, ops)))
+        fate = "rewritten in other ops" if backend == PORTABLE else "taken off it"
+        yield Finding(
+            f"{backend} got {names} wrong {list_places(ops)}, so verification demoted {counted(len(ops), 'op')}: "
+            f"{'it was' if len(ops) == 1 else 'they were'} {fate}.",
+            "The program is right without that, but may be slower. Report it to the backend's authors.",
+        )
+
+
+def _state(facts: Facts) -> Iterator[Finding]:
+    if names := facts.get("share_state"):
+        yield Finding(
+            f"The methods {', '.join(names)} share state, which cannot work from Kotlin or Swift, nor in ExecuTorch's "
+            "LLM runners. There each method has its own copy, and gives wrong results with no error.",
+            "For those, make them one method.",
+        )
+
+
+def _requirements(facts: Facts) -> Iterator[Finding]:
+    return map(Finding, list_requirements(facts))
+
+
+def _warnings(facts: Facts) -> Iterator[Finding]:
+    return (Finding(_as_sentence(warning)) for warning in facts.get("warnings", ()))
+
+
+def _speed(facts: Facts) -> Iterator[Finding]:
+    fallbacks = [one for one in list_fallbacks(facts) if one.backend == PORTABLE]
+    for method in (methods := count_flops(facts)):
+        own = [one for one in fallbacks if one.method == method]
+        if (share := sum(one.share for one in own)) >= _SLOW_SHARE:
+            names = list(dict.fromkeys(one.name for one in sorted(own, key=lambda one: -one.share)))
+            cost = ("time" if own[0].is_timed else "arithmetic") + (f" of {method}" if len(methods) > 1 else "")
+            yield Finding(
+                f"{in_percent(share)} of the {cost} is in fallbacks, on kernels that are not tuned: "
+                f"{', '.join(names[:_NAMES_SHOWN])}{' and others' if len(names) > _NAMES_SHOWN else ''}.",
+                max(own, key=lambda one: one.share).next_step,
+            )

@@ -1,0 +1,161 @@
+"""What the report says first, how it names fallbacks, and what its page leaves out."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import lowerkit
+from harness import Fn
+from lowerkit import LowerkitError
+from lowerkit.report.paths import hide_folders
+from lowerkit.wording import in_percent, name_modules
+
+STORED = (Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8")
+
+
+def changed(verification=None, quantization=None, **fields):
+    """Return a report that is ready to ship, but for these fields."""
+    facts = json.loads(STORED) | fields
+    facts["verification"] |= verification or {}
+    facts["quantization"]["forward"] |= quantization or {}
+    return lowerkit.Report(facts)
+
+
+DEMOTED = {"op": "aten.topk.default", "part_of": ["aten.sort.default"], "module": "a", "source": "", "backend": "npu"}
+TASK = {"name": "embedding", "model": "m", "checks": [], "warning": "on a sentence, the program's result differs"}
+MOVED = {"kl": 0.2, "same_top_choice": 0.5, "rows": 8, "is_certain": True}
+CAVEAT, NOT_READY = "Ready, with 1 caveat:", "Not ready:"
+
+
+@pytest.mark.parametrize(
+    ("report", "headline", "reason"),
+    [
+        (
+            changed(quantization={"sqnr_db": {"output": 14.0}}),
+            CAVEAT,
+            "noise of 20% to output: its SQNR is 14.0 dB, where 30",
+        ),
+        (changed(quantization={"sqnr_db": {"a": 50, "b": 0.4}}), NOT_READY, "noise of 95% to b"),
+        (changed(quantization={"sqnr_db": {"logits": 5}, "is_noise": False}), CAVEAT, "noise of 56%"),
+        (
+            changed(quantization={"logits": {"output": MOVED}, "measured_on": "text"}),
+            CAVEAT,
+            "KL divergence of 0.2 from the float model, where",
+        ),
+        (
+            changed(quantization={"logits": {"output": MOVED}, "measured_on": "text", "is_noise": True}),
+            NOT_READY,
+            "top choice in 50% of 8 rows",
+        ),
+        (changed(quantization={"sqnr_db": {}}), CAVEAT, "What quantization costs the outputs was not measured"),
+        (changed(quantization={"warning": "the input x was constant"}), CAVEAT, "The input x was constant."),
+        (changed({"status": "skipped", "reason": "verify=False"}), NOT_READY, "It was not verified"),
+        (changed({"status": "partial", "reason": "y was empty"}), CAVEAT, "only partly verified: y was empty"),
+        (changed({"warnings": ["the program differs on zeros"]}), CAVEAT, "The program differs on zeros."),
+        (changed({"runners": {"npu": "simulated"}}), CAVEAT, "npu was only simulated"),
+        (changed({"demoted": [{**DEMOTED, "reason": "", "reproducer": None}]}), CAVEAT, "npu got sort wrong in a"),
+        (changed(simulation_only=["it has no microcode"]), NOT_READY, "no device can run it: it has no microcode"),
+        (changed(requirements=["It needs iOS 17."]), CAVEAT, "It needs iOS 17."),
+        (changed(notes=["Core ML needs iOS 17 or macOS 14.", "A note."]), CAVEAT, "Core ML needs iOS 17"),
+        (changed(share_state=["a", "b"]), CAVEAT, "The methods a, b share state"),
+        (changed(warnings=["memory is planned for 256"]), CAVEAT, "memory is planned for 256."),
+        (changed(task=TASK), NOT_READY, "On a sentence, the program's result differs"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_the_verdict_comes_first_with_its_reason(report, headline, reason):
+    first, second, *_ = str(report).splitlines()
+    assert first == headline and reason in second
+    assert f"<h1>{headline[:-1]}</h1>" in report.to_html()
+
+
+def test_what_blocks_comes_before_the_caveats():
+    lines = str(changed({"runners": {"npu": "simulated"}}, task=TASK, requirements=["It needs RAM."])).splitlines()
+    assert lines[0] == NOT_READY and "result differs" in lines[1] and "simulated" in lines[2] and "RAM" in lines[3]
+
+
+@pytest.fixture(scope="module")
+def program():
+    sorters = [Fn(lambda x: x.sort().values) for _ in range(4)]
+    return lowerkit.lower(nn.Sequential(*sorters).eval(), torch.randn(64), backends=[])
+
+
+def test_a_program_that_is_all_fallbacks_has_that_caveat_in_its_json_too(program):
+    verdict = program.report.to_dict()["verdict"]
+    assert verdict["status"] == "ready with caveats"
+    assert verdict["reasons"][0].startswith(
+        "100% of the arithmetic is in fallbacks, on kernels that are not tuned: sort."
+    )
+
+
+def test_a_fallback_has_the_users_op_and_every_module(program):
+    assert "sort x4 (no backend was given) in 0, 1, 2, 3 at harness.py" in str(program.report)
+    [row] = program.profile(torch.randn(64)).to_dict()["fallbacks"]
+    assert row["modules"] == ["0", "1", "2", "3"]
+
+
+def test_a_profile_is_added_to_a_copy_and_only_to_its_own_report(program):
+    timed = program.report.with_profile(program.profile(torch.randn(64)))
+    assert "of the time is in fallbacks" in str(timed) and "Profile of forward: " in str(timed)
+    assert str(lowerkit.Report(json.loads(json.dumps(timed.to_dict())))) == str(timed)
+    assert "profiles" not in program.report.to_dict()
+    other = lowerkit.lower(nn.ReLU(), torch.ones(2), backends=[], verify=False)
+    with pytest.raises(LowerkitError, match="the profile is of another program"):
+        program.report.with_profile(other.profile(torch.ones(2)))
+    with pytest.raises(LowerkitError, match=r"takes what program\.profile returns, not dict"):
+        program.report.with_profile({})
+
+
+def test_the_report_names_the_file_that_was_saved_last(tmp_path):
+    program = lowerkit.lower(nn.ReLU(), torch.ones(2), backends=[], verify=False)
+    assert program.report.to_dict()["file"] is None
+    program.save(tmp_path / "relu.pte")
+    facts = program.report.to_dict()
+    assert (facts["model"], facts["file"], facts["versions"]["torch"]) == ("ReLU", "relu.pte", torch.__version__)
+
+
+@pytest.mark.parametrize(
+    ("note", "wanted"),
+    [
+        ("It fails at /home/ann/my models/net.py:7 (`x / y`)", "It fails at net.py:7 (`x / y`)"),
+        ("Saved as '/tmp/out/a.pt2', see https://a.b/c/d", "Saved as 'a.pt2', see https://a.b/c/d"),
+        (r"It fails at C:\Users\ann\net.py:7", "It fails at net.py:7"),
+        ("org/model has and/or 1/2", "org/model has and/or 1/2"),
+    ],
+)
+def test_the_page_has_no_folder_of_the_users(note, wanted):
+    facts = json.loads(STORED) | {"notes": [note]}
+    facts["ops"][0] |= {"source": "/home/ann/my models/net.py:3", "module": "/a/b"}
+    hidden = hide_folders(facts)
+    assert hidden["notes"] == [wanted] and (hidden["ops"][0]["source"], hidden["ops"][0]["module"]) == (
+        "net.py:3",
+        "/a/b",
+    )
+    assert "my models" not in lowerkit.Report(facts).to_html()
+
+
+@pytest.mark.parametrize(
+    ("modules", "wanted"),
+    [
+        (["a", "", "a"], "a, the model"),
+        ([f"h.{n}.mlp.0" for n in range(30)], "h.{0-29}.mlp.0"),
+        ([*map(str, range(0, 18, 2)), "head"], "{0, 2, 4, 6, 8, 10, 12, 14, 16}, head"),
+    ],
+)
+def test_many_modules_are_named_together(modules, wanted):
+    assert name_modules(modules) == wanted
+
+
+def test_only_all_is_100_percent_and_only_none_is_0():
+    assert list(map(in_percent, (0, 1e-5, 0.034, 0.5, 0.996, 0.9999, 1))) == [
+        "0%",
+        "<0.1%",
+        "3.4%",
+        "50%",
+        "99.6%",
+        ">99.9%",
+        "100%",
+    ]
