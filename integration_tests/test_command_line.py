@@ -335,3 +335,16 @@ def test_auto_needs_no_python():
     Path("m.pte").unlink()
     assert "cannot meet max_kl=0.01 in max_bytes=1000" in refusal(*flags, "--max-kl", "0.01", "--max-size", "1kB")
     assert not Path("m.pte").exists()
+
+
+def test_a_profile_is_added_to_the_report_when_lowering_or_later():
+    flags = ("my model.py:build", "-o", "m.pte", "--weights", "m.ptd")
+    timed = facts("lower", *flags, "--profile", "--report", "timed.html")
+    assert timed["file"] == "m.pte" and timed["profiles"]["forward"]["latency_ms"] > 0
+    command("lower", *flags, "--report", "plain.json", "--report", "plain.html")
+    command("bench", "m.pte", "--weights", "m.ptd", "--report", "plain.json", "--html", "later.html")
+    pages = [Path(f"{name}.html").read_text(encoding="utf-8") for name in ("plain", "timed", "later")]
+    assert ["Measured steps" in page for page in pages] == [False, True, True]
+    assert not any(str(Path.cwd()) in page for page in pages)
+    assert "--html needs the program's report" in refusal("bench", "m.pte", "--html", "later.html")
+    assert "reads that file" in refusal("bench", "m.pte", "--report", "plain.json", "--html", "plain.json")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,16 +12,18 @@ import torch
 
 from lowerkit import files
 from lowerkit.cli import arrays
-from lowerkit.errors import LowerkitError
+from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.pte import reading
 from lowerkit.pte.stored_task import read_task
 from lowerkit.report import Report
+from lowerkit.report.reading import count_flops
 from lowerkit.runtime.runner import load
 from lowerkit.signature import formulas, structure
 from lowerkit.signature.signature import Signature, Slot, dtype_name
 
 if TYPE_CHECKING:
     from lowerkit.devices.profile import Profile
+    from lowerkit.program import Program
 
 _VALUES_SHOWN = 6
 
@@ -67,11 +70,14 @@ class Call:
         facts = {"method": self._method, "simulated": simulated, "outputs": rows}
         return facts, "\n".join([headline, *map(_format_output, rows)])
 
-    def profile(self, report: Path | None, device: str | None) -> "Profile":
+    def profile(self, report: Path | None, device: str | None, html: Path | None) -> "Profile":
         from lowerkit.devices.profile import take_profile  # `run` does without the devices.
 
         facts = self._read_report(report) if report else None
-        return take_profile(self._runner, self._method, self._leaves, facts, device, self._threads)
+        profile = take_profile(self._runner, self._method, self._leaves, facts, device, self._threads)
+        if facts and html:
+            Report({**facts, "file": self._program.name}).with_profile(profile).to_html(html)
+        return profile
 
     def _read_report(self, path: Path) -> dict[str, Any]:
         try:
@@ -83,6 +89,21 @@ class Call:
         if not is_ours:
             raise LowerkitError(f"{path} is not the report of {self._program}, but of another program")
         return facts
+
+
+def add_profiles(program: "Program", device: str | None) -> Report:
+    """Return the report with a profile of each method, on made-up inputs of the example's size."""
+    from lowerkit.devices.profile import take_profile
+
+    report, facts = program.report, program.report.to_dict()
+    for method in count_flops(facts):
+        try:
+            runner = program._load()
+            leaves = _make_up_inputs(runner._signature(method), ())
+            report = report.with_profile(take_profile(runner, method, leaves, facts, device))
+        except LowerkitError as error:  # The program is worth saving all the same.
+            warnings.warn(f"{method} was not profiled: {error}", LowerkitWarning, stacklevel=1)
+    return report
 
 
 def has_task(program: Path) -> bool:

@@ -119,6 +119,7 @@ def main() -> None:
 @click.option("--verify/--no-verify", default=True, help="Whether to compare with PyTorch.")
 @_on_device
 @click.option("--report", "reports", type=_PATH, multiple=True, help="Save the report as .json or .html.")
+@click.option("--profile", "profiles", is_flag=True, help="Time each method, for the report.")
 @click.option("--no-fallbacks", is_flag=True, help="Gate: no op may run outside the delegates.")
 @click.option("--allow-fallback", "allowed", multiple=True, metavar="NAME", help="Gate: only these ops or modules may.")
 @click.option("--max-size", type=_read_size, metavar="SIZE", help="Gate: such as 20MB. -q auto keeps within it.")
@@ -128,6 +129,7 @@ def lower(
     output: Path,
     weights: Path | None,
     reports: Sequence[Path],
+    profiles: bool,
     no_fallbacks: bool,
     allowed: Sequence[str],
     max_size: float | None,
@@ -146,11 +148,13 @@ def lower(
     for path in reports:
         if path.suffix.lower() not in (".json", ".html"):
             raise LowerkitError(f"a report is saved as .json or .html, not as {path.name}")
+    from lowerkit.cli.calling import add_profiles
     from lowerkit.cli.lower import lower_source
 
     with _divert_prints(as_json or guard.takes_stdout), _pin_dump_folder():
         program = lower_source(guard, max_size=max_size, **flags)
-    report = program.report
+        report = add_profiles(program, flags["device"]) if profiles else program.report
+    report = report._amend(file=output.name)
     for path in reports:
         text = report.to_html() if path.suffix.lower() == ".html" else json.dumps(report.to_dict(), indent=1)
         files.write({path: text.encode()})
@@ -243,14 +247,19 @@ def extract(program: Path, output: Path, force: bool, as_json: bool) -> None:
 @main.command()
 @_add_call_flags
 @click.option("--report", type=_PATH, help="Its report as .json, to name modules and rank fallbacks.")
+@click.option("--html", type=_PATH, help="Save that report as a page, with these times in it.")
 @_on_device
-def bench(as_json: bool, report: Path | None, device: str | None, **flags: Any) -> None:
+def bench(as_json: bool, report: Path | None, html: Path | None, device: str | None, **flags: Any) -> None:
     """Measure a method of any .pte and each step of it, on this host or on a device."""
+    if html and not report:
+        raise LowerkitError("--html needs the program's report: give its .json as --report")
+    guard = OutputGuard([html])
+    guard.protect(flags["program"], flags["weights"], flags["inputs"], report)
     from lowerkit.cli.calling import Call
 
-    with _divert_prints(as_json):
-        profile = Call(**flags).profile(report, device)
-    _show(profile.to_dict(), profile, as_json)
+    with _divert_prints(as_json or guard.takes_stdout):
+        profile = Call(**flags).profile(report, device, html)
+    _show(profile.to_dict(), profile, as_json, on_stderr=guard.takes_stdout)
 
 
 @main.command()
