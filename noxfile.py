@@ -18,7 +18,7 @@ BACKENDS = {"xnnpack": [], "nxp": ["tflite-micro"], "coreml": ["transformers"]}
 PLUGINS = [f"plugins/{name}" for name in BACKENDS]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
 TASKS = ["pillow", "scipy", "soundfile", "tokenizers", "transformers"]
-INTEGRATION = ["cmake", "playwright", *TASKS]
+INTEGRATION = ["cmake", "selenium", *TASKS]
 
 
 def install(session: nox.Session, *packages: str, projects: tuple[str, ...] = ()) -> None:
@@ -143,11 +143,12 @@ def benchmark(session: nox.Session) -> None:
         "onnxruntime",
         "onnxscript",
         "scikit-image",
+        "selenium",
         *TASKS,
         projects=("core", *PLUGINS),
     )
     script, *flags = session.posargs or ["compare"]
-    session.run("python", f"integration_tests/benchmarks/{script}.py", *flags)
+    session.run("python", f"integration_tests/benchmarks/{script}.py", *flags, env={"PYTHONPATH": "testing"})
 
 
 @nox.session

@@ -7,6 +7,7 @@ import transformers as hf
 import lowerkit
 from harness import raising
 from lowerkit.quantize.accuracy import compare_logits
+from lowerkit.report.fallbacks import list_fallbacks
 from lowerkit.testing import assert_agrees
 
 pytestmark = pytest.mark.slow
@@ -114,6 +115,15 @@ def test_each_mode_that_needs_data_does_without_the_users(name, mode):
     assert measure_kl(program, model) < 0.05
 
 
+def test_static_int8_leaves_the_logits_unrounded():
+    model = build("llama", GROUPED | {"initializer_range": 0.02})
+    program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int8")
+    precisions = {layer["module"].rpartition(".")[2]: layer["precision"] for layer in facts(program)["layers"]}
+    assert (precisions["lm_head"], precisions["q_proj"]) == ("int8-dynamic", "int8")
+    logits = program(torch.tensor([[1, 2, 3]]), torch.arange(3))
+    assert len(logits.unique()) == logits.numel()
+
+
 def test_logits_that_are_lost_are_warned_of_in_their_own_terms():
     model = build("llama", GROUPED | {"initializer_range": 1.0})
     with pytest.warns(lowerkit.LowerkitWarning, match=r"KL divergence of .* same top choice in only \d+%.*themselves"):
@@ -143,3 +153,20 @@ def test_the_users_own_text_takes_the_place_of_the_models(monkeypatch):
     program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4", calibration=seen, verify=verify)
     assert facts(program)["notes"][-1].endswith("on 4 batches of calibration data.")
     assert facts(program)["measured_on"] == "Verify.inputs"
+
+
+def test_writing_the_cache_and_preparing_its_mask_are_harmless_fallbacks():
+    model = build("llama", GROUPED | {"hidden_size": 256, "intermediate_size": 1024})
+    fallbacks = list_fallbacks(lowerkit.lower(lowerkit.causal_lm(model, 32), verify=False).report.to_dict())
+    names = {fallback.name for fallback in fallbacks}
+    assert "index_copy" in names and "scaled_dot_product_attention" not in names
+    assert not any(fallback.matters for fallback in fallbacks)
+
+
+@pytest.mark.parametrize("mode", [None, "fp16", "int8-dynamic", "int4"])
+def test_the_reports_weights_add_up_to_the_file_with_a_tied_table(mode):
+    model = build("llama", GROUPED | {"hidden_size": 128, "vocab_size": 8192, "tie_word_embeddings": True})
+    # With the table in 4 bits, the head must be in 4 bits too.
+    quantize = mode and lowerkit.Quantize(mode, rounding="nearest", overrides={"*": mode} if mode == "int4" else {})
+    report = lowerkit.lower(lowerkit.causal_lm(model, 8), quantize=quantize, verify=False).report.to_dict()
+    assert 0.8 < sum(op["weight_bytes"] for op in report["ops"]) / report["size_bytes"] <= 1

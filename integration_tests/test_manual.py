@@ -27,7 +27,7 @@ def run(*command, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs(example, tmp_path):
-    assert run(sys.executable, example, cwd=tmp_path).startswith("Verified")
+    assert "\nVerified: agrees" in run(sys.executable, example, cwd=tmp_path)
     assert list(tmp_path.glob("*.pte"))
 
 

@@ -85,6 +85,6 @@ def test_vulkan_is_lowered_and_said_not_to_be_verified(model):
     with pytest.warns(lowerkit.LowerkitWarning, match="this host cannot run the delegate of VulkanPartitioner"):
         program = lowerkit.lower(model, torch.randn(IMAGE), [VulkanPartitioner()])
     assert {"convolution", "addmm"} <= set(ops_on(program, "VulkanPartitioner"))
-    assert str(program.report).startswith("NOT VERIFIED")
+    assert str(program.report).startswith("Not ready")
     with pytest.raises(lowerkit.LowerkitError, match="needs the delegate VulkanBackend"):
         program(torch.randn(IMAGE))
