@@ -27,7 +27,7 @@ def make_listings() -> dict[str, str]:
         listings = {
             "model": EXAMPLE.read_text(encoding="utf-8"),
             # The last digits of an error differ between CPUs.
-            "report": re.sub(r"\d\.\de[-+]\d\d", "...", report[report.index("Verified") :]),
+            "report": re.sub(r"\d\.\de[-+]\d\d", "...", report[report.index("Ready") :]),
             "inspect": run("-m", "lowerkit", "inspect", "small.pte"),
         }
         for dump in sorted(Path(folder, "forward").iterdir()):
