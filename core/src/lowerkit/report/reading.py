@@ -11,8 +11,10 @@ PORTABLE, HOST = "portable", "host"
 
 
 def shorten_op(name: str) -> str:
-    """Return "sort" for "aten.sort.default". An op of another library keeps that library's name."""
-    return name.split(".")[1].strip("_") if name.startswith("aten.") else name.removesuffix(".default")
+    """Return "sort" for "aten.sort.default". A custom op keeps its library's name."""
+    if name.startswith(("aten.", "quantized_decomposed.")):
+        return name.split(".")[1].strip("_")
+    return name.removesuffix(".default")
 
 
 def name_users_op(op: Mapping[str, Any]) -> str:

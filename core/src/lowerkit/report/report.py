@@ -30,7 +30,7 @@ class Report:
         """Return one page that needs no network. With `path`, it is also saved."""
         html = make_page(self._facts)
         if path is not None:
-            write({path: html.encode()})
+            write({path: html.encode(errors="replace")})  # The name of a file need not be valid Unicode.
         return html
 
     def with_profile(self, profile: "Profile") -> "Report":

@@ -61,7 +61,8 @@ function makeRow(node) {
   for (const [backend, count] of backends) {
     Object.assign(mix.appendChild(element("i")).style, { background: graph.colours[backend], flex: count });
   }
-  const where = [...backends].map(([backend, count]) => backends.size > 1 ? `${count} on ${backend}` : backend).join(", ");
+  const [[main], ...others] = [...backends].sort((a, b) => b[1] - a[1]);
+  const where = others.length ? others.map(([backend, count]) => `${count} on ${backend}`).join(", ") : main;
   const note = node.children ? `${node.ops.length} ops, ${where}` : [first.partOf && `part of ${first.partOf}`, node.label, where].filter(Boolean).join(", ");
   node.count = element("span", "note");
   name.append(mix, element("span", "title", node.children ? node.label : first.name), " ", element("span", "note", note), node.count);

@@ -47,6 +47,8 @@ for (const box of all(".table")) {
   showRows(box);
 }
 
+document.documentElement.className = "";
+
 function chooseMethod(method) {
   chosenMethod = method;
   all("[data-method]").forEach(part => part.hidden = !isChosen(part.dataset.method));
