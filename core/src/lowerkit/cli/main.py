@@ -156,8 +156,10 @@ def lower(
         report = add_profiles(program, flags["device"]) if profiles else program.report
     report = report._amend(file=output.name)
     for path in reports:
-        text = report.to_html() if path.suffix.lower() == ".html" else json.dumps(report.to_dict(), indent=1)
-        files.write({path: text.encode()})
+        if path.suffix.lower() == ".html":
+            report.to_html(path)
+        else:
+            files.write({path: json.dumps(report.to_dict(), indent=1).encode()})
     _show(report.to_dict(), report, as_json, on_stderr=guard.takes_stdout)
     allowed_fallbacks = allowed if allowed or no_fallbacks else None
     try:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowerkit.emit.build import Build
+from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
 from lowerkit.logs import progress
 from lowerkit.pipelines.pipeline import find_handler, make_handler
@@ -93,7 +93,7 @@ class TaskLowering:
             "warning": "",
         }
         facts["file_bytes"] = {name: len(data) for name, data in task.stored.files.items()}
-        if verdict.skipped:
+        if verdict.skipped or RunsOn.NOTHING in build.runners.values():  # A device may run what this host cannot.
             return facts
         progress.debug("Verifying the task")
         is_lossy = bool(self._quantize) or any(build.precision(name) != torch.float32 for name in task.methods)
