@@ -170,6 +170,18 @@ def test_a_result_that_fewer_bits_have_spoiled_is_warned_of(checkpoint):
         assert "WARNING: on a sentence" in str(lowerkit.lower(task, quantize="int4").report)
 
 
+def test_a_layer_of_one_method_can_be_skipped_and_a_pattern_must_match_in_some(checkpoint):
+    task, layer = lowerkit.pretrained(checkpoint("whisper")), "model.layers.0.fc1"
+    facts = lowerkit.lower(task, quantize=Quantize("int8-dynamic", skip=layer), verify=False).report.to_dict()
+    layers = facts["quantization"]["encoder"]["layers"]
+    assert [one["precision"] for one in layers if one["module"].endswith((".fc1", ".fc2"))] == [
+        "float32",
+        "int8-dynamic",
+    ]
+    with pytest.raises(LowerkitError, match="matches no module and no op"):
+        lowerkit.lower(task, quantize=Quantize("int8-dynamic", skip="model.layers.7"))
+
+
 def test_a_task_can_be_lowered_twice_to_the_same_file(checkpoint):
     task = lowerkit.pretrained(checkpoint("plain_language_model"))
     assert lowerkit.lower(task).buffer == lowerkit.lower(task).buffer

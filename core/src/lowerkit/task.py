@@ -38,7 +38,7 @@ class Task(ABC):
         stored: What goes into the file beside the methods.
         methods: As `lower` takes them. A `Method` without inputs gets those that the pipeline makes of a sample.
         samples: By its label, each input on which the result is verified if the user gives none.
-        in_float: These modules prepare an input or finish a result, and are never quantized.
+        in_float: These parts of a quantized method prepare its input or finish its result, and stay in float.
         folder: The checkpoint was read from here.
     """
 

@@ -27,6 +27,7 @@ from lowerkit.logs import progress
 from lowerkit.passes import preserve
 from lowerkit.passes.context import PassContext
 from lowerkit.quantize.job import Job, find_ops_that_share_weights
+from lowerkit.quantize.layers import require_patterns_match
 from lowerkit.settings import AUTO, Request
 from lowerkit.signature import formulas
 from lowerkit.targets.limits import require_sizes_fit
@@ -44,6 +45,7 @@ def prepare(
     methods = [_prepare_in_float(exported, state, debugger) for exported in exports]
     # Quantizing can take minutes, so mistakes in the options are looked for first.
     check_backend_options(methods)
+    _check_quantize_patterns(methods)
     sharing = find_ops_that_share_weights([method.graph for method in methods if method.request.quantize])
     return [_finish(method, sharing, debugger, device) for method in methods], state
 
@@ -79,6 +81,14 @@ def _bind_skips(requests: Sequence[Request]) -> None:
         models = [request.model for request in requests if backend in request.backends]
         modules = [model for model in models if isinstance(model, nn.Module)]
         backend.skip.bind([named for module in modules for named in module.named_modules(remove_duplicate=False)])
+
+
+def _check_quantize_patterns(methods: Sequence[Prepared]) -> None:
+    """A pattern of `Quantize` need match in only one of the methods that it serves."""
+    for settings in {id(method.request.quantize): method.request.quantize for method in methods}.values():
+        served = [method for method in methods if method.request.quantize is settings]
+        if settings:
+            require_patterns_match(settings, [one.graph for one in served], [one.request.model for one in served])
 
 
 def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], debugger: Debugger) -> Prepared:

@@ -61,13 +61,13 @@ class TaskLowering:
             examples = self._record(next(iter(self._task.samples.values())))
         if typical or chosen:
             examples |= self._record((typical or chosen)[0], "calibration input 0" if typical else "Verify.inputs[0]")
-        methods = dict(self._task.methods)
+        methods, settings = dict(self._task.methods), self._spare_processing()
         for name, method in methods.items():
             if isinstance(method, Method):
                 methods[name] = replace(
                     method,
                     inputs=examples[name][0] if method.inputs is None else method.inputs,
-                    quantize=self._spare_processing(method),
+                    quantize=settings if method.quantize is None else method.quantize,
                     calibration=self._list_calls(name, typical, "calibration input") if typical else None,
                 )
         return methods
@@ -91,8 +91,8 @@ class TaskLowering:
             "measure": task.measure,
             "checks": [],
             "warning": "",
+            "file_bytes": {name: len(data) for name, data in task.stored.files.items()},
         }
-        facts["file_bytes"] = {name: len(data) for name, data in task.stored.files.items()}
         if verdict.skipped or RunsOn.NOTHING in build.runners.values():  # A device may run what this host cannot.
             return facts
         progress.debug("Verifying the task")
@@ -140,15 +140,12 @@ class TaskLowering:
         # Arrays are copied, since a loader may fill one buffer again and again.
         return [_copy_array(item) for item in read_items(given, what)]
 
-    def _spare_processing(self, method: Method) -> Any:
-        """Return how to quantize a method, so that what prepares its input or finishes its result stays in float."""
-        settings: Quantize | None = self._quantize
-        if method.quantize is False or settings is None:
-            return method.quantize
-        assert isinstance(method.module, torch.nn.Module)
-        spared = [module for module in method.module.modules() if module in self._task.in_float]
+    def _spare_processing(self) -> Quantize | None:
+        """Return the settings with which whatever prepares an input or finishes a result stays in float."""
+        if (settings := self._quantize) is None:
+            return None
         skipped = settings.skip if isinstance(settings.skip, list | tuple | set | frozenset) else [settings.skip]
-        return replace(settings, skip=[*skipped, *spared])
+        return replace(settings, skip=[*skipped, *self._task.in_float])
 
     def _list_calls(self, method: str, inputs: Sequence[Any], what: str) -> Iterator[Call]:
         """Yield the calls only when they are asked for, since the pixels of many photographs would fill the memory."""

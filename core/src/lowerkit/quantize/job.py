@@ -13,7 +13,6 @@ from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.weights import content_key, list_weights, memory
 from lowerkit.quantize.bounds import Bound, read_bound
 from lowerkit.quantize.data import Data
-from lowerkit.quantize.layers import read_requested
 from lowerkit.quantize.roles import require_modes
 from lowerkit.quantize.study import Study
 from lowerkit.scripted import LanguageModel
@@ -46,7 +45,6 @@ class Job:
         settings = request.quantize
         assert settings
         require_modes(settings.modes, request.backends)
-        read_requested(method, request.model, settings, settings.mode)
         study = Study.of(method, signature, is_language_model=isinstance(request.model, LanguageModel))
         bound = read_bound(settings, study)
         return cls(settings, request.model, request.backends, study, bound, Data(request, signature, example), sharing)

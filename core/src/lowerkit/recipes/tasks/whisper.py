@@ -57,7 +57,7 @@ class WhisperRecognition(Generation):
             "encoder": Method(encoder),
             **self._make_decoder_methods(decoder),
         }
-        self.samples, self.in_float = audio.samples, [audio.preprocess]
+        self.samples = audio.samples
 
     def exercise(self, handler: Any, given: Any) -> None:
         handler.transcribe_briefly(self._audio.read_first_window(given), TOKENS_TO_CALIBRATE)
