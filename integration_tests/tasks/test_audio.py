@@ -47,7 +47,8 @@ def test_a_file_of_any_format_and_rate_gives_the_same_samples(tmp_path, name, ra
 
 def test_a_tone_that_the_models_rate_cannot_hold_is_filtered_out():
     tone = np.sin(2 * np.pi * 11_000 * np.arange(44_100) / 44_100)
-    assert read_audio({"array": tone, "sampling_rate": 44_100}, RATE)[100:-100].abs().max() < 0.01
+    for given in ({"array": tone, "sampling_rate": 44_100}, (tone, 44_100)):
+        assert read_audio(given, RATE)[100:-100].abs().max() < 0.01
 
 
 def test_an_array_may_come_in_any_form():

@@ -21,7 +21,9 @@ _SHARE_SEARCHED, _PAUSE_SECONDS = 0.4, 0.3
 
 
 def read_audio(given: Any, rate: int) -> torch.Tensor:
-    """Return float32 samples at this rate. An array is taken to have that rate, unless a mapping gives its own."""
+    """Return float32 samples at this rate. An array is taken to have that rate, unless it comes with its own."""
+    if isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], torch.Tensor | np.ndarray):
+        given = {"array": given[0], "sampling_rate": given[1]}  # soundfile and torchaudio return such a pair.
     if isinstance(given, Mapping) and "sampling_rate" in given and ("array" in given or "raw" in given):
         frames = _arrange(given.get("array", given.get("raw")))  # datasets and transformers have these names.
         own_rate = read_count("sampling_rate", given["sampling_rate"])
