@@ -25,7 +25,14 @@ def changed(verification=None, quantization=None, **fields):
 
 
 DEMOTED = {"op": "aten.topk.default", "part_of": ["aten.sort.default"], "module": "a", "source": "", "backend": "npu"}
-TASK = {"name": "embedding", "model": "m", "checks": [], "warning": "on a sentence, the program's result differs"}
+TASK = {
+    "name": "embedding",
+    "model": "m",
+    "measure": "distance",
+    "warning": "on a sentence, the program's result differs",
+}
+TASK["checks"] = [{"input": "a sentence", "difference": 0.5, "bound": 0.25}]
+LOOSE = {"method": "other", "name": "y", "error": 0.2, "bound": 0.5, "excused": 0, "reason": ""}
 MOVED = {"kl": 0.2, "same_top_choice": 0.5, "rows": 8, "is_certain": True}
 CAVEAT, NOT_READY = "Ready, with 1 caveat:", "Not ready:"
 
@@ -51,18 +58,19 @@ CAVEAT, NOT_READY = "Ready, with 1 caveat:", "Not ready:"
             "top choice in 50% of 8 rows",
         ),
         (changed(quantization={"sqnr_db": {}}), CAVEAT, "What quantization costs the outputs was not measured"),
-        (changed(quantization={"warning": "the input x was constant"}), CAVEAT, "The input x was constant."),
+        (changed(quantization={"warning": "the input x was constant"}), CAVEAT, "Warning: the input x was constant."),
         (changed({"status": "skipped", "reason": "verify=False"}), NOT_READY, "It was not verified"),
         (changed({"status": "partial", "reason": "y was empty"}), CAVEAT, "only partly verified: y was empty"),
-        (changed({"warnings": ["the program differs on zeros"]}), CAVEAT, "The program differs on zeros."),
+        (changed({"warnings": ["the program differs on zeros"]}), CAVEAT, "Warning: the program differs on zeros."),
         (changed({"runners": {"npu": "simulated"}}), CAVEAT, "npu was only simulated"),
         (changed({"demoted": [{**DEMOTED, "reason": "", "reproducer": None}]}), CAVEAT, "npu got sort wrong in a"),
         (changed(simulation_only=["it has no microcode"]), NOT_READY, "no device can run it: it has no microcode"),
         (changed(requirements=["It needs iOS 17."]), CAVEAT, "It needs iOS 17."),
         (changed(notes=["Core ML needs iOS 17 or macOS 14.", "A note."]), CAVEAT, "Core ML needs iOS 17"),
+        (changed({"outputs": [LOOSE]}), CAVEAT, "y of other differs from PyTorch's by up to 20%, where 50%"),
         (changed(share_state=["a", "b"]), CAVEAT, "The methods a, b share state"),
         (changed(warnings=["memory is planned for 256"]), CAVEAT, "memory is planned for 256."),
-        (changed(task=TASK), NOT_READY, "On a sentence, the program's result differs"),
+        (changed(task=TASK), NOT_READY, "on a sentence, the program's result differs"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -148,3 +148,8 @@ def test_calibration_is_a_file_of_texts_or_a_folder(checkpoint):
 )
 def test_flags_that_do_not_go_together_are_refused(arguments, message):
     assert message in command("lower", *arguments, "-o", "m.pte", status=1).stderr
+
+
+def test_the_report_of_a_bare_model_names_its_checkpoint_and_not_the_folder_around_it(checkpoint):
+    printed = command("lower", checkpoint("plain_language_model"), "-o", "m.pte", "--no-verify", "--json").stdout
+    assert json.loads(printed)["model"] == "plain_language_model (GPT2LMHeadModel)"

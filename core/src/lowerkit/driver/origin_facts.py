@@ -1,8 +1,10 @@
 """The part of the report that says which model was lowered, and with which versions."""
 
 import platform
+import re
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, entry_points, version
+from pathlib import PurePath
 
 from torch import nn
 
@@ -10,6 +12,7 @@ from lowerkit.driver.method import Prepared
 
 _PACKAGES = ("lowerkit", "torch", "executorch")
 _RECIPES = "lowerkit.recipes"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def name_model(methods: Sequence[Prepared]) -> str:
@@ -34,11 +37,11 @@ def _list_modules(model: object) -> list[nn.Module]:
 
 def _name_class(model: object) -> str:
     if type(model).__module__.startswith(_RECIPES):
-        inner = (
-            part for part in _list_modules(model) if hasattr(part, "generation_config") or hasattr(part, "name_or_path")
-        )
-        model = next(inner, model)
-    return type(model).__name__
+        model = next((part for part in _list_modules(model) if hasattr(part, "name_or_path")), model)
+    # A model of transformers knows its name on the hub, or its folder, of which only the last part is told.
+    if not isinstance(source := getattr(model, "name_or_path", None), str) or not source:
+        return type(model).__name__
+    return f"{source if _HUB_NAME.fullmatch(source) else PurePath(source).name} ({type(model).__name__})"
 
 
 def _find_version(package: str) -> str:

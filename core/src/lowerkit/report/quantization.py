@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lowerkit.report.verdict import is_noise
 from lowerkit.wording import cost, counted, in_bytes, in_percent, list_places, name_modules
 
 _HARMS_SHOWN = 3
@@ -22,6 +23,8 @@ def sum_up(facts: Mapping[str, Any]) -> Iterator[str]:
                 f"As logits, {output} has a KL divergence of {logits['kl']:.2g} from the float model, and the same top "
                 f"choice in {logits['same_top_choice']:.1%} of {rows}, on {one['measured_on']}"
             )
+        if one["warning"] and is_noise(one):  # The verdict has only the gist of it.
+            yield f"WARNING: {one['warning']}"
         if harms := one.get("harms"):
             worst = (f"{name_modules(harm['modules'])} ({in_percent(harm['share'])})" for harm in harms[:_HARMS_SHOWN])
             yield f"Most of the loss of {name} comes from: {', '.join(worst)}"

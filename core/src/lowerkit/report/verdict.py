@@ -10,7 +10,7 @@ from lowerkit.report.reading import PORTABLE, Facts, count_flops, name_users_op
 from lowerkit.wording import counted, in_percent, list_places, name_modules
 
 # With less, the noise is over 3% of the signal, and only the user's own data can tell whether that is acceptable.
-SQNR_WITHOUT_CAVEAT = 30.0
+SQNR_WITHOUT_CAVEAT, _ERROR_WITHOUT_CAVEAT = 30.0, 0.03
 # A language model's logits may share a large offset, which hides their noise from the SQNR.
 KL_WITHOUT_CAVEAT = 0.05
 # With less, the noise is over a third of the signal.
@@ -57,8 +57,7 @@ class Verdict:
 
 
 def judge(facts: Facts) -> Verdict:
-    checks = (_verification, _task, _loss, _simulation, _demotions, _state, _requirements, _warnings, _speed)
-    findings = dict.fromkeys(finding for check in checks for finding in check(facts))
+    findings = dict.fromkeys(finding for check in _CHECKS for finding in check(facts))
     return Verdict(sorted(findings, key=lambda finding: not finding.blocks))
 
 
@@ -86,10 +85,8 @@ def is_caveat(quantization: Mapping[str, Any], output: str) -> bool:
     return bool(quantization["sqnr_db"][output] < SQNR_WITHOUT_CAVEAT or (logits and logits["kl"] > KL_WITHOUT_CAVEAT))
 
 
-def _as_sentence(text: str) -> str:
-    """Some messages start with a name, such as that of a function, which must keep its case."""
-    is_plain_word = re.match(r"(a|an|the|this|on|quantization|method|its?) ", text)
-    return (text[0].upper() + text[1:] if is_plain_word else text).rstrip(".") + "."
+def _quote_warning(text: str) -> str:
+    return f"Warning: {text.rstrip('.')}."
 
 
 def _verification(facts: Facts) -> Iterator[Finding]:
@@ -103,13 +100,27 @@ def _verification(facts: Facts) -> Iterator[Finding]:
     elif verification["status"] == "partial":
         yield Finding(f"It was only partly verified: {reason}.", "Give typical inputs in Verify(inputs=...).")
     for warning in verification.get("warnings", ()):
-        yield Finding(_as_sentence(warning), "Check whether such inputs can occur.")
+        yield Finding(_quote_warning(warning), "Check whether such inputs can occur.")
+
+
+def _large_errors(facts: Facts) -> Iterator[Finding]:
+    """A float method passes with a large error if the user's tolerance allows that, or rounding explains it."""
+    for output in facts["verification"].get("outputs", ()):
+        if output["method"] not in facts["quantization"] and (output["error"] or 0) > _ERROR_WITHOUT_CAVEAT:
+            yield Finding(
+                f"{output['name']} of {output['method']} differs from PyTorch's by up to "
+                f"{in_percent(output['error'])}, where {in_percent(output['bound'])} was allowed.",
+                "Try it on your own data.",
+            )
 
 
 def _task(facts: Facts) -> Iterator[Finding]:
-    if (task := facts.get("task")) and task["warning"]:
+    task = facts.get("task")
+    if task and not task["checks"] and facts["verification"]["status"] != "skipped":
+        yield Finding("The task's result was not compared with that of transformers.", "Try it on the device.")
+    if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
-        yield Finding(_as_sentence(task["warning"]), step, blocks=True)
+        yield Finding(_quote_warning(task["warning"]), step, blocks=True)
 
 
 def _loss(facts: Facts) -> Iterator[Finding]:
@@ -124,7 +135,7 @@ def _loss(facts: Facts) -> Iterator[Finding]:
         # The warning that an output is noise has been put in other words above.
         others = re.sub(r"quantization leaves .*", "", quantization["warning"]).strip()
         if others:
-            yield Finding(_as_sentence(others))
+            yield Finding(_quote_warning(others))
 
 
 def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> str:
@@ -193,7 +204,7 @@ def _requirements(facts: Facts) -> Iterator[Finding]:
 
 
 def _warnings(facts: Facts) -> Iterator[Finding]:
-    return (Finding(_as_sentence(warning)) for warning in facts.get("warnings", ()))
+    return (Finding(_quote_warning(warning)) for warning in facts.get("warnings", ()))
 
 
 def _speed(facts: Facts) -> Iterator[Finding]:
@@ -208,3 +219,17 @@ def _speed(facts: Facts) -> Iterator[Finding]:
                 f"{', '.join(names[:_NAMES_SHOWN])}{' and others' if len(names) > _NAMES_SHOWN else ''}.",
                 max(own, key=lambda one: one.share).next_step,
             )
+
+
+_CHECKS = (
+    _verification,
+    _large_errors,
+    _task,
+    _loss,
+    _simulation,
+    _demotions,
+    _state,
+    _requirements,
+    _warnings,
+    _speed,
+)
