@@ -66,7 +66,7 @@ def refusal(*arguments):
 def test_lower_inspect_run_and_bench():
     flags = "-o m.pte --dynamic *:0=4 --dynamic IDS,x:1=2..7 --report r.json --report r.HTML --weights m.ptd".split()
     assert facts("lower", "my model.py:build", *flags) == json.loads(Path("r.json").read_text())
-    assert "<h1>Verified" in Path("r.HTML").read_text()
+    assert "<h1>Ready to ship" in Path("r.HTML").read_text()
     seen = facts("inspect", "m.pte")
     assert (seen["kernels"], seen["needs_ptd"]) == (["aten::embedding.out"], True)
     assert seen["methods"]["forward"]["bounds"] == {"ids_dim0": [1, 4], "ids_dim1": [2, 7]}

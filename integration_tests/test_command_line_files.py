@@ -159,7 +159,7 @@ def test_an_unrelated_file_is_replaced():
 
 def test_a_program_on_standard_output_has_it_to_itself(capfdbinary):
     result = command("lower net.py:build -o /dev/fd/1 --no-verify")
-    assert (result.stdout, result.stderr[:12]) == ("", "NOT VERIFIED")
+    assert (result.stdout, result.stderr[:9]) == ("", "Not ready")
     assert lowerkit.load(capfdbinary.readouterr().out)(-torch.ones(3)).tolist() == [0, 0, 0]
 
 

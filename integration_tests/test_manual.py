@@ -73,5 +73,6 @@ def test_a_backends_table_of_ops_follows_its_rules(backend):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"(?<!\")\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    links = re.findall(r"(?<!\")\]\((?!http|#)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []

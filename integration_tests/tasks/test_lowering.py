@@ -168,7 +168,7 @@ def test_a_result_that_fewer_bits_have_spoiled_is_warned_of(checkpoint):
     task.lossy_bound = 0.01
     with pytest.warns(LowerkitWarning, match="the relative distance of an embedding is .* where 0.01 is allowed"):
         report = lowerkit.lower(task, quantize="int4").report
-    assert str(report).startswith("Not ready:\n  - Warning: on a sentence")
+    assert str(report).startswith("Not ready:\n  - WARNING: on a sentence")
 
 
 def test_a_layer_of_one_method_can_be_skipped_and_a_pattern_must_match_in_some(checkpoint):

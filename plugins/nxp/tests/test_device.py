@@ -222,7 +222,7 @@ def test_a_program_needs_only_what_a_microcontrollers_runtime_has(memory_format)
 def test_without_the_sdk_the_report_and_save_say_that_it_is_for_simulation(tmp_path):
     program, x = lowered(nn.Linear(4, 4), (2, 4), verify=True), torch.randn(2, 4)
     assert delegate(program) == ("LowerkitNxpSimulation", program.artifacts["forward_0.tflite"])
-    assert str(program.report).splitlines()[1].startswith("FOR SIMULATION ONLY")
+    assert str(program.report).startswith("Not ready:\n  - FOR SIMULATION ONLY")
     with pytest.warns(lowerkit.LowerkitWarning, match="for simulation only.*SDK is not installed"):
         program.save(tmp_path / "model.pte")
     assert torch.equal(lowerkit.load(tmp_path / "model.pte")(x), program(x))

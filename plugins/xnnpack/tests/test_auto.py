@@ -131,6 +131,7 @@ def test_a_bound_on_the_kl_divergence():
     assert compare_logits(*(torch.cat([run(x) for x in UNSEEN]) for run in (program, model))).kl < 1e-4
     assert "int8-dynamic" in {layer["precision"] for layer in facts(program)["layers"]}
     got = facts(program)["logits"]["output"]
+    assert not got.pop("is_certain")
     assert tuple(got.values()) == pytest.approx(compare_logits(program(BATCHES[0]), model(BATCHES[0])), rel=0.05)
     assert "As logits, output has a KL divergence of" in str(program.report)
 

@@ -128,7 +128,7 @@ def test_estimated_harms_are_close_to_measured_ones(mode, monkeypatch):
     def compare(chosen, job, annotator, most_growth):
         changes = [{op_id: precision} for op_id, precision in chosen.precisions.items()]
         for most_measured in (0, 99):
-            monkeypatch.setattr(judge, "_MOST_MEASURED", most_measured)
+            monkeypatch.setattr(judge, "MOST_MEASURED", most_measured)
             one = judge.Judge(annotator, job.study, job.data.judged.batches)
             found.append(torch.tensor(one.find_harms(changes, chosen.precisions, Sqnr())))
         return {}, None

@@ -86,7 +86,7 @@ def is_caveat(quantization: Mapping[str, Any], output: str) -> bool:
 
 
 def _quote_warning(text: str) -> str:
-    return f"Warning: {text.rstrip('.')}."
+    return f"WARNING: {text.rstrip('.')}."
 
 
 def _verification(facts: Facts) -> Iterator[Finding]:
@@ -169,7 +169,7 @@ def _advise_on_loss(quantization: Mapping[str, Any]) -> str:
 
 def _simulation(facts: Facts) -> Iterator[Finding]:
     for reason in facts["simulation_only"]:
-        yield Finding(f"The file is for simulation only, and no device can run it: {reason.rstrip('.')}.", blocks=True)
+        yield Finding(f"FOR SIMULATION ONLY: {reason.rstrip('.')}.", blocks=True)
     for backend, kind in facts["verification"]["runners"].items():
         if kind == "simulated":
             yield Finding(
@@ -193,8 +193,8 @@ def _demotions(facts: Facts) -> Iterator[Finding]:
 def _state(facts: Facts) -> Iterator[Finding]:
     if names := facts.get("share_state"):
         yield Finding(
-            f"The methods {', '.join(names)} share state, which cannot work from Kotlin or Swift, nor in ExecuTorch's "
-            "LLM runners. There each method has its own copy, and gives wrong results with no error.",
+            f"WARNING: the methods {', '.join(names)} share state, which cannot work from Kotlin or Swift, nor in "
+            "ExecuTorch's LLM runners. There each method has its own copy, and gives wrong results with no error.",
             "For those, make them one method.",
         )
 
