@@ -1,4 +1,4 @@
-"""The checks. `nox` runs the quick ones, `nox -s slow` the remaining tests, and `nox -s NAME` any one.
+"""The checks. `nox` runs the quick ones, `nox -s slow` the rest of CI's tests, and `nox -s NAME` any one.
 
 Packages are installed with pip at the versions in poetry.lock, since pip can take a CPU build of torch.
 """
@@ -43,7 +43,7 @@ def install(session: nox.Session, *packages: str, projects: tuple[str, ...] = ()
     session.run_install("python", "-c", "import os, sys; os.replace(*sys.argv[1:])", wanted, installed, log=False)
 
 
-def pytest(session: nox.Session, *args: str, marks: str = "not slow") -> None:
+def pytest(session: nox.Session, *args: str, marks: str = "not slow and not long") -> None:
     # With work stealing, a worker that has finished takes over the tests that wait behind a long one.
     workers = ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
     # Packages are installed uncompiled. If no bytecode were kept, each new process would compile torch again.
@@ -95,6 +95,13 @@ def slow(session: nox.Session) -> None:
     packages = [package for needed in BACKENDS.values() for package in needed]
     install(session, *PYTEST, *INTEGRATION, *packages, projects=("core", *PLUGINS))
     pytest(session, "core/tests", *(f"{path}/tests" for path in PLUGINS), "integration_tests", marks="slow")
+
+
+@nox.session
+def long(session: nox.Session) -> None:
+    """The tests that are marked long, for which CI has no time: more tasks in more modes."""
+    install(session, *PYTEST, *INTEGRATION, projects=("core", *PLUGINS))
+    pytest(session, "integration_tests", marks="long")
 
 
 @nox.session

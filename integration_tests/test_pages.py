@@ -96,6 +96,7 @@ GIVEN = {
     "nxp.md": an_image_model,
     "performance.md": a_program,
     "quantization.md": a_model_to_quantize,
+    "report.md": a_program,
     "shapes-and-state.md": an_encoder_and_a_decoder,
     "tasks.md": a_checkpoint,
     "verification.md": a_model,

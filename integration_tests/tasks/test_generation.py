@@ -226,7 +226,7 @@ open(sys.argv[3], "w").write("".join(pieces))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_executorchs_runner_writes_the_same_text_with_the_extracted_tokenizer(tmp_path):
     task = lowerkit.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", max_length=64)
     lowerkit.lower(task, verify=False).save(path := tmp_path / "model.pte")

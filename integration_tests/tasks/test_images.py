@@ -151,8 +151,14 @@ def detect(folder, image, threshold):
     return [(model.config.id2label[label], score, box) for label, score, box in rows]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["detr", "conditional_detr", "yolos"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("detr", marks=pytest.mark.slow),
+        pytest.param("conditional_detr", marks=pytest.mark.long),
+        pytest.param("yolos", marks=pytest.mark.long),
+    ],
+)
 def test_boxes_are_those_of_transformers_in_the_images_own_pixels(lowered, name):
     model = lowered(name, max_side=400)
     for image in (photo(*size) for size in [*SIZES, (400, 100), (800, 600)]):
@@ -171,7 +177,7 @@ def test_boxes_are_those_of_transformers_in_the_images_own_pixels(lowered, name)
     assert model.run(image, threshold=middle) == [one for one in got if one["score"] > middle]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_detector_whose_proposals_tie_is_lowered_and_says_what_it_could_not_verify(checkpoint):
     with warnings.catch_warnings(record=True, action="always") as caught:
         program = lowerkit.lower(lowerkit.pretrained(checkpoint("rt_detr"), max_side=256))

@@ -1,5 +1,6 @@
 """What `pretrained` takes, what `lower` does with it, and what the file then holds."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -188,18 +189,14 @@ def test_a_task_can_be_lowered_twice_to_the_same_file(checkpoint):
     assert lowerkit.lower(task).buffer == lowerkit.lower(task).buffer
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [
-        *((name, "int8") for name in TYPICAL),
-        *(
-            (name, mode)
-            for name in ("image_classifier", "whisper")
-            for mode in ("int8-dynamic", "int4", "fp16", "auto")
-        ),
-    ],
-)
+def list_modes():
+    in_ci = [("embedder", "int8"), ("image_classifier", "int8"), ("image_classifier", "fp16"), ("whisper", "int8")]
+    cases = [(name, "int8") for name in TYPICAL]
+    cases += itertools.product(("image_classifier", "whisper"), ("int8-dynamic", "int4", "fp16", "auto"))
+    return [pytest.param(*case, marks=pytest.mark.slow if case in in_ci else pytest.mark.long) for case in cases]
+
+
+@pytest.mark.parametrize(("name", "mode"), list_modes())
 def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessing(checkpoint, name, mode):
     task = lowerkit.pretrained(checkpoint(name), **LIMITS.get(name, {}))
     program = lowerkit.lower(task, quantize=mode, calibration=iter(TYPICAL[name]))
@@ -214,7 +211,7 @@ def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessi
     assert len(lowerkit.pipeline(program.buffer)(TYPICAL[name][-1]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("backend", "quantize"), [("coreml", None), ("nxp", "int8")])
 def test_an_image_task_runs_on_a_simulated_backend(checkpoint, lowered, backend, quantize):
     task = lowerkit.pretrained(checkpoint("image_classifier"), max_side=200)
