@@ -99,7 +99,7 @@ def slow(session: nox.Session) -> None:
 
 @nox.session
 def long(session: nox.Session) -> None:
-    """The tests that are marked long, for which CI has no time: more tasks in more modes."""
+    """The tests that are marked long, for which CI has no time."""
     install(session, *PYTEST, *INTEGRATION, projects=("core", *PLUGINS))
     pytest(session, "integration_tests", marks="long")
 

@@ -24,8 +24,13 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def list_examples():
+    """The language model of chat.py is calibrated for minutes."""
+    marks = lambda path: pytest.mark.long if path.name == "chat.py" else pytest.mark.slow
+    return [pytest.param(path, marks=marks(path), id=path.name) for path in sorted(EXAMPLES.glob("*.py"))]
+
+
+@pytest.mark.parametrize("example", list_examples())
 def test_an_example_runs(example, tmp_path):
     assert "\nVerified: agrees" in run(sys.executable, example, cwd=tmp_path)
     assert list(tmp_path.glob("*.pte"))
