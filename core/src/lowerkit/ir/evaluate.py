@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 import sympy
@@ -64,6 +65,7 @@ def run(
 def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, observe: Observer | None) -> list[Any]:
     values: dict[Node, Any] = {}
     symbols: dict[sympy.Symbol, Any] = {}
+    list_sizes = cache(partial(_list_sizes, graph))  # Most graphs never need them, and one with experts often does.
     last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
 
     def lookup(leaf: Any) -> Any:
@@ -89,7 +91,7 @@ def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, obse
                     del values[operand]
         if node.op != "output":
             if learned := _bind(ir.value(node), values[node], symbols):
-                _require_planned_for(graph, learned, symbols)
+                _require_planned_for(list_sizes(), learned, symbols)
             if observe:
                 observe(node, values[node])
     return list(map_aggregate(ir.outputs(graph), lookup))
@@ -155,14 +157,19 @@ def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> set[sympy.S
     return learned
 
 
-def _require_planned_for(graph: Graph, learned: set[sympy.Symbol], symbols: dict[sympy.Symbol, Any]) -> None:
+def _list_sizes(graph: Graph) -> list[Any]:
+    """Return each distinct size of the graph's tensors that is not a plain number."""
+    tensors: Any = (tensor for node in graph.nodes for tensor in ir.tensors(ir.value(node)))
+    return list({size.node.expr: size for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}.values())
+
+
+def _require_planned_for(sizes: Sequence[Any], learned: set[sympy.Symbol], symbols: dict[sympy.Symbol, Any]) -> None:
     """Refuse values with which a tensor would be larger than its memory, before it is made.
 
     A symbol's own bound may be too low: from `start + length <= 8`, torch infers `start <= 6`, as if no length were 1.
     """
-    tensors: Any = (tensor for node in graph.nodes for tensor in ir.tensors(ir.value(node)))
-    sizes = {size.node.expr: size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}
-    for expr, node in sizes.items():
+    for node in (size.node for size in sizes):
+        expr = node.expr
         if expr.free_symbols & learned and expr.free_symbols <= symbols.keys():
             size, largest = compute(expr, symbols), find_bounds(expr, node.shape_env)[1]
             if size > largest:
