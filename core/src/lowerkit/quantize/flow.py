@@ -50,7 +50,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         draft.round_weights(annotator)
     draft.layers |= joins.find_wide_joins(annotator, draft.precisions, may_use_float=not settings.int8_outputs).in_float
     if settings.rounding == BEST and not settings.int8_outputs:
-        draft.layers |= free_the_logits(draft.layers, Judge(annotator, job.study, ()))
+        draft.layers |= free_the_logits(draft.layers, job.study.heads, roles)
     raised, score = _raise_layers(draft, job, annotator, most_growth)
     draft.layers |= raised
 

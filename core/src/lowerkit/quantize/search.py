@@ -12,6 +12,7 @@ from lowerkit.quantize.bounds import Bound
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, is_table, list_precisions
 from lowerkit.quantize.measures import TypicalSqnr
+from lowerkit.quantize.roles import Roles
 from lowerkit.quantize.units import Unit, list_joins, list_units, read_precisions
 from lowerkit.settings import FLOAT, INT4, INT8, INT8_DYNAMIC
 
@@ -78,13 +79,6 @@ class Search:
         reason = "one range for all rows loses too much here, so each row gets its own, and the result stays in float"
         return self._make_layers(self._take_fewest(steps, aim), lambda _step: reason)
 
-    def make_dynamic(self, ops: Collection[OpId], reason: str) -> Mapping[OpId, Layer]:
-        """Return the static layers among these ops in int8-dynamic, as far as the user and the backends allow."""
-        units = list_units(layer for layer in self.layers.values() if layer.precision == INT8 and not layer.is_pinned)
-        chosen = [unit for unit in units if any(ir.identity(node) in ops for node in unit.nodes)]
-        layers = (unit.make_layers(INT8_DYNAMIC, reason) for unit in filter(self._can_be_dynamic, chosen))
-        return {op_id: layer for some in layers for op_id, layer in some.items()}
-
     def _take_fewest(self, steps: Sequence[_Step], least: float) -> list[_Step]:
         count = bisect.bisect_left(range(len(steps)), True, lo=1, key=lambda count: self._score(steps[:count]) >= least)
         return list(steps[:count])
@@ -134,12 +128,7 @@ class Search:
         return unit.count_bytes(precision, self.judge.annotator.weights.group_size)
 
     def _can_be_dynamic(self, unit: Unit) -> bool:
-        if unit.precision == INT4:
-            return True
-        layers = [node for node in unit.nodes if not is_table(node)]
-        are_products = all(node.target in op_info.PRODUCTS_WITH_WEIGHTS for node in layers)
-        has_mode = all(self.judge.annotator.roles.has_mode(node, INT8_DYNAMIC) for node in layers)
-        return unit.precision == INT8 and bool(layers) and are_products and has_mode
+        return _can_be_dynamic(unit, self.judge.annotator.roles)
 
     def _score(self, steps: Sequence[_Step]) -> float:
         raised = list_precisions(self._make_layers(steps, lambda _step: ""))
@@ -163,11 +152,24 @@ def improve_static_layers(layers: Mapping[OpId, Layer], judge: Judge) -> Mapping
     return Search(layers, judge, Bound("", _AIM_OF_STATIC, TypicalSqnr())).make_dynamic_where_it_pays()
 
 
-def free_the_logits(layers: Mapping[OpId, Layer], judge: Judge) -> Mapping[OpId, Layer]:
+def free_the_logits(layers: Mapping[OpId, Layer], heads: Collection[OpId], roles: Roles) -> Mapping[OpId, Layer]:
     """Return the head of a language model in int8-dynamic, whose result is not rounded.
 
     All the logits of a token may lie above a range that was measured on others. They would then be equal, and the first
     token of the vocabulary would win.
     """
     reason = "logits beyond a fixed range would be equal, so the head's result stays in float"
-    return Search(layers, judge, Bound("", _AIM_OF_STATIC, TypicalSqnr())).make_dynamic(judge.study.heads, reason)
+    freed: dict[OpId, Layer] = {}
+    for unit in list_units(layer for layer in layers.values() if layer.precision == INT8 and not layer.is_pinned):
+        if any(ir.identity(node) in heads for node in unit.nodes) and _can_be_dynamic(unit, roles):
+            freed |= unit.make_layers(INT8_DYNAMIC, reason)
+    return freed
+
+
+def _can_be_dynamic(unit: Unit, roles: Roles) -> bool:
+    if unit.precision == INT4:
+        return True
+    layers = [node for node in unit.nodes if not is_table(node)]
+    are_products = all(node.target in op_info.PRODUCTS_WITH_WEIGHTS for node in layers)
+    has_mode = all(roles.has_mode(node, INT8_DYNAMIC) for node in layers)
+    return unit.precision == INT8 and bool(layers) and are_products and has_mode
