@@ -220,11 +220,12 @@ def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) 
             "--method, --inputs and --size call a method on tensors, and go with no INPUT or its options"
         )
     from lowerkit.cli.calling import Call, has_task
-    from lowerkit.cli.running_a_task import TaskCall
 
     text: str | None
     with _divert_prints(as_json or guard.takes_stdout):
         if given or options or (not takes_tensors and has_task(flags["program"])):
+            from lowerkit.cli.running_a_task import TaskCall
+
             call = TaskCall(flags["program"], flags["threads"], flags["weights"], options)
             facts, text = call.run(given, output, as_json=as_json)
         else:

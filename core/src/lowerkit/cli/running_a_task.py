@@ -1,6 +1,5 @@
 """`lowerkit run` on a file with a task: from a text, an image or a clip to a result that a person can read."""
 
-import mimetypes
 import os
 import sys
 import warnings
@@ -12,6 +11,7 @@ import click
 import torch
 
 from lowerkit.cli import arrays
+from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.pipelines.handler import Writer
 from lowerkit.pipelines.pipeline import pipeline
@@ -56,7 +56,7 @@ class TaskCall:
                 "To call one of its methods on tensors, give --method or --inputs"
             )
         for text in inputs if medium == "text" else ():
-            kind = (mimetypes.guess_type(text)[0] or "").partition("/")[0]
+            kind = find_medium(Path(text))
             if kind in ("image", "audio") and os.path.isfile(text):  # noqa: PTH113  (A long text is no error here.)
                 raise LowerkitError(f"{text} is an {kind} file, and {self._pipeline.task} takes the text itself")
         return [[{"role": "user", "content": text}] if self._is_chat else text for text in inputs]
@@ -66,9 +66,8 @@ class TaskCall:
         messages = []
         for line in _read_lines():
             messages.append({"role": "user", "content": line})
-            with warnings.catch_warnings(
-                record=True
-            ) as caught:  # A warning is of no use once the conversation is over.
+            # A warning is of no use once the conversation is over.
+            with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LowerkitWarning)
                 pieces = self._pipeline.stream(messages, **self._options)
             for warning in caught:

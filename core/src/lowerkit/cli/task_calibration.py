@@ -1,10 +1,10 @@
 """Reads `--calibration` for a task: a file of texts, or a folder of texts, images or clips."""
 
-import mimetypes
 from pathlib import Path
 from typing import Any
 
 from lowerkit import files
+from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError
 from lowerkit.pipelines.pipeline import find_handler
 from lowerkit.task import Task
@@ -16,7 +16,7 @@ def list_calibration_files(path: Path, task: Task) -> list[Path]:
     if not path.is_dir():
         files.read(path)  # This says why it cannot be read, if so.
     candidates = [one for one in sorted(path.rglob("*")) if not one.name.startswith(".")] if path.is_dir() else [path]
-    if found := [one for one in candidates if one.is_file() and _find_medium(one) == medium]:
+    if found := [one for one in candidates if one.is_file() and find_medium(one) == medium]:
         return found
     wanted = "a .txt with one text on each line" if medium == "text" else f"a folder of {medium} files"
     raise LowerkitError(f"for {task.name}, --calibration takes {wanted}, which {path} is not")
@@ -28,15 +28,6 @@ def read_calibration(paths: list[Path], task: Task) -> list[Any]:
         return paths
     lines = [line for path in paths for line in _read_text(path).splitlines() if line.strip()]
     return [line.split("\t", 1) for line in lines] if task.name == "text-classification" else lines
-
-
-def _find_medium(path: Path) -> str:
-    if path.suffix.lower() in (".txt", ".tsv"):
-        return "text"
-    # Python knows these only where the system has a table of types.
-    kind = {".flac": "audio/flac", ".ogg": "audio/ogg", ".webp": "image/webp"}.get(path.suffix.lower())
-    medium = (kind or mimetypes.guess_type(path.name)[0] or "").partition("/")[0]
-    return medium if medium in ("image", "audio") else ""
 
 
 def _read_text(path: Path) -> str:

@@ -13,6 +13,7 @@ from lowerkit.devices.device import HOST, Loadable, Unit
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.pte import reading
+from lowerkit.report.reading import read_unit
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.upstream.file_format import read_trace
@@ -30,7 +31,7 @@ class Profile:
 
     def __init__(self, facts: dict[str, Any]) -> None:
         self._facts = facts
-        self._unit = "instructions" if "instructions" in facts else "ms"
+        self._unit = read_unit(facts)
 
     @property
     def latency_ms(self) -> float | None:
@@ -115,7 +116,8 @@ def take_profile(
     The program is loaded anew for the purpose, so that the runner's state is left as it is.
     """
     signature = runner._signature(method)
-    inputs = signature.for_runtime(signature.checked(leaves))
+    checked = signature.checked(leaves)
+    inputs = signature.for_runtime(checked)
     with open_device(device_name) as device:
         # On another device a program is loaded as a phone loads it, whoever wrote it.
         weight_cache = runner._weight_cache or device.name != HOST
@@ -145,7 +147,7 @@ def take_profile(
         {
             "method": method,
             "sha256": reading.read(runner._data, runner._name).split_from or reading.digest(runner._data),
-            "sizes": signature.sizes(signature.checked(leaves)),
+            "sizes": signature.sizes(checked),
             "device": device.name,
             _TOTALS[unit.value]: statistics.median(measurement.calls),
             f"load_{unit.value}": measurement.load,
