@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from lowerkit.pipelines.classification import make_scores
 from lowerkit.pte.stored_task import StoredTask
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
 from lowerkit.recipes.tasks import labels
@@ -25,7 +24,5 @@ class AudioClassification(Task):
         self.samples, self.in_float = audio.samples, [audio.preprocess]
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        window = self._audio.read_first_window(given)
-        logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
-        wanted = make_scores(logits, self.stored.settings["scores"])
-        return labels.compare_scores(handler.score(window), wanted, self.stored.read_labels(), bound=1e-3)
+        window, logits = self._audio.ask(self._model, given)
+        return labels.compare_with_logits(handler.score(window), logits, self.stored, bound=1e-3)

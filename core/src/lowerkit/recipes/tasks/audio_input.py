@@ -46,6 +46,11 @@ class AudioInput:
         """Return what transformers gives a model for these samples."""
         return self._extractor(window.numpy(), sampling_rate=self.settings["sampling_rate"], return_tensors="pt")
 
+    def ask(self, model: Any, given: Any) -> tuple[Tensor, Tensor]:
+        """Return the first window of a recording, and the logits that transformers gives for it."""
+        window = self.read_first_window(given)
+        return window, model(**self.process(window), return_dict=True).logits[0]
+
     def make_method(self, module: nn.Module, **options: Any) -> Method:
         length = Dim("samples", min=self.settings["min_samples"], max=self.settings["max_samples"])
         return Method(module.eval(), dynamic_shapes=({0: length},), **options)

@@ -29,8 +29,7 @@ class CtcRecognition(Task):
         self.samples, self.in_float = audio.samples, [audio.preprocess]
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        window = self._audio.read_first_window(given)
-        logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
+        window, logits = self._audio.ask(self._model, given)
         wanted = self._tokenizer.decode(logits.argmax(-1))
         # A frame in a near tie may give another label, and may part two letters that were one.
         letters_in_doubt = 2 * int(is_near_tie(logits).sum()) * max(map(len, self.stored.read_labels()))

@@ -74,7 +74,5 @@ class Generation(Task):
             return calls
         ids, positions = torch.cat([call[0] for call in calls], dim=1), torch.cat([call[-1] for call in calls])
         size, context = self.stored.settings["max_tokens_per_call"], calls[0][1:-1]
-        # Each window of a recording starts again at position 0. The first is enough.
-        length = int((positions == torch.arange(len(positions))).sum())
-        pieces = zip(ids[:, :length].split(size, dim=1), positions[:length].split(size), strict=True)
+        pieces = zip(ids.split(size, dim=1), positions.split(size), strict=True)
         return [(some_ids, *context, places) for some_ids, places in pieces]

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowerkit.pipelines.classification import make_scores
 from lowerkit.pte.stored_task import StoredTask
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
 from lowerkit.recipes.tasks import labels
@@ -36,10 +35,10 @@ class ImageClassification(Task):
         self.samples, self.in_float = image.samples, [image.preprocess]
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        got, names = handler.score(given), self.stored.read_labels()
+        got = handler.score(given)
 
         def compare_on(inputs: Any) -> Difference:
-            wanted = make_scores(self._model(**inputs, return_dict=True).logits[0], self.stored.settings["scores"])
-            return labels.compare_scores(got, wanted, names, BOUND)
+            logits = self._model(**inputs, return_dict=True).logits[0]
+            return labels.compare_with_logits(got, logits, self.stored, BOUND)
 
         return self._image.compare(given, compare_on)

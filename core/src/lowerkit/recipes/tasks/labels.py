@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lowerkit.pte.stored_task import LABELS
+from lowerkit.pipelines.classification import make_scores
+from lowerkit.pte.stored_task import LABELS, StoredTask
 from lowerkit.task import Difference
 
 SCORE_MEASURE = "largest difference of a score"
@@ -39,3 +40,8 @@ def compare_scores(got: Tensor, wanted: Tensor, labels: Sequence[str], bound: fl
     worst = int(differences.argmax())
     described = f"{labels[worst % len(labels)]!r} a score of {got.flatten()[worst]:.3g}"
     return Difference(float(differences[worst]), bound, described, f"{wanted.flatten()[worst]:.3g}")
+
+
+def compare_with_logits(got: Tensor, logits: Tensor, stored: StoredTask, bound: float) -> Difference:
+    """Compare a classifier's scores with those that follow from the logits of transformers."""
+    return compare_scores(got, make_scores(logits, stored.settings["scores"]), stored.read_labels(), bound)

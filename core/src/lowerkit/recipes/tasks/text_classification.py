@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lowerkit.pipelines.classification import make_scores, read_pair
+from lowerkit.pipelines.classification import read_pair
 from lowerkit.pte.stored_task import StoredTask
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
 from lowerkit.recipes.tasks import labels, samples
@@ -26,5 +26,4 @@ class TextClassification(Task):
 
     def compare(self, handler: Any, given: Any) -> Difference:
         logits = self._model(**self._text.tokenize(*read_pair(given))).logits[0]
-        wanted = make_scores(logits, self.stored.settings["scores"])
-        return labels.compare_scores(handler.score(given), wanted, self.stored.read_labels(), bound=1e-3)
+        return labels.compare_with_logits(handler.score(given), logits, self.stored, bound=1e-3)
