@@ -1,14 +1,14 @@
 """From a text to the tokens that a program takes, and from tokens back to text."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from lowerkit.errors import LowerkitError, LowerkitWarning
+from lowerkit.errors import LowerkitError
 from lowerkit.pipelines.extras import import_extra
-from lowerkit.pte.stored_task import TOKENIZER, StoredTask
+from lowerkit.pipelines.warning import warn_each_time
+from lowerkit.pte.stored_task import TOKENIZER, TOKENIZER_CONFIG, StoredTask
 
 # For each input that a program may take, this is the attribute of an `Encoding` that has its values.
 _ATTRIBUTES = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
@@ -29,8 +29,7 @@ def read_text(given: Any, expected: str = "a text") -> str:
 
 
 def warn_of_cut(what: str, limit: int, kept: str) -> None:
-    message = f"{what} has more than the {limit} tokens that the program takes, and only its {kept} was read"
-    warnings.warn(message, LowerkitWarning, stacklevel=1)
+    warn_each_time(f"{what} has more than the {limit} tokens that the program takes, and only its {kept} was read")
 
 
 def tidy_spaces(text: str) -> str:
@@ -45,6 +44,9 @@ class Tokenizer:
     def __init__(self, stored: StoredTask) -> None:
         self._settings = stored.settings
         self._tokenizer = import_extra("tokenizers").Tokenizer.from_buffer(stored.files[TOKENIZER])
+        # tokenizer.json has no place for this setting.
+        config = stored.read_json(TOKENIZER_CONFIG) if TOKENIZER_CONFIG in stored.files else {}
+        self._tokenizer.encode_special_tokens = config.get("split_special_tokens", False)
         if "max_length" in self._settings:
             self._tokenizer.enable_truncation(self._settings["max_length"], direction=self._settings["truncation_side"])
 

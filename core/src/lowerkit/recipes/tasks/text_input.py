@@ -18,7 +18,8 @@ from lowerkit.recipes.tasks.samples import SENTENCE
 from lowerkit.settings import Method
 
 _DEFAULT_LENGTH = 512
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# These settings change how a text is split, and tokenizer.json has no place for them.
+_SWITCHES = ("split_special_tokens", "sanitize_control_tokens")
 # A checkpoint has its vocabulary in one of these files, or in one that its tokenizer's class names.
 _VOCABULARY_FILES = (TOKENIZER, "tekken.json")
 
@@ -39,11 +40,17 @@ def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     plain = import_extra("tokenizers").Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     plain.no_truncation()
     plain.no_padding()
-    special = {name: str(token) for name in _SPECIAL_TOKENS if (token := getattr(tokenizer, name)) is not None}
-    files = {TOKENIZER: plain.to_str().encode(), TOKENIZER_CONFIG: json.dumps(special).encode()}
-    template = tokenizer.chat_template
-    if template := template.get("default") if isinstance(template, dict) else template:
-        files[CHAT_TEMPLATE] = template.encode()
+    config = tokenizer.special_tokens_map | {name: True for name in _SWITCHES if getattr(tokenizer, name, False)}
+    files = {TOKENIZER: plain.to_str().encode()}
+    default = templates = tokenizer.chat_template
+    if isinstance(templates, dict):
+        default = templates.get("default")
+        templates = [{"name": name, "template": template} for name, template in templates.items()]
+    if templates:  # Some runtimes look for the template here, and others in a file of its own.
+        config["chat_template"] = templates
+    files[TOKENIZER_CONFIG] = json.dumps(config).encode()
+    if default:
+        files[CHAT_TEMPLATE] = default.encode()
     return files
 
 
