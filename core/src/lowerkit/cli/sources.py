@@ -1,5 +1,6 @@
 """Loads the model from a SOURCE of `lowerkit lower` that is a .py or a .pt2."""
 
+import pickle
 import re
 import sys
 import zipfile
@@ -18,6 +19,7 @@ from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import provenance
 from lowerkit.recipes.recipe import Recipe
 from lowerkit.settings import Method
+from lowerkit.upstream.archives import load_without_pickled_code
 
 # A name with such a suffix is a file that is missing, and is not looked for on the hub.
 _MODEL_FILES = (".pt", ".pth", ".pte", ".bin", ".onnx", ".safetensors", ".npz")
@@ -28,13 +30,13 @@ def is_code_or_archive(source: str) -> bool:
     return bool(_FUNCTION.fullmatch(source)) or source.lower().endswith(".pt2")
 
 
-def load_file(source: str) -> Recipe | None:
+def load_file(source: str, *, allows_pickle: bool = False) -> Recipe | None:
     """Return None if the source names no file, and may be a Hugging Face name or folder."""
     if match := _FUNCTION.fullmatch(source):
         return _call_function(files.make_absolute(match[1]), match[2])
     path = files.make_absolute(source)
     if path.suffix.lower() == ".pt2":
-        return _load_archive(path)
+        return _load_archive(path, allows_pickle=allows_pickle)
     if path.is_file():
         raise LowerkitError(f"{path} is not a source. Give a .pt2, FILE.py:FUNCTION, or a Hugging Face name or folder")
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and path.suffix.lower() not in _MODEL_FILES
@@ -43,13 +45,20 @@ def load_file(source: str) -> Recipe | None:
     return None
 
 
-def _load_archive(path: Path) -> Recipe:
+def _load_archive(path: Path, *, allows_pickle: bool) -> Recipe:
     if not zipfile.is_zipfile(path):
         fault = "truncated, or not from torch.export.save" if files.read(path) else "empty"
         raise LowerkitError(f"{path} is {fault}")
     try:
         with path.open("rb") as file:
-            return Recipe(torch.export.load(file))
+            return Recipe(torch.export.load(file) if allows_pickle else load_without_pickled_code(file))
+    except pickle.UnpicklingError as error:
+        if allows_pickle:
+            raise LowerkitError(f"{path} holds a damaged pickle: {summary(error)}") from error
+        raise LowerkitError(
+            f"{path} holds pickled objects other than tensors, and loading them can run any code. If you trust the "
+            "file, pass --allow-pickle"
+        ) from error
     except Exception as error:
         raise LowerkitError(f"{path} is not a program that this version of torch.export can load") from error
 
