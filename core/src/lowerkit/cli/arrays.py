@@ -15,13 +15,16 @@ from lowerkit.errors import LowerkitError, summary
 from lowerkit.signature.signature import as_tensor
 
 
-def read(path: Path) -> dict[str, torch.Tensor]:
-    """Return the tensors sorted by name, so that nothing depends on their order in the file."""
+def read(path: Path, wanted: Collection[str] = ()) -> dict[str, torch.Tensor]:
+    """Return the tensors sorted by name, so that nothing depends on their order in the file.
+
+    An array that holds no numbers, such as the names of files, is left out unless it is `wanted` or all are such.
+    """
     suffix, data = _check_suffix(path), files.read(path)
     if not data:
         raise LowerkitError(f"{path} is empty")
     try:
-        tensors = safetensors.torch.load(data) if suffix == ".safetensors" else _load_npz(data)
+        tensors = safetensors.torch.load(data) if suffix == ".safetensors" else _load_npz(data, wanted)
     except Exception as error:
         raise LowerkitError(f"{path} is not a whole {suffix} file of numbers: {summary(error)}") from error
     return {name: tensors[name] for name in sort_names(tensors)}
@@ -71,9 +74,20 @@ def as_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return converted if x.is_floating_point() or torch.equal(converted.to(x.dtype), x) else x
 
 
-def _load_npz(data: bytes) -> dict[str, torch.Tensor]:
+def _load_npz(data: bytes, wanted: Collection[str]) -> dict[str, torch.Tensor]:
     arrays = np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False)
-    return {name: as_tensor(x.astype(x.dtype.newbyteorder("=")), repr(name)) for name, x in arrays.items()}
+    tensors, refusal = {}, None
+    for name in arrays:
+        try:
+            x = arrays[name]  # NumPy refuses an array of objects, which is a pickle.
+            tensors[name] = as_tensor(x.astype(x.dtype.newbyteorder("=")), repr(name))
+        except (ValueError, LowerkitError) as error:
+            if find_name(name, wanted):
+                raise
+            refusal = error
+    if refusal and not tensors:
+        raise refusal
+    return tensors
 
 
 def _save_npz(tensors: Mapping[str, torch.Tensor]) -> bytes:

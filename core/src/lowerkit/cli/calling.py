@@ -129,7 +129,7 @@ def _is_report_of(facts: Mapping[str, Any], pte: bytes) -> bool:
 def _read_inputs(signature: Signature, path: Path) -> list[Any]:
     """Return the flat inputs. The file need not hold those whose value the program fixes."""
     names = [slot.name for slot in signature.inputs if slot.dtype or slot.unchecked]
-    given = iter(arrays.match(arrays.read(path), names, path))
+    given = iter(arrays.match(arrays.read(path, names), names, path))
     leaves: list[Any] = []
     for slot in signature.inputs:
         if slot.dtype:
