@@ -27,6 +27,7 @@ PORTABLE = "portable"
 _HOOK_PREFIX = "lowerkit_"
 _HOOKS = [name for name in vars(hookspecs) if name.startswith(_HOOK_PREFIX)]
 _REQUIRED_HOOKS = ("lowerkit_op_support", "lowerkit_compile")
+_SIZE_FROM_DATA = "a size depends on the values in a tensor"
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,19 +115,19 @@ class Backend:
                 format_pass(graph, formats, elsewhere)
         return formats
 
-    def why_not_asked(self, node: Node) -> str | None:
+    def why_not_asked(self, node: Node) -> Decline | None:
         """Return why the core does not offer the op to this backend, if it does not."""
         if ir.bodies(node):
-            return "control flow runs in the runtime, which calls the delegates in its bodies"
+            return Decline("control flow runs in the runtime, which calls the delegates in its bodies", kind="no_gain")
         if ir.has_mark(node, ir.Mark.FINDS_A_SIZE):
-            return "a size depends on the values in a tensor"
+            return Decline(_SIZE_FROM_DATA, kind="size_from_data")
         if ir.data_dependent_sizes(node):
             if not self.info.takes_sizes_from_data:
-                return "a size depends on the values in a tensor"
+                return Decline(_SIZE_FROM_DATA, kind="size_from_data")
             if ir.may_meet_empty_tensors(node):
-                return "a size depends on the values in a tensor, and the op must run even if that size is 0"
+                return Decline(f"{_SIZE_FROM_DATA}, and the op must run even if that size is 0", kind="size_from_data")
         if pattern := self.skip.match(node):
-            return f"kept off by {pattern}"
+            return Decline(f"kept off by {pattern}", kind="skipped")
         return None
 
     def op_support(self, node: Node, formats: Formats) -> Claim | Decline:
@@ -137,8 +138,8 @@ class Backend:
 
     def predict_support(self, node: Node, formats: Formats) -> Claim | Decline:
         """Tell, before placement, whether the backend will run the op. One without float answers for it in int8."""
-        if reason := self.why_not_asked(node):
-            return Decline(reason)
+        if decline := self.why_not_asked(node):
+            return decline
         quantizer = self.quantizer()
         if quantizer and (once_quantized := quantizer.once_quantized):
             return self._guard(lambda: once_quantized(node, formats), node)
@@ -176,7 +177,7 @@ class Backend:
             )
             warning.__cause__ = error
             self.bugs.setdefault(node.target, warning)
-            return Decline(f"a bug in the backend: its check raised {summary(error)}")
+            return Decline(f"a bug in the backend: its check raised {summary(error)}", kind="bug")
         if isinstance(answer, Decline) or (isinstance(answer, Claim) and node in answer.nodes):
             return answer
         raise LowerkitError(

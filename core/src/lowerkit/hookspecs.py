@@ -7,7 +7,7 @@ dataclass that `lowerkit_backend` names.
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import pluggy
 import torch
@@ -55,6 +55,27 @@ class Claim:
     nodes: tuple[Node, ...]
 
 
+# The report chooses its advice by this. docs/fallbacks.md says what each kind means.
+DeclineKind: TypeAlias = Literal[
+    "limit",
+    "missing_op",
+    "dtype",
+    "dynamic_size",
+    "not_constant",
+    "not_quantized",
+    "quantization",
+    "conversion",
+    "neighbour",
+    "partition",
+    "option",
+    "no_gain",
+    "size_from_data",
+    "skipped",
+    "demoted",
+    "bug",
+]
+
+
 @dataclass(frozen=True)
 class Decline:
     """The backend does not run it. The reason is for the model's author to read."""
@@ -63,10 +84,12 @@ class Decline:
     # In an answer of `lowerkit_compile`, the nodes at fault. The others are partitioned and compiled again.
     # By default the whole partition is declined.
     nodes: tuple[Node, ...] = ()
+    # By default, the op has an argument, a shape or a value that is beyond a limit of the target.
+    kind: DeclineKind = field(default="limit", kw_only=True)
 
-
-class NoRule(Decline):
-    """The backend does not know the op at all, which is not worth telling about each of the op's pieces."""
+    def __post_init__(self) -> None:
+        if self.kind not in (kinds := get_args(DeclineKind)):
+            raise ValueError(f"a Decline has no kind {self.kind!r}. The kinds: {', '.join(kinds)}")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from lowerkit.emit.skeleton import Reordered, Skeleton, write_skeleton
 from lowerkit.errors import summary
 from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, FormatPass, HostRunner, Partition, hookimpl
 from lowerkit.ir.types import Formats
+from lowerkit.logs import log
 from lowerkit.passes.preserve import refusal
 from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
@@ -61,8 +62,12 @@ class _Plugin:
             try:
                 self._answers = {op: Claim(group) for group in self._find_groups(self._elsewhere) for op in group}
             except Exception as error:
-                self._answers = dict.fromkeys(self._ops, Decline(f"it failed on the graph: {summary(error)}"))
-        return self._answers.get(node, Decline("the partitioner does not take it, and gives no reason"))
+                log.debug("%s failed on the graph", type(self._partitioner).__name__, exc_info=True)
+                decline = Decline(f"it failed on the graph: {summary(error)}", kind="bug")
+                self._answers = dict.fromkeys(self._ops, decline)
+        return self._answers.get(
+            node, Decline("the partitioner does not take it, and gives no reason", kind="missing_op")
+        )
 
     @hookimpl
     def lowerkit_compile(self, partitions: Mapping[str, Sequence[Partition]]) -> dict[str, list[Compiled | Decline]]:
@@ -99,7 +104,9 @@ class _Plugin:
         [call, *others] = ir.ops(program.graph)
         results = ir.outputs(program.graph)
         if others or not is_delegate_call(call) or not all(map(ir.is_getitem, results)):
-            return Decline("by itself, the group that the partitioner chose does not become one delegate call")
+            return Decline(
+                "by itself, the group that the partitioner chose does not become one delegate call", kind="missing_op"
+            )
         inputs = [node for node in ir.placeholders(program.graph) if node.name in program.graph_signature.user_inputs]
         operands: Any = call.args[1:]
         constants = [node for node in operands if node not in inputs]

@@ -53,6 +53,7 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
                 **name_op(node),
                 "backend": step.backend if step else PORTABLE,
                 "reasons": placement.reasons(node),
+                "kinds": {backend: decline.kind for backend, decline in placement.declines[node].items()},
                 "part_of": list(ir.origin(node).part_of),
                 "first_piece": first_pieces.setdefault(ir.identity(node)[:2], index),
                 "precision": precision,

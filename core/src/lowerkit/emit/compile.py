@@ -45,7 +45,7 @@ class PartitionsDeclined(Exception):
         for step, decline in self._declines.items():
             at_fault = [node for node in decline.nodes if node in step.nodes] or step.nodes
             for node in at_fault:
-                restrictions.keep_off(str(step.backend), ir.identity(node), decline.reason)
+                restrictions.keep_off(str(step.backend), ir.identity(node), decline.reason, decline.kind)
 
 
 class BackendFailed(LowerkitError):

@@ -47,7 +47,7 @@ class Int8Rules(Rules[V]):
         if node.target is QUANTIZE and node.all_input_nodes[0].target is DEQUANTIZE:  # Together they requantize.
             return self._claim([], [node.all_input_nodes[0], node], formats, builder)
         if node.target in (QUANTIZE, DEQUANTIZE) or ir.has_mark(node, ir.Mark.CONVERTS):
-            return Decline(_CONVERSION)
+            return Decline(_CONVERSION, kind="conversion")
 
         activation = self._fused_activation(node)
         activations = [activation] if activation else []
@@ -65,23 +65,25 @@ class Int8Rules(Rules[V]):
         conversions = [x for x in nodes if x.target in (QUANTIZE, DEQUANTIZE)]
         dequantizes = [x for x in conversions if x.target is DEQUANTIZE]
         if any(len(x.users) > 1 for x in dequantizes):
-            return Decline("an operand is also used in float")
+            return Decline("an operand is also used in float", kind="neighbour")
         inputs = tuple(dict.fromkeys(x.all_input_nodes[0] for x in dequantizes))
         return self._dry_run(Partition(tuple(nodes), inputs, (), formats), builder) or Claim((*ops, *conversions))
 
     def _decline_float_op(self, node: Node, formats: Formats, builder: Callable[[], Builder[V]] | None) -> Decline:
         """Give the reason that tells most about why an op is not in int8."""
-        if reason := ir.why_in_float(node):
-            return Decline(f"it was not quantized ({reason})")
         answer = self._predict_support(node, formats, builder)
-        return answer if isinstance(answer, Decline) else Decline("it is in float, and only int8 runs here")
+        if isinstance(answer, Claim):  # Otherwise, quantizing the op would not help.
+            answer = Decline("it is in float, and only int8 runs here", kind="not_quantized")
+        if reason := ir.why_in_float(node):
+            return replace(answer, reason=f"it was not quantized ({reason})")
+        return answer
 
     def _predict_support(
         self, node: Node, formats: Formats, builder: Callable[[], Builder[V]] | None
     ) -> Claim | Decline:
         """Tell whether the float op would be claimed once it is quantized."""
         if node.target in self._rules and (dtype := ir.tensors(ir.value(node))[0].dtype) != torch.float32:
-            return Decline(f"it computes in {dtype}, and only float32 is quantized")
+            return Decline(f"it computes in {dtype}, and only float32 is quantized", kind="dtype")
         weight_and_dim = weight_of(node) if self.int8_role(node) is Int8.WEIGHTED else None
         if not weight_and_dim or ir.quantized_weight(weight_and_dim[0]):
             return super().support(node, formats, builder)
@@ -113,7 +115,9 @@ class Int8Rules(Rules[V]):
         readers = [x for x in self._readers_of_result(node) if x.target is conversion and x in inside]
         if qparams := [_read_qparams(*reader.args[1:6]) for reader in readers]:
             return replace(tensor, qparams=qparams[0])
-        require(tensor.dtype == torch.float32, f"an operand is {tensor.dtype}, and only float32 is quantized")
+        require(
+            tensor.dtype == torch.float32, f"an operand is {tensor.dtype}, and only float32 is quantized", kind="dtype"
+        )
         return replace(tensor, qparams=_SOME_RESULT if node in inside else _SOME_INPUT)
 
 
@@ -122,12 +126,18 @@ def _convert(graph: Int8Builder[V], x: V, scale: float, zero: int, low: int, hig
     qparams = _read_qparams(scale, zero, low, high, dtype)
     if x.dtype != torch.int8:
         return replace(graph.requantize(x, qparams), dtype=torch.int8)
-    require(graph.requantize(x, qparams) is x, "one int8 tensor is read with two scales or zero points")
+    require(
+        graph.requantize(x, qparams) is x, "one int8 tensor is read with two scales or zero points", kind="quantization"
+    )
     return replace(x, dtype=torch.float32)
 
 
 def _read_qparams(*arguments: Any) -> QParams:
     scale, zero_point, low, high, dtype = arguments
     qparams = checked_qparams(scale, zero_point, dtype)
-    require(low <= -127 and high == 127, f"it is quantized to {low}..{high}, and int8 kernels use the whole range")
+    require(
+        low <= -127 and high == 127,
+        f"it is quantized to {low}..{high}, and int8 kernels use the whole range",
+        kind="quantization",
+    )
     return qparams

@@ -14,9 +14,13 @@ _LARGEST_BIAS = 2**31 - 2**26
 
 def checked_qparams(scale: float, zero_point: int, dtype: torch.dtype) -> QParams:
     """Return the arguments of a QUANTIZE or DEQUANTIZE as a kernel holds them, or decline the op if none can."""
-    require(dtype == torch.int8, f"it is quantized to {dtype}, and only int8 runs here")
-    require(_SMALLEST_SCALE < scale < _LARGEST_SCALE, f"its scale {scale} is beyond what a kernel can hold")
-    require(-128 <= zero_point <= 127, f"its zero point {zero_point} does not fit in int8")
+    require(dtype == torch.int8, f"it is quantized to {dtype}, and only int8 runs here", kind="quantization")
+    require(
+        _SMALLEST_SCALE < scale < _LARGEST_SCALE,
+        f"its scale {scale} is beyond what a kernel can hold",
+        kind="quantization",
+    )
+    require(-128 <= zero_point <= 127, f"its zero point {zero_point} does not fit in int8", kind="quantization")
     return QParams(torch.tensor(scale, dtype=torch.float32).item(), zero_point)
 
 

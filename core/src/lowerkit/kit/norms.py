@@ -32,5 +32,5 @@ def batch_norm_factors(
 
 def _read_constant(operand: _Operand) -> Tensor:
     if operand.data is None:
-        refuse("its statistics or weights are computed at run time")
+        refuse("its statistics or weights are computed at run time", kind="not_constant")
     return operand.data.float()

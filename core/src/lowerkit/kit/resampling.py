@@ -24,7 +24,7 @@ def resize_matrices(
     for axis, dim in enumerate((-2, -1)):
         old, new = x.shape[dim], out.shape[dim]
         if not isinstance(old, int) or not isinstance(new, int):
-            refuse("its sampling points depend on a dynamic height or width")
+            refuse("its sampling points depend on a dynamic height or width", kind="dynamic_size")
         require(old * new <= _MAX_MATRIX, f"there is no kernel for it, and a {new} x {old} matrix is too large")
         # The other dim has size 2, since PyTorch's antialiasing kernel mishandles a size of 1.
         identity = torch.eye(old)[None, :, None].expand(-1, -1, 2, -1)

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.hookspecs import Claim, Decline, Int8, NoRule, Partition
+from lowerkit.hookspecs import Claim, Decline, DeclineKind, Int8, Partition
 from lowerkit.ir import scales_of
 from lowerkit.ir.quantized import QParams
 from lowerkit.ir.types import Formats, Order, Size, Symbolic, TensorType, contiguous, example, size_of, type_of
@@ -32,21 +32,25 @@ _DIM_ARGUMENTS = frozenset({"dim", "dims", "dim0", "dim1"})
 class Unsupported(Exception):
     """This ends a rule. Its message is the reason in the report."""
 
+    def __init__(self, decline: Decline) -> None:
+        super().__init__(decline.reason)
+        self.decline = decline
 
-def refuse(reason: str) -> NoReturn:
+
+def refuse(reason: str, *, kind: DeclineKind = "limit") -> NoReturn:
     """End the rule, and decline its op for this reason."""
-    raise Unsupported(reason)
+    raise Unsupported(Decline(reason, kind=kind))
 
 
-def require(condition: object, reason: str) -> None:
+def require(condition: object, reason: str, *, kind: DeclineKind = "limit") -> None:
     """Decline the op for this reason, unless the condition holds."""
     if not condition:
-        refuse(reason)
+        refuse(reason, kind=kind)
 
 
 def static(size: Size, reason: str) -> int:
     """Return the size as an int. A dynamic one declines the op."""
-    return size if isinstance(size, int) else refuse(reason)
+    return size if isinstance(size, int) else refuse(reason, kind="dynamic_size")
 
 
 class Builder(Protocol[V]):
@@ -184,11 +188,11 @@ class Rules(Generic[V]):
         """Run the partition's rules on a new builder, and return why they decline it, if they do."""
         for node in partition.nodes:
             if node.target not in self._rules and node.target is not operator.getitem:
-                return NoRule(f"no rule for {ir.op_name(node)}")
+                return Decline(f"no rule for {ir.op_name(node)}", kind="missing_op")
         try:
             self.emit(partition, (builder or self._builder)())
         except Unsupported as refusal:
-            return Decline(str(refusal))
+            return refusal.decline
         return None
 
     def _result_type(self, node: Node, order: Order | None, _inside: Collection[Node]) -> TensorType:
@@ -206,7 +210,7 @@ class Rules(Generic[V]):
             require(is_harmless, f"{name}={'a tensor' if isinstance(given, Node) else given} is not supported")
         for name, given in named.items():
             dynamic = any(isinstance(leaf, (Symbolic, *ir.SYMBOLIC)) for leaf in pytree.tree_leaves(given))
-            require(not dynamic or name in rule.symbolic, f"{name} depends on a dynamic size")
+            require(not dynamic or name in rule.symbolic, f"{name} depends on a dynamic size", kind="dynamic_size")
         arguments = [_map_items(given, lambda x: values[x] if isinstance(x, Node) else x) for given in named.values()]
         keywords = {"out": self._result_type(node, formats.get(node), inside)} if rule.wants_out else {}
         if rule.wants_graph:
@@ -252,5 +256,9 @@ def _conform(result: V, wanted: TensorType, builder: Builder[V]) -> V:
 
     fits = result.rank == wanted.rank and all(map(agrees, result.shape, wanted.shape))
     require(fits, f"its result would have shape {list(result.shape)}, where PyTorch's has {list(wanted.shape)}")
-    require(result.dtype == wanted.dtype, f"its result would be {result.dtype}, where PyTorch's is {wanted.dtype}")
+    require(
+        result.dtype == wanted.dtype,
+        f"its result would be {result.dtype}, where PyTorch's is {wanted.dtype}",
+        kind="dtype",
+    )
     return builder.arrange(replace(result, shape=wanted.shape), wanted.order)

@@ -49,7 +49,7 @@ def narrow(x: V, dim: int, start: int, size: Size) -> V:
     dim %= x.rank
     if size == x.shape[dim]:
         return x
-    require(isinstance(size, int) or start + size == x.shape[dim], _cannot_count_back(x))
+    require(isinstance(size, int) or start + size == x.shape[dim], _cannot_count_back(x), kind="dynamic_size")
     return x.graph.emit_slice(x, dim, start, _resize_dim(x.shape, dim, size))
 
 

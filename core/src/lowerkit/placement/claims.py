@@ -21,7 +21,7 @@ class ClaimCollector:
     def collect(self, graph: Graph, taken: set[Node]) -> tuple[Formats, dict[Node, Claim | Decline]]:
         """Return the backend's formats, and its answer for each op that no earlier backend has `taken`."""
         nodes = [node for node in ir.ops(graph) if node not in taken]
-        withheld = {node: Decline(reason) for node in nodes if (reason := self._why_withheld(node))}
+        withheld = {node: decline for node in nodes if (decline := self._why_withheld(node))}
         unavailable = taken | set(withheld)
         elsewhere = set(unavailable)
         formats = self.backend.formats(graph, elsewhere)
@@ -33,7 +33,7 @@ class ClaimCollector:
             if formats == before:
                 return formats, answers
 
-    def _why_withheld(self, node: Node) -> str | None:
+    def _why_withheld(self, node: Node) -> Decline | None:
         """Return why the op is not offered to the backend at all."""
         return self._restrictions.why_kept_off(self.backend.name, ir.identity(node)) or self.backend.why_not_asked(node)
 
@@ -48,7 +48,7 @@ class ClaimCollector:
             if isinstance(answer, Decline):
                 answers[node] = answer
             elif any(other in unavailable or isinstance(answers.get(other), Claim) for other in answer.nodes):
-                answers[node] = Decline("it can only run together with an op that runs elsewhere")
+                answers[node] = Decline("it can only run together with an op that runs elsewhere", kind="neighbour")
             else:
                 answers.update(dict.fromkeys(answer.nodes, answer))
         return answers

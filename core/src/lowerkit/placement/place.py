@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import ir
 from lowerkit.backends import Backend
-from lowerkit.hookspecs import Decline, NoRule
+from lowerkit.hookspecs import Decline, DeclineKind
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.types import Formats
 from lowerkit.passes.decompose import Decomposer
@@ -110,21 +110,21 @@ def _place_graph(
                 taken.update(answer.nodes)
                 placement.followers.update(answer.nodes[1:])
 
-    def withdraw(backend: str, nodes: Sequence[Node], reason: str) -> None:
+    def withdraw(backend: str, nodes: Sequence[Node], reason: str, kind: DeclineKind) -> None:
         for node in nodes:
-            restrictions.keep_off(backend, ir.identity(node), reason)
+            restrictions.keep_off(backend, ir.identity(node), reason, kind)
 
     one_claim_each = [backend.name for backend in placement.backends if not backend.info.joins_claims]
     try:
         placement.steps[graph] = partition(graph, claims, one_claim_each)
     except CyclicClaim as cycle:
-        withdraw(cycle.backend, cycle.nodes, "it was claimed with other ops, and something else must run between them")
+        reason = "it was claimed with other ops, and something else must run between them"
+        withdraw(cycle.backend, cycle.nodes, reason, "neighbour")
         return False
     idle = [step for step in placement.steps[graph] if step.backend and step.is_idle]
     for step in idle:
-        withdraw(
-            str(step.backend), step.nodes, "its partition would only move data, which is not worth a delegate call"
-        )
+        reason = "its partition would only move data, which is not worth a delegate call"
+        withdraw(str(step.backend), step.nodes, reason, "no_gain")
     return not idle
 
 
@@ -149,6 +149,8 @@ def _add_reasons_of_composite(piece: Node, declines: dict[str, Decline], composi
     if composite is None:
         return
     for backend, whole in composite.declines.items():
-        own = declines[backend].reason
-        if not isinstance(whole, NoRule) and whole.reason != own:
-            declines[backend] = Decline(f"{own}; it is part of {composite.name}: {whole.reason}")
+        own = declines[backend]
+        # That the backend lacks the whole op is not worth telling of each piece.
+        if whole.kind != "missing_op" and whole.reason != own.reason:
+            kind = own.kind if own.kind in ("demoted", "bug") else whole.kind
+            declines[backend] = Decline(f"{own.reason}; it is part of {composite.name}: {whole.reason}", kind=kind)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from lowerkit.hookspecs import Decline, DeclineKind
 from lowerkit.ir import OpId
 
 
@@ -9,23 +10,23 @@ from lowerkit.ir import OpId
 class Restrictions:
     """Ops are known by their ids, so a restriction holds for every copy of a graph."""
 
-    _reasons: dict[tuple[str, OpId], str] = field(default_factory=dict)
+    _declines: dict[tuple[str, OpId], Decline] = field(default_factory=dict)
     _decomposed: set[OpId] = field(default_factory=set)
     _in_float32: set[OpId] = field(default_factory=set)
 
     def copy(self) -> "Restrictions":
-        return Restrictions(dict(self._reasons), set(self._decomposed), set(self._in_float32))
+        return Restrictions(dict(self._declines), set(self._decomposed), set(self._in_float32))
 
-    def keep_off(self, backend: str, op: OpId, reason: str) -> None:
+    def keep_off(self, backend: str, op: OpId, reason: str, kind: DeclineKind = "limit") -> None:
         """Do not offer the op to that backend, nor any piece of it. The first reason is the one that is reported."""
-        self._reasons.setdefault((backend, op), reason)
+        self._declines.setdefault((backend, op), Decline(reason, kind=kind))
 
-    def why_kept_off(self, backend: str, op: OpId) -> str | None:
+    def why_kept_off(self, backend: str, op: OpId) -> Decline | None:
         """Return why the backend may not have the op, or the nearest op that it is a piece of."""
         # The first part of an id is the method's name, which is no op.
         for length in range(len(op), 1, -1):
-            if reason := self._reasons.get((backend, op[:length])):
-                return reason
+            if decline := self._declines.get((backend, op[:length])):
+                return decline
         return None
 
     def force_decomposition(self, op: OpId) -> None:

@@ -81,7 +81,11 @@ class Graph:
         placeholders = {}
         for index, node in enumerate(partition.inputs):
             [tensor] = tensor_types(node)
-            require(tensor.dtype in (*_FLOATS, *_INTEGERS, *_ONLY_READ, torch.bool), f"Core ML has no {tensor.dtype}")
+            require(
+                tensor.dtype in (*_FLOATS, *_INTEGERS, *_ONLY_READ, torch.bool),
+                f"Core ML has no {tensor.dtype}",
+                kind="dtype",
+            )
             self.check(tensor.shape)
             shape = [n if isinstance(n, int) else symbols.setdefault(n, get_new_symbol()) for n in tensor.shape]
             placeholders[f"input{index}"] = mb.placeholder(shape or [1], getattr(types, _at_the_border(tensor.dtype)))
@@ -121,7 +125,9 @@ class Graph:
 
     def needs(self, target: int, what: str) -> None:
         require(
-            self.target >= target, f"{what} needs minimum_deployment_target='iOS{target}', and it is iOS{self.target}"
+            self.target >= target,
+            f"{what} needs minimum_deployment_target='iOS{target}', and it is iOS{self.target}",
+            kind="option",
         )
         self.needed = max(self.needed, target)
 
@@ -132,7 +138,7 @@ class Graph:
             self.float = "fp32"
 
     def type_for(self, dtype: torch.dtype) -> str:
-        require(dtype in (*_FLOATS, *_INTEGERS, torch.bool), f"Core ML does not compute in {dtype}")
+        require(dtype in (*_FLOATS, *_INTEGERS, torch.bool), f"Core ML does not compute in {dtype}", kind="dtype")
         return self.float if dtype in _FLOATS else "bool" if dtype == torch.bool else "int32"
 
     def operand(self, x: Operand, dtype: torch.dtype) -> Var:
@@ -170,7 +176,7 @@ class Graph:
         """
         if isinstance(size, int):
             return mb.const(val=np.ones(size, _NUMPY[name]))
-        require(size.expr in self._sizes, "it needs a dynamic size that none of its operands has")
+        require(size.expr in self._sizes, "it needs a dynamic size that none of its operands has", kind="dynamic_size")
         self.needs(16, "a sum, broadcast or causal mask along a dynamic dim")
         var, axis = self._sizes[size.expr]
 
@@ -206,7 +212,7 @@ class Graph:
             "Max": mb.maximum,
         }
         if name not in ops:
-            refuse("it needs a dynamic size that none of its operands has")
+            refuse("it needs a dynamic size that none of its operands has", kind="dynamic_size")
         return reduce(lambda a, b: ops[name](x=a, y=b), map(self._size, operands))
 
     def _once(self, key: object, keep_alive: object, make: Any) -> Var:
@@ -215,7 +221,7 @@ class Graph:
         return self._made[key][0]
 
     def _constant(self, data: torch.Tensor, weight: QuantizedWeight | None, name: str) -> Var:
-        require(data.dtype != torch.bfloat16 and not data.is_complex(), f"Core ML has no {data.dtype}")
+        require(data.dtype != torch.bfloat16 and not data.is_complex(), f"Core ML has no {data.dtype}", kind="dtype")
         if weight and name in ("fp16", "fp32"):
             reason = weights.why_in_float(weight, _NUMPY[name], self.target)
             if not reason:

@@ -72,7 +72,7 @@ def lowerkit_op_support(node: Node, options: Options) -> Claim | Decline:
     answer = rule.support(node, {}, lambda: Graph(options.precision, options.newest_target))
     if isinstance(answer, Claim) and node.target is QUANTIZE:  # int8 cannot cross the border.
         paired = all(user.target is DEQUANTIZE and user.args[1:] == node.args[1:] for user in node.users)
-        return Claim((node, *node.users)) if paired else Decline("Core ML cannot return int8")
+        return Claim((node, *node.users)) if paired else Decline("Core ML cannot return int8", kind="conversion")
     if isinstance(answer, Decline):
         return answer
     return integers.decline_if_too_wide(node) or answer

@@ -22,7 +22,7 @@ def decline_if_too_wide(node: Node) -> Decline | None:
     """Return a reason to decline the op, if an int64 operand or result of the op may not fit."""
     if _fits(node) and all(map(_fits, _values(node))):
         return None
-    return Decline("Core ML would cut its int64 values to 32 bits. If they fit, use int32")
+    return Decline("Core ML would cut its int64 values to 32 bits. If they fit, use int32", kind="dtype")
 
 
 def _fits(node: Node, depth: int = 32) -> bool:

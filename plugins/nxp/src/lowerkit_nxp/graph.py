@@ -62,7 +62,11 @@ class Graph(SlicingDataflow[Value]):
         return value
 
     def check(self, node: Stored) -> None:
-        require(all(isinstance(size, int) for size in node.shape), "a size is dynamic, and Neutron's are all fixed")
+        require(
+            all(isinstance(size, int) for size in node.shape),
+            "a size is dynamic, and Neutron's are all fixed",
+            kind="dynamic_size",
+        )
         require(len(node.shape) <= MAX_RANK, f"it needs {len(node.shape)} dimensions, and Neutron holds {MAX_RANK}")
         require(0 not in node.shape, "a tensor is empty")
 
@@ -112,7 +116,7 @@ class Graph(SlicingDataflow[Value]):
 
     def _add_zero(self, x: Value, qparams: QParams) -> Value:
         """Rescale by adding zero, which is the one way to do it that Neutron is known to have."""
-        require(x.grid.scale < qparams.scale * 2**18, "its scales in and out are too far apart")
+        require(x.grid.scale < qparams.scale * 2**18, "its scales in and out are too far apart", kind="quantization")
         return self.op("ADD", [x, self.quantized(self.full((), 0, torch.float32), x.grid)], x.shape, x.order, qparams)
 
 

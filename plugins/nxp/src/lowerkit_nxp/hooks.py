@@ -113,13 +113,18 @@ def _compile(partition: Partition, options: Options) -> Compiled | Decline:
     nodes = list(in_order(outputs))
     weight_bytes = sum(node.data.nbytes for node in nodes if node.data is not None)
     if all(not node.inputs or node.kind == Graph.RESHAPE for node in nodes):
-        return Decline("its partition would compute nothing, and Neutron's converter rejects an empty graph")
+        return Decline(
+            "its partition would compute nothing, and Neutron's converter rejects an empty graph", kind="no_gain"
+        )
     if max(len(graph.inputs), len(outputs)) > payload.MAX_TENSORS:
         return Decline(
-            f"its partition has over {payload.MAX_TENSORS} inputs or outputs, which the runtime cannot count"
+            f"its partition has over {payload.MAX_TENSORS} inputs or outputs, which the runtime cannot count",
+            kind="partition",
         )
     if weight_bytes > tflite.MAX_WEIGHT_BYTES:
-        return Decline(f"its partition has {weight_bytes / 1e9:.1f} GB of weights, and a TFLite model holds 2 GB")
+        return Decline(
+            f"its partition has {weight_bytes / 1e9:.1f} GB of weights, and a TFLite model holds 2 GB", kind="partition"
+        )
 
     model = tflite.serialize(graph.inputs, outputs)
     arena_bytes = memory.arena_bytes(nodes, outputs)

@@ -10,16 +10,28 @@ from lowerkit_nxp.graph import Value
 
 def to_integers(x: Value, weight: Value, bias: Value | None, result: QParams | None) -> tuple[Value, Value]:
     """Return the int8 weight and the int32 bias of a layer. `weight` lies in memory with its output channels first."""
-    require(weight.data is not None, "its weight is computed at run time, and Neutron needs a constant one")
-    require(bias is None or bias.data is not None, "its bias is computed at run time, and Neutron needs a constant one")
+    require(
+        weight.data is not None,
+        "its weight is computed at run time, and Neutron needs a constant one",
+        kind="not_constant",
+    )
+    require(
+        bias is None or bias.data is not None,
+        "its bias is computed at run time, and Neutron needs a constant one",
+        kind="not_constant",
+    )
     int8 = per_channel(weight.node)
     if not int8 or int8.scales is None:
-        refuse(_why_not_int8(weight.node))
+        refuse(_why_not_int8(weight.node), kind="quantization")
     sum_scales = int8.scales * x.grid.scale
     int32 = int32_bias(bias.data if bias else None, sum_scales)
     if not int32:
-        refuse("its bias does not fit in int32 at these scales")
-    require(result and sum_scales.max() / result.scale < 2**7, "its scales in and out are too far apart")
+        refuse("its bias does not fit in int32 at these scales", kind="quantization")
+    require(
+        result and sum_scales.max() / result.scale < 2**7,
+        "its scales in and out are too far apart",
+        kind="quantization",
+    )
     return replace(weight, node=int8), Value(int32.shape, torch.int32, (0,), x.graph, int32)
 
 

@@ -20,7 +20,9 @@ from lowerkit_xnnpack.weights import compress_weights
 def compile_partition(partition: Partition, options: Options, weight_bytes: int) -> Compiled | Decline:
     """`weight_bytes` are those of the whole program, which tuning allows for."""
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
-        return Decline(f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses")
+        return Decline(
+            f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses", kind="partition"
+        )
     tuner = Tuner(options.threads, weight_bytes) if options.tune else None
     graph = Graph(partial(tune.choose, tuner) if tuner else None, partition.in_float16)
     outputs = fuse([value.node for value in rule.emit(partition, graph)])

@@ -140,7 +140,11 @@ def largest(x: Value, dims: Sequence[int]) -> Value:
     dims = _longer_than_one(x, dims)
     if not dims:
         return x
-    require(x.is_static(*dims), "XNNPACK's max pool needs a fixed window, and this dimension is dynamic")
+    require(
+        x.is_static(*dims),
+        "XNNPACK's max pool needs a fixed window, and this dimension is dynamic",
+        kind="dynamic_size",
+    )
     x, image = _as_image(x, dims)
     window: dict[str, Any] = {
         "pooling_height": 1,

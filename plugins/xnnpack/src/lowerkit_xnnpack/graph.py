@@ -50,7 +50,7 @@ class Value(Ordered):
             return self
         if self.node.data is not None:
             return replace(self.graph.constant(self.node.data.to(dtype)), shape=self.shape, order=self.order)
-        require(dtype in FLOATS, f"XNNPACK cannot convert to {dtype}")
+        require(dtype in FLOATS, f"XNNPACK cannot convert to {dtype}", kind="dtype")
         if self.dtype == torch.int8:
             return self.dequantized(QParams(1.0, 0)).to(dtype)
         source = self.to(torch.float32) if self.dtype in BYTES and dtype != torch.float32 else self
@@ -141,11 +141,13 @@ class Graph(SlicingDataflow[Value]):
         return forms[name](*operands)
 
     def check(self, node: Stored) -> None:
-        require(node.dtype in (*FLOATS, *BYTES), f"XNNPACK has no {node.dtype} tensors")
+        require(node.dtype in (*FLOATS, *BYTES), f"XNNPACK has no {node.dtype} tensors", kind="dtype")
         require(len(node.shape) <= MAX_RANK, f"it needs {len(node.shape)} dimensions, and XNNPACK holds {MAX_RANK}")
         require(0 not in node.shape, "a tensor is empty")
         if node.kind == self.RESHAPE:
-            require(dynamic_dims(node.shape) <= 1, "XNNPACK can reshape to only one dynamic dimension")
+            require(
+                dynamic_dims(node.shape) <= 1, "XNNPACK can reshape to only one dynamic dimension", kind="dynamic_size"
+            )
 
     def emit_slice(self, x: Value, dim: int, start: int, shape: Shape) -> Value:
         return self.emit(
@@ -162,7 +164,7 @@ class Graph(SlicingDataflow[Value]):
         first, axis = parts[0], parts[0].axis(dim)
         if len(parts) == 1:
             return first
-        require(first.dtype != torch.int8, "XNNPACK joins int8 tensors only where they stand for floats")
+        require(first.dtype != torch.int8, "XNNPACK joins int8 tensors only where they stand for floats", kind="dtype")
         kind = f"Concatenate{len(parts)}"
         return self.emit(kind, parts, shape, first.order, fold=lambda *data: torch.cat(data, axis), axis=axis)
 
@@ -204,7 +206,7 @@ def binary(kind: str, left: Operand, right: Operand) -> Value:
     assert isinstance(like, Value)
     a, b = (x if isinstance(x, Value) else like.graph.full((), x, like.dtype) for x in (left, right))
     require_float(a, b)
-    require(a.dtype == b.dtype, f"its operands are {a.dtype} and {b.dtype}")
+    require(a.dtype == b.dtype, f"its operands are {a.dtype} and {b.dtype}", kind="dtype")
     if kind in ("Add", "Multiply", "Minimum", "Maximum") and a.node.data is not None:
         a, b = b, a
     shape = broadcast(a.shape, b.shape)
@@ -235,7 +237,7 @@ def with_rank(x: Value, rank: int) -> Value:
 
 def require_float(*values: Value) -> None:
     for value in values:
-        require(value.dtype in FLOATS, f"XNNPACK does not compute in {value.dtype}")
+        require(value.dtype in FLOATS, f"XNNPACK does not compute in {value.dtype}", kind="dtype")
 
 
 def _align(x: Value, order: Order) -> Value:

@@ -66,7 +66,7 @@ def lowerkit_op_support(node: Node, formats: Formats, options: Options) -> Claim
         from lowerkit_xnnpack.tune import why_portable
 
         if reason := why_portable(node, Tuner(options.threads)):
-            return Decline(reason)
+            return Decline(reason, kind="no_gain")
     return answer
 
 

@@ -32,7 +32,7 @@ def subsample(x: Value, dim: int, step: int) -> Value:
     if step == 1 or size == 1:
         return x
     if not isinstance(size, int):
-        refuse(f"a step of {step} along a dynamic dimension")
+        refuse(f"a step of {step} along a dynamic dimension", kind="dynamic_size")
     count, axis, stored = -(-size // step), x.axis(dim), x.stored_shape
     x = pad(x, {dim: (0, count * step - size)}, 0)
     rows = reshape(x.permute(x.order), (*stored[:axis], count, step, *stored[axis + 1 :]))
@@ -46,7 +46,7 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     for dim, size in enumerate(shape):
         if size != x.shape[dim]:
             if not isinstance(size, int):
-                refuse("it broadcasts to a dynamic size, which a delegate is not told")
+                refuse("it broadcasts to a dynamic size, which a delegate is not told", kind="dynamic_size")
             x = x * x.graph.full([size if d == dim else 1 for d in range(x.rank)], 1, x.dtype)
     return x if x is source else replace(x, unexpanded=source)
 
@@ -72,7 +72,10 @@ def _reshape_by_slices(x: Value, shape: Shape) -> Value:
     groups = regrouping(x.shape, shape)
     changed = [x.shape[dim] for old, new in groups or () if len(old) + len(new) > 2 for dim in old]
     if groups is None or not all(isinstance(size, int) for size in changed):
-        refuse("it splits or merges a dynamic dimension beside another, and XNNPACK can infer only one")
+        refuse(
+            "it splits or merges a dynamic dimension beside another, and XNNPACK can infer only one",
+            kind="dynamic_size",
+        )
     extra = max(len(shape) - x.rank, 0)
     x = with_rank(x, x.rank + extra)
     for old, _ in groups:
@@ -92,7 +95,7 @@ def _reshape_by_slices(x: Value, shape: Shape) -> Value:
 def _restack(x: Value, dim: int, onto: int, count: Size) -> Value:
     """Cut `dim` into `count` pieces, and join them along another."""
     assert isinstance(count, int)
-    require(count <= _MAX_SLICES, f"beside two dynamic dimensions it would take {count} slices")
+    require(count <= _MAX_SLICES, f"beside two dynamic dimensions it would take {count} slices", kind="dynamic_size")
     size = x.shape[dim] // count
     assert isinstance(size, int)
     return concat([narrow(x, dim, index * size, size) for index in range(count)], onto)

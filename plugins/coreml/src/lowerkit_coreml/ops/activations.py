@@ -134,7 +134,11 @@ def convert(graph: Graph, x: Value, _dtype: torch.dtype | None, *, out: TensorTy
 @rule(QUANTIZE)
 def quantize(graph: Graph, x: Value, scale: float, zero: int, low: int, high: int, dtype: torch.dtype) -> Var:
     graph.needs(17, "an int8 activation")
-    require((low, high, dtype) == (-128, 127, torch.int8), f"it quantizes to {low}..{high}, and not to all of int8")
+    require(
+        (low, high, dtype) == (-128, 127, torch.int8),
+        f"it quantizes to {low}..{high}, and not to all of int8",
+        kind="quantization",
+    )
     _widen_for_scale(graph, scale)
     return mb.quantize(input=x.var, scale=graph.number(scale), zero_point=np.int8(zero), output_dtype="int8")
 

@@ -28,9 +28,11 @@ def _register_sum(name: str) -> None:
 def _register_binary(name: str, *ops: Op) -> None:
     @rule(*ops)
     def binary(graph: Graph, x: Operand, y: Operand, *, out: TensorType) -> Var:
-        require(name != "pow" or out.dtype.is_floating_point, "Core ML computes a power of integers in float")
+        require(
+            name != "pow" or out.dtype.is_floating_point, "Core ML computes a power of integers in float", kind="dtype"
+        )
         if name.startswith("logical"):
-            require(out.dtype == torch.bool, "Core ML has no operations on bits")
+            require(out.dtype == torch.bool, "Core ML has no operations on bits", kind="dtype")
         return getattr(mb, name)(x=graph.operand(x, out.dtype), y=graph.operand(y, out.dtype))
 
 
@@ -65,13 +67,13 @@ for _name in _COMPARISONS:
 
 @rule(aten.logical_not.default, aten.bitwise_not.default)
 def negation(graph: Graph, x: Value, *, out: TensorType) -> Var:
-    require(out.dtype == torch.bool, "Core ML has no operations on bits")
+    require(out.dtype == torch.bool, "Core ML has no operations on bits", kind="dtype")
     return mb.logical_not(x=graph.operand(x, torch.bool))
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(graph: Graph, x: Operand, y: Operand, rounding_mode: str | None = None, *, out: TensorType) -> Var:
-    require(out.dtype.is_floating_point, "Core ML divides integers in float, which is not exact")
+    require(out.dtype.is_floating_point, "Core ML divides integers in float, which is not exact", kind="dtype")
     require(rounding_mode != "floor", "rounding_mode='floor' needs an exact remainder, which Core ML lacks")
     if rounding_mode:
         graph.keep_precision(x, y)

@@ -61,7 +61,7 @@ def index_put(graph: Graph, x: Value, indices: list[Value | None], new: Value, a
 def _count_from_front(graph: Graph, index: Value, size: Size) -> Var:
     """Return the indices counted from the front. From iOS 17 on, a negative one reads outside the tensor."""
     if index.dtype in (torch.bool, torch.uint8):
-        refuse("it indexes with a mask")
+        refuse("it indexes with a mask", kind="missing_op")
     if index.data is not None and index.data.min() >= 0:
         return index.var
     places = mb.select(cond=mb.less(x=index.var, y=0), a=mb.add(x=index.var, y=graph.sizes([size])), b=index.var)

@@ -12,7 +12,7 @@ from lowerkit_coreml.ops.table import aten, rule
 
 @rule(aten.linear.default, int8=Int8.WEIGHTED)
 def linear(x: Value, weight: Value, bias: Value | None) -> Var:
-    require(x.dtype.is_floating_point, "Core ML multiplies matrices of integers in float")
+    require(x.dtype.is_floating_point, "Core ML multiplies matrices of integers in float", kind="dtype")
     takes_bias = bias is None or (bias.data is not None and bias.shape == weight.shape[:1])
     if weight.data is not None and weight.rank == 2:
         y = mb.linear(x=x.var, weight=weight.var, bias=bias.var if bias and takes_bias else None)
@@ -23,7 +23,7 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Var:
 
 @rule(aten.matmul.default, aten.mm.default, aten.bmm.default, int8=Int8.WEIGHTED)
 def matmul(a: Value, b: Value) -> Var:
-    require(a.dtype.is_floating_point, "Core ML multiplies matrices of integers in float")
+    require(a.dtype.is_floating_point, "Core ML multiplies matrices of integers in float", kind="dtype")
     return linear(a, _transpose_constant(b), None) if b.data is not None and b.rank == 2 else _product(a, b)
 
 
@@ -70,7 +70,11 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Var:
-    require(weight.data is not None, "its weight is computed at run time, which Core ML runs only for some shapes")
+    require(
+        weight.data is not None,
+        "its weight is computed at run time, which Core ML runs only for some shapes",
+        kind="not_constant",
+    )
     geometry = Convolution.from_arguments(weight.shape, stride, padding, dilation, transposed, output_padding)
     # Core ML has no output padding. It is added afterwards, and only then the bias, which must fill it too.
     takes_bias = bias is not None and bias.data is not None and not any(geometry.output_padding)

@@ -26,7 +26,9 @@ def lstm(
     count = 4 if has_biases else 2  # Each layer has so many parameters for each direction.
     require(not (train and dropout), f"dropout={dropout} in training mode: its random numbers would not be PyTorch's")
     require(len(params) == depth * directions * count, "Core ML's LSTM has no projection")
-    require(all(param.data is not None for param in params), "its weights are computed at run time")
+    require(
+        all(param.data is not None for param in params), "its weights are computed at run time", kind="not_constant"
+    )
     if graph.target < 17:
         graph.float = "fp32"
     y = mb.transpose(x=x.var, perm=[1, 0, 2]) if batch_first else x.var

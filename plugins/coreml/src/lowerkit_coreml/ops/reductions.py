@@ -101,14 +101,14 @@ def variance(graph: Graph, x: Value, dims: Dims, correction: float | None, keepd
 
 @rule(aten._softmax.default)
 def softmax(x: Value, dim: int, half_to_float: bool) -> Var:
-    require(not half_to_float, "half_to_float=True")
+    require(not half_to_float, "half_to_float=True", kind="dtype")
     return mb.softmax(x=x.var, axis=dim)
 
 
 @rule(aten._log_softmax.default)
 def log_softmax(graph: Graph, x: Value, dim: int, half_to_float: bool) -> Var:
     """The logarithm of a softmax would be -inf wherever that underflows."""
-    require(not half_to_float, "half_to_float=True")
+    require(not half_to_float, "half_to_float=True", kind="dtype")
     shifted = mb.sub(x=x.var, y=_reduce("max", x.var, dim, True))
     return mb.sub(x=shifted, y=mb.log(x=_reduce("sum", mb.exp(x=shifted), dim, True), epsilon=graph.number(0)))
 

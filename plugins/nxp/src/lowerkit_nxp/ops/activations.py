@@ -66,7 +66,7 @@ def leaky_relu(x: Value, slope: float, *, out: TensorType) -> Value:
 
 @rule(aten.prelu.default, layout=INHERITED, int8=Int8.RESCALES, preserve=True)
 def prelu(x: Value, slope: Value, *, out: TensorType) -> Value:
-    require(slope.data is not None, "its slope is computed at run time")
+    require(slope.data is not None, "its slope is computed at run time", kind="not_constant")
     require(x.rank <= 4, f"it has {x.rank} dimensions, and Neutron's PReLU takes 4")
     per_channel = (slope.shape[0], *[1] * (x.rank - 2)) if slope.rank and x.rank > 1 else ()
     return binary("PRELU", x, slope.reshaped(per_channel), out.qparams)

@@ -24,7 +24,11 @@ def binary(kind: str, left: Operand, right: Operand, qparams: QParams | None) ->
     a, b = (graph.quantized(x, qparams if kind in ("MAXIMUM", "MINIMUM") else None) for x in (a, b))
     assert qparams
     gain = a.grid.scale * b.grid.scale if kind == "MUL" else max(a.grid.scale, b.grid.scale)
-    require(gain < qparams.scale * (2**14 if kind == "MUL" else 2**18), "its scales in and out are too far apart")
+    require(
+        gain < qparams.scale * (2**14 if kind == "MUL" else 2**18),
+        "its scales in and out are too far apart",
+        kind="quantization",
+    )
     return graph.op(kind, [a, b], shape, order, qparams)
 
 
@@ -65,7 +69,7 @@ def multiply(x: Operand, y: Operand, *, out: TensorType) -> Value:
 def divide(x: Operand, y: Operand, *, out: TensorType) -> Value:
     divisor = y.data if isinstance(y, Value) else torch.tensor(y)
     if divisor is None or divisor.numel() > 1 or not isinstance(x, Value):
-        refuse("Neutron has no division, so the divisor must be one fixed number")
+        refuse("Neutron has no division, so the divisor must be one fixed number", kind="not_constant")
     return multiply(x, x.graph.constant(1 / divisor), out=out)
 
 

@@ -46,7 +46,11 @@ def convolution(
     out: TensorType,
 ) -> Value:
     require(x.rank in (3, 4), f"Neutron has no convolution in {x.rank - 2} dimensions")
-    require(x.data is None and weight.data is not None, "Neutron needs a constant weight, and an input that is not")
+    require(
+        x.data is None and weight.data is not None,
+        "Neutron needs a constant weight, and an input that is not",
+        kind="not_constant",
+    )
     geometry = Convolution.from_arguments(weight.shape, stride, padding, dilation, transposed, output_padding)
     windows = geometry.in_two_dims().windows
     if x.rank == 3:

@@ -11,7 +11,11 @@ from lowerkit_nxp.ops.table import aten, rule
 @rule(aten.linear.default, layout=ROWS, preserve=True, int8=Int8.WEIGHTED)
 def linear(x: Value, weight: Value, bias: Value | None, *, out: TensorType) -> Value:
     """This is a convolution of one tap, which is where Neutron is known to take a scale for each output."""
-    require(weight.rank == 2 and weight.data is not None, "its weight is not a constant matrix, as Neutron needs")
+    require(
+        weight.rank == 2 and weight.data is not None,
+        "its weight is not a constant matrix, as Neutron needs",
+        kind="not_constant",
+    )
     require(x.data is None, "its input is a constant")
     outputs, inputs = weight.sizes
     if bias is not None:

@@ -41,7 +41,7 @@ def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     ]:
         require(count <= limit, f"it has {count} {name}, and the softmax of {target.name} takes {limit}")
     # The kernel holds beta * scale in 5.26 fixed point.
-    require(x.grid.scale > 2**-25, "its input's scale is too small")
+    require(x.grid.scale > 2**-25, "its input's scale is too small", kind="quantization")
     x = x.innermost(dim)
     rows = x.graph.reinterpret(x, (values // channels, channels), (0, 1))
     return x.graph.reinterpret(

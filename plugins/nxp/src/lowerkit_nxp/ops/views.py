@@ -53,7 +53,9 @@ def permute(x: Value, dims: list[int]) -> Value:
 @rule(aten.index_select.default, layout=INHERITED, int8=SHARES)
 def index_select(x: Value, dim: int, index: Value) -> Value:
     if index.data is None or not x.rank or not 0 < index.data.numel() <= _MAX_SLICES:
-        refuse(f"Neutron has no gather, and slices stand in only for up to {_MAX_SLICES} fixed indices")
+        refuse(
+            f"Neutron has no gather, and slices stand in only for up to {_MAX_SLICES} fixed indices", kind="missing_op"
+        )
     return concat([narrow(x, dim, start, 1) for start in index.data.reshape(-1).tolist()], dim, x.grid)
 
 

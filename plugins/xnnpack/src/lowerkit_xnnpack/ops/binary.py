@@ -19,7 +19,7 @@ def _promote(out: TensorType, *operands: Operand) -> list[Value]:
 
     PyTorch applies a number to float16 in float32, which matters unless the number is a float16 too.
     """
-    require(out.dtype in FLOATS, f"XNNPACK does not compute in {out.dtype}")
+    require(out.dtype in FLOATS, f"XNNPACK does not compute in {out.dtype}", kind="dtype")
     numbers = [x for x in operands if not isinstance(x, Value)]
     wide = any(x.rank == 0 and x.dtype != out.dtype for x in operands if isinstance(x, Value))
     exact = out.dtype == torch.float32 or all(torch.tensor(float(x)).half().item() == x for x in numbers)
@@ -78,7 +78,11 @@ def where(condition: Value, x: Value, y: Value, *, out: TensorType) -> Value:
     """
     fills = [value.data for value in (x, y) if value.data is not None]
     masks = len(fills) == 2 or any(bool((fill <= _MASKING).all()) for fill in fills)
-    require(masks and not any(fill.isnan().any() for fill in fills), "XNNPACK has no select that drops NaNs")
+    require(
+        masks and not any(fill.isnan().any() for fill in fills),
+        "XNNPACK has no select that drops NaNs",
+        kind="missing_op",
+    )
     chosen, a, b = _promote(out, condition, x, y)
     selected = maximum(minimum(a, (chosen - 0.5) * math.inf), minimum(b, (0.5 - chosen) * math.inf))
     return expand(selected, out.shape).to(out.dtype)

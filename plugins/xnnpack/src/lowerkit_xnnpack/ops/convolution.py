@@ -26,7 +26,11 @@ def convolution(
     groups: int,
 ) -> Value:
     require_float(x, weight)
-    require(weight.data is not None, "its weight is computed at run time, and XNNPACK packs weights when it loads")
+    require(
+        weight.data is not None,
+        "its weight is computed at run time, and XNNPACK packs weights when it loads",
+        kind="not_constant",
+    )
     require(x.rank in (3, 4), f"XNNPACK has no convolution in {x.rank - 2} dimensions")
     geometry = Convolution.from_arguments(weight.shape, stride, padding, dilation, transposed, output_padding)
     apply = partial(_transposed if transposed else _regular, geometry=geometry.in_two_dims(), groups=groups)

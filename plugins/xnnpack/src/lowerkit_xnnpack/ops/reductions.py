@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerkit.plugin import INHERITED, REDUCED, ROWS, Int8, TensorType, refuse, require
+from lowerkit.plugin import INHERITED, REDUCED, ROWS, Int8, TensorType, refuse, require, static
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.arithmetic import exp, in_float32, log, unary
 from lowerkit_xnnpack.graph import FLOATS, Value, with_rank
@@ -24,7 +24,7 @@ def _dims_or_all(dims: Dims, x: Value) -> Sequence[int]:
 
 
 def _widen(x: Value, out: TensorType) -> Value:
-    require(out.dtype in FLOATS, f"XNNPACK does not compute in {out.dtype}")
+    require(out.dtype in FLOATS, f"XNNPACK does not compute in {out.dtype}", kind="dtype")
     return x.to(out.dtype).to(torch.float32)
 
 
@@ -78,22 +78,22 @@ def smallest_along(x: Value, dim: int | None = None, keepdim: bool = False, *, o
 @rule(aten._softmax.default, layout=ROWS)
 @in_float32
 def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    require(not half_to_float, "half_to_float=True")
+    require(not half_to_float, "half_to_float=True", kind="dtype")
     return softmax_along(x, dim)
 
 
 @rule(aten._log_softmax.default, layout=INHERITED)
 @in_float32
 def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    require(not half_to_float, "half_to_float=True")
+    require(not half_to_float, "half_to_float=True", kind="dtype")
     shifted = x - contraction.largest(x, [dim])
     return shifted - log(contraction.total(exp(shifted), [dim]))
 
 
 @rule(aten.cumsum.default, layout=ROWS)
 def cumsum(x: Value, dim: int, _dtype: torch.dtype | None, *, out: TensorType) -> Value:
-    size = x.shape[dim] if x.rank else 1
-    if not isinstance(size, int) or size > _MAX_TRIANGLE:
+    size = static(x.shape[dim], "XNNPACK needs a triangular matrix for it, and its length is dynamic") if x.rank else 1
+    if size > _MAX_TRIANGLE:
         refuse(f"XNNPACK needs a triangular matrix for it, which is too costly for a length of {size}")
     if size > 1:
         with x.graph.marking_for_float16(False):

@@ -63,7 +63,10 @@ def bilinear(x: Value, _size: list[int] | None, align_corners: bool, scales: Sca
     if not out.is_static(2, 3):
         factors = whole_factors(x, out, scales)
         if not factors or align_corners:
-            refuse("its result has a dynamic size, and it does not just multiply the sizes by integers")
+            refuse(
+                "its result has a dynamic size, and it does not just multiply the sizes by integers",
+                kind="dynamic_size",
+            )
         tents = [_tent(factor) for factor in factors]
         # At the border some of the weights fall outside. Dividing by the rest is the same as repeating the edge.
         ones = clamp(narrow(x, 1, 0, 1), 1, 1)

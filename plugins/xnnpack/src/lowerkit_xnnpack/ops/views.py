@@ -139,7 +139,7 @@ def roll(x: Value, shifts: list[int], dims: list[int]) -> Value:
 @rule(aten.index_select.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
 def index_select(x: Value, dim: int, index: Value) -> Value:
     if index.data is None or not x.rank:
-        refuse("XNNPACK has no gather")
+        refuse("XNNPACK has no gather", kind="missing_op")
     return take(x, dim, index.data.reshape(-1).tolist())
 
 
