@@ -41,6 +41,8 @@ def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     plain.no_truncation()
     plain.no_padding()
     config = tokenizer.special_tokens_map | {name: True for name in _SWITCHES if getattr(tokenizer, name, False)}
+    if getattr(tokenizer, "chat_control_tokens", None) is not None:
+        config["chat_control_tokens"] = list(tokenizer.chat_control_tokens)
     files = {TOKENIZER: plain.to_str().encode()}
     default = templates = tokenizer.chat_template
     if isinstance(templates, dict):
