@@ -202,7 +202,7 @@ def test_a_template_runs_in_the_sandbox(template, message):
     ("name", "given", "options", "message"),
     [
         ("plain_language_model", CHAT, {}, "has no chat template, so it takes a text"),
-        ("chat_model", ["a", "b"], {}, "Give one prompt a call"),
+        ("chat_model", ["a", "b"], {}, "a stream is of one input"),
         ("chat_model", [], {}, "list of messages is empty"),
         ("chat_model", [{"text": "a"}], {}, 'needs a "role" and a "content"'),
         ("chat_model", "a", {"temperature": -1}, "temperature must be a number of at least 0"),

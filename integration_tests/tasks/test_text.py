@@ -97,9 +97,25 @@ def test_a_pair_may_come_in_any_form(lowered):
     model, pair = lowered("reranker"), ("the cat?", "a cat sat")
     named = {"text": pair[0], "text_pair": pair[1]}
     wanted = hf.pipeline("text-classification", str(model.folder))(named, top_k=None)
-    for arguments in ([pair], [list(pair)], pair, [named]):
+    for arguments in ([pair], pair, [named]):
         assert_same_findings(model.run(*arguments), wanted)
+    assert model.run([pair, list(pair), named]) == model.run(np.array([pair] * 3)) == [model.run(pair)] * 3
     assert abs(model.run(" ".join(pair))[0]["score"] - wanted[0]["score"]) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["text_classifier", "tagger"])
+@pytest.mark.parametrize("count", [0, 1, 2, 3])
+def test_a_list_of_texts_is_a_batch(lowered, name, count):
+    run = lowered(name).run
+    assert run(TEXTS[:count]) == run(iter(TEXTS[:count])) == [run(text) for text in TEXTS[:count]]
+
+
+@pytest.mark.parametrize("name", ["text_classifier", "embedder"])
+def test_a_warning_says_which_text_of_a_batch_was_cut(lowered, name):
+    run, long = lowered(name).run, "the cat " * 40
+    with pytest.warns(LowerkitWarning) as caught:
+        run([long, "a", long])
+    assert [str(one.message).split(":")[0] for one in caught] == [f"at index {n} of the batch" for n in (0, 2)]
 
 
 def test_entities_are_whole_words_grouped_as_in_transformers(lowered):
@@ -118,10 +134,10 @@ def test_entities_are_whole_words_grouped_as_in_transformers(lowered):
         ("embedder", Path("photo.jpg"), {}, "not PosixPath. Give each text as a str"),
         ("embedder", "\ud800", {}, "not valid Unicode"),
         ("embedder", "a", {"top_k": 1}, "embedding has no option top_k. Its options: none"),
-        ("text_classifier", ["a", "b", "c"], {}, "one text or one pair, not a list of 3: call it once for each"),
+        ("text_classifier", ("a", "b", "c"), {}, "a pair has two texts, not 3. Give a batch as one list"),
         ("text_classifier", b"a", {}, "not bytes"),
         ("text_classifier", "a", {"top_k": 0}, "top_k must be a whole number of at least 1"),
-        ("tagger", ["a"], {}, "takes one text, not list"),
+        ("tagger", ["a", 7], {}, "at index 1 of the batch: .* not int"),
     ],
 )
 def test_a_wrong_call_is_told_what_to_do(lowered, name, given, options, message):

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from lowerkit.errors import LowerkitError
@@ -12,7 +11,7 @@ from lowerkit.pipelines.audio import read_audio, split_into_windows
 from lowerkit.pipelines.handler import Handler, Methods
 from lowerkit.pipelines.images import make_pixels, read_image
 from lowerkit.pipelines.options import read_count
-from lowerkit.pipelines.text import Tokenizer, read_text
+from lowerkit.pipelines.text import Tokenizer, read_text, split_texts
 from lowerkit.pte.stored_task import StoredTask
 
 
@@ -27,11 +26,10 @@ def read_pair(given: Any) -> tuple[str, str | None]:
     """Return the first text, and the second if there is one."""
     if isinstance(given, Mapping) and "text" in given and set(given) <= {"text", "text_pair"}:
         given = [given[key] for key in ("text", "text_pair") if key in given]
-    texts = (
-        list(given) if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim) else [given]
-    )
-    if len(texts) not in (1, 2) or any(isinstance(text, list | tuple) for text in texts):
-        raise LowerkitError(f"this model takes one text or one pair, not a list of {len(texts)}: call it once for each")
+    if (texts := split_texts(given)) is None:
+        texts = [given]
+    if len(texts) not in (1, 2):
+        raise LowerkitError(f"a pair has two texts, not {len(texts)}. Give a batch as one list, of texts or of pairs")
     first, *others = (read_text(text, "a text or a pair of texts") for text in texts)
     return first, others[0] if others else None
 
@@ -61,6 +59,12 @@ class TextClassifier(Classifier):
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
         self._tokenizer = Tokenizer(stored)
+
+    def split_batch(self, given: Any, /) -> list[Any] | None:
+        """A tuple of texts is a pair, and a list is a batch."""
+        if isinstance(given, tuple) and given and isinstance(given[0], str):
+            return None
+        return split_texts(given)
 
     def _compute_logits(self, given: Any) -> torch.Tensor:
         return self.methods["forward"](*self._tokenizer.make_inputs([self._tokenizer.encode(*read_pair(given))]))

@@ -1,18 +1,18 @@
 """The pipeline of embedding."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from lowerkit.pipelines.handler import Handler, Methods
-from lowerkit.pipelines.text import Tokenizer, read_text
+from lowerkit.pipelines.text import Tokenizer, read_text, split_texts
+from lowerkit.pipelines.warning import map_batch
 from lowerkit.pte.stored_task import StoredTask
 
 
 def read_texts(given: Any) -> list[str]:
-    is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    return [read_text(text, "a text or a list of them") for text in (given if is_several else [given])]
+    texts = split_texts(given)
+    return [read_text(text, "a text or a list of them") for text in ([given] if texts is None else texts)]
 
 
 class Embedder(Handler):
@@ -22,15 +22,22 @@ class Embedder(Handler):
         super().__init__(stored, methods)
         self._tokenizer = Tokenizer(stored)
 
+    def split_batch(self, _given: Any, /) -> None:
+        """`run` takes a whole batch, and gives one tensor for it."""
+
     def run(self, given: Any, /) -> torch.Tensor:
         settings = self.stored.settings
-        texts = [settings["prompt"] + text for text in read_texts(given)]
-        encodings = [self._tokenizer.encode(text.lower() if settings["lower_case"] else text) for text in texts]
-        embeddings = torch.empty(len(texts), settings["width"])
+        texts = split_texts(given)
+        encodings = [self._encode(given)] if texts is None else map_batch(self._encode, texts)
+        embeddings = torch.empty(len(encodings), settings["width"])
         # Texts of a like length share a batch, so that little of it is padding.
-        order = sorted(range(len(texts)), key=lambda index: len(encodings[index]))
+        order = sorted(range(len(encodings)), key=lambda index: len(encodings[index]))
         for start in range(0, len(order), settings["max_batch"]):
             batch = order[start : start + settings["max_batch"]]
             inputs = self._tokenizer.make_inputs([encodings[index] for index in batch])
             embeddings[batch] = self.methods["forward"](*inputs)
         return embeddings
+
+    def _encode(self, given: Any) -> Any:
+        text = self.stored.settings["prompt"] + read_text(given, "a text or a list of them")
+        return self._tokenizer.encode(text.lower() if self.stored.settings["lower_case"] else text)

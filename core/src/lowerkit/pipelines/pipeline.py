@@ -13,6 +13,7 @@ from lowerkit.pipelines.generation import TextGenerator, TextToText
 from lowerkit.pipelines.handler import Handler, Methods, Writer
 from lowerkit.pipelines.speech import CtcTranscriber, WhisperTranscriber
 from lowerkit.pipelines.tagging import Tagger
+from lowerkit.pipelines.warning import map_batch
 from lowerkit.pte.stored_task import StoredTask, require_task
 from lowerkit.runtime.runner import load
 
@@ -51,17 +52,22 @@ class Pipeline:
         return self._handler.stored.name
 
     def __call__(self, /, *inputs: Any, **options: Any) -> Any:
-        if isinstance(self._handler, Writer):
-            return "".join(self.stream(*inputs, **options))
-        self._check_options(self._handler.run, options)
-        return self._handler.run(self._take_one(inputs), **options)
+        handler = self._handler
+        self._check_options(handler.stream if isinstance(handler, Writer) else handler.run, options)
+        given = self._take_one(inputs)
+        if (batch := handler.split_batch(given)) is None:
+            return handler.run(given, **options)
+        return map_batch(lambda item: handler.run(item, **options), batch)
 
     def stream(self, /, *inputs: Any, **options: Any) -> Iterator[str]:
         """Yield the text that a call would return, in pieces as it is made."""
         if not isinstance(self._handler, Writer):
             raise LowerkitError(f"{self.task} writes no text, so there is nothing to stream. Call the pipeline itself")
         self._check_options(self._handler.stream, options)
-        return self._handler.stream(self._take_one(inputs), **options)
+        given = self._take_one(inputs)
+        if self._handler.split_batch(given) is not None:
+            raise LowerkitError("a stream is of one input, and this is a batch. Stream each input by itself")
+        return self._handler.stream(given, **options)
 
     def __repr__(self) -> str:
         return f"<lowerkit pipeline for {self.task} with {self._handler.stored.model}>"

@@ -41,7 +41,7 @@ class Tagger(Handler):
         self._tokenizer, self._labels = Tokenizer(stored), stored.read_labels()
 
     def run(self, given: Any, /) -> list[dict[str, Any]]:
-        text = read_text(given, "one text")
+        text = read_text(given, "a text or a list of them")
         entities: list[list[_Word]] = []
         for word in self._list_words(*self.score_tokens(text)):
             if entities and word.continues(entities[-1][-1]):

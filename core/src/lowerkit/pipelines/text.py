@@ -1,8 +1,9 @@
 """From a text to the tokens that a program takes, and from tokens back to text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowerkit.errors import LowerkitError
@@ -16,11 +17,26 @@ _ATTRIBUTES = {"input_ids": "ids", "attention_mask": "attention_mask", "token_ty
 _UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # A decoder gives this for the bytes of a character whose other bytes are in the tokens to come.
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# A tokenizer reads all of a text before any of it is cut, and needs some hundred bytes for each character.
+MOST_CHARACTERS = 1_000_000
+
+
+def split_texts(given: Any) -> list[Any] | None:
+    """Return the items of a list of texts, or of an array, a column or a generator of them. Otherwise return None."""
+    if isinstance(given, np.ndarray):
+        return list(given) if given.ndim and given.dtype.kind in "UOT" else None
+    is_single = isinstance(given, str | bytes | bytearray | Mapping | torch.Tensor)
+    return list(given) if isinstance(given, Iterable) and not is_single else None
 
 
 def read_text(given: Any, expected: str = "a text") -> str:
     if not isinstance(given, str):
         raise LowerkitError(f"this model takes {expected}, not {type(given).__name__}. Give each text as a str")
+    if len(given) > MOST_CHARACTERS:
+        raise LowerkitError(
+            f"the text is too long: it has {len(given):,} characters, and a pipeline takes {MOST_CHARACTERS:,}. "
+            "Give it in parts"
+        )
     try:
         given.encode()
     except UnicodeEncodeError as error:
@@ -38,25 +54,44 @@ def tidy_spaces(text: str) -> str:
     return text
 
 
+def _share_room(lengths: Sequence[int], room: int) -> list[int]:
+    """Return how many tokens a text keeps, or each text of a pair. The longer one is cut first, as in transformers."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
+
+
 class Tokenizer:
-    """The file's tokenizer. If the task has a `max_length`, a longer text is cut to that, with a warning."""
+    """The file's tokenizer. If the task has a `max_length`, a longer text is cut to that, with a warning.
+
+    Attributes:
+        backend: The `Tokenizer` of the library tokenizers. It cuts nothing.
+    """
 
     def __init__(self, stored: StoredTask) -> None:
         self._settings = stored.settings
-        self._tokenizer = import_extra("tokenizers").Tokenizer.from_buffer(stored.files[TOKENIZER])
+        self.backend = import_extra("tokenizers").Tokenizer.from_buffer(stored.files[TOKENIZER])
         # tokenizer.json has no place for this setting.
         config = stored.read_json(TOKENIZER_CONFIG) if TOKENIZER_CONFIG in stored.files else {}
-        self._tokenizer.encode_special_tokens = config.get("split_special_tokens", False)
-        if "max_length" in self._settings:
-            self._tokenizer.enable_truncation(self._settings["max_length"], direction=self._settings["truncation_side"])
+        self.backend.encode_special_tokens = config.get("split_special_tokens", False)
 
     def encode(self, text: str, second: str | None = None, *, adds_special_tokens: bool = True) -> Any:
         """Return an `Encoding` of the library tokenizers."""
-        encoding = self._tokenizer.encode(text, second, add_special_tokens=adds_special_tokens)
-        if encoding.overflowing:
-            kept = "start" if self._settings["truncation_side"] == "right" else "end"
-            warn_of_cut("a text" if second is None else "a pair of texts", self._settings["max_length"], kept)
-        return encoding
+        encoding = self.backend.encode(text, second, add_special_tokens=adds_special_tokens)
+        if "max_length" not in self._settings or len(encoding) <= self._settings["max_length"]:
+            return encoding
+        limit, side = self._settings["max_length"], self._settings["truncation_side"]
+        warn_of_cut("a text" if second is None else "a pair of texts", limit, "start" if side == "right" else "end")
+        parts = [self.backend.encode(part, add_special_tokens=False) for part in (text, second) if part is not None]
+        lengths = [len(part) for part in parts]
+        special_tokens = len(encoding) - sum(lengths)
+        for part, length in zip(parts, _share_room(lengths, max(limit - special_tokens, 0)), strict=True):
+            # The library keeps what it cuts off, in pieces, and joins each piece of one text with each of the other.
+            # That takes gigabytes for two long texts. A second cut forgets the pieces of the first.
+            part.truncate(length + 1, direction=side)
+            part.truncate(length, direction=side)
+        return self.backend.post_process(*parts, add_special_tokens=adds_special_tokens)
 
     def make_inputs(self, encodings: Sequence[Any]) -> list[torch.Tensor]:
         """Return the arguments of the method that reads these texts. The encodings are padded in place."""
@@ -67,7 +102,7 @@ class Tokenizer:
         return [torch.tensor([getattr(encoding, _ATTRIBUTES[name]) for encoding in encodings]) for name in names]
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
+        text: str = self.backend.decode(ids, skip_special_tokens=True)
         return tidy_spaces(text) if self._settings["tidy_spaces"] else text
 
     def decode_in_pieces(self, ids: Iterable[int]) -> Iterator[str]:
