@@ -117,7 +117,7 @@ class Repairer:
         if backend == PORTABLE:
             restrictions.force_decomposition(ir.identity(node))
         else:
-            restrictions.keep_off(backend, ir.identity(node), f"demoted by verification: {failure.reason}")
+            restrictions.keep_off(backend, ir.identity(node), f"demoted by verification: {failure.reason}", "demoted")
         self.demoted.append(Demotion(node, backend, failure.reason, self._save_reproducer(node, failure)))
 
     def _find_culprit(self, failure: Failure, restrictions: Restrictions) -> tuple[str, Node]:
