@@ -40,6 +40,7 @@ class Task(ABC):
         samples: By its label, each input on which the result is verified if the user gives none.
         in_float: These parts of a quantized method prepare its input or finish its result, and stay in float.
         folder: The checkpoint was read from here.
+        reference: What the result is compared with, for the report and for messages.
     """
 
     name: ClassVar[str]
@@ -53,6 +54,7 @@ class Task(ABC):
     samples: Mapping[str, Any]
     in_float: Sequence[nn.Module] = ()
     folder: Path | None = None
+    reference: str = "transformers"
 
     @abstractmethod
     def compare(self, handler: Any, given: Any) -> Difference:

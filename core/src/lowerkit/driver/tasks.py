@@ -88,6 +88,7 @@ class TaskLowering:
         facts: dict[str, Any] = {
             "name": task.name,
             "model": task.stored.model,
+            "reference": task.reference,
             "measure": task.measure,
             "checks": [],
             "warning": "",
@@ -104,7 +105,7 @@ class TaskLowering:
         must_agree = not is_lossy and not any(output.reason for output in verdict.outputs)
         checks, warning = [], ""
         for label, given in self._choose_inputs(is_lossy=is_lossy):
-            with torch.no_grad(), blamed_on(f"transformers, on {label},"), _cuts_ignored():
+            with torch.no_grad(), blamed_on(f"{task.reference}, on {label},"), _cuts_ignored():
                 difference = task.compare(handler, given)
             bound = task.lossy_bound if is_lossy else max(difference.bound, allowed)
             checks.append({"input": label, "difference": difference.size, "bound": bound})
@@ -116,8 +117,8 @@ class TaskLowering:
 
     def _explain(self, label: str, difference: Difference, bound: float) -> str:
         message = (
-            f"on {label}, the program's result differs from that of transformers: the {self._task.measure} is "
-            f"{difference.size:.2g}, where {bound:.2g} is allowed"
+            f"on {label}, the program's result differs from that of {self._task.reference}: the "
+            f"{self._task.measure} is {difference.size:.2g}, where {bound:.2g} is allowed"
         )
         return f"{message}. It gives {difference.got}, and not {difference.wanted}" if difference.got else message
 

@@ -117,7 +117,8 @@ def _large_errors(facts: Facts) -> Iterator[Finding]:
 def _task(facts: Facts) -> Iterator[Finding]:
     task = facts.get("task")
     if task and not task["checks"] and facts["verification"]["status"] != "skipped":
-        yield Finding("The task's result was not compared with that of transformers.", "Try it on the device.")
+        reference = task.get("reference", "transformers")
+        yield Finding(f"The task's result was not compared with that of {reference}.", "Try it on the device.")
     if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
         yield Finding(_quote_warning(task["warning"]), step, blocks=True)
