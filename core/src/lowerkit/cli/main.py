@@ -19,7 +19,7 @@ from lowerkit.errors import LowerkitError, LowerkitWarning
 _STATUS_OF_ERROR = 1
 _STATUS_OF_GATE = 3
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_TASK_OPTIONS = ("top_k", "threshold", "max_new_tokens", "temperature", "top_p", "seed", "language")
+_TASK_OPTIONS = ("top_k", "threshold", "max_new_tokens", "temperature", "top_p", "seed", "language", "option")
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _on_device = click.option(
     "--device", metavar="NAME", help="Such as emulated:cortex-a76 or ssh:HOST. Default: this host."
@@ -199,21 +199,36 @@ def _add_call_flags(command: Callable[..., None]) -> Callable[..., None]:
 @_add_call_flags
 @click.argument("given", nargs=-1, metavar="[INPUT]...")
 @click.option("-o", "--output", type=_PATH, help="Save the outputs as .npz or .safetensors.")
-@click.option("--top-k", type=int, help="For a classifier: how many labels to show. Default: 5.")
+@click.option(
+    "--top-k",
+    type=int,
+    help="For a classifier: how many labels to show (default: 5). For sampling: how many tokens to draw from.",
+)
 @click.option("--threshold", type=float, help="For a detector: the least score. Default: 0.5.")
 @click.option("--max-new-tokens", type=int, help="For a model that writes text.")
-@click.option("--temperature", type=float, help="Sample the text. Default: take the likeliest token.")
+@click.option(
+    "--temperature",
+    type=float,
+    help="Sample the text, or with 0 take the likeliest token. Default: as the checkpoint says.",
+)
 @click.option("--top-p", type=float, help="Sample only from the likeliest tokens that make up this share.")
 @click.option("--seed", type=int, help="For sampling.")
-@click.option("--language", help="For speech, such as de or German. Default: what the model hears.")
+@click.option("--language", help="Of speech, such as de or German, or to translate into, such as deu_Latn.")
+@click.option(
+    "--option",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Any other option of the task, such as num_beams=1. VALUE is JSON or a word.",
+)
 def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) -> None:
     """Do the task of a .pte on INPUT, or call a method of any .pte once.
 
-    INPUT is a text, or the path of an image or a recording. A chat model without one holds a conversation.
+    INPUT is a text, a .txt or .md file, - for standard input, or the path of an image or a recording. A chat model
+    without one holds a conversation.
     """
     guard = OutputGuard([output])
     guard.protect(flags["program"], flags["weights"], flags["inputs"])
-    options = {name: value for name in _TASK_OPTIONS if (value := flags.pop(name)) is not None}
+    options = {name: value for name in _TASK_OPTIONS if (value := flags.pop(name)) not in (None, ())}
     takes_tensors = flags["method"] or flags["inputs"] or flags["sizes"]
     if takes_tensors and (given or options):
         raise LowerkitError(
