@@ -36,6 +36,7 @@ def lower_source(
     backends: Sequence[str],
     inputs: Path | None,
     dynamic: Sequence[str],
+    allow_pickle: bool,
     static: bool,
     max_length: int | None,
     max_side: int | None,
@@ -55,7 +56,9 @@ def lower_source(
     guard.protect(inputs, calibration)
     with _show_stages():
         if task is None:
-            recipe, batches = _load_bare_model(source, guard, inputs, dynamic, calibration, max_length, static=static)
+            recipe, batches = _load_bare_model(
+                source, guard, inputs, dynamic, calibration, max_length, static=static, allows_pickle=allow_pickle
+            )
         else:
             limits = {"max_length": max_length, "max_side": max_side, "max_seconds": max_seconds}
             recipe, batches = _load_task(source, guard, task, calibration, limits)
@@ -93,12 +96,14 @@ def _load_bare_model(
     max_length: int | None,
     *,
     static: bool,
+    allows_pickle: bool,
 ) -> tuple[Recipe, Any]:
     """Return the model with the inputs and shapes that the flags give it, and its calibration data."""
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
     with _loading(guard):
-        recipe = load_file(source) or load_from_hub(source, max_length, static=static or bool(dynamic or inputs))
+        recipe = load_file(source, allows_pickle=allows_pickle)
+        recipe = recipe or load_from_hub(source, max_length, static=static or bool(dynamic or inputs))
     _protect_model(guard, recipe.folder)
     model = recipe.model
     if isinstance(model, Task) and (inputs or calibration or dynamic):

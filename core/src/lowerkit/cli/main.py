@@ -107,6 +107,7 @@ def main() -> None:
 @click.option(
     "--dynamic", multiple=True, metavar="INPUTS:AXIS=[MIN..]MAX", help="One dynamic dim, such as 'ids,mask:1=512'."
 )
+@click.option("--allow-pickle", is_flag=True, help="Let a .pt2 that you trust run the code of its pickles.")
 @click.option("--static", is_flag=True, help="Give a Hugging Face text encoder no dynamic dims.")
 @click.option("--max-length", type=click.IntRange(3), help="The most tokens, for a Hugging Face model.")
 @click.option("--max-side", type=int, metavar="PIXELS", help="The longest side of an image, for a task.")
@@ -139,8 +140,9 @@ def lower(
 ) -> None:
     """Lower SOURCE: a .pt2, FILE.py:FUNCTION, or a Hugging Face name or folder.
 
-    The function returns a model, or a model and its inputs. A .py or a .pt2 can run any code, so use only
-    one that you trust. Code from a model hub is never run, and input files are never unpickled.
+    The function returns a model, or a model and its inputs. Use only a .py or a .pt2 that you trust: a .pt2 runs no
+    pickled code without --allow-pickle, but torch evaluates its size expressions. Code from a model hub is never run,
+    and input files are never unpickled.
 
     If the program fails the gate, the reports are written and the .pte is not.
     """
