@@ -139,7 +139,7 @@ def test_several_faults_are_cured_and_the_ops_go_to_the_next_backend():
 def test_a_reproducer_shows_the_fault_in_one_op(tmp_path):
     backend = Planted(IGNORES_ALPHA)
     _, [demoted] = lower([backend], verify=lowerkit.Verify(reproducers=tmp_path / "new"))
-    exported = torch.export.load(demoted["reproducer"])
+    exported = torch.export.load(tmp_path / "new" / demoted["reproducer"])
     program = lowerkit.lower(exported, backends=[backend], verify=False)
     assert ops_on(program, "planted") == ["add"]
     inputs = exported.example_inputs[0]

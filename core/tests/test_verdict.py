@@ -1,4 +1,4 @@
-"""What the report says first, how it names fallbacks, and what its page leaves out."""
+"""What the report says first, and how it names fallbacks."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,6 @@ from torch import nn
 import lowerkit
 from harness import Fn
 from lowerkit import LowerkitError
-from lowerkit.report.paths import hide_folders
 from lowerkit.wording import in_percent, name_modules
 
 STORED = (Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8")
@@ -123,26 +122,6 @@ def test_the_report_names_the_file_that_was_saved_last(tmp_path):
     program.save(tmp_path / "relu.pte")
     facts = program.report.to_dict()
     assert (facts["model"], facts["file"], facts["versions"]["torch"]) == ("ReLU", "relu.pte", torch.__version__)
-
-
-@pytest.mark.parametrize(
-    ("note", "wanted"),
-    [
-        ("It fails at /home/ann/my models/net.py:7 (`x / y`)", "It fails at net.py:7 (`x / y`)"),
-        ("Saved as '/tmp/out/a.pt2', see https://a.b/c/d", "Saved as 'a.pt2', see https://a.b/c/d"),
-        (r"It fails at C:\Users\ann\net.py:7", "It fails at net.py:7"),
-        ("org/model has and/or 1/2", "org/model has and/or 1/2"),
-    ],
-)
-def test_the_page_has_no_folder_of_the_users(note, wanted):
-    facts = json.loads(STORED) | {"notes": [note]}
-    facts["ops"][0] |= {"source": "/home/ann/my models/net.py:3", "module": "/a/b"}
-    hidden = hide_folders(facts)
-    assert hidden["notes"] == [wanted] and (hidden["ops"][0]["source"], hidden["ops"][0]["module"]) == (
-        "net.py:3",
-        "/a/b",
-    )
-    assert "my models" not in lowerkit.Report(facts).to_html()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from lowerkit.devices.device import HOST, Loadable, Unit
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.pte import reading
+from lowerkit.report.paths import hide_folders
 from lowerkit.report.reading import read_unit
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.sandbox import RunFailed
@@ -30,7 +31,7 @@ class Profile:
     """What `Program.profile` returns. Print it, or take `to_dict()`."""
 
     def __init__(self, facts: dict[str, Any]) -> None:
-        self._facts = facts
+        self._facts: dict[str, Any] = hide_folders(facts)
         self._unit = read_unit(facts)
 
     @property

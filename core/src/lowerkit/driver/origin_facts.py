@@ -4,7 +4,7 @@ import platform
 import re
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, entry_points, version
-from pathlib import PurePath
+from pathlib import Path
 
 from torch import nn
 
@@ -41,7 +41,8 @@ def _name_class(model: object) -> str:
     # A model of transformers knows its name on the hub, or its folder, of which only the last part is told.
     if not isinstance(source := getattr(model, "name_or_path", None), str) or not source:
         return type(model).__name__
-    return f"{source if _HUB_NAME.fullmatch(source) else PurePath(source).name} ({type(model).__name__})"
+    is_on_the_hub = _HUB_NAME.fullmatch(source) and not Path(source).is_dir()
+    return f"{source if is_on_the_hub else Path(source).name} ({type(model).__name__})"
 
 
 def _find_version(package: str) -> str:

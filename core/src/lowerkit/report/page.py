@@ -8,7 +8,6 @@ import jinja2
 
 from lowerkit.report import text
 from lowerkit.report.fallbacks import list_fallbacks, sum_up_harmless
-from lowerkit.report.paths import hide_folders
 from lowerkit.report.reading import (
     HOST,
     PORTABLE,
@@ -45,8 +44,7 @@ def choose_colour(backend: str) -> str:
     return _PORTABLE_COLOUR if backend == PORTABLE else _COLOURS[zlib.crc32(backend.encode()) % len(_COLOURS)]
 
 
-def make_page(stored: Facts) -> str:
-    facts = hide_folders(stored)
+def make_page(facts: Facts) -> str:
     methods, fallbacks = list(count_flops(facts)), list_fallbacks(facts)
     harmless = [one for one in fallbacks if not one.matters]
     backends = list(dict.fromkeys(op["backend"] for op in facts["ops"]))

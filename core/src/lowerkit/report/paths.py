@@ -1,44 +1,55 @@
-"""Takes the folders of the user's machine out of a report, since its page is made to be passed around."""
+"""Takes the folders of the user's machine out of a report or a profile, since those are made to be passed around."""
 
 import re
-from collections.abc import Iterator
-from pathlib import PurePath, PureWindowsPath
+from collections.abc import Iterator, Mapping
+from pathlib import PureWindowsPath
 from typing import Any
-
-from lowerkit.report.reading import Facts
 
 # These fields hold a path. Those that are names stay as they are, whatever they look like.
 _PATHS, _NAMES = ("source", "reproducer"), ("method", "module", "modules", "name", "op", "backend")
-# In a message, this finds the folders of an absolute path. One with a space is known only if a field has it too.
-_FOLDERS = re.compile(r"(?<![\w.:/<-])(?:[A-Za-z]:[\\/]|/)(?:[^\s\\/'\"`]+[\\/])+")
+
+# The rest finds a path in a message, such as the error of another library.
+_START = r"(?<![\w./\\<>)\]-])(?:file:/{2,3}|[A-Za-z]:[\\/]+|(?:~\w*|\.\.?)[\\/]|\\{2,}|/)"
+_WORD = r"(?:[^\s\\/'\"`]|(?<=\w)'(?=\w))+"
+# A folder's name may have a few spaces. A word that ends as a clause or a file's name does is followed by prose.
+_FOLDER = rf"(?:(?!\S*(?:[.,:;)]|\.\w+|:\d+) ){_WORD} ){{0,4}}{_WORD}[\\/]+"
+_PATH = re.compile(rf"{_START}(?P<folders>(?:{_FOLDER})*)(?P<last>[^\s\\/'\"`,;:)\]]*)")
 
 
-def hide_folders(facts: Facts) -> Any:
+def hide_folders(facts: Mapping[str, Any]) -> Any:
     """Return a copy in which each path is only its file's name."""
     # The longest come first, since one may be the start of another.
     folders = sorted(set(_list_folders(facts)), key=len, reverse=True)
 
     def hide(value: Any, key: str) -> Any:
+        if isinstance(value, str) and ("/" in value or "\\" in value) and key not in _NAMES:
+            return _name_file(value) if key in _PATHS else _hide_in_message(value, folders)
         if isinstance(value, dict):
             return {name: hide(one, name) for name, one in value.items()}
-        if isinstance(value, list):
-            return [hide(one, key) for one in value]
-        if not isinstance(value, str) or key in _NAMES:
-            return value
-        if key in _PATHS:
-            return PureWindowsPath(value).name  # That class knows both separators.
-        if "/" not in value and "\\" not in value:
-            return value
-        for folder in folders:
-            value = value.replace(folder, "")
-        return _FOLDERS.sub("", value)
+        return [hide(one, key) for one in value] if isinstance(value, list | tuple) else value
 
-    return hide(facts, "")
+    return hide(dict(facts), "")
 
 
-def _list_folders(facts: Facts) -> Iterator[str]:
-    for op in (*facts["ops"], *facts["verification"]["demoted"]):
-        for path in filter(None, map(op.get, _PATHS)):
-            is_absolute = PurePath(path).is_absolute() or PureWindowsPath(path).is_absolute()
-            if is_absolute and len(folder := path.removesuffix(PureWindowsPath(path).name)) > 1:
-                yield folder
+def _name_file(path: str) -> str:
+    # A path that starts inside PyTorch's package is the same on every machine.
+    return path if path.startswith("torch/") else PureWindowsPath(path).name  # That class knows both separators.
+
+
+def _hide_in_message(message: str, known_folders: list[str]) -> str:
+    def shorten(path: re.Match[str]) -> str:
+        if not path["folders"] and path[0] == f"/{path['last']}":  # It is a division, or a folder of every machine.
+            return path[0]
+        # A last part without a suffix may itself be a folder.
+        return path["last"] if "." in path["last"].strip(".") else "..."
+
+    # The folders of the model's sources are known, whatever their names hold.
+    for folder in known_folders:
+        message = re.sub(rf"(?<![\w./\\-]){re.escape(folder)}", "./", message)
+    return _PATH.sub(shorten, message)
+
+
+def _list_folders(facts: Mapping[str, Any]) -> Iterator[str]:
+    for source in {row.get("source", "") for row in facts.get("ops") or facts.get("steps", ())}:
+        if len(folder := source.removesuffix(_name_file(source))) > 1:
+            yield folder

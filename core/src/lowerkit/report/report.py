@@ -9,6 +9,8 @@ from lowerkit.errors import LowerkitError
 from lowerkit.files import AnyPath, write
 from lowerkit.report.gate import list_breaches
 from lowerkit.report.page import make_page
+from lowerkit.report.paths import hide_folders
+from lowerkit.report.stored import require_readable
 from lowerkit.report.text import make_text
 from lowerkit.report.verdict import judge
 
@@ -17,10 +19,14 @@ if TYPE_CHECKING:
 
 
 class Report:
-    """What `lower` did. Print it, or take `to_dict()`, from which `Report(...)` makes it again."""
+    """What `lower` did. Print it, or take `to_dict()`, from which `Report(...)` makes it again.
+
+    It holds no folder of the machine on which it was made.
+    """
 
     def __init__(self, facts: dict[str, Any]) -> None:
-        self._facts = facts
+        require_readable(facts)
+        self._facts: dict[str, Any] = hide_folders(facts)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole report as JSON. docs/report.md describes the fields."""
@@ -73,7 +79,12 @@ class Report:
 
     __repr__ = __str__
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Read a pickle as any other stored report, since another release may have written it."""
+        Report.__init__(self, state["_facts"])
+
     def _amend(self, **fields: Any) -> "Report":
         """Return a report with these fields set, and the verdict that follows from them."""
-        facts = {**self._facts, **fields}
-        return Report({**facts, "verdict": judge(facts).to_json()})
+        report = Report({**self._facts, **fields})
+        report._facts["verdict"] = judge(report._facts).to_json()
+        return report
