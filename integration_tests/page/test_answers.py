@@ -116,7 +116,7 @@ def test_a_demoted_op_says_what_went_wrong_and_where_it_runs(page):
     [demotion] = page.open(reports.demoted()).rows("#checks", "Demoted ops")
     assert demotion["Op"].startswith("tanh 1 at harness.py") and demotion["Taken off"] == "planted"
     [row] = (row for row in page.rows("#fallbacks") if row["Op"].startswith("tanh"))
-    assert row["Runs on"] == "xnnpack" and "backend's authors" in row["Next step"]
+    assert row["Runs on"] == "xnnpack" and "authors of planted" in row["Next step"]
 
 
 def test_the_switch_chooses_the_method_for_the_whole_page(page):

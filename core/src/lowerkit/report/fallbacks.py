@@ -1,12 +1,12 @@
-"""Groups the ops that fell back, judges whether each group matters, and says what can be done about it."""
+"""Groups the ops that fell back, judges whether each group matters, and gives each its next step."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from lowerkit.report.advice import advise, is_backends_fault
 from lowerkit.report.reading import PORTABLE, Facts, count_flops, find_profile, name_users_op, read_unit, shorten_op
 from lowerkit.wording import counted, why_not
 
@@ -14,24 +14,6 @@ from lowerkit.wording import counted, why_not
 _SHARE_ON_PORTABLE = 0.001
 _SHARE_ON_A_LATER_BACKEND = 0.05
 _SHARE_OF_TIME = 0.02
-_FAULTS = ("demoted by verification", "a bug in the backend")
-# For the first of these patterns that a reason has, this is the next step. docs/fallbacks.md says more.
-_NEXT_STEPS = {
-    "demoted by verification": 'Send the backend\'s authors the file that Verify(reproducers="folder") saves.',
-    "a bug in the backend": "Report it to the backend's authors, with the traceback that the logger lowerkit has.",
-    "no backend was given": 'Give lower a backend, such as backends=["xnnpack"].',
-    "kept off by skip": "You asked for this. Narrow the skip pattern if it takes in too much.",
-    "control flow runs in the runtime|would only move data": "Nothing can be gained here.",
-    "only run together with an op": "Act on the reason for which its neighbour fell back.",
-    "depends on the values in a tensor": (
-        'Use a mask of fixed size with torch.where, or list "xnnpack" among the backends if it is not.'
-    ),
-    "dynamic": "Make that dim fixed, or lower one method for each size.",
-    "not quantized|only int8|in float": 'Let int8 cover this op, or list "xnnpack" after this backend.',
-    r"torch\.(u?int|bool|float64|complex)": "Compute this step in float32.",
-    "no rule for|does not take it": "Write {op} with ops that the backend has, or list another backend that has it.",
-    "": "Change what the reason names, if the model allows, or list another backend that takes it.",
-}
 
 
 @dataclass(frozen=True)
@@ -51,6 +33,7 @@ class Fallback:
     backend: str
     source: str
     reason: str
+    next_step: str
     modules: Sequence[str]
     count: int
     indices: Sequence[int]
@@ -58,11 +41,6 @@ class Fallback:
     is_timed: bool
     cuts: bool
     matters: bool
-
-    @property
-    def next_step(self) -> str:
-        advice = next(advice for pattern, advice in _NEXT_STEPS.items() if re.search(pattern, self.reason))
-        return advice.format(op=self.name)
 
     @property
     def line(self) -> str:
@@ -85,7 +63,7 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
     fallbacks = []
     for (method, name, backend, source), indices in groups.items():
         members = sorted((ops[index] for index in indices), key=lambda op: -op["flops"])
-        reason = max(map(why_not, members), key=_tells_of_a_fault)
+        main = max(members, key=is_backends_fault)
         # An op that only moves data or counts is cheap wherever it stands.
         cuts = any(index in between and ops[index]["flops"] and _gives_floats(ops[index]) for index in indices)
         if is_timed := bool(times[method]) and backend == PORTABLE:
@@ -99,14 +77,15 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
             name,
             backend,
             source,
-            reason,
+            why_not(main),
+            advise(main, name),
             modules=list(dict.fromkeys(ops[index]["module"] for index in indices)),
             count=len({ops[index].get("first_piece", index) for index in indices}),
             indices=indices,
             share=share,
             is_timed=is_timed,
             cuts=cuts,
-            matters=matters or _tells_of_a_fault(reason),
+            matters=matters or is_backends_fault(main),
         )
         fallbacks.append(fallback)
     return sorted(fallbacks, key=lambda one: (not one.matters, -one.share))
@@ -120,10 +99,6 @@ def sum_up_harmless(fallbacks: Sequence[Fallback]) -> str:
 
 def _has_fallen_back(op: Mapping[str, Any]) -> bool:
     return op["backend"] == PORTABLE or bool(op["reasons"])
-
-
-def _tells_of_a_fault(reason: str) -> bool:
-    return any(fault in reason for fault in _FAULTS)
 
 
 def _gives_floats(op: Mapping[str, Any]) -> bool:
