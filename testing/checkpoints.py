@@ -92,9 +92,10 @@ def write_modules(folder, pooling, *more, **text_settings):
     """Write the files of sentence-transformers."""
     kinds = ["Transformer", "Pooling", *more]
     modules = [
-        {"path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+        {"name": str(n), "path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
         for n, kind in enumerate(kinds)
     ]
+    pooling = {"word_embedding_dimension": SIZES["hidden_size"], **pooling}
     contents = {"modules.json": modules, "1_Pooling/config.json": pooling, "sentence_bert_config.json": text_settings}
     for name, content in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

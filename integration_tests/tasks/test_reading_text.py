@@ -66,3 +66,23 @@ def test_a_batch_may_come_in_any_collection():
         assert split_texts(given) == texts
     for given in ("ab", b"ab", {"text": "a"}, np.array("a"), np.zeros(2), None):
         assert split_texts(given) is None
+
+
+def test_the_source_language_is_in_the_stored_tokenizer():
+    vocabulary = {token: index for index, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", *ascii_lowercase])}
+    languages = {"src_lang": "deu_Latn", "tgt_lang": "fra_Latn", "extra_special_tokens": ["deu_Latn", "fra_Latn"]}
+    reference = hf.NllbTokenizer(vocab=vocabulary, merges=[], **languages)
+    assert wrap(reference, 32).encode("abc").tokens[0] == "deu_Latn"
+
+
+def test_a_tokenizer_that_its_file_does_not_describe_is_refused(checkpoint):
+    class Reversing(hf.BertTokenizer):
+        def __call__(self, text):
+            return super().__call__(text[::-1])
+
+    with pytest.raises(LowerkitError, match=r"Reversing splits .* otherwise than its tokenizer.json"):
+        store_tokenizer(Reversing.from_pretrained(checkpoint("reranker")))
+    random = hf.AutoTokenizer.from_pretrained(checkpoint("bart"))
+    random.backend_tokenizer.model.dropout = 0.1
+    with pytest.raises(LowerkitError, match="has a dropout"):
+        store_tokenizer(random)

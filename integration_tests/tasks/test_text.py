@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file
+from sentence_transformers import CrossEncoder
 
 import checkpoints
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.recipes.tasks.sentence_transformers import Pooling
+from lowerkit.recipes.tasks.pooling import Pooling
 
 TEXTS = ["The cat sat.", "", "A dog, a fox!", "é 東京", *(f"cat {'a ' * n}" for n in range(15))]
 
@@ -133,7 +134,7 @@ def test_entities_are_whole_words_grouped_as_in_transformers(lowered):
         ("embedder", ["a", None], {}, "not NoneType"),
         ("embedder", Path("photo.jpg"), {}, "not PosixPath. Give each text as a str"),
         ("embedder", "\ud800", {}, "not valid Unicode"),
-        ("embedder", "a", {"top_k": 1}, "embedding has no option top_k. Its options: none"),
+        ("embedder", "a", {"top_k": 1}, "embedding has no option top_k. Its options: prompt_name"),
         ("text_classifier", ("a", "b", "c"), {}, "a pair has two texts, not 3. Give a batch as one list"),
         ("text_classifier", b"a", {}, "not bytes"),
         ("text_classifier", "a", {"top_k": 0}, "top_k must be a whole number of at least 1"),
@@ -143,6 +144,14 @@ def test_entities_are_whole_words_grouped_as_in_transformers(lowered):
 def test_a_wrong_call_is_told_what_to_do(lowered, name, given, options, message):
     with pytest.raises(LowerkitError, match=message):
         lowered(name).run(given, **options)
+
+
+def test_a_tagger_reads_a_long_text_to_its_end(lowered):
+    model, text = lowered("tagger"), "The cat, Emile and Bo sat in Old York! " * 9
+    found, first_window = model.run(text), find_entities(model.folder, text)
+    assert_same_findings(found[:3], first_window[:3])
+    assert first_window[-1]["end"] < 100 and found[-1]["end"] > len(text) - 20
+    assert all(one["word"] == text[one["start"] : one["end"]] for one in found)
 
 
 def test_only_text_streams(lowered):
@@ -166,16 +175,11 @@ def test_a_pretrained_tagger_finds_the_names_that_transformers_finds():
 
 
 @pytest.mark.slow
-def test_a_pretrained_reranker_scores_as_transformers_does():
+def test_a_pretrained_reranker_scores_as_sentence_transformers_does():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
-    run, reference = (
-        lowerkit.pipeline(lowerkit.lower(lowerkit.pretrained(name)).buffer),
-        hf.pipeline("text-classification", name),
-    )
-    scores = []
-    for passage in ("Berlin has about 3.7 million inhabitants.", "Berlin is known for its museums.", "Cats purr."):
-        assert_same_findings(
-            found := run((query, passage)), reference({"text": query, "text_pair": passage}, top_k=None)
-        )
-        scores.append(found[0]["score"])
-    assert scores[0] > 0.9 > scores[1] > scores[2]
+    passages = ("Berlin has about 3.7 million inhabitants.", "Berlin is known for its museums.", "Cats purr.")
+    pairs, program = [(query, passage) for passage in passages], lowerkit.lower(lowerkit.pretrained(name))
+    assert program.report.to_dict()["task"]["reference"] == "sentence-transformers"
+    scores = [found[0]["score"] for found in lowerkit.pipeline(program.buffer)(pairs)]
+    assert scores == pytest.approx(CrossEncoder(name).predict(pairs).tolist(), abs=1e-3)
+    assert scores[0] > 1 > scores[1] > scores[2]

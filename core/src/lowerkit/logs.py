@@ -24,7 +24,8 @@ progress = log.getChild("progress")
 
 # These packages are muted, and so is whatever they import while it is being imported.
 _LIBRARIES = frozenset(
-    {"coremltools", "executorch", "functorch", "huggingface_hub", "torch", "torchao", "torchgen", "transformers"}
+    {"coremltools", "executorch", "functorch", "torch", "torchao", "torchgen"}
+    | {"huggingface_hub", "sentence_transformers", "transformers"}
 )
 # These packages write on behalf of their caller, so the caller decides. A progress bar belongs to whoever loops.
 _MESSENGERS = frozenset({"colorama", "logging", "pprint", "traceback", "tqdm", "warnings"})

@@ -11,7 +11,7 @@ from lowerkit.pipelines.audio import read_audio, split_into_windows
 from lowerkit.pipelines.handler import Handler, Methods
 from lowerkit.pipelines.images import make_pixels, read_image
 from lowerkit.pipelines.options import read_count
-from lowerkit.pipelines.text import Tokenizer, read_text, split_texts
+from lowerkit.pipelines.text import Tokenizer, choose_prompt, read_text, split_texts
 from lowerkit.pte.stored_task import StoredTask
 
 
@@ -34,6 +34,11 @@ def read_pair(given: Any) -> tuple[str, str | None]:
     return first, others[0] if others else None
 
 
+def _list_best(labels: list[str], scores: torch.Tensor, count: int | None) -> list[dict[str, Any]]:
+    best = scores.argsort(descending=True, stable=True)[:count].tolist()
+    return [{"label": labels[index], "score": float(scores[index])} for index in best]
+
+
 class Classifier(Handler):
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
@@ -41,9 +46,7 @@ class Classifier(Handler):
 
     def run(self, given: Any, /, *, top_k: int | None = 5) -> list[dict[str, Any]]:
         count = None if top_k is None else read_count("top_k", top_k)
-        scores = self.score(given)
-        best = scores.argsort(descending=True, stable=True)[:count].tolist()
-        return [{"label": self._labels[index], "score": float(scores[index])} for index in best]
+        return _list_best(self._labels, self.score(given), count)
 
     def score(self, given: Any) -> torch.Tensor:
         """Return the score of each label."""
@@ -53,21 +56,33 @@ class Classifier(Handler):
     def _compute_logits(self, given: Any) -> torch.Tensor: ...
 
 
-class TextClassifier(Classifier):
+class TextClassifier(Handler):
     medium = "text"
 
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
-        self._tokenizer = Tokenizer(stored)
+        self._tokenizer, self._labels = Tokenizer(stored), stored.read_labels()
 
     def split_batch(self, given: Any, /) -> list[Any] | None:
         """A tuple of texts is a pair, and a list is a batch."""
         if isinstance(given, tuple) and given and isinstance(given[0], str):
             return None
-        return split_texts(given)
+        batch = split_texts(given)
+        if self.stored.settings.get("reads_pairs") and batch and len(batch) == 2 and isinstance(batch[0], str):
+            raise LowerkitError(
+                "this model scores pairs, and a list of two texts would be a batch of two. Give a pair as a tuple"
+            )
+        return batch
 
-    def _compute_logits(self, given: Any) -> torch.Tensor:
-        return self.methods["forward"](*self._tokenizer.make_inputs([self._tokenizer.encode(*read_pair(given))]))
+    def run(self, given: Any, /, *, top_k: int | None = 5, prompt_name: str | None = None) -> list[dict[str, Any]]:
+        count = None if top_k is None else read_count("top_k", top_k)
+        return _list_best(self._labels, self.score(given, prompt_name), count)
+
+    def score(self, given: Any, prompt_name: str | None = None) -> torch.Tensor:
+        """Return the score of each label."""
+        (text, second), prompt = read_pair(given), choose_prompt(self.stored.settings, prompt_name)
+        inputs = self._tokenizer.make_inputs([self._tokenizer.encode(prompt + text, second)], prompt)
+        return make_scores(self.methods["forward"](*inputs)[0], self.stored.settings["scores"])
 
 
 class ImageClassifier(Classifier):

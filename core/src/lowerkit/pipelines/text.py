@@ -13,6 +13,8 @@ from lowerkit.pte.stored_task import TOKENIZER, TOKENIZER_CONFIG, StoredTask
 
 # For each input that a program may take, this is the attribute of an `Encoding` that has its values.
 _ATTRIBUTES = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+# This input is the attention mask, with zeros also for the tokens of the prompt.
+POOLING_MASK = "pooling_mask"
 # Some tokenizers ask that the space before punctuation and contractions be taken out of decoded text.
 _UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # A decoder gives this for the bytes of a character whose other bytes are in the tokens to come.
@@ -42,6 +44,14 @@ def read_text(given: Any, expected: str = "a text") -> str:
     except UnicodeEncodeError as error:
         raise LowerkitError(f"the text is not valid Unicode, at character {error.start}") from error
     return str(given)
+
+
+def choose_prompt(settings: Mapping[str, Any], name: Any) -> str:
+    """Return what a model of sentence-transformers reads before a text. With no name, that is its default prompt."""
+    prompts = settings.get("prompts", {})
+    if name is not None and not (isinstance(name, str) and name in prompts):
+        raise LowerkitError(f"the file has no prompt with the name {name!r}. It has: {', '.join(prompts) or 'none'}")
+    return str(settings.get("prompt", "") if name is None else prompts[name])
 
 
 def warn_of_cut(what: str, limit: int, kept: str) -> None:
@@ -93,13 +103,16 @@ class Tokenizer:
             part.truncate(length, direction=side)
         return self.backend.post_process(*parts, add_special_tokens=adds_special_tokens)
 
-    def make_inputs(self, encodings: Sequence[Any]) -> list[torch.Tensor]:
+    def make_inputs(self, encodings: Sequence[Any], prompt: str = "") -> list[torch.Tensor]:
         """Return the arguments of the method that reads these texts. The encodings are padded in place."""
         length = max(1, *map(len, encodings))  # Some tokenizers give no token at all for an empty text.
         for encoding in encodings:
             encoding.pad(length, pad_id=self._settings["pad_token_id"])
-        names = self._settings["inputs"]
-        return [torch.tensor([getattr(encoding, _ATTRIBUTES[name]) for encoding in encodings]) for name in names]
+        inputs = {name: torch.tensor([getattr(one, key) for one in encodings]) for name, key in _ATTRIBUTES.items()}
+        if POOLING_MASK in self._settings["inputs"]:
+            inputs[POOLING_MASK] = inputs["attention_mask"].clone()
+            inputs[POOLING_MASK][:, : self._settings["prompt_lengths"].get(prompt, 0)] = 0
+        return [inputs[name] for name in self._settings["inputs"]]
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self.backend.decode(ids, skip_special_tokens=True)

@@ -48,6 +48,12 @@ class Checkpoint:
             raise LowerkitError(f"cannot read {folder}: No such file or directory")
         self._location = str(folder) if self._is_local else self.name.strip()
         self.config = self.load_part("AutoConfig", "a Hugging Face model")
+        # Without peft, transformers loads the weights beside an adapter as if that were not there.
+        if self.find_file("adapter_config.json"):
+            raise LowerkitError(
+                f"{self.name} has an adapter_config.json, which lowerkit cannot follow. Merge the adapter into the "
+                "model with peft's merge_and_unload, and save that in a new folder"
+            )
 
     @property
     def public_name(self) -> str:

@@ -14,8 +14,8 @@ from lowerkit.recipes.tasks.embedding import Embedding
 from lowerkit.recipes.tasks.image_classification import ImageClassification
 from lowerkit.recipes.tasks.limits import Limits
 from lowerkit.recipes.tasks.object_detection import ObjectDetection
-from lowerkit.recipes.tasks.sentence_transformers import has_pooling
-from lowerkit.recipes.tasks.text_classification import TextClassification
+from lowerkit.recipes.tasks.sentence_transformers import CROSS_ENCODER, find_kind
+from lowerkit.recipes.tasks.text_classification import CrossEncoding, TextClassification
 from lowerkit.recipes.tasks.text_generation import TextGeneration
 from lowerkit.recipes.tasks.text_to_text import TextToText
 from lowerkit.recipes.tasks.token_classification import TokenClassification
@@ -52,7 +52,7 @@ def pretrained(
         name: Its name on the hub, or its folder.
         task: One of those in docs/tasks.md. "auto" takes the one that the checkpoint's head is for.
         max_length: The most tokens of a text, and of a cache. By default it is the model's own limit, up to 512 for
-            a text and 1,024 for a language model's cache.
+            a text and 1,024 for a language model's cache. That of sentence-transformers is followed up to 4,096.
         max_side: The most pixels along either side of an image. The default is 2,048.
         max_seconds: The longest clip in one call, for a model that has no window of its own. The default is 30.
 
@@ -72,8 +72,8 @@ def pretrained(
 
 def _guess_task(checkpoint: Checkpoint) -> Any:
     config, architecture = checkpoint.config, checkpoint.architecture
-    if has_pooling(checkpoint):
-        return Embedding
+    if kind := find_kind(checkpoint):
+        return CrossEncoding if kind == CROSS_ENCODER else Embedding
     for task, table in _BY_HEAD:
         heads = _list_heads(table, config.model_type)
         if architecture and architecture.__name__ in heads:
@@ -97,6 +97,8 @@ def _guess_task(checkpoint: Checkpoint) -> Any:
 def _find_task(checkpoint: Checkpoint, name: str) -> Any:
     if name == Embedding.name:
         return Embedding
+    if name == CrossEncoding.name and find_kind(checkpoint) == CROSS_ENCODER:
+        return CrossEncoding
     for task, table in _BY_HEAD:
         if task.name == name and _list_heads(table, checkpoint.config.model_type):
             return task

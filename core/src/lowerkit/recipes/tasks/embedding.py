@@ -4,30 +4,19 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from lowerkit.errors import LowerkitError, LowerkitWarning
-from lowerkit.pipelines.embedding import read_texts
+from lowerkit.errors import LowerkitWarning
+from lowerkit.pipelines.text import split_texts
 from lowerkit.pte.stored_task import StoredTask
-from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.checkpoint import Checkpoint
 from lowerkit.recipes.tasks import samples
 from lowerkit.recipes.tasks.limits import Limits
-from lowerkit.recipes.tasks.sentence_transformers import Description, Normalize, Pooling, has_pooling, read_description
-from lowerkit.recipes.tasks.text_input import TextInput, TextModel, store_tokenizer
+from lowerkit.recipes.tasks.pooling import Pooling
+from lowerkit.recipes.tasks.sentence_model import SentenceModel
+from lowerkit.recipes.tasks.sentence_transformers import EMBEDDER, Description, has_modules, read_description
 from lowerkit.task import Difference, Task
 
-_MAX_BATCH = 8
-
-
-class _Embedder(TextModel):
-    def __init__(self, model: Any, description: Description) -> None:
-        super().__init__(model, "last_hidden_state")
-        self.pooling, self.head = description.pooling, description.head
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
-    ) -> Tensor:
-        return self.head(self.pooling(super().forward(input_ids, attention_mask, token_type_ids), attention_mask))
+_BOUND = 1e-3
 
 
 class Embedding(Task):
@@ -36,48 +25,30 @@ class Embedding(Task):
     measure, lossy_bound = "relative distance of an embedding", 0.25
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        self._model, self._description = model, description = _load_encoder(checkpoint), _describe(checkpoint)
-        self._text = text = TextInput(checkpoint, model, limits, own_limit=description.max_length, max_batch=_MAX_BATCH)
-        width = self._embed(samples.SENTENCE).shape[1]
-        settings = {**text.settings, "width": width, "prompt": description.prompt, "lower_case": description.lower_case}
-        self.stored = StoredTask(self.name, checkpoint.public_name, settings, store_tokenizer(text.tokenizer))
-        self.methods = {"forward": text.make_method(_Embedder(model, description))}
-        self.in_float = [description.pooling, *(layer for layer in description.head if isinstance(layer, Normalize))]
-        self.samples = {**samples.make_texts(text.max_length), "a batch of texts": list(samples.TEXTS.values())}
+        kind = EMBEDDER if has_modules(checkpoint) else None
+        description = read_description(checkpoint, kind) if kind else Description(Pooling(["mean"]))
+        self._model = model = SentenceModel(checkpoint, limits, description, kind)
+        if not kind:
+            warnings.warn(
+                f"{checkpoint.name} has no sentence-transformers files that say how to pool it, so its embedding is "
+                "the mean over the tokens, and is not normalized",
+                LowerkitWarning,
+                stacklevel=1,
+            )
+        # The stored tokenizer puts a text in lower case by itself, if that is asked for.
+        settings = {**model.settings, "width": model.width, "lower_case": False, "similarity": description.similarity}
+        self.stored = StoredTask(self.name, checkpoint.public_name, settings, model.files)
+        self.methods, self.in_float, self.reference = {"forward": model.method}, model.in_float, model.reference
+        self.samples = {**samples.make_texts(model.text.max_length), "a batch of texts": list(samples.TEXTS.values())}
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        wanted = torch.cat([self._embed(text) for text in read_texts(given)])
-        distances = (handler.run(given) - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-12)
-        return Difference(float(distances.max()), bound=1e-3)
-
-    def _embed(self, text: str) -> Tensor:
-        """Return the embedding of a text by itself, with no padding."""
-        description = self._description
-        text = description.prompt + text
-        tokens = self._text.tokenize(text.lower() if description.lower_case else text)
-        states = self._model(**tokens, return_dict=True).last_hidden_state
-        return description.head(description.pooling(states, torch.ones_like(tokens["input_ids"])))
-
-
-def _load_encoder(checkpoint: Checkpoint) -> Any:
-    hf = import_transformers()
-    # Of a T5, only the encoder is wanted, and sentence-transformers saves only that.
-    has_encoder_class = type(checkpoint.config) in hf.MODEL_FOR_TEXT_ENCODING_MAPPING
-    model = checkpoint.load_model(
-        hf.AutoModelForTextEncoding if has_encoder_class else hf.AutoModel, may_lack=["pooler."]
-    )
-    if model.main_input_name != "input_ids":
-        raise LowerkitError(f"embedding takes texts, and {checkpoint.name} takes {model.main_input_name}")
-    return model
-
-
-def _describe(checkpoint: Checkpoint) -> Description:
-    if has_pooling(checkpoint):
-        return read_description(checkpoint)
-    warnings.warn(
-        f"{checkpoint.name} has no sentence-transformers files that say how to pool it, so its embedding is the mean "
-        "over the tokens, and is not normalized",
-        LowerkitWarning,
-        stacklevel=1,
-    )
-    return Description(Pooling(["mean"]), nn.Sequential())
+        if (texts := split_texts(given)) is None:
+            texts = [given]
+        distances = [torch.zeros(1)]
+        for name in self._model.list_prompt_names(texts):
+            for text, got in zip(texts, handler.run(texts, prompt_name=name), strict=True):
+                wanted = self._model.compute_reference(text, None, name)
+                if got.shape != wanted.shape:
+                    return Difference(1, _BOUND, f"{len(got)} values", f"{len(wanted)}")
+                distances.append((got - wanted).norm()[None] / wanted.norm().clamp(min=1e-12))
+        return Difference(float(torch.cat(distances).max()), _BOUND)

@@ -1,8 +1,10 @@
 """What the tasks that give labels with scores have in common."""
 
-from collections.abc import Iterable, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowerkit.pipelines.classification import make_scores
@@ -20,7 +22,11 @@ def list_labels(config: Any) -> list[str]:
 
 def store_labels(labels: Iterable[str]) -> dict[str, bytes]:
     """Return the file with one label on each line."""
-    return {LABELS: "".join(label.replace("\n", " ") + "\n" for label in labels).encode()}
+    return {LABELS: "".join(_make_one_line(label) + "\n" for label in labels).encode()}
+
+
+def _make_one_line(label: str) -> str:
+    return label.replace("\n", " ")
 
 
 def choose_score_function(config: Any) -> str:
@@ -40,6 +46,18 @@ def compare_scores(got: Tensor, wanted: Tensor, labels: Sequence[str], bound: fl
     worst = int(differences.argmax())
     described = f"{labels[worst % len(labels)]!r} a score of {got.flatten()[worst]:.3g}"
     return Difference(float(differences[worst]), bound, described, f"{wanted.flatten()[worst]:.3g}")
+
+
+def compare_findings(got: Iterable[Mapping[str, Any]], wanted: Iterable[Mapping[str, Any]], bound: float) -> Difference:
+    """Compare two lists of {"label", "score"} that have every label, in any order."""
+    ours, theirs = (
+        sorted((_make_one_line(str(one["label"])), float(one["score"])) for one in found) for found in (got, wanted)
+    )
+    labels, their_labels = [label for label, _ in ours], [label for label, _ in theirs]
+    if labels != their_labels:
+        return Difference(1, bound, f"the labels {reprlib.repr(labels)}", reprlib.repr(their_labels))
+    scores, their_scores = (torch.tensor([score for _, score in found]) for found in (ours, theirs))
+    return compare_scores(scores, their_scores, labels, bound)
 
 
 def compare_with_logits(got: Tensor, logits: Tensor, stored: StoredTask, bound: float) -> Difference:

@@ -16,7 +16,11 @@ _IMAGE_SIZES = ((480, 640), (517, 333), (90, 121))
 
 
 def make_texts(max_length: int) -> dict[str, str]:
-    return {**TEXTS, "a text that is too long": " ".join([SENTENCE] * (max_length // len(SENTENCE.split()) + 1))}
+    return {**TEXTS, "a text that is too long": make_long_text(max_length)}
+
+
+def make_long_text(max_length: int) -> str:
+    return " ".join([SENTENCE] * (max_length // len(SENTENCE.split()) + 1))
 
 
 def make_images(max_side: int) -> dict[str, Tensor]:

@@ -14,10 +14,10 @@ from lowerkit.pipelines.extras import import_extra
 from lowerkit.pte.stored_task import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from lowerkit.recipes.checkpoint import Checkpoint
 from lowerkit.recipes.tasks.limits import Limits
-from lowerkit.recipes.tasks.samples import SENTENCE
+from lowerkit.recipes.tasks.samples import SENTENCE, TEXTS
 from lowerkit.settings import Method
 
-_DEFAULT_LENGTH = 512
+DEFAULT_LENGTH = 512
 # These settings change how a text is split, and tokenizer.json has no place for them.
 _SWITCHES = ("split_special_tokens", "sanitize_control_tokens")
 # A checkpoint has its vocabulary in one of these files, or in one that its tokenizer's class names.
@@ -37,9 +37,7 @@ def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     """Return the files that lowerkit's pipelines and ExecuTorch's runners read."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise LowerkitError(f"{type(tokenizer).__name__} has no form as a tokenizer.json, so no file can hold it")
-    plain = import_extra("tokenizers").Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    plain.no_truncation()
-    plain.no_padding()
+    plain = _copy_backend(tokenizer)
     config = tokenizer.special_tokens_map | {name: True for name in _SWITCHES if getattr(tokenizer, name, False)}
     if getattr(tokenizer, "chat_control_tokens", None) is not None:
         config["chat_control_tokens"] = list(tokenizer.chat_control_tokens)
@@ -54,6 +52,29 @@ def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     if default:
         files[CHAT_TEMPLATE] = default.encode()
     return files
+
+
+def _copy_backend(tokenizer: Any) -> Any:
+    """Return what tokenizer.json holds of a tokenizer, once that is seen to split texts as the whole of it does.
+
+    transformers has by now applied the settings of the checkpoint's other files, such as `add_prefix_space`. But a
+    tokenizer's class may also do some of its work in Python.
+    """
+    probes = [*TEXTS.values(), " Two  spaces,\ta tab\nand a line. ", f"a {tokenizer.eos_token or ''} b"]
+    # This comes first, since a call also puts the token of `src_lang` into the backend.
+    wanted = [tokenizer(probe)["input_ids"] for probe in probes]
+    plain = import_extra("tokenizers").Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    plain.no_truncation()
+    plain.no_padding()
+    plain.encode_special_tokens = tokenizer.split_special_tokens
+    if getattr(plain.model, "dropout", None):
+        raise LowerkitError("the tokenizer has a dropout, so it splits a text at random. Set that to null")
+    for probe, ids in zip(probes, wanted, strict=True):
+        if plain.encode(probe).ids != ids:
+            raise LowerkitError(
+                f"{type(tokenizer).__name__} splits {probe!r} otherwise than its tokenizer.json, so no file can hold it"
+            )
+    return plain
 
 
 def describe_decoding(tokenizer: Any) -> dict[str, Any]:
@@ -86,20 +107,26 @@ class TextInput:
         model: Any,
         limits: Limits,
         *,
+        tokenizer: Any = None,
         own_limit: int | None = None,
-        max_batch: int = 1,
         takes_pairs: bool = False,
     ) -> None:
-        """`own_limit` is the length at which the checkpoint wants a text cut, if not the tokenizer's."""
-        self.tokenizer, self._max_batch = load_tokenizer(checkpoint), max_batch
-        default = own_limit or min(self.tokenizer.model_max_length, _DEFAULT_LENGTH)
-        self.max_length = limits.choose_length(count_positions(model), default)
+        """`own_limit` is the default of `max_length`, in the place of the tokenizer's limit up to `DEFAULT_LENGTH`."""
+        self.tokenizer = load_tokenizer(checkpoint) if tokenizer is None else tokenizer
+        default = own_limit or min(self.tokenizer.model_max_length, DEFAULT_LENGTH)
+        self.max_length, self.max_batch = limits.choose_length(count_positions(model), default), 1
+        if self.max_length <= self.tokenizer.num_special_tokens_to_add():
+            raise LowerkitError(f"a max_length of {self.max_length} leaves no room beside the special tokens")
         types = self.tokenizer(SENTENCE, SENTENCE if takes_pairs else None).get("token_type_ids", ())
         # A model takes types of 0 for granted, and a single text has no padding to mask.
         if any(types) and "token_type_ids" in inspect.signature(model.forward).parameters:
             self.names = ["input_ids", "attention_mask", "token_type_ids"]
         else:
-            self.names = ["input_ids", "attention_mask"] if max_batch > 1 else ["input_ids"]
+            self.names = ["input_ids"]
+
+    def add_masks(self, *further: str) -> None:
+        """Have the method take the attention mask, and these further masks right after it."""
+        self.names = ["input_ids", "attention_mask", *further, *self.names[2:]]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -107,7 +134,7 @@ class TextInput:
         return {
             "inputs": self.names,
             "max_length": self.max_length,
-            "max_batch": self._max_batch,
+            "max_batch": self.max_batch,
             "truncation_side": tokenizer.truncation_side,
             "pad_token_id": next(id for id in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if id is not None),
         }
@@ -120,14 +147,14 @@ class TextInput:
 
     def make_method(self, module: "TextModel") -> Method:
         dims = {1: Dim("length", max=self.max_length)}
-        if self._max_batch > 1:
-            dims[0] = Dim("batch", max=self._max_batch)
+        if self.max_batch > 1:
+            dims[0] = Dim("batch", max=self.max_batch)
         return Method(module.eval(), self._make_example(), dynamic_shapes=dict.fromkeys(self.names, dims))
 
     def _make_example(self) -> dict[str, Tensor]:
         tokens = self.tokenize(SENTENCE)
-        tokens.setdefault("attention_mask", torch.ones_like(tokens["input_ids"]))
-        return {name: tokens[name] for name in self.names}
+        # What the tokenizer does not give is a mask.
+        return {name: tokens.get(name, torch.ones_like(tokens["input_ids"])) for name in self.names}
 
 
 class TextModel(nn.Module):
