@@ -5,7 +5,6 @@ Both caches belong to the one method, since Kotlin, Swift and ExecuTorch's runne
 
 import copy
 import inspect
-import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -17,9 +16,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitWarning
+from lowerkit.recipes.cache_script import ScriptWriter
 from lowerkit.recipes.cached_model import CACHE_KEYWORDS, CachedModel
 from lowerkit.recipes.checkpoint import import_transformers
-from lowerkit.scripted import LanguageModel, Script, ScriptedCall
+from lowerkit.scripted import LanguageModel, Script
 from lowerkit.settings import Method
 
 # Decoding gives one token in a call. A forced start, verification and calibration give more.
@@ -111,28 +111,18 @@ class CachedDecoder(LanguageModel):
         return []  # It cannot write anything without a source.
 
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:
-        """Return the calls for some texts with different sources. The last but one fills the cache."""
-        whole_calls, rest = divmod(self.max_length - 1, self.max_tokens_per_call)
-        filling = [*[self.max_tokens_per_call] * whole_calls, *filter(None, [rest, 1])]
-        length = self._encoded.shape[1]
-        texts = {
-            "a short text": (length, [1, 1, 1]),
-            "a long text with the longest source": (self._max_source or length, filling),
-            "a text with the shortest source": (1 if self._max_source else length, [2, 1]),
-        }
-        generator = torch.Generator().manual_seed(0)
-        calls = []
-        for text, (source_length, pieces) in texts.items():
-            encoded = self._encoded[:, torch.randint(length, (source_length,), generator=generator)]
-            ids = torch.randint(self.cached.model.config.vocab_size, (1, sum(pieces)), generator=generator)
-            logits = _decode(self._model, ids, encoded, None, use_cache=False).logits
-            for start, end in itertools.pairwise([0, *itertools.accumulate(pieces)]):
-                arguments = (ids[:, start:end], encoded, torch.arange(start, end))
-                if not is_taken(arguments):
-                    break
-                tokens = f"token {start}" if end - start == 1 else f"tokens {start} to {end - 1}"
-                calls.append(ScriptedCall(f"{tokens} of {text}", arguments, logits[:, end - 1].clone()))
-        return Script(calls, f"{type(self._model).__name__} gives other logits with a cache than it does without.")
+        length, generator = self._encoded.shape[1], torch.Generator().manual_seed(0)
+
+        def draw_source(rows: int) -> Tensor:
+            return self._encoded[:, torch.randint(length, (rows,), generator=generator)]
+
+        writer = ScriptWriter(self.cached, self.max_tokens_per_call, is_taken)
+        writer.add_short_text("a short text", encoded=draw_source(length))
+        writer.add_long_text("a long text with the longest source", encoded=draw_source(self._max_source or length))
+        writer.add_longest_call("the longest prompt", encoded=draw_source(length))
+        if self._max_source:
+            writer.add_short_text("a text with the shortest source", encoded=draw_source(1))
+        return writer.finish(type(self._model).__name__)
 
 
 def _decode(model: Any, input_ids: Tensor, encoded: Tensor, cache: Any, *, use_cache: bool) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from lowerkit.borrowing.loan import borrowed
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.recipes.cache_buffers import CacheBuffers, make_empty_cache, trimmed
+from lowerkit.recipes.checkpoint import import_transformers
 from lowerkit.recipes.recurrent_mixers import Mixer, token_by_token, watching_for_mixers
+from lowerkit.recipes.rope import find_original_context, original_frequencies
 from lowerkit.upstream.pytorch import EagerMode, Op
 
 # transformers has had these names for the argument, by version and by model.
@@ -57,22 +59,72 @@ class CachedModel(nn.Module):
         `context` has typical values for any further arguments that the model needs, here as in `forward`.
         """
         super().__init__()
-        self.model, self._max_length = model, max_length
+        self.model, self.max_length = model, max_length
         self._parameter_names = list(inspect.signature(model.forward).parameters)
+        self._tolerance = _HALF_TOLERANCE if model.dtype.itemsize < 4 else _TOLERANCE
+        self.vocabulary_size: int = model.config.get_text_config().vocab_size
+        if max_length > (longest := find_original_context(model)):
+            raise LowerkitError(
+                f"max_length is {max_length}, but past its original context of {longest} tokens the model's rope has "
+                f"other rotary frequencies, also for the keys that are in the cache already. Give max_length={longest} "
+                "or less"
+            )
         try:
-            with borrowed([model]):
+            with borrowed([model]), original_frequencies(model):
+                is_causal = self._is_causal(context)
                 trial = self._choose_how_to_call(context)
         except Exception as error:
             raise LowerkitError(f"{type(model).__name__} does not run with a static cache: {summary(error)}") from error
+        if not is_causal:
+            raise LowerkitError(
+                f"{type(model).__name__} is not causal: a token attends to later ones, so no cache can hold it. See "
+                "is_causal, is_decoder and use_bidirectional_attention in its configuration"
+            )
         self._way, self._mixers, self.cache = trial.way, trial.mixers, CacheBuffers(trial.cache)
         self.training = self.cache.training = model.training
 
     def forward(self, input_ids: Tensor, cache_position: Tensor, **context: Any) -> Tensor:
         cache = self.cache.open(cache_position[0])
-        with token_by_token(self.model, self._mixers if torch.compiler.is_exporting() else [], cache, self.cache.slots):
+        mixers = self._mixers if torch.compiler.is_exporting() else []
+        with original_frequencies(self.model), token_by_token(self.model, mixers, cache, self.cache.slots):
             logits = self._call_model(self._way, input_ids, cache_position, cache, context)
         self.cache.close(cache)
         return logits
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether a call may start inside the text that the cache holds, and take the place of the rest."""
+        return not any(slot.is_running_state for slot in self.cache.slots)
+
+    def predict_without_cache(self, ids: Tensor, **context: Any) -> Tensor:
+        """Return the logits that the model itself gives for the token after these."""
+        logits: Tensor = self.model(input_ids=ids, use_cache=False, **self._ask_for_last_logits(context)).logits
+        return logits[:, -1].clone()
+
+    def predict_with_own_cache(self, ids: Tensor, spans: Sequence[range], **context: Any) -> Iterator[Tensor]:
+        """Yield the logits after each span of a text, from the cache with which transformers itself generates."""
+        if self._mixers and not self._continues_with_several_tokens(context):
+            tokens = [range(position, position + 1) for position in range(spans[-1].stop)]
+            lasts = {span[-1] for span in spans}
+            return (logits for at, logits in enumerate(self._read(ids, tokens, context)) if at in lasts)
+        return self._read(ids, spans, context)
+
+    def _continues_with_several_tokens(self, context: Mapping[str, Any]) -> bool:
+        """Return whether such a call is right with the model's own cache. Mamba takes it for the start of a text."""
+        ids = torch.arange(3, 7).unsqueeze(0) % self.vocabulary_size
+        *_, logits = self._read(ids, [range(2), range(2, 4)], context)
+        return _measure_error(logits, self.predict_without_cache(ids, **context)) <= _TOLERANCE
+
+    def _read(self, ids: Tensor, spans: Sequence[range], context: Mapping[str, Any]) -> Iterator[Tensor]:
+        cache = import_transformers().DynamicCache(config=self.model.config)
+        way = _Way.POSITIONED if self._way in (_Way.POSITIONED, _Way.GUIDED) else _Way.PLAIN
+        for positions in map(torch.tensor, spans):
+            logits = self._call_model(way, ids[:, positions], positions, cache, self._ask_for_last_logits(context))
+            yield logits[:, -1].clone()
+
+    def _ask_for_last_logits(self, context: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Add the argument with which the model leaves out the other logits, which could take gigabytes."""
+        return {**context, "logits_to_keep": 1} if "logits_to_keep" in self._parameter_names else context
 
     def _call_model(
         self, way: _Way, input_ids: Tensor, cache_position: Tensor, cache: Any, context: Mapping[str, Any]
@@ -82,17 +134,25 @@ class CachedModel(nn.Module):
         if "cache_position" in self._parameter_names:
             arguments["cache_position"] = cache_position
         if way is _Way.GUIDED:
-            arguments["attention_mask"] = (torch.arange(self._max_length) <= cache_position[-1]).long().unsqueeze(0)
+            arguments["attention_mask"] = (torch.arange(self.max_length) <= cache_position[-1]).long().unsqueeze(0)
         if way in (_Way.POSITIONED, _Way.GUIDED) and "position_ids" in self._parameter_names:
             arguments["position_ids"] = cache_position.unsqueeze(0)
-        with trimmed(cache, cache_position, self._max_length) if way is _Way.TRIMMED else nullcontext():
+        with trimmed(cache, cache_position, self.max_length) if way is _Way.TRIMMED else nullcontext():
             logits: Tensor = self.model(**arguments).logits
         return logits
 
+    def _is_causal(self, context: Mapping[str, Any]) -> bool:
+        """Return whether the logits of a token stay as they are when the token after it is another."""
+        first, second = (
+            self.model(input_ids=torch.tensor([[3, last]]) % self.vocabulary_size, use_cache=False, **context).logits
+            for last in (4, 5)
+        )
+        return not _measure_error(first[:, 0], second[:, 0]) > self._tolerance
+
     def _choose_how_to_call(self, context: Mapping[str, Any]) -> _Trial:
         """Return the first way that gives the logits which the model has without a cache, or else one that runs."""
-        ids = torch.arange(3, 3 + _TRIAL_ENDS[-1]).unsqueeze(0) % self.model.config.get_text_config().vocab_size
-        wanted = self.model(input_ids=ids, use_cache=False, **context).logits[:, -1]
+        ids = torch.arange(3, 3 + _TRIAL_ENDS[-1]).unsqueeze(0) % self.vocabulary_size
+        wanted = self.predict_without_cache(ids, **context)
         trials, errors = [], []
         for way in _Way:
             try:
@@ -107,14 +167,18 @@ class CachedModel(nn.Module):
         return next((trial for trial in trials if trial.is_right), trials[0])  # Verification tells of a wrong one.
 
     def _try(self, way: _Way, ids: Tensor, wanted: Tensor, context: Mapping[str, Any]) -> _Trial:
-        cache = make_empty_cache(self.model.config, self._max_length)
+        cache = make_empty_cache(self.model.config, self.max_length)
         with _WatchingForReads() as watcher:
             for start, end in itertools.pairwise((0, *_TRIAL_ENDS)):
                 with watching_for_mixers(self.model, cache) as mixers:
                     logits = self._call_model(way, ids[:, start:end], torch.arange(start, end), cache, context)
-        tolerance = _HALF_TOLERANCE if self.model.dtype.itemsize < 4 else _TOLERANCE
-        is_right = bool((logits[:, -1] - wanted).abs().max() <= tolerance * wanted.abs().max())
+        is_right = _measure_error(logits[:, -1], wanted) <= self._tolerance
         return _Trial(way, cache, mixers, is_right, watcher.has_read_a_position and way is not _Way.TRIMMED)
+
+
+def _measure_error(logits: Tensor, wanted: Tensor) -> float:
+    """Return the greatest difference, as a share of the largest logit."""
+    return float((logits - wanted).abs().max() / wanted.abs().max().clamp(min=torch.finfo(wanted.dtype).tiny))
 
 
 class _WatchingForReads(EagerMode):

@@ -8,9 +8,10 @@ from torch import nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
+from lowerkit.recipes.cache_script import ScriptWriter
 from lowerkit.recipes.cached_model import CachedModel
-from lowerkit.recipes.causal_lm_script import write_script
 from lowerkit.recipes.causal_lm_text import write_text
+from lowerkit.recipes.tasks.text_input import count_positions
 from lowerkit.scripted import LanguageModel, Script
 from lowerkit.settings import Method
 
@@ -19,15 +20,19 @@ _LONGEST_WHOLE_PROMPT, _SHORT_PROMPT = 2048, 256
 
 
 class _NextToken(LanguageModel):
-    def __init__(self, cached: CachedModel, max_length: int, max_prompt: int) -> None:
+    def __init__(self, cached: CachedModel, max_prompt: int) -> None:
         super().__init__()
-        self.cached, self._max_length, self._max_prompt = cached, max_length, max_prompt
+        self.cached, self._max_prompt = cached, max_prompt
 
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:
-        return write_script(self.cached.model, self._max_length, self._max_prompt, is_taken)
+        writer = ScriptWriter(self.cached, self._max_prompt, is_taken)
+        writer.add_short_text("a short text")
+        writer.add_long_text("a long text")
+        writer.add_longest_call("the longest prompt")
+        return writer.finish(type(self.cached.model).__name__)
 
     def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
-        return write_text(self.cached.model, self._max_length, is_taken, tokens, seed)
+        return write_text(self.cached.model, self.cached.max_length, is_taken, tokens, seed)
 
     def forward(self, input_ids: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.cached(input_ids=input_ids, cache_position=cache_position)
@@ -50,7 +55,7 @@ def causal_lm(model: nn.Module, max_length: int = 1024, *, max_prompt: int | Non
         raise LowerkitError(f"causal_lm takes a model of AutoModelForCausalLM, not {type(model).__name__}")
     configured: Any = model
     config, generation = configured.config.get_text_config(), configured.generation_config
-    limit = getattr(config, "max_position_embeddings", None) or 2**31
+    limit = min(count_positions(model), getattr(config, "max_target_positions", None) or 2**31)
     if type(max_length) is not int or not 3 <= max_length <= limit:
         raise LowerkitError(f"max_length must be a whole number from 3 to the model's {limit}, not {max_length!r}")
     if max_prompt is None:
@@ -59,7 +64,7 @@ def causal_lm(model: nn.Module, max_length: int = 1024, *, max_prompt: int | Non
         raise LowerkitError(f"max_prompt must be a whole number from 3 to max_length, not {max_prompt!r}")
 
     length = Dim("length", max=max_prompt)
-    step = _NextToken(CachedModel(model, max_length), max_length, max_prompt)
+    step = _NextToken(CachedModel(model, max_length), max_prompt)
     step.training = model.training
     ends = generation.eos_token_id
     # A runner takes a `get_max_seq_len` below the context's length for a sliding window, and then writes past the end
