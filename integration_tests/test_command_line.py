@@ -183,7 +183,10 @@ KINDS = {
     "classifier": (lambda: hf.BertForSequenceClassification(hf.BertConfig(**SMALL, vocab_size=99)), {"forward"}),
     "vision": (lambda: hf.ViTForImageClassification(hf.ViTConfig(**SMALL, image_size=32)), {"forward"}),
     "causal": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2)), {"forward", "get_eos_ids"}),
-    "whisper": (lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)), {"encoder", "decoder"}),
+    "whisper": (
+        lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)),
+        {"encoder", "decoder", "text_decoder"},
+    ),
 }
 
 

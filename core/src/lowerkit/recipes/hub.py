@@ -10,9 +10,12 @@ from torch import nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitError, LowerkitWarning
+from lowerkit.pipelines.token_rules import as_list
+from lowerkit.recipes.cached_decoder import CachedDecoder
 from lowerkit.recipes.causal_lm import causal_lm
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
 from lowerkit.recipes.recipe import Recipe
+from lowerkit.recipes.rope import find_original_context
 from lowerkit.settings import Method
 
 _MAX_BATCH = 8
@@ -51,8 +54,12 @@ def _choose_recipe(checkpoint: Checkpoint, model: Any, max_length: int | None, *
     config = model.config
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", _MAX_TOKENS)
     if model.can_generate() and not config.is_encoder_decoder:
-        return Recipe(causal_lm(model, max_length or min(limit, _MAX_CACHE)))
-    if max_length and max_length > limit and hasattr(config, "max_position_embeddings"):
+        return Recipe(causal_lm(model, max_length or int(min(limit, find_original_context(model), _MAX_CACHE))))
+    if (
+        max_length
+        and max_length > limit
+        and (hasattr(config, "max_position_embeddings") or hasattr(config, "max_target_positions"))
+    ):
         raise LowerkitError(f"--max-length is {max_length}, and {name} takes at most {limit} tokens")
     config.use_cache = False
     length = Dim("length", max=max_length or min(limit, _MAX_TOKENS))
@@ -87,7 +94,7 @@ def _describe_fixed_size(checkpoint: Checkpoint, model: Any, example: dict[str, 
     return None
 
 
-def _split_encoder_and_decoder(model: Any, main_input: torch.Tensor, length: Dim) -> dict[str, Method]:
+def _split_encoder_and_decoder(model: Any, main_input: torch.Tensor, length: Dim) -> dict[str, Any]:
     encoder = model.get_encoder()
     encoder.config.use_cache = False
     example = {model.main_input_name: main_input}
@@ -98,9 +105,20 @@ def _split_encoder_and_decoder(model: Any, main_input: torch.Tensor, length: Dim
     source_dims = {1: length} if model.main_input_name == "input_ids" else None
     encoder_shapes = {model.main_input_name: source_dims} if source_dims else None
     decoder_shapes = ({1: Dim("tokens", max=length.max)}, source_dims)
-    return {
+    methods = {
         "encoder": Method(encoder, example, dynamic_shapes=encoder_shapes),
         "decoder": Method(_NextToken(model).eval(), (start, encoded), dynamic_shapes=decoder_shapes),
+    }
+    if model.main_input_name != "input_features":
+        return methods
+    # ExecuTorch's speech runner takes such features. It needs a decoder with a cache, and the tokens that end a text.
+    cached = CachedDecoder(model, length.max, encoded, max_source=None)
+    ends = as_list(model.generation_config.eos_token_id)
+    return {
+        **methods,
+        "text_decoder": replace(cached.as_method(), inputs=(start, encoded, torch.arange(start.shape[1]))),
+        "get_max_context_len": cached.max_length,
+        **({"get_eos_ids": ends} if ends else {}),
     }
 
 
