@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from lowerkit import hookspecs, ir
 from lowerkit.errors import DeviceError, LowerkitError, LowerkitWarning, blamed_on, summary
 from lowerkit.hookspecs import BackendInfo, Claim, Compiled, Decline, GraphPass, HostRunner, Partition, Quantizer
+from lowerkit.ir.op_info import family
 from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.types import Formats
 from lowerkit.logs import log, quiet
@@ -126,6 +127,9 @@ class Backend:
                 return Decline(_SIZE_FROM_DATA, kind="size_from_data")
             if ir.may_meet_empty_tensors(node):
                 return Decline(f"{_SIZE_FROM_DATA}, and the op must run even if that size is 0", kind="size_from_data")
+        elif ir.may_meet_empty_tensors(node) and not (self.info.takes_sizes_from_data and family(node) == "cat"):
+            reason = "it must run even if an input is empty. With min=1, that input's Dim rules this out"
+            return Decline(reason)
         if pattern := self.skip.match(node):
             return Decline(f"kept off by {pattern}", kind="skipped")
         return None

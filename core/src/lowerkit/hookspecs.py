@@ -43,6 +43,7 @@ class BackendInfo:
     # Whether neighbouring claims become one partition.
     joins_claims: bool = True
     # Whether it is offered ops with a size that depends on data, which it sees as a dynamic size that is never 0.
+    # Its `cat` must then take an empty operand.
     takes_sizes_from_data: bool = False
     # Whether its delegate holds a partition's weights twice while it loads. A heavy partition is then cut in parts.
     copies_weights: bool = False
