@@ -10,6 +10,7 @@ import transformers as hf
 from PIL import Image
 from torch.export import Dim
 
+import checkpoints
 import lowerkit
 from checkpoints import photo
 from lowerkit import LowerkitError
@@ -68,8 +69,26 @@ def test_a_processor_is_imitated_on_other_images_than_it_was_matched_on(name, tm
 
 def test_a_processor_that_does_something_else_is_refused(tmp_path):
     padding = hf.DetrImageProcessor(size={"max_height": 64, "max_width": 64}, pad_size={"height": 64, "width": 64})
-    with pytest.raises(LowerkitError, match="cannot do in a program what this DetrImageProcessor"):
+    with pytest.raises(LowerkitError, match=r"cannot do in a program what this DetrImageProcessor.*pad_size="):
         imitate(padding, tmp_path)
+    with pytest.raises(LowerkitError, match="does not know: do_sharpen=True"):
+        imitate(hf.ViTImageProcessor(do_sharpen=True, do_blur=False), tmp_path)
+
+
+def test_a_model_of_grey_images_takes_any_image(tmp_path):
+    torch.manual_seed(0)
+    config = hf.ViTConfig(**checkpoints.SIZES, image_size=32, patch_size=8, num_channels=1, initializer_range=0.2)
+    model, processor = (
+        hf.ViTForImageClassification(config),
+        hf.ViTImageProcessor(size=32, image_mean=[0.5], image_std=[0.3]),
+    )
+    for part in (model.eval(), processor):
+        part.save_pretrained(tmp_path)
+    program = lowerkit.lower(lowerkit.pretrained(tmp_path, max_side=160), verify=False)
+    wanted = model(**processor(photo().convert("L"), return_tensors="pt")).logits
+    for image in (photo(), photo().convert("L").convert("RGB")):
+        torch.testing.assert_close(program(np.array(image)), wanted, atol=1e-2, rtol=0)
+    assert program.report.to_dict()["delegated_share"] > 0.9
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -95,6 +114,18 @@ def saved(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def without_its_pixels(kind, marker):
+    data = saved(photo(), kind)
+    return data[: data.index(marker) + len(marker)].ljust(len(data), b"\0")
+
+
+def test_the_frames_that_are_left_out_are_told_of():
+    frames = {"save_all": True, "append_images": [photo(seed=1)]}
+    with pytest.warns(lowerkit.LowerkitWarning, match="several frames or pages, and only the first"):
+        assert np.array_equal(read_image(saved(photo(), "TIFF", **frames)), photo())
+    assert read_image(saved(photo(), "MPO", **frames)).size == photo().size
+
+
 def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
     image, grey = photo(), photo().convert("L")
     pixels, exif = np.array(image), Image.Exif()
@@ -116,6 +147,23 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
         (pixels[:, ::-1][:, ::-1], image),
         (torch.tensor(pixels).permute(2, 0, 1), image),
         (np.array(grey), grey),
+        (io.BytesIO(saved(image)), image),
+        (bytearray(saved(image)), image),
+        (saved(image.convert("RGBA").quantize()), image.convert("RGBA").quantize()),
+        (saved(Image.new("P", (4, 4)), transparency=0), Image.new("L", (4, 4), 255)),
+        (saved(Image.merge("LA", [Image.new("L", grey.size), grey])), Image.fromarray(255 - np.array(grey))),
+        (saved(image.rotate(90, expand=True), "TIFF", exif=exif), image),
+        (saved(Image.fromarray(np.array(grey, np.float32) / 255), "TIFF"), grey),
+        (saved(Image.fromarray(np.array(grey, np.float32)), "TIFF"), grey),
+        (saved(Image.fromarray(np.array(grey, np.uint16))), grey),
+        (Image.fromarray(np.array(grey, np.int32)), grey),
+        (Image.fromarray(np.array(grey, np.int32) * 257), grey),
+        (Image.fromarray((np.array(grey, np.uint16) * 257).astype(">u2")), grey),
+        (pixels / 255, image),
+        (pixels.astype(np.int64), image),
+        (pixels.astype(np.uint16) * 257, image),
+        (torch.tensor(pixels / 255, dtype=torch.bfloat16).permute(2, 0, 1)[None], image),
+        (np.ones((4, 4), bool), Image.new("L", (4, 4), 255)),
     ]
     for given, wanted in cases:
         assert np.abs(np.array(read_image(given), int) - np.array(wanted.convert("RGB"))).mean() < 1.5
@@ -127,13 +175,23 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
         ("A cat on a mat.", "No such file or directory. This model takes an image"),
         (b"RIFF....WAVE", "takes an image, and the image is none"),
         (saved(photo())[:200], "cannot read the image: .*truncated"),
-        (np.zeros((8, 8, 3), np.float32), "array of uint8 from 0 to 255, not of float32"),
+        (without_its_pixels("AVIF", b"mdat"), "cannot read the image"),
+        (without_its_pixels("PNG", b"IDAT"), "cannot read the image"),
+        (without_its_pixels("WEBP", b"VP8 "), "cannot read the image|is damaged"),
+        (b"P5 11000 11000 255 ", "too large: it has 11000 by 11000 pixels"),
+        (np.linspace(-2, 2, 64).reshape(8, 8), "float64 values from -2 to 2"),
+        (np.linspace(0, 1.5, 64).reshape(8, 8), "values from 0 to 1.5"),
+        (np.full((8, 8), np.nan), "values from nan"),
+        (Image.new("I;16", (8, 8), 4095), "whose mode is I;16, has uint16 values from 4095"),
+        (Image.new("I", (8, 8), 70_000), "whose mode is I, has int32 values"),
+        (np.zeros((8, 8), complex), "not of complex128"),
         (np.zeros((8, 8, 7), np.uint8), r"not \[8, 8, 7\]"),
         (np.zeros((0, 8, 3), np.uint8), "has no pixels"),
         ([photo()], "takes one image, not list"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_what_is_no_image_is_refused(given, message):
     with pytest.raises(LowerkitError, match=message):
         read_image(given)

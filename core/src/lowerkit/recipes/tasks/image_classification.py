@@ -26,8 +26,10 @@ class ImageClassification(Task):
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        self._model = model = checkpoint.load_model(import_transformers().AutoModelForImageClassification)
+        hf = import_transformers()
+        model = checkpoint.load_model(hf.AutoModelForImageClassification)
         self._image = image = ImageInput(checkpoint, limits)
+        self._reference = hf.ImageClassificationPipeline(model=model, image_processor=image.processor, device="cpu")
         settings = {"max_side": image.max_side, "scores": labels.choose_score_function(model.config)}
         files = labels.store_labels(labels.list_labels(model.config))
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
@@ -35,10 +37,10 @@ class ImageClassification(Task):
         self.samples, self.in_float = image.samples, [image.preprocess]
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        got = handler.score(given)
+        got = handler.run(given, top_k=None)
 
         def compare_on(inputs: Any) -> Difference:
-            logits = self._model(**inputs, return_dict=True).logits[0]
-            return labels.compare_with_logits(got, logits, self.stored, BOUND)
+            outputs = self._reference.model(**inputs, return_dict=True)
+            return labels.compare_findings(got, self._reference.postprocess(outputs, top_k=len(got)), BOUND)
 
         return self._image.compare(given, compare_on)

@@ -17,6 +17,7 @@ from lowerkit.pipelines.images import make_pixels, read_image
 from lowerkit.recipes.checkpoint import Checkpoint
 from lowerkit.recipes.tasks import samples
 from lowerkit.recipes.tasks.limits import Limits
+from lowerkit.recipes.tasks.processor_settings import describe_settings, refuse_unknown_settings
 from lowerkit.recipes.tasks.resizing import FILTERS, Geometry, Resize
 from lowerkit.settings import Method
 from lowerkit.task import Difference
@@ -28,6 +29,8 @@ _DEFAULT_SIDE = 2048
 _MOST_LEVELS_OFF = 0.5
 # Some processors resize for the usual crop of 224 out of 256, whatever their own size.
 _USUAL_CROP_SHARE = 224 / 256
+# Pillow makes grey of so many 65,536ths of red, green and blue.
+_LUMA = (19_595, 38_470, 7_471)
 
 
 class Preprocess(nn.Module):
@@ -38,6 +41,9 @@ class Preprocess(nn.Module):
         self.resize, self.colours = resize, colours
 
     def forward(self, image: Tensor) -> Tensor:
+        if self.colours.in_channels == 1:
+            grey = image.float() @ (torch.tensor(_LUMA)[:, None] / 2**16)
+            image = (grey + 0.5).floor()
         return self.colours(self.resize(image)[None])
 
 
@@ -47,13 +53,22 @@ class ImageInput:
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         import_extra("PIL.Image")  # transformers would only say that it finds no processor.
         self.processor = checkpoint.load_part("AutoImageProcessor", "an image processor")
+        self._timm = getattr(self.processor, "data_config", None)
+        if not self._timm:  # timm's settings are part of the model's config.
+            refuse_unknown_settings(self.processor, checkpoint.name)
+        self._channels = self._timm["input_size"][0] if self._timm else _count_channels(checkpoint.config)
+        if self._channels not in (1, 3):
+            raise LowerkitError(
+                f"{checkpoint.name} has num_channels={self._channels}, and a task takes grey or RGB images. Lower the "
+                "bare model"
+            )
         self.max_side = limits.max_side or _DEFAULT_SIDE
         self.samples = samples.make_images(self.max_side)
         self.preprocess = self._imitate_processor()
 
     def process(self, given: Any) -> Any:
         """Return what transformers gives a model for an image."""
-        return self.processor(read_image(given), return_tensors="pt")
+        return self.processor(read_image(given).convert("L" if self._channels == 1 else "RGB"), return_tensors="pt")
 
     def compare(self, given: Any, compare_on: Callable[[Any], Difference]) -> Difference:
         """Compare with transformers, for which `compare_on` takes the model's arguments.
@@ -75,30 +90,42 @@ class ImageInput:
 
     def _imitate_processor(self) -> Preprocess:
         colours = self._measure_colours()
-        trials = [(image, self.process(image)["pixel_values"]) for image in samples.make_images(_DEFAULT_SIDE).values()]
+        trials = [(image, self.process(image)["pixel_values"]) for image in _make_trial_images()]
         filter_name, geometries = _read_settings(self.processor)
         for geometry in geometries if filter_name in FILTERS else ():
             preprocess = Preprocess(Resize(geometry, filter_name), colours)
             if all(_are_alike(preprocess(image), wanted, colours) for image, wanted in trials):
                 return preprocess
+        settings = self._timm or describe_settings(self.processor) or "its defaults"
         raise LowerkitError(
-            f"lowerkit cannot do in a program what this {type(self.processor).__name__} does to an image. It can "
-            f"resize ({', '.join(FILTERS)}), crop the middle and normalize. Lower the bare model, and prepare the "
-            "images in the app"
+            f"lowerkit cannot do in a program what this {type(self.processor).__name__} does to an image, with "
+            f"{settings}. It can resize ({', '.join(FILTERS)}), crop the middle and normalize. Lower the bare model, "
+            "and prepare the images in the app"
         )
 
     def _measure_colours(self) -> nn.Conv2d:
         """Return the layer that rescales, normalizes and reorders the channels as the processor does."""
 
         def process_colour(colour: Tensor) -> Tensor:
-            pixels = self.process(colour.to(torch.uint8).expand(64, 64, 3))["pixel_values"][0]
+            pixels = self.process(colour.to(torch.uint8).expand(64, 64, -1))["pixel_values"][0]
             return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double()
 
-        black = process_colour(torch.zeros(3))
-        primaries = torch.stack([process_colour(colour) - black for colour in 255 * torch.eye(3)], dim=1)
-        layer = nn.Conv2d(3, len(black), 1).requires_grad_(False)
+        black = process_colour(torch.zeros(self._channels))
+        primaries = torch.stack([process_colour(colour) - black for colour in 255 * torch.eye(self._channels)], dim=1)
+        layer = nn.Conv2d(self._channels, len(black), 1).requires_grad_(False)
         layer.load_state_dict({"weight": primaries[..., None, None] / 255, "bias": black})
         return layer
+
+
+def _count_channels(config: Any) -> int:
+    """A detector's backbone is what reads the image."""
+    return getattr(getattr(config, "backbone_config", None), "num_channels", getattr(config, "num_channels", 3))
+
+
+def _make_trial_images() -> list[Tensor]:
+    """Return the samples, and images of the shapes at which a bound on a side or a rule for padding starts to apply."""
+    images = list(samples.make_images(_DEFAULT_SIDE).values())
+    return [*images, images[0][:131], images[0][:, :101], images[0][:257, :257]]
 
 
 def _are_alike(got: Tensor, wanted: Tensor, colours: nn.Conv2d) -> bool:

@@ -77,7 +77,7 @@ class Geometry:
 
 
 class Resize(nn.Module):
-    """From uint8 of [height, width, 3] to floats of [3, height, width], which are still whole numbers up to 255."""
+    """From [height, width, channels] to floats of [channels, height, width]. Both hold whole numbers up to 255."""
 
     def __init__(self, geometry: Geometry, filter_name: str) -> None:
         super().__init__()
