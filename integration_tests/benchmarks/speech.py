@@ -29,9 +29,8 @@ brother says that the boats come in at noon, but he has not been there for many 
 
 
 def speak(text):
-    return read_audio(
-        subprocess.check_output(["espeak-ng", "--stdout", "-s", "150"], input=text.encode()), RATE
-    ).numpy()
+    recording = subprocess.check_output(["espeak-ng", "--stdout", "-s", "150"], input=text.encode())
+    return torch.cat(list(read_audio(recording, RATE))).numpy()
 
 
 def make_ours(program):

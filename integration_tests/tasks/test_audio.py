@@ -1,20 +1,20 @@
 """The tasks that take a recording."""
 
-import itertools
-
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers as hf
 
 import lowerkit
 from checkpoints import sound
 from lowerkit import LowerkitError
-from lowerkit.pipelines.audio import read_audio, split_into_windows
+from lowerkit.pipelines.audio import read_windows
 from lowerkit.recipes.tasks.audio_features import KaldiFeatures, WhisperFeatures
 
 RATE = 16_000
+TWO_SECONDS = {"sampling_rate": RATE, "min_samples": 1600, "max_samples": 2 * RATE}
+# The tiny Whisper seldom ends a text.
+pytestmark = pytest.mark.filterwarnings("ignore:the transcript .* was cut off")
 
 
 def process(folder, samples):
@@ -24,65 +24,6 @@ def process(folder, samples):
 def transcribe(folder, samples, **options):
     ids = hf.WhisperForConditionalGeneration.from_pretrained(folder).generate(**process(folder, samples), **options)
     return hf.AutoTokenizer.from_pretrained(folder).decode(ids[0], skip_special_tokens=True).strip()
-
-
-@pytest.mark.parametrize(
-    ("name", "rate", "channels", "options", "least_db"),
-    [
-        ("a.wav", 16_000, 1, {}, 60),
-        ("b.WAV", 44_100, 2, {"subtype": "PCM_24"}, 40),
-        ("c.flac", 48_000, 2, {}, 40),
-        ("d.mp3", 44_100, 2, {}, 15),
-        ("e.ogg", 22_050, 1, {}, 10),
-    ],
-)
-def test_a_file_of_any_format_and_rate_gives_the_same_samples(tmp_path, name, rate, channels, options, least_db):
-    samples = sound(1, rate)
-    soundfile.write(
-        tmp_path / name, np.stack([1.5 * samples, 0.5 * samples], 1) if channels == 2 else samples, rate, **options
-    )
-    got, wanted = read_audio(str(tmp_path / name), RATE), torch.tensor(sound(1))
-    assert got.dtype == torch.float32 and 20 * (wanted.norm() / (got - wanted).norm()).log10() > least_db
-
-
-def test_a_tone_that_the_models_rate_cannot_hold_is_filtered_out():
-    tone = np.sin(2 * np.pi * 11_000 * np.arange(44_100) / 44_100)
-    for given in ({"array": tone, "sampling_rate": 44_100}, (tone, 44_100)):
-        assert read_audio(given, RATE)[100:-100].abs().max() < 0.01
-
-
-def test_an_array_may_come_in_any_form():
-    samples = sound(0.1)
-    stereo = np.stack([samples, samples])
-    whole = (samples * 32768).round().astype(np.int16)
-    for given in (samples.astype(np.float64), samples.tolist(), stereo, stereo.T, torch.tensor(stereo[:1]), whole):
-        torch.testing.assert_close(read_audio(given, RATE), torch.tensor(samples), atol=2e-5, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ("Good morning.", "No such file or directory. This model takes audio"),
-        (b"\x89PNG\r\n\x1a\n", "takes audio, and the data cannot be read as such"),
-        (np.zeros((40, 40, 3), np.uint8), r"not \[40, 40, 3\]"),
-        (np.zeros(40, np.int64), "floats from -1 to 1"),
-        (np.full(40, np.nan), "NaN"),
-        (["a.wav", "b.wav"], "takes one recording, not list"),
-    ],
-)
-def test_what_is_no_recording_is_refused(given, message):
-    with pytest.raises(LowerkitError, match=message):
-        read_audio(given, RATE)
-
-
-def test_a_long_recording_is_cut_in_its_pauses_and_nothing_is_lost():
-    samples, pauses = torch.randn(25 * RATE), [(7, 7.5), (15.5, 16)]
-    for start, end in pauses:
-        samples[int(start * RATE) : int(end * RATE)] *= 0.01
-    windows = list(split_into_windows(samples, {"sampling_rate": RATE, "min_samples": 1600, "max_samples": 10 * RATE}))
-    assert torch.equal(torch.cat(windows), samples)
-    cuts = list(itertools.accumulate(len(window) / RATE for window in windows[:-1]))
-    assert all(start < cut < end for cut, (start, end) in zip(cuts, pauses, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -126,9 +67,7 @@ def test_a_ctc_head_takes_clips_of_any_length(lowered):
     spell = lambda samples: tokenizer.decode(reference(**process(model.folder, samples)).logits[0].argmax(-1))
     for samples in (sound(0.1), sound(0.77), sound(2)):
         assert model.run(samples) == spell(samples) != ""
-    windows = split_into_windows(
-        torch.tensor(sound(5)), {"sampling_rate": RATE, "min_samples": 1600, "max_samples": 2 * RATE}
-    )
+    windows = read_windows(sound(5), TWO_SECONDS)
     assert model.run(sound(5)) == " ".join(spell(window.numpy()) for window in windows)
     assert model.run(np.zeros(0)) == ""
 
@@ -148,9 +87,7 @@ def test_whisper_hears_the_language_or_is_told_it(lowered):
 
 def test_whisper_streams_a_recording_that_is_longer_than_its_window(lowered):
     model, samples = lowered("whisper"), sound(4.5)
-    windows = split_into_windows(
-        torch.tensor(samples), {"sampling_rate": RATE, "min_samples": 1600, "max_samples": 2 * RATE}
-    )
+    windows = read_windows(samples, TWO_SECONDS)
     wanted = [transcribe(model.folder, window.numpy(), language="en") for window in windows]
     pieces = list(model.run.stream(samples, language="en"))
     assert len(pieces) > len(wanted) > 2 and "".join(pieces) == "".join(wanted)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
-from lowerkit.pipelines.audio import read_audio, split_into_windows
+from lowerkit.pipelines.audio import read_windows
 from lowerkit.pipelines.handler import Handler, Methods
 from lowerkit.pipelines.images import make_pixels, read_image
 from lowerkit.pipelines.options import read_count
@@ -97,9 +97,9 @@ class AudioClassifier(Classifier):
 
     def _compute_logits(self, given: Any) -> torch.Tensor:
         """Return the mean over the windows of a recording, in which each counts by its length."""
-        samples = read_audio(given, self.stored.settings["sampling_rate"])
-        if not len(samples):
+        weighted, total = torch.zeros(()), 0
+        for window in read_windows(given, self.stored.settings):
+            weighted, total = weighted + self.methods["forward"](window) * len(window), total + len(window)
+        if not total:
             raise LowerkitError("the audio has no samples, so there is nothing to classify")
-        windows = list(split_into_windows(samples, self.stored.settings))
-        total = sum(map(len, windows))
-        return torch.stack([self.methods["forward"](window) * (len(window) / total) for window in windows]).sum(0)
+        return weighted / total

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
-from lowerkit.pipelines.audio import read_audio, split_into_windows
+from lowerkit.pipelines.audio import read_windows
 from lowerkit.pipelines.decoding import Decoder, Sampler
 from lowerkit.pipelines.handler import Methods, Writer
 from lowerkit.pipelines.text import Tokenizer, tidy_spaces
@@ -19,8 +19,7 @@ class Transcriber(Writer):
 
     def stream(self, given: Any, /, *, language: str | None = None) -> Iterator[str]:
         token = None if language is None else self._find_language(language)
-        samples = read_audio(given, self.stored.settings["sampling_rate"])
-        return self._transcribe(split_into_windows(samples, self.stored.settings) if len(samples) else (), token)
+        return self._transcribe(read_windows(given, self.stored.settings), token)
 
     @abstractmethod
     def _transcribe(self, windows: Iterable[torch.Tensor], language: int | None) -> Iterator[str]: ...

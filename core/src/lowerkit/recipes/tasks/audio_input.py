@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
-from lowerkit.pipelines.audio import read_audio, split_into_windows
+from lowerkit.pipelines.audio import pad_window, read_windows
 from lowerkit.recipes.checkpoint import Checkpoint
 from lowerkit.recipes.tasks import samples
 from lowerkit.recipes.tasks.audio_features import KaldiFeatures, Waveform, WhisperFeatures
 from lowerkit.recipes.tasks.limits import Limits
+from lowerkit.recipes.tasks.processor_settings import refuse_unknown_settings
 from lowerkit.settings import Method
 
 _DEFAULT_SECONDS = 30
@@ -24,8 +26,9 @@ class AudioInput:
     """The waveform that one method takes: float32 of [samples], from -1 to 1."""
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        self._extractor = extractor = checkpoint.load_part("AutoFeatureExtractor", "a feature extractor")
+        self.extractor = extractor = checkpoint.load_part("AutoFeatureExtractor", "a feature extractor")
         self.preprocess = _imitate(extractor)
+        refuse_unknown_settings(extractor, checkpoint.name)
         rate, window = extractor.sampling_rate, getattr(self.preprocess, "window", None)
         if window and limits.max_seconds is not None:
             raise LowerkitError(f"max_seconds does not apply to this model, whose window is {window / rate:.3g} s")
@@ -40,16 +43,11 @@ class AudioInput:
 
     def read_first_window(self, given: Any) -> Tensor:
         """Return as much of a recording as one call takes, which is what can be compared with transformers."""
-        return next(split_into_windows(read_audio(given, self.settings["sampling_rate"]), self.settings))
+        return next(read_windows(given, self.settings), pad_window(torch.zeros(0), self.settings))
 
     def process(self, window: Tensor) -> Any:
         """Return what transformers gives a model for these samples."""
-        return self._extractor(window.numpy(), sampling_rate=self.settings["sampling_rate"], return_tensors="pt")
-
-    def ask(self, model: Any, given: Any) -> tuple[Tensor, Tensor]:
-        """Return the first window of a recording, and the logits that transformers gives for it."""
-        window = self.read_first_window(given)
-        return window, model(**self.process(window), return_dict=True).logits[0]
+        return self.extractor(window.numpy(), sampling_rate=self.settings["sampling_rate"], return_tensors="pt")
 
     def make_method(self, module: nn.Module, **options: Any) -> Method:
         length = Dim("samples", min=self.settings["min_samples"], max=self.settings["max_samples"])
@@ -72,6 +70,9 @@ def _imitate(extractor: Any) -> nn.Module:
         case "Wav2Vec2FeatureExtractor":
             return Waveform(normalizes=extractor.do_normalize)
         case "WhisperFeatureExtractor":
+            for name, usual in {"dither": 0, "padding_side": "right", "padding_value": 0}.items():
+                if (value := getattr(extractor, name)) != usual:
+                    raise LowerkitError(f"lowerkit cannot follow the feature extractor's {name}={value!r} in a program")
             return WhisperFeatures(extractor)
         case "ASTFeatureExtractor":
             return KaldiFeatures(extractor)
