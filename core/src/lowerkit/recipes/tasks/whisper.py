@@ -1,10 +1,12 @@
 """Speech recognition by Whisper, with the methods that ExecuTorch's speech runner calls."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from lowerkit.errors import LowerkitError
+from lowerkit.errors import LowerkitError, one_of
+from lowerkit.pipelines.whisper import Thresholds
 from lowerkit.pte.stored_task import StoredTask
 from lowerkit.recipes.cached_decoder import CachedDecoder
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
@@ -14,6 +16,8 @@ from lowerkit.recipes.tasks.limits import Limits
 from lowerkit.recipes.tasks.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.settings import Method
 from lowerkit.task import Difference
+
+_THRESHOLDS = ("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")
 
 
 class _Encoder(nn.Module):
@@ -33,21 +37,17 @@ class WhisperRecognition(Generation):
             raise LowerkitError(f"{self.name} takes Whisper or a CTC head, and not {checkpoint.config.model_type}")
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForSpeechSeq2Seq)
         self._audio, self._tokenizer = audio, tokenizer = AudioInput(checkpoint, limits), load_tokenizer(checkpoint)
-        config, encoder = model.generation_config, _Encoder(model.get_encoder()).eval()
-        config.return_timestamps = False
-        length, prompts = limits.choose_length(model.config.max_target_positions), _make_prompts(config)
-        if length <= max(map(len, prompts)):
+        encoder, prompts = _Encoder(model.get_encoder()).eval(), _describe_prompts(model, tokenizer)
+        length = limits.choose_length(model.config.max_target_positions)
+        if length <= max(len(prompts["prompt"]), len(prompts["prompt_for_a_language"])):
             raise LowerkitError(f"max_length is {length}, which leaves no room after the tokens that start a text")
         decoder = CachedDecoder(model, length, encoder(audio.preprocess(next(iter(audio.samples.values())))), None)
-        no_timestamps = getattr(config, "no_timestamps_token_id", None)
         settings = {
             **audio.settings,
             **describe_decoding(tokenizer),
             **self._describe_decoder(decoder),
-            "prompt": prompts[0],
-            "prompt_for_a_language": prompts[1],
-            "languages": _list_languages(config),
-            "first_timestamp_id": model.config.vocab_size if no_timestamps is None else no_timestamps + 1,
+            **prompts,
+            **_take_decoding_settings(model, tokenizer, audio.settings["max_samples"]),
         }
         files = store_tokenizer(tokenizer) | self._store_generation_config()
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
@@ -70,33 +70,68 @@ class WhisperRecognition(Generation):
         return self._compare_with_generate(handler.transcribe_briefly(window, count), inputs, count)
 
 
-def _make_prompts(config: Any) -> tuple[list[int | None], list[int | None]]:
-    """Return the tokens with which a text starts by default, and when a call names the language.
+def _take_decoding_settings(model: Any, tokenizer: Any, window: int) -> dict[str, Any]:
+    """Return what a `Transcript` follows. The model loses its thresholds, so that it makes one attempt as a check."""
+    config = model.generation_config
+    thresholds = {name: value for name in _THRESHOLDS if (value := getattr(config, name, None)) is not None}
+    # transformers takes no single temperature from a Whisper checkpoint, and a list is meant for the retry.
+    if isinstance(config.temperature, list | tuple):
+        thresholds["temperature"] = config.temperature
+    Thresholds(**thresholds)
+    for name in thresholds:
+        setattr(config, name, None)
+    settings = {"thresholds": thresholds, "tokens_per_window": config.max_new_tokens or config.max_length}
+    if (no_timestamps := getattr(config, "no_timestamps_token_id", None)) is not None:
+        settings |= {"first_timestamp_id": no_timestamps + 1, "no_speech_id": no_timestamps - 1}
+    elif "no_speech_threshold" in thresholds or getattr(config, "return_timestamps", None):
+        raise LowerkitError("no_speech_threshold and return_timestamps need the setting no_timestamps_token_id")
+    else:
+        settings["first_timestamp_id"] = model.config.vocab_size
+    if getattr(config, "return_timestamps", None):
+        config.return_timestamps = True  # It may also be "word", which gives the same text.
+        settings["timestamps"] = {
+            "latest_start": getattr(config, "max_initial_timestamp_index", None),
+            "samples_per_step": window // model.config.max_source_positions,
+        }
+    if getattr(config, "condition_on_prev_tokens", None):
+        start = getattr(config, "prev_sot_token_id", None)
+        settings["previous_text_id"] = start or tokenizer.convert_tokens_to_ids("<|startofprev|>")
+    return settings
+
+
+def _describe_prompts(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """Return the tokens with which a text starts, by default and when a call names the language or the task.
 
     None stands for the language that is heard or named.
     """
-    language, task = getattr(config, "language", None), getattr(config, "task", None)
-    forced = [token for _, token in getattr(config, "forced_decoder_ids", None) or ()]
-    if not getattr(config, "lang_to_id", None):  # The model knows only English.
-        default = named = forced
-    else:
-        named = [None, config.task_to_id[task or "transcribe"]]
+    config = model.generation_config
+    pairs = getattr(config, "forced_decoder_ids", None) or getattr(model.config, "forced_decoder_ids", None)
+    forced = [token for _, token in pairs or ()]
+    if getattr(config, "lang_to_id", None) and getattr(config, "is_multilingual", True):
+        languages, tasks = _name_languages(config.lang_to_id), config.task_to_id
+        language, task = getattr(config, "language", None), getattr(config, "task", None)
+        named = [None, tasks[one_of("task", task or "transcribe", tasks)]]
         if language:
-            default = [_list_languages(config)[language.lower().strip("<|>")], named[1]]
+            default = [languages[one_of("language", language, languages)], named[1]]
         else:
             default = named if task else forced or [None]
+    else:  # It has only English, or the language and the task that its forced tokens name.
+        default = named = [token for token in forced if token is not None]
+        words = [word.strip("<|>") for word in tokenizer.convert_ids_to_tokens(named)]
+        languages = _name_languages({next((word for word in words if len(word) <= 3), "en"): None})
+        tasks = {"translate" if "translate" in words else "transcribe": None}
 
     def complete(middle: list[int | None]) -> list[int | None]:
         last = getattr(config, "no_timestamps_token_id", None)
-        return [config.decoder_start_token_id, *middle, *([] if last is None or last in middle else [last])]
+        ending = [] if last is None or getattr(config, "return_timestamps", None) else [last]
+        return [config.decoder_start_token_id, *(token for token in middle if token is None or token != last), *ending]
 
-    return complete(default), complete(named)
+    prompts = {"prompt": complete(default), "prompt_for_a_language": complete(named)}
+    return {**prompts, "languages": languages, "tasks": tasks}
 
 
-def _list_languages(config: Any) -> dict[str, int | None]:
+def _name_languages(tokens: Mapping[str, int | None]) -> dict[str, int | None]:
     """Return the token of each language, by its code and by its English name."""
-    if not getattr(config, "lang_to_id", None):
-        return {"en": None, "english": None}
-    by_code = {token.strip("<|>"): number for token, number in config.lang_to_id.items()}
+    by_code = {token.strip("<|>"): number for token, number in tokens.items()}
     names = import_transformers().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
     return by_code | {name: by_code[code] for name, code in names.items() if code in by_code}

@@ -1,0 +1,245 @@
+"""The settings of speech checkpoints, held against transformers. The pipelines call the PyTorch modules here."""
+
+import json
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import save_file
+
+import checkpoints
+import lowerkit
+from checkpoints import sound
+from lowerkit import LowerkitError, LowerkitWarning
+from lowerkit.pipelines.audio import read_windows
+from lowerkit.pipelines.pipeline import Pipeline, make_handler
+from lowerkit.pipelines.whisper import Attempt
+
+RATE, CLIP = 16_000, sound(1.5)
+END, GERMAN, TRANSLATE, NO_SPEECH, NO_TIMESTAMPS, FIRST_TIMESTAMP = 256, 259, 260, 262, 263, 264
+RETRY = [0.0, 1e-6]
+# The tiny Whisper seldom ends a text.
+pytestmark = pytest.mark.filterwarnings("ignore:the transcript .* was cut off")
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def changed(checkpoint, tmp_path):
+    """Return a function that copies a tiny checkpoint, with other settings in one of its files."""
+
+    def change(name, file="generation_config.json", **settings):
+        folder = shutil.copytree(checkpoint(name), tmp_path / name)
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+        return folder
+
+    return change
+
+
+def prepare(folder, replace=None):
+    """Return the pipeline, once the check that `lower` makes has passed. `replace` wraps the decoder."""
+    task = lowerkit.pretrained(folder)
+    methods = {name: getattr(method, "module", None) for name, method in task.methods.items()}
+    difference = task.compare(make_handler(task.stored, methods), CLIP)
+    assert difference.size <= difference.bound, difference
+    if replace:
+        methods["text_decoder"] = replace(methods["text_decoder"])
+    return Pipeline(make_handler(task.stored, methods))
+
+
+def process(folder, samples=CLIP):
+    return hf.AutoFeatureExtractor.from_pretrained(folder)(samples, sampling_rate=RATE, return_tensors="pt")
+
+
+def generate(folder, samples=CLIP, **options):
+    model = hf.WhisperForConditionalGeneration.from_pretrained(folder)
+    return model.generate(**process(folder, samples), **options)
+
+
+def transcribe(folder, samples=CLIP, **options):
+    ids = [token for token in generate(folder, samples, **options)[0].tolist() if token < END]
+    return hf.AutoTokenizer.from_pretrained(folder).decode(ids)
+
+
+def scripted(*texts, no_speech=False):
+    """Return a stand-in for the decoder, which writes these tokens in one attempt after another."""
+    attempts, tokens = iter(texts), iter(())
+
+    def decode(ids, _encoded, _positions):
+        nonlocal tokens
+        logits = torch.zeros(1, 400)
+        if ids[0, -1] == NO_TIMESTAMPS:
+            tokens = iter(next(attempts))
+        logits[0, next(tokens, NO_SPEECH if no_speech else END)] = 30
+        return logits
+
+    return lambda _decoder: decode
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": "translate"},
+        {"language": "<|de|>"},
+        {"language": "German", "task": "translate"},
+        {"forced_decoder_ids": [[1, None], [2, TRANSLATE]]},
+        {"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE], [3, NO_TIMESTAMPS]], "lang_to_id": {}},
+        {"max_length": 9},
+        {"max_new_tokens": 7},
+        {"do_sample": True, "temperature": 0.9},
+    ],
+    ids=str,
+)
+def test_whispers_generation_config_is_followed(changed, settings):
+    folder = changed("whisper", **settings)
+    assert prepare(folder)(CLIP) == transcribe(folder) != ""
+
+
+def test_a_call_may_ask_for_a_translation(checkpoint):
+    folder = checkpoint("whisper")
+    run, cases = (
+        prepare(folder),
+        [{"task": "translate"}, {"task": "transcribe"}, {"task": "translate", "language": "de"}],
+    )
+    wanted = [transcribe(folder, **options) for options in cases]
+    assert [run(CLIP, **options) for options in cases] == wanted and wanted[0] != wanted[1]
+    for options, message in [
+        ({"task": "summarize"}, "no task 'summarize'. The choices: "),
+        ({"temperature": []}, "temperature must be"),
+        ({"logprob_threshold": 1}, "logprob_threshold must be"),
+        ({"no_speech_threshold": 60}, "no_speech_threshold must be"),
+    ]:
+        with pytest.raises(LowerkitError, match=message):
+            run.stream(CLIP, **options)
+
+
+def test_a_model_of_one_language_refuses_the_others(changed):
+    run = prepare(changed("whisper", is_multilingual=False, forced_decoder_ids=[[1, NO_TIMESTAMPS]]))
+    assert run(CLIP, language="en", task="transcribe") == run(CLIP)
+    for options in ({"language": "de"}, {"task": "translate"}):
+        with pytest.raises(LowerkitError, match=r"no language 'de'|no task 'translate'"):
+            run(CLIP, **options)
+
+
+def test_each_window_whose_tokens_run_out_is_told_of(checkpoint):
+    run = prepare(checkpoint("whisper"), scripted([33] * 40, [34, END], [35] * 40))
+    with pytest.warns(LowerkitWarning, match="was cut off at the limit of 36 tokens") as caught:
+        assert run(sound(4.2), language="en") == "B" * 36 + "C" + "D" * 36
+    assert len(caught) == 2 and "from 0.0 s" in str(caught[0].message) and "to 4.2 s" in str(caught[1].message)
+
+
+def test_the_thresholds_lie_where_those_of_transformers_do(checkpoint):
+    folder = checkpoint("whisper")
+    run, model = prepare(folder), hf.WhisperForConditionalGeneration.from_pretrained(folder)
+    output = generate(folder, return_dict_in_generate=True, output_scores=True)
+    tokens = output.sequences[0, -len(output.scores) :]
+    logprob = float(model._retrieve_avg_logprobs([scores[0] for scores in output.scores], tokens, 0))
+    ratio = model._retrieve_compression_ratio(tokens, model.config.vocab_size)
+    assert run(CLIP, logprob_threshold=logprob - 1e-3, compression_ratio_threshold=ratio + 1e-3) == run(CLIP)
+    for options in ({"logprob_threshold": logprob + 1e-3}, {"compression_ratio_threshold": ratio - 1e-3}):
+        with pytest.warns(LowerkitWarning, match="may be wrong"):
+            run(CLIP, **options)
+    logits = model(**process(folder), decoder_input_ids=output.sequences[:, :1]).logits
+    no_speech = float(logits[0, 0].softmax(0)[NO_SPEECH])
+    for factor, is_skipped in [(0.99, True), (1.01, False)]:
+        options = {"no_speech_threshold": factor * no_speech, "logprob_threshold": logprob + 1e-3, "temperature": 0.0}
+        with warnings.catch_warnings(action="ignore"):
+            got = run(CLIP, **options)
+        assert got == transcribe(folder, **options) and (got == "") is is_skipped
+    assert run(CLIP, no_speech_threshold=0, logprob_threshold=logprob - 1e-3) == run(CLIP)
+
+
+def test_a_text_that_repeats_itself_is_written_again(changed):
+    folder = changed("whisper", compression_ratio_threshold=1.35, temperature=RETRY)
+    assert list(prepare(folder, scripted([33] * 30 + [END], [34, 35, END])).stream(CLIP, language="en")) == ["C", "D"]
+
+
+def test_silence_has_no_words(checkpoint):
+    run, silence = prepare(checkpoint("whisper"), scripted(*[[33, END]] * 2, no_speech=True)), np.zeros(RATE)
+    assert run(silence, language="en") == ""
+    assert run(CLIP, language="en") == run(silence, language="en", no_speech_threshold=1) == "B"
+
+
+def test_a_window_gets_the_text_before_it_if_the_checkpoint_asks(changed):
+    folder = changed("whisper", condition_on_prev_tokens=True, prev_sot_token_id=NO_SPEECH, max_new_tokens=8)
+    first, second = (window.numpy() for window in read_windows(sound(3), lowerkit.pretrained(folder).stored.settings))
+    before = torch.cat([torch.tensor([NO_SPEECH]), generate(folder, first, language="en")[0]])
+    wanted = transcribe(folder, first, language="en") + transcribe(folder, second, language="en", prompt_ids=before)
+    assert prepare(folder)(sound(3), language="en") == wanted
+
+
+def test_timestamps_are_ordered_as_in_transformers():
+    config = hf.GenerationConfig(eos_token_id=END, no_timestamps_token_id=NO_TIMESTAMPS, max_initial_timestamp_index=5)
+    rule, generator = hf.WhisperTimeStampLogitsProcessor(config, begin_index=0), torch.Generator().manual_seed(0)
+    for _ in range(10):
+        attempt = Attempt({"first_timestamp_id": FIRST_TIMESTAMP, "timestamps": {"latest_start": 5}}, END, 0, None)
+        for scores in 4 * torch.randn(20, 365, generator=generator):
+            wanted = rule(torch.tensor([attempt.tokens], dtype=torch.long), scores[None]).argmax()
+            assert attempt.pick(scores) == wanted
+
+
+def test_with_timestamps_an_unfinished_phrase_is_heard_again(changed):
+    folder = changed("whisper", return_timestamps=True, language="en")
+    torch.manual_seed(0)
+    model = hf.WhisperForConditionalGeneration.from_pretrained(folder)
+    model.resize_token_embeddings(FIRST_TIMESTAMP + 101, mean_resizing=False)
+    model.save_pretrained(folder)
+    start, later, lengths = FIRST_TIMESTAMP, FIRST_TIMESTAMP + 50, []
+    tokens = iter([start, 33, later, later, 34, END, start, 35, start + 20, END])
+    task = lowerkit.pretrained(folder)
+    methods = {name: getattr(method, "module", None) for name, method in task.methods.items()}
+    assert task.compare(make_handler(task.stored, methods), CLIP).size == 0
+    methods = {
+        "forward": lambda window: lengths.append(len(window)),
+        "encoder": lambda _features: torch.zeros(1),
+        "text_decoder": lambda *_: 30 * torch.eye(365)[[next(tokens)]],
+    }
+    assert Pipeline(make_handler(task.stored, methods))(CLIP) == "BD" and lengths == [24_000, 8_000]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings", "message"),
+    [
+        ("whisper", "generation_config.json", {"language": "xx"}, "no language 'xx'"),
+        ("whisper", "preprocessor_config.json", {"dither": 1e-5}, "dither=1e-05"),
+        ("whisper", "preprocessor_config.json", {"padding_side": "left"}, "padding_side='left'"),
+        ("whisper", "preprocessor_config.json", {"do_normalize": True}, "does not know: do_normalize=True"),
+        ("ctc", "preprocessor_config.json", {"preemphasis": 0.97}, "does not know: preemphasis=0.97"),
+        ("ctc", "preprocessor_config.json", {"processor_class": "Wav2Vec2ProcessorWithLM"}, "n-gram language model"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused_by_its_name(changed, name, file, settings, message):
+    with pytest.raises(LowerkitError, match=message):
+        lowerkit.pretrained(changed(name, file, **settings))
+
+
+def test_a_ctc_model_says_that_it_takes_no_language(checkpoint):
+    with pytest.warns(LowerkitWarning, match="language='de' has no effect"):
+        prepare(checkpoint("ctc"))(CLIP, language="de")
+
+
+def test_the_tokenizers_language_chooses_the_adapter(tmp_path):
+    torch.manual_seed(0)
+    marks, alphabets = ["<pad>", "<s>", "</s>", "<unk>", "|"], {"eng": "abcdef", "ell": "αβγδεζηθ"}
+    vocabularies = {name: {one: n for n, one in enumerate([*marks, *some])} for name, some in alphabets.items()}
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabularies))
+    sizes = {**checkpoints.SIZES, **checkpoints.CONVOLUTIONS, "adapter_attn_dim": 4, "do_stable_layer_norm": True}
+    english, greek = (
+        hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=len(one), **sizes)) for one in vocabularies.values()
+    )
+    tokenizer = hf.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json", target_lang="ell")
+    for part in (english, tokenizer, hf.Wav2Vec2FeatureExtractor()):
+        part.save_pretrained(tmp_path)
+    save_file({name: one.data for name, one in greek._get_adapters().items()}, tmp_path / "adapter.ell.safetensors")
+    reference = hf.Wav2Vec2ForCTC.from_pretrained(tmp_path, target_lang="ell", ignore_mismatched_sizes=True)
+    run, wanted = prepare(tmp_path), tokenizer.decode(reference(**process(tmp_path)).logits[0].argmax(-1))
+    assert run(CLIP) == run(CLIP, language="ELL") == wanted != ""
+    with pytest.raises(LowerkitError, match=r"no language 'eng'. It has: ell"):
+        run(CLIP, language="eng")
