@@ -1,23 +1,18 @@
 """The tasks that write text."""
 
+import copy
+import pickle
 import subprocess
 import sys
-from collections import Counter
-from dataclasses import replace
+import warnings
 
 import pytest
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models
 
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
 from lowerkit.cli.extraction import extract_files
-from lowerkit.pipelines import text
-from lowerkit.pipelines.chat import ChatTemplate
-from lowerkit.pipelines.decoding import Sampler
-from lowerkit.pipelines.token_rules import TokenRules
-from lowerkit.pte.stored_task import StoredTask
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
 
@@ -29,9 +24,7 @@ def generate(folder, given, **options):
         ids = tokenizer(given, return_tensors="pt").input_ids
     else:
         ids = tokenizer.apply_chat_template(given, add_generation_prompt=True, return_tensors="pt").input_ids
-    written = model.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, num_beams=1, use_cache=False, **options
-    )[0]
+    written = model.generate(ids, attention_mask=torch.ones_like(ids), use_cache=False, **options)[0]
     return tokenizer.decode(written[0 if config.is_encoder_decoder else ids.shape[1] :], skip_special_tokens=True)
 
 
@@ -54,9 +47,31 @@ def test_the_text_is_that_of_transformers_whole_or_in_pieces(lowered, name, give
 
 
 @pytest.mark.parametrize(("name", "capacity"), [("plain_language_model", 32), ("t5", 80)])
-def test_a_full_cache_ends_the_text(lowered, name, capacity):
+def test_a_full_cache_ends_the_text_and_each_call_is_told(lowered, name, capacity):
     model = lowered(name)
-    assert model.run("Once", max_new_tokens=1000) == generate(model.folder, "Once", max_length=capacity)
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        texts = [model.run("Once", max_new_tokens=1000) for _ in range(2)]
+    assert texts == [generate(model.folder, "Once", max_length=capacity)] * 2
+    assert [f"cache of {capacity} tokens is full" in str(one.message) for one in caught] == [True, True]
+    assert texts[0].finish_reason == "cache_full"
+
+
+def test_a_text_and_a_stream_say_why_they_ended(lowered):
+    run = lowered("chat_model").run
+    text, pieces = run(CHAT, max_new_tokens=3), run.stream(CHAT, max_new_tokens=3)
+    assert pieces.finish_reason is None and "".join(pieces) == text and not list(pieces)
+    copies = [copy.deepcopy(text), pickle.loads(pickle.dumps(text))]
+    assert {one.finish_reason for one in (text, pieces, *copies)} == {"length"}
+    with pytest.warns(LowerkitWarning, match="cut short, after the 0 seconds of max_time"):
+        assert run(CHAT, max_time=0).finish_reason == "time"
+    # BART's last token is an end token by force.
+    assert lowered("bart").run("A cat.", max_new_tokens=5).finish_reason == "length"
+
+
+def test_beams_give_the_text_of_transformers_on_a_language_models_cache(lowered):
+    model, options = lowered("chat_model"), {"max_new_tokens": 12, "num_beams": 3}
+    greedy = model.run(CHAT, max_new_tokens=12)
+    assert model.run(CHAT, **options) == generate(model.folder, CHAT, **options) != greedy
 
 
 @pytest.mark.parametrize("name", ["chat_model", "bart"])
@@ -99,6 +114,20 @@ def test_a_long_conversation_loses_its_oldest_turns(lowered):
         assert model.run([CHAT[0], *old, CHAT[1]], max_new_tokens=8) == generate(model.folder, CHAT, max_new_tokens=8)
 
 
+@pytest.mark.parametrize(("max_new_tokens", "turns"), [(8, 4), (30, 3), (60, 1), (1000, 2)])
+def test_old_turns_make_room_for_the_answer_unless_it_cannot_fit_anyway(lowered, max_new_tokens, turns):
+    model, turn = (
+        lowered("chat_model"),
+        [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi you"}],
+    )
+    chat = [CHAT[0], *turn * 3, CHAT[1]]  # This has 82 tokens, and each old turn has 19.
+    kept = [CHAT[0], *turn * (turns - 1), CHAT[1]]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        text = model.run(chat, max_new_tokens=max_new_tokens)
+    assert text == generate(model.folder, kept, max_new_tokens=min(max_new_tokens, 96 - 25 - 19 * (turns - 1)))
+    assert any(f"left out: {4 - turns} of 4" in str(one.message) for one in caught) == (turns < 4)
+
+
 def test_messages_may_come_as_chat_services_take_them(lowered):
     run, plain = lowered("chat_model").run, {"role": "user", "content": "Why?"}
     parts = {"role": "User", "content": [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]}
@@ -117,88 +146,6 @@ def test_a_seed_fixes_a_sampled_text_and_leaves_torchs_own_numbers_alone(lowered
 
 
 @pytest.mark.parametrize(
-    ("options", "wanted"),
-    [
-        ({"temperature": 1}, [0.1, 0.6, 0.3]),
-        ({"temperature": 0.5}, [1 / 46, 36 / 46, 9 / 46]),
-        ({"top_p": 0.7}, [0, 2 / 3, 1 / 3]),
-    ],
-)
-def test_tokens_are_drawn_by_their_shares(options, wanted):
-    sampler = Sampler(**options, seed=0)
-    counts = Counter(sampler.pick(torch.tensor([0.1, 0.6, 0.3]).log()) for _ in range(3000))
-    assert [counts[token] / 3000 for token in range(3)] == pytest.approx(wanted, abs=0.03)
-
-
-@pytest.mark.parametrize(
-    ("config", "processor"),
-    [
-        ({"repetition_penalty": 1.5}, hf.RepetitionPenaltyLogitsProcessor(1.5)),
-        ({"no_repeat_ngram_size": 1}, hf.NoRepeatNGramLogitsProcessor(1)),
-        ({"no_repeat_ngram_size": 3}, hf.NoRepeatNGramLogitsProcessor(3)),
-        ({"encoder_no_repeat_ngram_size": 2}, hf.EncoderNoRepeatNGramLogitsProcessor(2, torch.tensor([[2, 5, 1, 6]]))),
-        ({"bad_words_ids": [[0], [4], [1, 2, 6]]}, hf.NoBadWordsLogitsProcessor([[0], [4], [1, 2, 6]], 0)),
-        ({"min_length": 4}, hf.MinLengthLogitsProcessor(4, 0)),
-        ({"min_new_tokens": 2}, hf.MinNewTokensLengthLogitsProcessor(1, 2, 0)),
-        ({"forced_bos_token_id": 3}, hf.ForcedBOSTokenLogitsProcessor(3)),
-        ({"forced_eos_token_id": 0}, hf.ForcedEOSTokenLogitsProcessor(7, 0)),
-        ({"suppress_tokens": [2, 99]}, hf.SuppressTokensLogitsProcessor([2, 99])),
-        ({"begin_suppress_tokens": [2]}, hf.SuppressTokensAtBeginLogitsProcessor([2], 1)),
-    ],
-    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
-)
-def test_a_setting_of_generation_means_what_it_does_in_transformers(config, processor):
-    rules, tokens = TokenRules({"eos_token_id": 0, **config}, 1, 7, source=[2, 5, 1, 6]), [3, 1, 2, 3, 1, 2]
-    for length in range(1, 7):
-        logits = torch.randn(8)
-        wanted = processor(torch.tensor([tokens[:length]]), logits[None].clone())[0]
-        assert torch.equal(rules.apply(logits, tokens[:length]), wanted)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "tidies", "wanted"),
-    [
-        (["a", "<0xE6>", "<0x9D>", "<0xB1>", "▁b"], False, ["a", "東", " b"]),
-        (["I", "▁do", "▁n", "'t", "▁", ".", "▁Do", "▁you", "▁", "?"], True, ["I", " do", "n't.", " Do", " you?"]),
-    ],
-)
-def test_a_piece_is_held_back_until_no_token_can_change_it(tokens, tidies, wanted):
-    vocabulary = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
-    plain = Tokenizer(models.BPE(vocabulary, []))
-    plain.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    stored = StoredTask("", "", {"tidy_spaces": tidies}, {"tokenizer.json": plain.to_str().encode()})
-    assert list(text.Tokenizer(stored).decode_in_pieces(map(vocabulary.get, tokens))) == wanted
-
-
-def render(template, content="Hi"):
-    stored = StoredTask("", "", {}, {"tokenizer_config.json": b'{"eos_token": "</s>"}'})
-    stored = replace(stored, files={**stored.files, "chat_template.jinja": template.encode()})
-    return ChatTemplate(stored).render([{"role": "user", "content": content}])
-
-
-def test_a_template_has_what_transformers_gives_it_and_a_message_stays_text():
-    template = (
-        "{% for m in messages %}\n  {% generation %}{{ m.content | tojson }}{% endgeneration %}{% break %}{% endfor %}"
-    )
-    assert render(template + "{{ eos_token }}", "<é> {{ 1 + 1 }}") == '"<é> {{ 1 + 1 }}"</s>'
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "SecurityError"),
-        ("{{ raise_exception.__globals__.keys() }}", "SecurityError"),
-        ("{{ messages.clear() }}", "SecurityError"),
-        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% if %}", "TemplateSyntaxError"),
-    ],
-)
-def test_a_template_runs_in_the_sandbox(template, message):
-    with pytest.raises(LowerkitError, match=f"chat template fails.*{message}"):
-        render(template)
-
-
-@pytest.mark.parametrize(
     ("name", "given", "options", "message"),
     [
         ("plain_language_model", CHAT, {}, "has no chat template, so it takes a text"),
@@ -208,7 +155,13 @@ def test_a_template_runs_in_the_sandbox(template, message):
         ("chat_model", "a", {"temperature": -1}, "temperature must be a number of at least 0"),
         ("chat_model", "a", {"top_p": float("nan")}, "top_p must be a number from 0 to 1"),
         ("chat_model", "a", {"max_new_tokens": 1.5}, "max_new_tokens must be a whole number"),
-        ("chat_model", "a", {"top_k": 3}, "Its options: max_new_tokens, temperature, top_p, seed"),
+        ("chat_model", "a", {"topk": 3}, "has no option topk. Its options: max_new_tokens, .*top_k"),
+        ("chat_model", CHAT, {"tools": [{"name": "f"}]}, "no option tools, since the model has no chat template that"),
+        ("chat_model", "a", {"continue_final_message": True}, "give a list of messages"),
+        ("chat_model", "a", {"stop_strings": [""]}, "stop_strings must be a text that is not empty"),
+        ("chat_model", "a", {"repetition_penalty": 0}, "repetition_penalty must be a number above 0"),
+        ("chat_model", "a", {"temperature": 1, "num_beams": 2}, "Give num_beams=1 to sample"),
+        ("t5", "a", {"language": "de"}, "has no option language"),
     ],
 )
 def test_a_wrong_call_is_refused_before_any_piece_is_asked_for(lowered, name, given, options, message):

@@ -179,7 +179,7 @@ def test_timestamps_are_ordered_as_in_transformers():
     config = hf.GenerationConfig(eos_token_id=END, no_timestamps_token_id=NO_TIMESTAMPS, max_initial_timestamp_index=5)
     rule, generator = hf.WhisperTimeStampLogitsProcessor(config, begin_index=0), torch.Generator().manual_seed(0)
     for _ in range(10):
-        attempt = Attempt({"first_timestamp_id": FIRST_TIMESTAMP, "timestamps": {"latest_start": 5}}, END, 0, None)
+        attempt = Attempt({"first_timestamp_id": FIRST_TIMESTAMP, "timestamps": {"latest_start": 5}}, END)
         for scores in 4 * torch.randn(20, 365, generator=generator):
             wanted = rule(torch.tensor([attempt.tokens], dtype=torch.long), scores[None]).argmax()
             assert attempt.pick(scores) == wanted

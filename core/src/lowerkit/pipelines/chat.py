@@ -1,93 +1,122 @@
-"""Writes chat messages as the text on which the model was trained, by the file's own template."""
+"""Writes chat messages as the prompt on which the model was trained, as transformers' `apply_chat_template` does."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
 from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from lowerkit.errors import LowerkitError, summary
-from lowerkit.pipelines.text import read_text
+from lowerkit.errors import LowerkitError, one_of
+from lowerkit.pipelines.control_tokens import ControlTokens
+from lowerkit.pipelines.generation_settings import read_switch
+from lowerkit.pipelines.messages import Message, read_json_value
+from lowerkit.pipelines.template_sandbox import describe_template, render_template
+from lowerkit.pipelines.text import Tokenizer, read_text
 from lowerkit.pte.stored_task import CHAT_TEMPLATE, TOKENIZER_CONFIG, StoredTask
 
-Message = Mapping[str, Any]
-_EXPECTED = 'a text, or a list of messages such as {"role": "user", "content": "Hello"}'
+# These say how a template is used. Any other option is a variable of the template.
+_OPTIONS = ("chat_template", "add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
+# Every template is given these two variables. Each is a list of dicts, or None.
+LISTS = ("tools", "documents")
+# This is put after a message that is to be continued, to find its end in the prompt. If the space is gone there, the
+# template trims its messages.
+_END_MARK = "END_OF_THE_UNFINISHED_MESSAGE "
 
 
-def read_messages(given: Any) -> list[Message]:
-    messages = list(given) if isinstance(given, list | tuple) else [given]
-    if not messages:
-        raise LowerkitError(f"the list of messages is empty. This model takes {_EXPECTED}")
-    for message in messages:
-        if not isinstance(message, Mapping):
-            raise LowerkitError(f"this model takes {_EXPECTED}, not {type(message).__name__}. Give one prompt a call")
-        if not isinstance(message.get("role"), str) or "content" not in message:
-            raise LowerkitError(f'a message needs a "role" and a "content", and one has {list(message)}')
-    return [{**one, "role": one["role"].strip().lower(), "content": _read_content(one["content"])} for one in messages]
+def read_templates(stored: StoredTask) -> dict[str, str]:
+    """Return the file's chat templates by their names. A single one is "default"."""
+    listed = stored.read_json(TOKENIZER_CONFIG).get("chat_template") if TOKENIZER_CONFIG in stored.files else None
+    if isinstance(listed, list):
+        return {entry["name"]: entry["template"] for entry in listed}
+    return {"default": stored.files[CHAT_TEMPLATE].decode()} if CHAT_TEMPLATE in stored.files else {}
 
 
-def _read_content(content: Any) -> str:
-    """Return a message's text, which chat services also take as a list of parts."""
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        return "".join(read_text(part["text"]) for part in content)
-    return read_text(content, "text as the content of a message")
+def is_unfinished(messages: Sequence[Message]) -> bool:
+    """Return whether the last message is the start of the assistant's answer."""
+    last = messages[-1]
+    return last["role"] == "assistant" and "content" in last and not last.get("tool_calls")
 
 
 class ChatTemplate:
-    """The template is code from a file, so it runs in Jinja's sandbox."""
+    """The file's chat templates, with the tokenizer that reads what they write."""
 
-    def __init__(self, stored: StoredTask) -> None:
-        self._stored = stored
+    def __init__(self, stored: StoredTask, tokenizer: Tokenizer) -> None:
+        self._model, self._tokenizer, self._sources = stored.model, tokenizer, read_templates(stored)
+        self._config = stored.read_json(TOKENIZER_CONFIG) if self._sources else {}
+        texts = {name: value for name, value in self._config.items() if isinstance(value, str)}
+        self._special_tokens = {name: token for name, token in texts.items() if name != "chat_template"}
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """Return the prompt that asks for the assistant's next message."""
-        if CHAT_TEMPLATE not in self._stored.files:
-            raise LowerkitError(f"{self._stored.model} has no chat template, so it takes a text and not messages")
-        config = self._stored.read_json(TOKENIZER_CONFIG)
-        special_tokens = {name: token for name, token in config.items() if name.endswith("_token")}
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **special_tokens
-            )
-        except Exception as error:
-            raise LowerkitError(f"the model's chat template fails on these messages: {summary(error)}") from error
+    def list_options(self) -> list[str]:
+        """Return the options that go with messages, among them each variable that a template leaves to its caller."""
+        read = {name for source in self._sources.values() for name in describe_template(source)["variables"]}
+        variables = read - {"messages", *self._special_tokens, *_OPTIONS}
+        return [*_OPTIONS, *sorted(variables)] if self._sources else []
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        """The template, with the settings and the functions that its author could count on in transformers."""
-        extensions = [jinja2.ext.LoopControlExtension, _GenerationTag]
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=_format_today)
-        return environment.from_string(self._stored.files[CHAT_TEMPLATE].decode())
+    def continues(self, messages: Sequence[Message], options: Mapping[str, Any]) -> bool:
+        """Return whether the model is to go on with the last message, and not to answer it."""
+        by_default = is_unfinished(messages) and not options.get("add_generation_prompt")
+        return read_switch("continue_final_message", options.get("continue_final_message", by_default))
+
+    def encode(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int] | None:
+        """Return the prompt, or None if its text is longer than a pipeline takes."""
+        source, continues = self._choose_source(options), self.continues(messages, options)
+        asks = read_switch("add_generation_prompt", options.get("add_generation_prompt", not continues))
+        if asks and continues:
+            raise LowerkitError("add_generation_prompt opens a new message, so continue_final_message cannot be on")
+        variables = {"messages": list(messages), **self._read_variables(source, options)}
+        control = self._find_control_tokens(source, options)
+        if control is not None:
+            variables = control.mark(variables)
+        variables = {**dict.fromkeys(LISTS), **self._special_tokens, **variables}
+        variables["add_generation_prompt"] = asks
+        text = _render_unfinished(source, variables) if continues else render_template(source, variables)
+        if text is None:
+            return None
+        if control is not None:
+            return control.encode(read_text(text))
+        # A template writes the special tokens itself.
+        ids: list[int] = self._tokenizer.backend.encode(read_text(text), add_special_tokens=False).ids
+        return ids
+
+    def _choose_source(self, options: Mapping[str, Any]) -> str:
+        if not self._sources:
+            raise LowerkitError(f"{self._model} has no chat template, so it takes a text and not messages")
+        usual = "tool_use" if "tools" in options and "tool_use" in self._sources else "default"
+        return self._sources[one_of("chat_template", options.get("chat_template", usual), self._sources)]
+
+    def _read_variables(self, source: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        variables = {name: read_json_value(name, value) for name, value in options.items() if name not in _OPTIONS}
+        for name, value in variables.items():
+            is_list_of_dicts = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+            if name in LISTS and not is_list_of_dicts:
+                raise LowerkitError(f"{name} must be a list of dicts")
+            if name not in describe_template(source)["variables"]:
+                raise LowerkitError(
+                    f"this chat template does not read {name}. Choose another with chat_template=, of: "
+                    f"{', '.join(self._sources)}"
+                )
+        return variables
+
+    def _find_control_tokens(self, source: str, options: Mapping[str, Any]) -> ControlTokens | None:
+        """Return the tokens that no message may hold, or None if a message may hold any."""
+        name = "sanitize_control_tokens"
+        if not read_switch(name, options.get(name, self._config.get(name, False))):
+            return None
+        if (listed := self._config.get("chat_control_tokens")) is not None:
+            return ControlTokens(self._tokenizer.backend, lambda token: token in listed)
+        written = "\0".join(describe_template(source)["strings"])
+        return ControlTokens(self._tokenizer.backend, lambda token: token in written and not token.isspace())
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """A template may mark the assistant's words with this tag for training. It has no effect on the text."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it as a set.)
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Jinja's own filter escapes for HTML, which a prompt must not have."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)
-
-
-def _format_today(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+def _render_unfinished(source: str, variables: Mapping[str, Any]) -> str | None:
+    """Return the prompt up to the end of the last message's text, without what the template closes a message with."""
+    *earlier, last = variables["messages"]
+    if not isinstance(content := last.get("content"), str):
+        raise LowerkitError("continue_final_message is on, and the last message has no text to go on with")
+    text = render_template(source, {**variables, "messages": [*earlier, {**last, "content": content + _END_MARK}]})
+    if text is None:
+        return None
+    start, mark, rest = text.rpartition(_END_MARK.strip())
+    if not mark or content.strip() not in text:
+        raise LowerkitError(
+            "the chat template leaves out some of the last message, so that cannot be continued. To have it answered, "
+            "give continue_final_message=False"
+        )
+    return start if rest.startswith(" ") else start.rstrip()

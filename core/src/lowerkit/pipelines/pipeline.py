@@ -81,6 +81,8 @@ class Pipeline:
 
     def _check_options(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         parameters = inspect.signature(function).parameters.values()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return  # Its options depend on the file, so it checks them itself.
         known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
         for name in options:
             if name not in known:

@@ -20,7 +20,8 @@ class WhisperTranscriber(Writer):
 
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
-        self._tokenizer, self._decoder = Tokenizer(stored), Decoder(stored, methods, "text_decoder")
+        self._tokenizer = Tokenizer(stored)
+        self._decoder = Decoder(stored, methods, "text_decoder", self._tokenizer)
 
     def stream(
         self,

@@ -1,5 +1,6 @@
 """From a text to the tokens that a program takes, and from tokens back to text."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ _ATTRIBUTES = {"input_ids": "ids", "attention_mask": "attention_mask", "token_ty
 POOLING_MASK = "pooling_mask"
 # Some tokenizers ask that the space before punctuation and contractions be taken out of decoded text.
 _UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# What follows three characters that are not spaces cannot make any of these with them.
+_SETTLED = re.compile(".*[^ ]{3}", re.DOTALL)
 # A decoder gives this for the bytes of a character whose other bytes are in the tokens to come.
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # A tokenizer reads all of a text before any of it is cut, and needs some hundred bytes for each character.
@@ -62,6 +65,17 @@ def tidy_spaces(text: str) -> str:
     for untidy in _UNTIDY:
         text = text.replace(untidy, untidy.strip())
     return text
+
+
+def _tidy_in_pieces(pieces: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for piece in pieces:
+        held += piece
+        if settled := _SETTLED.match(held):
+            yield tidy_spaces(settled[0])
+            held = held[settled.end() :]
+    if held:
+        yield tidy_spaces(held)
 
 
 def _share_room(lengths: Sequence[int], room: int) -> list[int]:
@@ -118,17 +132,32 @@ class Tokenizer:
         text: str = self.backend.decode(ids, skip_special_tokens=True)
         return tidy_spaces(text) if self._settings["tidy_spaces"] else text
 
-    def decode_in_pieces(self, ids: Iterable[int]) -> Iterator[str]:
-        """Yield the text as the tokens come. What a later token could still change is held back until then."""
-        seen: list[int] = []
-        shown = 0
+    def decode_in_pieces(
+        self, ids: Iterable[int], before: Sequence[int] = (), *, skips_special_tokens: bool = True
+    ) -> Iterator[str]:
+        """Yield the text as the tokens come. What a later token could still change is held back until then.
+
+        `before` are the tokens of a text to which this one joins on.
+        """
+        pieces = self._decode_characters(ids, list(before), skips_special_tokens)
+        return _tidy_in_pieces(pieces) if self._settings["tidy_spaces"] else pieces
+
+    def _decode_characters(self, ids: Iterable[int], before: list[int], skips_special_tokens: bool) -> Iterator[str]:
+        """Decode each piece after the one before it, since a decoder drops the space with which a text starts."""
+
+        def decode(pending: list[int]) -> str:
+            shown, text = (self.backend.decode(some, skips_special_tokens) for some in (before, before + pending))
+            # Bytes that are no character can spoil those before them, which have been shown.
+            piece: str = (
+                text[len(shown) :] if text.startswith(shown) else self.backend.decode(pending, skips_special_tokens)
+            )
+            return piece
+
+        pending: list[int] = []
         for token in ids:
-            seen.append(token)
-            settled = self.decode(seen).rstrip(UNFINISHED)
-            if self._settings["tidy_spaces"]:
-                settled = settled.rstrip().rpartition(" ")[0]
-            if len(settled) > shown:
-                yield settled[shown:]
-                shown = len(settled)
-        if rest := self.decode(seen)[shown:]:
-            yield rest
+            pending.append(token)
+            if (piece := decode(pending)) and not piece.endswith(UNFINISHED):
+                yield piece
+                before, pending = pending, []
+        if pending and (piece := decode(pending)):
+            yield piece

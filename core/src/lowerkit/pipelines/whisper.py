@@ -11,9 +11,10 @@ import torch
 
 from lowerkit.errors import LowerkitError
 from lowerkit.pipelines.audio import pad_window
-from lowerkit.pipelines.decoding import Decoder, Sampler
+from lowerkit.pipelines.decoding import Decoder
 from lowerkit.pipelines.handler import Methods
 from lowerkit.pipelines.options import read_amount, read_count
+from lowerkit.pipelines.sampling import SAMPLING_SETTINGS, Sampler
 from lowerkit.pipelines.token_rules import as_list
 from lowerkit.pipelines.warning import warn_each_time
 
@@ -50,8 +51,8 @@ class Thresholds:
 class Attempt(Sampler):
     """Picks the tokens of one window, and keeps what the thresholds ask about them."""
 
-    def __init__(self, settings: Mapping[str, Any], end: int, temperature: float, seed: int | None) -> None:
-        super().__init__(temperature=temperature, seed=seed)
+    def __init__(self, settings: Mapping[str, Any], end: int, **sampling: Any) -> None:
+        super().__init__(**sampling)
         self.tokens: list[int] = []
         self._settings, self._end = settings, end
         self._logprob, self._vocabulary_size = 0.0, 1
@@ -167,7 +168,9 @@ class Transcript:
         return self._methods["encoder"](self._methods["forward"](pad_window(window, self._settings)))
 
     def _start_attempt(self, temperature: float) -> Attempt:
-        return Attempt(self._settings, min(self._ends, default=0), temperature, self._seed)
+        sampling = {name: value for name, value in self._decoder.config.items() if name in SAMPLING_SETTINGS}
+        sampling |= {"temperature": temperature, "seed": self._seed}
+        return Attempt(self._settings, min(self._ends, default=0), **sampling)
 
     def _is_text(self, token: int) -> bool:
         return token < self._settings["first_timestamp_id"]

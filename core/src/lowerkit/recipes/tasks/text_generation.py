@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 
-from lowerkit.pipelines.chat import read_messages
+from lowerkit.errors import LowerkitError
+from lowerkit.pipelines.chat import ChatTemplate
+from lowerkit.pipelines.text import MOST_CHARACTERS, Tokenizer
 from lowerkit.pte.stored_task import CHAT_TEMPLATE, StoredTask
 from lowerkit.recipes.causal_lm import causal_lm
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.rope import find_original_context
 from lowerkit.recipes.tasks import samples
 from lowerkit.recipes.tasks.generation import TOKENS_TO_VERIFY, Generation
 from lowerkit.recipes.tasks.limits import Limits
@@ -15,6 +18,12 @@ from lowerkit.recipes.tasks.text_input import count_positions, describe_decoding
 from lowerkit.task import Difference
 
 _DEFAULT_CACHE = 1024
+# A template may write the assistant's turns otherwise than the user's.
+_CHAT = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi"},
+    {"role": "user", "content": "Why is the sea salty?"},
+]
 
 
 class TextGeneration(Generation):
@@ -23,31 +32,44 @@ class TextGeneration(Generation):
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForCausalLM)
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
-        length = limits.choose_length(count_positions(model), _DEFAULT_CACHE)
-        self.methods = causal_lm(model, length)
-        per_call = self.methods["forward"].dynamic_shapes[0][1].max
-        settings = {"decoder": "forward", "cache_length": length, "max_tokens_per_call": per_call}
+        length = limits.choose_length(count_positions(model), min(_DEFAULT_CACHE, find_original_context(model)))
         files = store_tokenizer(tokenizer) | self._store_generation_config()
-        self.stored = StoredTask(self.name, checkpoint.public_name, settings | describe_decoding(tokenizer), files)
-        candidates: dict[str, Any] = {"one word": samples.TEXTS["one word"], "a sentence": samples.SENTENCE}
-        if CHAT_TEMPLATE in files:
-            candidates["a chat"] = [{"role": "user", "content": "Why is the sea salty?"}]
-        self.samples = {label: given for label, given in candidates.items() if len(self._tokenize(given)) < length}
-        self.samples = self.samples or {"an empty text": ""}
+        self.methods = causal_lm(model, length)
+        forward = self.methods["forward"]
+        settings = {
+            "decoder": "forward",
+            "cache_length": length,
+            "max_tokens_per_call": forward.dynamic_shapes[0][1].max,
+            "cache_can_go_back": forward.module.cached.can_go_back,
+            "prefix": getattr(model.config, "prefix", None) or "",
+            **describe_decoding(tokenizer),
+        }
+        self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
+        texts = {"one word": samples.TEXTS["one word"], "a sentence": samples.SENTENCE}
+        fitting = {label: text for label, text in texts.items() if len(self._tokenize(text)) < length}
+        self.samples = {**fitting, **self._choose_chat(length)} or {"an empty text": ""}
+
+    def _choose_chat(self, length: int) -> dict[str, Any]:
+        """Return the sample if it fits. transformers would not stop an endless template, so it is not asked."""
+        if CHAT_TEMPLATE not in self.stored.files:
+            return {}
+        template = ChatTemplate(self.stored, Tokenizer(self.stored))
+        prompt = template.encode(_CHAT, {})
+        if prompt is None:
+            raise LowerkitError(f"the chat template makes more than {MOST_CHARACTERS:,} characters of a short chat")
+        return {"a chat": _CHAT} if len(prompt) < length else {}
 
     def exercise(self, handler: Any, given: Any) -> None:
-        handler.run(given, max_new_tokens=TOKENS_TO_VERIFY)
+        handler.write_briefly(given, TOKENS_TO_VERIFY)
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        length = self.stored.settings["cache_length"]
-        ids = self._tokenize(given)
-        if not 0 < len(ids) < length:  # transformers has no rule for such a prompt, so it gets the pipeline's.
-            ids = handler.make_prompt(given, TOKENS_TO_VERIFY)
-        count, prompt = min(TOKENS_TO_VERIFY, length - len(ids)), torch.tensor([ids])
-        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-        return self._compare_with_generate(handler.run(given, max_new_tokens=TOKENS_TO_VERIFY), inputs, count)
+        prompt, got = handler.write_briefly(given, TOKENS_TO_VERIFY)
+        # transformers has no rule for a prompt that is empty or too long, so it gets the pipeline's.
+        ids = torch.tensor([self._tokenize(given) if prompt.is_whole else prompt.ids])
+        count = min(TOKENS_TO_VERIFY, self.stored.settings["cache_length"] - len(prompt.ids))
+        return self._compare_with_generate(got, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, count)
 
     def _tokenize(self, given: Any) -> list[int]:
         if isinstance(given, str):
-            return self._tokenizer.encode(given)
-        return self._tokenizer.apply_chat_template(read_messages(given), add_generation_prompt=True, return_dict=False)
+            return self._tokenizer.encode(self.stored.settings["prefix"] + given)
+        return self._apply_chat_template(given)

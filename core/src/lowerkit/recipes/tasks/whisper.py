@@ -31,6 +31,28 @@ class _Encoder(nn.Module):
 
 class WhisperRecognition(Generation):
     name, limits = "speech-recognition", ("max_length",)
+    own_settings = (
+        "alignment_heads",
+        "compression_ratio_threshold",
+        "condition_on_prev_tokens",
+        "do_sample",
+        "force_unique_generate_call",
+        "forced_decoder_ids",
+        "is_multilingual",
+        "lang_to_id",
+        "language",
+        "logprob_threshold",
+        "max_initial_timestamp_index",
+        "max_length",
+        "no_speech_threshold",
+        "no_timestamps_token_id",
+        "prev_sot_token_id",
+        "prompt_condition_type",
+        "return_timestamps",
+        "task",
+        "task_to_id",
+        "temperature",
+    )
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         if checkpoint.config.model_type != "whisper":
