@@ -3,12 +3,32 @@
 import mimetypes
 from pathlib import Path
 
+# Python knows some of these only where the system has a table of types. A video counts for its sound.
+_SUFFIXES = {
+    "text": (".tsv", ".txt"),
+    "image": (".avif", ".webp"),
+    "audio": (
+        ".3gp",
+        ".aac",
+        ".amr",
+        ".caf",
+        ".flac",
+        ".m4a",
+        ".mov",
+        ".mp4",
+        ".oga",
+        ".ogg",
+        ".opus",
+        ".webm",
+        ".wma",
+    ),
+}
+
 
 def find_medium(path: Path) -> str:
     """Return "text", "image" or "audio", or nothing for any other file."""
-    if path.suffix.lower() in (".txt", ".tsv"):
-        return "text"
-    # Python knows these only where the system has a table of types.
-    kind = {".flac": "audio/flac", ".ogg": "audio/ogg", ".webp": "image/webp"}.get(path.suffix.lower())
-    medium = (kind or mimetypes.guess_type(path.name)[0] or "").partition("/")[0]
+    for medium, suffixes in _SUFFIXES.items():
+        if path.suffix.lower() in suffixes:
+            return medium
+    medium = (mimetypes.guess_type(path.name)[0] or "").partition("/")[0]
     return medium if medium in ("image", "audio") else ""

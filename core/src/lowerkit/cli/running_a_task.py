@@ -1,6 +1,6 @@
 """`lowerkit run` on a file with a task: from a text, an image or a clip to a result that a person can read."""
 
-import os
+import json
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,10 +11,11 @@ import click
 import torch
 
 from lowerkit.cli import arrays
-from lowerkit.cli.media import find_medium
+from lowerkit.cli.text_files import read_argument, read_standard_input
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.pipelines.handler import Writer
 from lowerkit.pipelines.pipeline import pipeline
+from lowerkit.pipelines.streams import Stream
 from lowerkit.pte.stored_task import CHAT_TEMPLATE
 
 _VALUES_SHOWN = 4
@@ -25,7 +26,7 @@ class TaskCall:
     """This holds a file's pipeline, and the options for it that the flags give."""
 
     def __init__(self, program: Path, threads: int | None, weights: Path | None, options: Mapping[str, Any]) -> None:
-        self._program, self._options = program, options
+        self._program, self._options = program, _read_options(options)
         self._pipeline = pipeline(program, threads, weights=weights)
         self._handler = self._pipeline._handler
         self._is_chat = self._pipeline.task == "text-generation" and CHAT_TEMPLATE in self._handler.stored.files
@@ -36,11 +37,12 @@ class TaskCall:
         if output and task != "embedding":
             raise LowerkitError(f"-o saves tensors, and {task} gives none. Send what is printed to a file instead")
         if not inputs and self._is_chat:
-            return {"task": task, "result": self._converse(is_printed=not as_json)}, None
+            return {"task": task, **self._converse(is_printed=not as_json)}, None
         given = self._read_inputs(inputs)
         if isinstance(self._handler, Writer):
             pieces = self._pipeline.stream(*given, **self._options)
-            return {"task": task, "result": _gather(pieces, is_printed=not as_json)}, None
+            facts = {"task": task, "result": _gather(pieces, is_printed=not as_json)}
+            return {**facts, "finish_reason": pieces.finish_reason} if isinstance(pieces, Stream) else facts, None
         result = self._pipeline(*given, **self._options)
         if not isinstance(result, torch.Tensor):
             return {"task": task, "result": result}, "\n".join(map(_format_finding, result)) or "Nothing was found."
@@ -55,36 +57,56 @@ class TaskCall:
                 f"{self._pipeline.task} needs an input, as in: lowerkit run {self._program.name} {_EXAMPLES[medium]}. "
                 "To call one of its methods on tensors, give --method or --inputs"
             )
-        for text in inputs if medium == "text" else ():
-            kind = find_medium(Path(text))
-            if kind in ("image", "audio") and os.path.isfile(text):  # noqa: PTH113  (A long text is no error here.)
-                raise LowerkitError(f"{text} is an {kind} file, and {self._pipeline.task} takes the text itself")
-        return [[{"role": "user", "content": text}] if self._is_chat else text for text in inputs]
+        if medium != "text":
+            return list(inputs)
+        if inputs.count("-") > 1:
+            raise LowerkitError("standard input can be read only once, and - is given more often")
+        texts = [read_argument(argument, self._pipeline.task) for argument in inputs]
+        return [[{"role": "user", "content": text}] if self._is_chat else text for text in texts]
 
-    def _converse(self, *, is_printed: bool) -> list[dict[str, str]]:
-        """Answer each line of standard input, and return all the messages."""
-        messages = []
+    def _converse(self, *, is_printed: bool) -> dict[str, Any]:
+        """Answer each line of standard input. Return all the messages, and why each answer ended."""
+        messages, reasons = [], []
         for line in _read_lines():
             messages.append({"role": "user", "content": line})
             # A warning is of no use once the conversation is over.
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LowerkitWarning)
-                pieces = self._pipeline.stream(messages, **self._options)
+                pieces: Any = self._pipeline.stream(messages, **self._options)
+                messages.append({"role": "assistant", "content": _gather(pieces, is_printed=is_printed)})
+            reasons.append(pieces.finish_reason)
             for warning in caught:
                 click.echo(f"lowerkit: warning: {warning.message}", err=True)
-            messages.append({"role": "assistant", "content": _gather(pieces, is_printed=is_printed)})
-        return messages
+        return {"result": messages, "finish_reasons": reasons}
+
+
+def _read_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that have flags of their own, and those that `--option NAME=VALUE` gives."""
+    options = dict(flags)
+    for setting in options.pop("option", ()):
+        name, equals, value = setting.partition("=")
+        name = name.strip().replace("-", "_")
+        if not equals or not name:
+            raise LowerkitError(f"--option takes NAME=VALUE, such as num_beams=1, not {setting!r}")
+        if name in options:
+            raise LowerkitError(f"the option {name} is given twice")
+        try:
+            # To a template, the word False would be true.
+            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            options[name] = value
+    return options
 
 
 def _read_lines() -> Iterator[str]:
     """Yield each line that is not empty. Only a person at a terminal is prompted."""
-    is_terminal = sys.stdin.isatty()
+    is_terminal, lines = sys.stdin.isatty(), read_standard_input()
     if is_terminal:
         click.echo("Type a message and press Enter. Ctrl-D ends the conversation.", err=True)
     while True:
         if is_terminal:
             click.echo("> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
+        if (line := next(lines, None)) is None:
             return
         if line.strip():
             yield line.strip()
