@@ -95,6 +95,8 @@ class Tokenizer:
 
     def __init__(self, stored: StoredTask) -> None:
         self._settings = stored.settings
+        self._limit = stored.settings.get("max_length")
+        self._side = None if self._limit is None else stored.settings["truncation_side"]
         self.backend = import_extra("tokenizers").Tokenizer.from_buffer(stored.files[TOKENIZER])
         # tokenizer.json has no place for this setting.
         config = stored.read_json(TOKENIZER_CONFIG) if TOKENIZER_CONFIG in stored.files else {}
@@ -103,9 +105,9 @@ class Tokenizer:
     def encode(self, text: str, second: str | None = None, *, adds_special_tokens: bool = True) -> Any:
         """Return an `Encoding` of the library tokenizers."""
         encoding = self.backend.encode(text, second, add_special_tokens=adds_special_tokens)
-        if "max_length" not in self._settings or len(encoding) <= self._settings["max_length"]:
+        limit, side = self._limit, self._side
+        if limit is None or len(encoding) <= limit:
             return encoding
-        limit, side = self._settings["max_length"], self._settings["truncation_side"]
         warn_of_cut("a text" if second is None else "a pair of texts", limit, "start" if side == "right" else "end")
         parts = [self.backend.encode(part, add_special_tokens=False) for part in (text, second) if part is not None]
         lengths = [len(part) for part in parts]
