@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.ir.types import example, type_of
+from lowerkit.ir.types import Shape, Size, example, product, type_of
 from lowerkit.upstream.pytorch import Op
 
 aten = torch.ops.aten
@@ -42,6 +42,11 @@ def only_moves_data(node: Node) -> bool:
 
 
 def flops(node: Node) -> int:
+    """Count the op's arithmetic on the example inputs."""
+    return example(symbolic_flops(node))
+
+
+def symbolic_flops(node: Node) -> Size:
     """Count the op's arithmetic: two for a multiply-add, and else one for each element of its largest tensor."""
     results = ir.tensors(ir.value(node))
     if not isinstance(node.target, Op) or not results or only_moves_data(node):
@@ -50,21 +55,21 @@ def flops(node: Node) -> int:
     if name in ("index_copy", "index_put") and not ir.arguments(node).get("accumulate"):
         return 0  # Writing some rows of a cache is no work on all of it.
     if name in _MATRIX_PRODUCTS:
-        return 2 * math.prod(out) * _shape(args[_MATRIX_PRODUCTS[name]])[-1]
+        return 2 * product(out) * _shape(args[_MATRIX_PRODUCTS[name]])[-1]
     if name.startswith("conv") and len(args) > 2:
         transposed = "transpose" in name or ir.arguments(node).get("transposed")
-        return 2 * math.prod(_shape(args[0]) if transposed else out) * math.prod(_shape(args[1])[1:])
+        return 2 * product(_shape(args[0]) if transposed else out) * product(_shape(args[1])[1:])
     if name == "scaled_dot_product_attention":
-        return 2 * math.prod(out[:-1]) * _shape(args[1])[-2] * (_shape(args[1])[-1] + out[-1])
+        return 2 * product(out[:-1]) * _shape(args[1])[-2] * (_shape(args[1])[-1] + out[-1])
     if name in RECURRENT:
         weights = ir.arguments(node)["params"]
-        return 2 * math.prod(out[:-1]) * sum(math.prod(_shape(weight)) for weight in weights)
+        return 2 * product(out[:-1]) * sum(example(product(_shape(weight))) for weight in weights)
     tensors = [*results, *ir.tensors([ir.value(operand) for operand in node.all_input_nodes])]
-    return max(math.prod(_shape(tensor)) for tensor in tensors)
+    return max((product(_shape(tensor)) for tensor in tensors), key=example)
 
 
-def _shape(tensor: Any) -> list[int]:
-    return [example(size) for size in type_of(ir.value(tensor) if isinstance(tensor, Node) else tensor).shape]
+def _shape(tensor: Any) -> Shape:
+    return type_of(ir.value(tensor) if isinstance(tensor, Node) else tensor).shape
 
 
 class Weight(NamedTuple):
