@@ -97,8 +97,8 @@ def _split_array(array: torch.Tensor, example: torch.Tensor) -> Sequence[torch.T
     array = arrays.as_dtype(torch.atleast_1d(array), example.dtype)
     if array.dim() > example.dim():
         return array.unbind()
-    whole_batches = len(array) // len(example)
-    return array.split(len(example))[: max(whole_batches, 1)]
+    # The last batch overlaps the one before it, so that no row at the end is left out.
+    return [*array.split(len(example))[:-1], array[-len(example) :]]
 
 
 def _takes_further_keywords(model: Any, given: Collection[str]) -> bool:
