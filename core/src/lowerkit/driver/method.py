@@ -85,5 +85,5 @@ def make_restrictions(methods: Sequence[Prepared]) -> Restrictions:
     for method in methods:
         for op_id, owner in method.context.added_for.items():
             for earlier in method.backends[: method.backends.index(owner)]:
-                restrictions.keep_off(earlier.name, op_id, f"a pass of {owner.name} added it")
+                restrictions.keep_off(earlier.name, op_id, f"a pass of {owner.name} added it", "no_gain")
     return restrictions
