@@ -80,12 +80,15 @@ class Call:
         return profile
 
     def _read_report(self, path: Path) -> dict[str, Any]:
+        data = files.read(path)
         try:
-            facts = json.loads(files.read(path))
+            facts = json.loads(data)
             str(Report(facts))  # Printing reads nearly every field.
             is_ours = _is_report_of(facts, self._runner._data)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise LowerkitError(f"{path} is not a report of lowerkit in JSON") from error
+        except LowerkitError as error:
+            raise LowerkitError(f"{path}: {error}") from error
         if not is_ours:
             raise LowerkitError(f"{path} is not the report of {self._program}, but of another program")
         return facts
@@ -169,7 +172,10 @@ def _make_up_input(slot: Slot, sizes: Mapping[str, int]) -> Any:
     shape = [formulas.evaluate(size, sizes) for size in slot.shape]
     dtype = getattr(torch, slot.dtype)
     if dtype.is_floating_point:
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+        # Values from 0 to 1 pass most of the checks that models make.
+        return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    if "position" in slot.name and shape:  # A cache refuses a call that skips a position.
+        return torch.arange(shape[-1]).expand(shape).to(dtype)
     return torch.ones(shape, dtype=dtype)  # Ones are valid as token ids, masks and lengths.
 
 
