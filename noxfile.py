@@ -17,7 +17,7 @@ nox.options.reuse_venv = "yes"
 BACKENDS = {"xnnpack": [], "nxp": ["tflite-micro"], "coreml": ["transformers"]}
 PLUGINS = [f"plugins/{name}" for name in BACKENDS]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
-TASKS = ["pillow", "scipy", "soundfile", "tokenizers", "transformers"]
+TASKS = ["av", "pillow", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
 INTEGRATION = ["cmake", "selenium", *TASKS]
 
 
@@ -107,7 +107,7 @@ def long(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Mypy, on the source."""
-    install(session, "mypy", "hypothesis", "pytest", "transformers", projects=("core", *PLUGINS))
+    install(session, "mypy", "hypothesis", "pytest", *TASKS, projects=("core", *PLUGINS))
     session.run("mypy")
 
 
