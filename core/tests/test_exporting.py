@@ -8,7 +8,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import lowerkit
-from harness import Fn, check, ops_on
+from harness import Fn, check
 from lowerkit import LowerkitError, LowerkitWarning
 
 N = Dim("n", min=2, max=40)
@@ -128,30 +128,6 @@ def test_a_function_of_a_dynamic_size(name):
 )
 def test_a_transformed_function(function):
     check(function, (5, 3), more=[[(5, 3)]], backends=[])
-
-
-def checks_with_torch(x):
-    torch._check((x.abs() < 1e6).all().item())
-    torch._assert_async(x.isfinite().all())
-    return x * 2
-
-
-def checks_with_assert(x):
-    assert (x.abs() < 1e6).all(), "too large"
-    return x * 2
-
-
-def checks_with_raise(x):
-    if x.isnan().any() or x.isinf().any():
-        raise ValueError("not finite")
-    return x * 2
-
-
-@pytest.mark.parametrize("function", [checks_with_torch, checks_with_assert, checks_with_raise])
-def test_an_assertion_on_data_leaves_no_op(function):
-    program = check(function, (4,), backends=[], verify=True)
-    assert set(ops_on(program, "portable")) == {"mul"}
-    assert ("does not make the check at" in notes(program)) == (function is not checks_with_torch)
 
 
 def test_a_branch_on_a_buffer_that_never_changes_is_decided():

@@ -31,6 +31,7 @@ def describe_program(path: Path) -> dict[str, Any]:
         "needs_ptd": bool(contents.external),
         "methods": {
             plan.name: _describe_method(plan, program, behind, contents.signatures[plan.name])
+            | {"checks": {str(place): text for place, text in contents.checks.get(plan.name, {}).items()}}
             for plan in program.execution_plan
         },
         "kernels": sorted(name for name in contents.kernels if not name.startswith(_BUILT_IN)),
@@ -114,6 +115,8 @@ def _format_method(method: Mapping[str, Any]) -> Iterator[str]:
         calls = [f"{counted(use['calls'], 'call')} to {name}" for name, use in method["delegates"].items()]
         calls.append(counted(method["kernel_calls"], "kernel call"))
         yield f"{', '.join(calls)}, {in_bytes(method['arena_bytes'])} of planned memory"
+    for place, message in method["checks"].items():
+        yield f"refuses a call at instruction {place}: {message}"
 
 
 def _format_value(value: Mapping[str, Any], shape_field: str) -> str:

@@ -93,7 +93,7 @@ def _check_quantize_patterns(methods: Sequence[Prepared]) -> None:
 
 def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], debugger: Debugger) -> Prepared:
     request = exported.request
-    captured = capture(request.name, exported.functional, state)
+    captured = capture(request.name, exported.functional, state, is_own=isinstance(request.model, nn.Module))
     signature, dims = read_signature(exported, captured)
     example = flatten_example(exported, signature)
     signature = replace(signature, example=signature.sizes(example))
@@ -106,8 +106,8 @@ def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], deb
     context.notes += exported.notes
     if signature.conditions and any(isinstance(dim, Dim) for axes in exported.dims for dim in axes.values()):
         context.warnings.append(
-            f"method {request.name!r} was traced for sizes with {' and '.join(signature.conditions)}. The Python "
-            "runner refuses a call with other sizes, and on a device the app must avoid them."
+            f"method {request.name!r} was traced for sizes with {' and '.join(signature.conditions)}. The "
+            "program refuses a call with other sizes."
         )
     for condition in enumerations:
         listed = "; ".join(map(formulas.describe_sizes, formulas.read_choices(condition)))

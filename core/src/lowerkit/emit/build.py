@@ -102,7 +102,9 @@ def _write(
     attachments: Mapping[str, bytes],
 ) -> tuple[bytes, dict[str, int], Mapping[Node, int]]:
     """Return the file, with `Build.arena_bytes` and `Build.instructions`."""
-    emitted = emit_skeletons({placement.method.name: write_skeleton(placement, compiled) for placement in placements})
+    skeletons = {placement.method.name: write_skeleton(placement, compiled) for placement in placements}
+    emitted = emit_skeletons(skeletons, signatures)
+    del skeletons
     gc.collect()  # ExecuTorch's graphs hold copies of the weights, in cycles.
     named_data = {key: data for partition in compiled.values() for key, data in partition.named_data.items()}
     # A stock partitioner is no plugin that `load` could find again.

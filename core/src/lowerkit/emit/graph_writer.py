@@ -109,7 +109,10 @@ class GraphWriter:
                 self._write_delegate_call(step)
             else:
                 for node in step.nodes:
-                    self._write_op(node)
+                    if not ir.is_check(node):
+                        self._write_op(node)
+                    elif self._shared.is_final:
+                        self._add(emitter.CHECK, (self._look_up(node.args[0]), ir.message_of(node)), None)
 
     def write_results(self, written: int = 0) -> list[Any]:
         """Return the outputs, with clones where the runtime needs each to have memory of its own.

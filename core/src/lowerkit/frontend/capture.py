@@ -12,24 +12,17 @@ from torch.fx.node import map_arg
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
+from lowerkit.frontend.assertions import CheckWriter, is_assertion
 from lowerkit.frontend.functionalize import Functional, Overwrite, get_tensor
 from lowerkit.frontend.loop_counters import carry_integers_as_tensors
 from lowerkit.ir import MethodGraph, State, strides
 from lowerkit.ir.provenance import Origin, read_origin
 from lowerkit.ir.weights import memory
 from lowerkit.targets import portable
-from lowerkit.upstream.pytorch import FakeTensorMode, Op, fake_mode_of
+from lowerkit.upstream.pytorch import FakeTensorMode, fake_mode_of
 
 aten = torch.ops.aten
 _STATE_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-# ExecuTorch drops assertions too. What they say of a size lives on in its bounds.
-_ASSERTIONS = (
-    aten._assert_async,
-    aten._assert_scalar,
-    aten._assert_tensor_metadata,
-    aten.sym_constrain_range,
-    aten.sym_constrain_range_for_size,
-)
 
 
 def find_state(programs: Sequence[Functional]) -> dict[str, torch.Tensor]:
@@ -46,11 +39,14 @@ def find_state(programs: Sequence[Functional]) -> dict[str, torch.Tensor]:
     return dict(by_memory.values())
 
 
-def capture(name: str, functional: Functional, state: Mapping[str, torch.Tensor]) -> MethodGraph:
-    """Read one method. A tensor in `state` is state in every method that reads it, and any other is a constant."""
+def capture(name: str, functional: Functional, state: Mapping[str, torch.Tensor], *, is_own: bool) -> MethodGraph:
+    """Read one method. A tensor in `state` is state in every method that reads it, and any other is a constant.
+
+    `is_own` is as for `functionalize`.
+    """
     program = functional.program
     fake_mode = fake_mode_of([ir.value(node) for node in program.graph.nodes])
-    reader = _GraphReader(fake_mode, (name,), Origin())
+    reader = _GraphReader(fake_mode, (name,), Origin(), is_own=is_own)
     by_target = _read_placeholders(program, state, reader)
     overwritten = {reader.copies[old].name: old for old in _list_overwritten(functional)}
     reader.read_nodes(program.graph_module, functional.overwrites)
@@ -109,11 +105,12 @@ class _GraphReader:
         copies: What stands for each old node: a new node, a symbolic size, a number, or a body that is yet to be read.
     """
 
-    def __init__(self, fake_mode: FakeTensorMode, outer_id: ir.OpId, outer_origin: Origin) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, outer_id: ir.OpId, outer_origin: Origin, *, is_own: bool) -> None:
         """The outer id and origin are those of the method, or of the op that calls the body."""
         self.graph, self.fake_mode = Graph(), fake_mode
         self.copies: dict[Node, Any] = {}
-        self._outer_id, self._outer_origin = outer_id, outer_origin
+        self._outer_id, self._outer_origin, self._is_own = outer_id, outer_origin, is_own
+        self._checks = CheckWriter(self.graph, fake_mode, knows_what_was_asked=is_own)
 
     def read_nodes(self, module: GraphModule, overwrites: Mapping[Node, Overwrite]) -> None:
         """Read all but the placeholders, which have their copies already."""
@@ -140,14 +137,19 @@ class _GraphReader:
         result = ir.value(old)
         op = aten._local_scalar_dense.default if old.target is aten.item.default else old.target
         # Arithmetic on sizes needs no node. Only an op that reads a number from data does, with its getitem.
-        reads_a_number = op is aten._local_scalar_dense.default or ir.is_getitem(old)
-        if isinstance(result, int | float) or (isinstance(result, ir.SYMBOLIC) and not reads_a_number):
+        is_item = op is aten._local_scalar_dense.default
+        if not is_item and isinstance(result, (int, float) if ir.is_getitem(old) else (int, float, *ir.SYMBOLIC)):
             return result
-        if isinstance(op, Op) and op.overloadpacket in _ASSERTIONS:
-            return None
 
         op_id, origin = (*self._outer_id, old.name), read_origin(old, self._outer_origin)
         args, kwargs = map_arg((old.args, old.kwargs), self.copies.__getitem__)
+        if is_assertion(op):
+            named: Any = map_arg(ir.arguments(old), self.copies.__getitem__)
+            return self._checks.read_assertion(op, named, op_id, origin)
+        if is_item:
+            self._checks.read_number(self.copies[old.all_input_nodes[0]], result, op_id, origin)
+            if isinstance(result, int | float):
+                return result
         if any(isinstance(argument, GraphModule) for argument in args):
             if not portable.has_kernel(op):
                 raise LowerkitError(
@@ -159,6 +161,7 @@ class _GraphReader:
         ir.set_value(node, result)
         ir.set_source(node, op_id, origin)
         ir.mark_if_it_finds_a_size(node)
+        self._checks.note_sizes(node)
         strides.make_explicit(node)
         return node
 
@@ -170,7 +173,8 @@ class _GraphReader:
         *front, operands = args
         for index, module in enumerate(front):
             if isinstance(module, GraphModule):
-                reader = _GraphReader(self.fake_mode, (*op_id, str(index)), origin.piece_of("a branch or loop"))
+                inside = origin.piece_of("a branch or loop")
+                reader = _GraphReader(self.fake_mode, (*op_id, str(index)), inside, is_own=self._is_own)
                 reader._read_body(module, operands)
                 front[index] = self.graph.get_attr("body")
                 ir.set_body(front[index], reader.graph)

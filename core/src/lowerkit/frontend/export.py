@@ -118,20 +118,24 @@ class _Exporter:
         raise error
 
     def _attempt(self, *, strict: bool) -> Exported:
-        model, questions = self._model, Questions()
-        assistant = self._assistant = self._make_assistant()
-        with ExitStack() as stack:
-            loan = stack.enter_context(borrowed_for_tracing(model))
-            stack.enter_context(_keywords_named(model, self._request))
-            if not strict:
-                stack.enter_context(undecided_conditions_go_to(questions.answer))
-                stack.enter_context(lenient_export(self._accepts))
-                stack.enter_context(assistant.serving(model, loan.snapshot.tensors))
-            program = torch.export.export(model, *self._example, dynamic_shapes=self._shapes, strict=strict)
+        (program, assistant), questions = Questions.ask_during(functools.partial(self._trace, strict=strict))
         with undecided_conditions_go_to(answer_as_for_any_size):
             functional = functionalize(program, is_own=True)
         notes, shortcuts = questions.list_notes(), list(questions.shortcuts)
         return Exported(self._request, functional, self._dims, assistant.known.relied_on, notes, shortcuts)
+
+    def _trace(self, *, strict: bool) -> tuple[ExportedProgram, Assistant]:
+        model = self._model
+        assistant = self._assistant = self._make_assistant()
+        with ExitStack() as stack:
+            loan = stack.enter_context(borrowed_for_tracing(model))
+            stack.enter_context(_keywords_named(model, self._request))
+            if strict:  # Dynamo reads the model's code and does not run it, so no frame tells where an answer leads.
+                stack.enter_context(undecided_conditions_go_to(None))
+            else:
+                stack.enter_context(lenient_export(self._accepts))
+                stack.enter_context(assistant.serving(model, loan.snapshot.tensors))
+            return torch.export.export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), assistant
 
     def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
         if are_still_dynamic(self._axes_by_tensor, fakes, env):

@@ -1,60 +1,134 @@
-"""Answers the questions about data that come up while a model is traced, where one answer is safe to give."""
+"""Answers the questions about data that come up while a model is traced, where one answer is safe to give.
 
-import dis
+If the other answer only leads to an error, the trace gets a check, and the program then fails the calls that the model
+would fail.
+"""
+
 import inspect
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
-import sympy
+import torch
 
+from lowerkit.errors import LowerkitError
+from lowerkit.frontend.bytecode import Branch, has_raised, may_catch
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size, answer_for_sizes_from
+from lowerkit.upstream import symbols
 
-_ENDS_A_STATEMENT = ("STORE_", "DELETE_", "POP_TOP")
-_LEAVES_THE_BLOCK = ("JUMP", "RETURN", "YIELD", "FOR_ITER", "RERAISE")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class _Premise:
+    """The first part of a condition such as `a and b`. It was answered so as to see the second part."""
+
+    number: int
+    frame: FrameType
+    # While the frame is at one of these offsets, it is there only because of that answer.
+    offsets: range
+    # If this holds in a call, the model does not come that way.
+    avoided_if: Any
 
 
 class Questions:
-    """Is asked each condition on data that export cannot decide.
+    """Is asked each condition on data that export cannot decide, in one trace. The questions are numbered from 0.
 
     Attributes:
-        assertions: The lines that only raise an error on bad data, which were taken to pass.
         shortcuts: The lines that ask whether a tensor is empty, which were answered with no.
     """
 
-    def __init__(self) -> None:
-        self.assertions: dict[str, None] = {}
+    def __init__(self, raising: frozenset[int] = frozenset(), to_fail: int | None = None) -> None:
+        """The questions in `raising` are known to lead to an error. The one `to_fail` gets the answer that does."""
+        self._raising, self._to_fail = raising, to_fail
+        self._count = 0
+        self._premises: list[_Premise] = []
+        # By the calls that have led to it, this has the number and the line of a check whose error may be caught.
+        self._catchable: dict[tuple[Any, ...], tuple[int, str]] = {}
         self.shortcuts: dict[str, None] = {}
 
-    def answer(self, condition: sympy.Basic, env: Any) -> bool | None:
-        frame = _find_models_frame()
-        branch = _Branch.at(frame) if frame else None
-        if not (frame and branch):  # The question comes from inside an op.
-            return None if _is_asked_directly(frame) else answer_as_for_any_size(condition, env)
-        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if (passing := branch.find_way_past_an_error()) is not None:
-            self.assertions[line] = None
-            return passing
-        if (for_any_other_size := answer_for_sizes_from(1, condition, env)) is not None:
-            self.shortcuts[line] = None
-        return for_any_other_size
+    @classmethod
+    def ask_during(cls, trace: Callable[[], _Result]) -> tuple[_Result, "Questions"]:
+        """Run the trace, and again wherever it takes another run to learn where an answer leads."""
+        questions = cls()
+        while True:
+            try:
+                result = questions._serve(trace)
+                break
+            except Exception:
+                # The second part of a condition may need no data, as in `if x.any() and self.strict: raise`.
+                if not (fatal := [one.number for one in questions._premises if has_raised(one.frame)]):
+                    raise
+                questions = cls(questions._raising | {fatal[-1]})
+        for number, line in questions._catchable.values():
+            if cls(questions._raising, to_fail=number)._gets_through(trace):
+                raise LowerkitError(
+                    f"it catches the error that it raises at {line}, so that is a branch which depends on the values "
+                    "in a tensor. Write it with torch.cond or torch.where."
+                )
+        return result, questions
 
     def list_notes(self) -> list[str]:
         """Tell the user of the answers."""
-        notes = [
-            f"The program does not make the check at {line}, which raises on bad data." for line in self.assertions
-        ]
-        notes += [f"The program takes the way for a tensor that is not empty at {line}." for line in self.shortcuts]
-        return notes
+        return [f"The program takes the way for a tensor that is not empty at {line}." for line in self.shortcuts]
+
+    def _serve(self, trace: Callable[[], _Result]) -> _Result:
+        with symbols.undecided_conditions_go_to(self._answer):
+            return trace()
+
+    def _gets_through(self, trace: Callable[[], object]) -> bool:
+        with suppress(Exception):
+            self._serve(trace)
+            return True
+        return False
+
+    def _answer(self, question: torch.SymBool) -> bool | None:
+        frame = next(_list_models_frames(), None)
+        branch = Branch.at(frame) if frame else None
+        if not (frame and branch):  # The question comes from inside an op.
+            return None if _is_asked_directly(frame) else answer_as_for_any_size(question)
+        number, self._count = self._count, self._count + 1
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        for failing in (False, True):
+            if branch.always_raises(failing) or (number in self._raising and branch.raises_or_rejoins(failing)):
+                if any(map(may_catch, callers := list(_list_models_frames()))):
+                    self._catchable.setdefault(tuple((one.f_code, one.f_lasti) for one in callers), (number, line))
+                self._trace_check(_negate_if(failing, question), branch.read_message(failing))
+                return failing if number == self._to_fail else not failing
+        for failing in (False, True):
+            # If the model caught the error on that way, the trace would go on as if every call had raised it.
+            if branch.raises_or_rejoins(failing) and not any(map(may_catch, _list_models_frames())):
+                offsets = branch.offsets_before_rejoining(failing)
+                self._premises = [one for one in self._premises if (one.frame, one.offsets) != (frame, offsets)]
+                self._premises.append(_Premise(number, frame, offsets, _negate_if(failing, question)))
+                return failing
+        if (for_any_other_size := answer_for_sizes_from(1, question)) is not None:
+            self.shortcuts[line] = None
+        return for_any_other_size
+
+    def _trace_check(self, passes_if: Any, message: str) -> None:
+        ways_around = [one.avoided_if for one in self._premises if one.frame.f_lasti in one.offsets]
+        symbols.trace_assertion(reduce(operator.or_, ways_around, passes_if), message)
+        if not ways_around:
+            symbols.assume(passes_if)
 
 
-def _find_models_frame() -> FrameType | None:
-    """Return the innermost frame of the model's own code."""
+def _negate_if(negates: bool, condition: torch.SymBool) -> Any:
+    return torch.sym_not(condition) if negates else condition
+
+
+def _list_models_frames() -> Iterator[FrameType]:
+    """Yield the frames of the model's own code, innermost first. `torch._assert` is an `assert` of its caller's."""
     frame = inspect.currentframe()
-    while frame and not provenance.is_users_file(frame.f_code.co_filename):
+    while frame and frame.f_code is not Questions._serve.__code__:
+        if provenance.is_users_file(frame.f_code.co_filename) or frame.f_code is torch._assert.__code__:
+            yield frame
         frame = frame.f_back
-    return frame
 
 
 def _is_asked_directly(models_frame: FrameType | None) -> bool:
@@ -63,46 +137,3 @@ def _is_asked_directly(models_frame: FrameType | None) -> bool:
     while frame and frame.f_back is not models_frame:
         frame = frame.f_back
     return frame is not None and frame.f_code.co_name == "__bool__"
-
-
-class _Branch:
-    """A conditional jump in a function's bytecode, such as an `if` or an `assert` makes."""
-
-    def __init__(self, instructions: Sequence[dis.Instruction], jump: int) -> None:
-        self._instructions = instructions
-        self._places = {instruction.offset: place for place, instruction in enumerate(instructions)}
-        jumps_if = "_TRUE" in instructions[jump].opname
-        self._ways = {jumps_if: self._places[instructions[jump].argval], not jumps_if: jump + 1}
-
-    @classmethod
-    def at(cls, frame: FrameType) -> "_Branch | None":
-        """Return the branch whose condition the frame is working out, if it is at one."""
-        instructions = list(dis.get_instructions(frame.f_code))
-        place = max(place for place, instruction in enumerate(instructions) if instruction.offset <= frame.f_lasti)
-        # From Python 3.13, the condition becomes a bool in an instruction before the jump.
-        while instructions[place].opname in ("TO_BOOL", "EXTENDED_ARG") or "bool(" in instructions[place].argrepr:
-            place += 1
-        name = instructions[place].opname
-        return cls(instructions, place) if "JUMP" in name and ("_TRUE" in name or "_FALSE" in name) else None
-
-    def find_way_past_an_error(self) -> bool | None:
-        """Return the answer that leads on, if the other can lead only to an error or to the same place."""
-        for answer in (True, False):
-            if self._only_raises(self._ways[not answer], unless_it_reaches=self._ways[answer]):
-                return answer
-        return None
-
-    def _only_raises(self, start: int, unless_it_reaches: int | None) -> bool:
-        for place in range(start, len(self._instructions)):
-            name = self._instructions[place].opname
-            if place == unless_it_reaches or name == "RAISE_VARARGS":
-                return True
-            if name.startswith(_ENDS_A_STATEMENT):  # This has had an effect, so from here only an error will do.
-                unless_it_reaches = None
-            elif any(word in name for word in _LEAVES_THE_BLOCK):
-                target = self._places.get(self._instructions[place].argval, 0) if "JUMP" in name else 0
-                if target <= place or not self._only_raises(target, unless_it_reaches):
-                    return False
-                if "_IF_" not in name:
-                    return True
-        return False

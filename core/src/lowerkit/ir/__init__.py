@@ -28,6 +28,7 @@ from lowerkit.ir.attributes import (
     value,
     why_in_float,
 )
+from lowerkit.ir.checks import CHECK, find_checking_ops, is_check, may_fail, message_of
 from lowerkit.ir.data_sizes import (
     Emptiness,
     empty_when,
@@ -76,6 +77,7 @@ from lowerkit.ir.graph import (
 )
 
 __all__ = [
+    "CHECK",
     "PLACEMENT_ARGUMENTS",
     "SYMBOLIC",
     "Emptiness",
@@ -97,6 +99,7 @@ __all__ = [
     "drop_unused",
     "empty_when",
     "expression_of",
+    "find_checking_ops",
     "find_size_sources",
     "found_sizes",
     "getitems",
@@ -104,6 +107,7 @@ __all__ = [
     "has_origin",
     "identity",
     "is_channels_last",
+    "is_check",
     "is_getitem",
     "is_random",
     "largest_shape",
@@ -112,7 +116,9 @@ __all__ = [
     "map_arguments",
     "mark_if_it_finds_a_size",
     "marks",
+    "may_fail",
     "may_meet_empty_tensors",
+    "message_of",
     "nested",
     "op_name",
     "ops",

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import sympy
+import torch
 
 from lowerkit.ir import provenance
 from lowerkit.upstream import symbols
@@ -78,9 +79,9 @@ def find_smallest_size(symbol: sympy.Symbol, env: Any) -> tuple[int, bool]:
     return smallest, False
 
 
-def answer_for_sizes_from(least: int, condition: sympy.Basic, env: Any) -> bool | None:
+def answer_for_sizes_from(least: int, question: torch.SymBool) -> bool | None:
     """Return the condition's truth if that is certain once every size that depends on data is at least `least`."""
-    bounds = {}
+    condition, env, bounds = question.node.expr, question.node.shape_env, {}
     for symbol in condition.free_symbols:
         if not symbol.is_integer:
             return None
@@ -92,12 +93,12 @@ def answer_for_sizes_from(least: int, condition: sympy.Basic, env: Any) -> bool 
     return outcomes.pop() if len(outcomes) == 1 else None
 
 
-def answer_as_for_any_size(condition: sympy.Basic, env: Any) -> bool | None:
+def answer_as_for_any_size(question: torch.SymBool) -> bool | None:
     """Answer PyTorch's own question whether a size is 0 or 1 with no, as export does for the sizes of inputs.
 
     It asks so as to pick strides and shortcuts, and the general way is right for those sizes too.
     """
-    return answer_for_sizes_from(2, condition, env)
+    return answer_for_sizes_from(2, question)
 
 
 def _choose_sizes(low: int, high: int, count: int, constants: list[int]) -> list[int]:

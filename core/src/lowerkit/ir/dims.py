@@ -84,7 +84,14 @@ class Dims:
                 bounds = {symbol: self._as_traced(symbol) for symbol in expr.free_symbols}
                 if False in list_outcomes(expr, bounds):
                     texts.add(self.formula(expr))
-        return sorted(text for text in texts if isinstance(text, str) and self._is_readable(text))
+        conditions = sorted(text for text in texts if isinstance(text, str))
+        for condition in conditions:
+            if not formulas.is_checkable(condition):
+                raise DynamicSizeError(
+                    f"the model was traced for sizes with {condition}, which a program cannot check. Make that "
+                    "dimension static, or bound it so that this always holds."
+                )
+        return conditions
 
     @contextmanager
     def kept_dynamic(self, node: Node) -> Iterator[None]:
@@ -159,13 +166,6 @@ class Dims:
             points = (dict(zip(used, map(sympy.Integer, sizes), strict=True)) for sizes in tried)
             if any(expr.xreplace(point) == sympy.false for point in itertools.islice(points, 500)):
                 yield expr
-
-    def _is_readable(self, text: str) -> bool:
-        try:
-            formulas.evaluate(text, {name: high for name, (_, high) in self.bounds.items()})
-        except (ValueError, ArithmeticError):
-            return False
-        return True
 
 
 def symbolic_sizes(node: Node) -> list[sympy.Expr]:

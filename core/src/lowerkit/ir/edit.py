@@ -15,6 +15,7 @@ from lowerkit.ir.attributes import (
     set_value,
     value,
 )
+from lowerkit.ir.checks import may_fail
 from lowerkit.ir.data_sizes import find_size_sources
 from lowerkit.ir.graph import MethodGraph, getitems, map_arguments, op_name, symbols, tensors
 from lowerkit.ir.provenance import Origin
@@ -112,7 +113,7 @@ def drop_unused(graph: Graph) -> None:
     finders = find_size_sources(graph)
     needed: set[Node] = set()
     for node in reversed(graph.nodes):
-        if not node.users and node.op in ("call_function", "get_attr") and node not in needed:
+        if not node.users and node.op in ("call_function", "get_attr") and node not in needed and not may_fail(node):
             graph.erase_node(node)
         elif finders:
             needed.update(finders[symbol] for symbol in symbols(node) if symbol in finders)

@@ -1,4 +1,7 @@
-"""Runs the core's graphs in PyTorch: for constant folding, for calibration, and to judge and locate a mismatch."""
+"""Runs the core's graphs in PyTorch: for constant folding, for calibration, and to judge and locate a mismatch.
+
+It leaves out the checks. Calibration makes calls out of their order, and rounding may carry a value past a limit.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -99,6 +102,8 @@ def _evaluate(graph: Graph, inputs: Sequence[Any], watcher: Watcher | None, obse
 
 def _apply(node: Node, args: Any, kwargs: Any) -> Any:
     op: Any = node.target
+    if ir.is_check(node):
+        return ()
     # Strides mean nothing in these graphs, so the ops that care are given ones that suit them.
     if op in (aten.view.default, aten._unsafe_view.default):
         op = aten.reshape.default

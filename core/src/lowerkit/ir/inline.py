@@ -49,7 +49,7 @@ def inline(node: Node, function: Callable[..., Any], fake_mode: FakeTensorMode) 
     ir.substitute(node, result if ir.tensors(ir.value(node)) else ())
     kept = []
     for new in reversed(added):
-        if new.users or ir.found_sizes(new):
+        if new.users or ir.found_sizes(new) or ir.is_check(new):
             kept.append(new)
         else:
             new.graph.erase_node(new)

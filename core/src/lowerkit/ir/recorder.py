@@ -90,6 +90,9 @@ class _Recorder(TorchDispatchMode):
             raise _Mutates
         if func is aten.item.default:
             func = aten._local_scalar_dense.default
+        if func is ir.CHECK:
+            self.calls.append(Call(func, args, {}, ()))
+            return None
         # A real tensor is a constant that the function made.
         fakes = pytree.tree_map_only(torch.Tensor, lambda x: x if is_fake(x) else ir.make_fake(x, self.fake_mode), args)
         result = func(*(args if func is aten.lift_fresh.default else fakes), **(kwargs or {}))

@@ -10,6 +10,9 @@ from lowerkit.hookspecs import Claim, Decline
 from lowerkit.ir.types import Formats
 from lowerkit.placement.restrictions import Restrictions
 
+# A delegate would round what is checked, and could not make the check until all of its partition had run.
+_PART_OF_A_CHECK = Decline("it serves only a check of the call, which the runtime makes itself", kind="no_gain")
+
 
 class ClaimCollector:
     """Placement asks about a changing graph many times, so this asks again only where an op's context has changed."""
@@ -22,6 +25,7 @@ class ClaimCollector:
         """Return the backend's formats, and its answer for each op that no earlier backend has `taken`."""
         nodes = [node for node in ir.ops(graph) if node not in taken]
         withheld = {node: decline for node in nodes if (decline := self._why_withheld(node))}
+        withheld |= dict.fromkeys(ir.find_checking_ops(graph), _PART_OF_A_CHECK)
         unavailable = taken | set(withheld)
         elsewhere = set(unavailable)
         formats = self.backend.formats(graph, elsewhere)

@@ -1,6 +1,7 @@
 """Groups claimed nodes into as few delegate calls as their dependencies allow."""
 
 import heapq
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -137,10 +138,18 @@ def _make_units(
 
 
 def _find_dependencies(unit_of: Mapping[Node, Step], finders: Mapping[sympy.Symbol, Node]) -> dict[Step, set[Step]]:
-    """Return the units that each unit needs: those that compute its operands, and those that find its sizes."""
+    """Return the units that each unit needs: those that compute its operands, and those that find its sizes.
+
+    An op that may write to state in place also waits for the checks before it, so that a refused call writes nothing.
+    """
     size_sources = {symbol: unit_of[node] for symbol, node in finders.items()}
     needs: dict[Step, set[Step]] = {unit: set() for unit in unit_of.values()}
-    for node, unit in unit_of.items():
+    checks: list[Step] = []
+    for node, unit in sorted(unit_of.items(), key=operator.itemgetter(0)):
+        if ir.is_check(node):
+            checks.append(unit)
+        elif node.target is torch.ops.aten.index_put.default and ir.state(node.all_input_nodes[0]):
+            needs[unit].update(checks)
         needs[unit].update(unit_of[operand] for operand in node.all_input_nodes if operand in unit_of)
         if size_sources:  # Listing the symbols of every node is slow, and most graphs do not need it.
             needs[unit].update(size_sources[symbol] for symbol in ir.symbols(node) if symbol in size_sources)

@@ -36,6 +36,8 @@ class Emitted:
     instructions: Mapping[Node, int] = field(default_factory=dict)
     # These payloads must outlive loading. See `Compiled.reads_payload_after_loading`.
     lasting_payloads: Collection[bytes] = ()
+    # See `Contents.checks`.
+    checks: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
 
 
 class _Segments:
@@ -81,6 +83,7 @@ def write(
     """Return the file. This takes the constants out of `emitted`, so that each can be freed once it is written."""
     methods = {name: signature.to_json() for name, signature in signatures.items()}
     metadata = {"version": FORMAT_VERSION, "revision": REVISION, "methods": methods, "plugins": plugins}
+    metadata |= {"checks": emitted.checks}
     segments = _Segments()
     program = _lay_out(emitted, {**named_data, METADATA_KEY: json.dumps(metadata).encode()}, segments)
     return _assemble(program, segments)

@@ -30,6 +30,8 @@ class Contents:
     revision: int
     # If the weights went to a .ptd, this is the `digest` of the file that held them, where that was recorded.
     split_from: str | None
+    # For each method that can refuse a call, this says why, by the number of the instruction that then fails.
+    checks: dict[str, dict[int, str]]
 
 
 def is_ours(key: str) -> bool:
@@ -96,7 +98,7 @@ def unwrap_scalar(value: Any) -> Any:
 def _read_contents(program: Any, segments: memoryview, name: str) -> Contents:
     plans = program.execution_plan
     signatures = {plan.name: _infer_signature(plan) for plan in plans}
-    plugins, revision, split_from = {}, 0, None
+    plugins, revision, split_from, checks = {}, 0, None, {}
     extras = filter(None, (tensor.extra_tensor_info for tensor in tensors(program)))
     external = [extra.fully_qualified_name for extra in extras if extra.location == EXTERNAL]
     for entry in program.named_data or ():
@@ -108,9 +110,11 @@ def _read_contents(program: Any, segments: memoryview, name: str) -> Contents:
             plugins, revision = stored.get("plugins", {}), stored.get("revision", 0)
             external += stored.get("external", [])
             split_from = stored.get("split_from")
+            for method, messages in stored.get("checks", {}).items():
+                checks[method] = {int(place): message for place, message in messages.items()}
     delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
-    return Contents(signatures, delegates, kernels, frozenset(external), revision, split_from)
+    return Contents(signatures, delegates, kernels, frozenset(external), revision, split_from, checks)
 
 
 def _infer_signature(plan: Any) -> Signature:

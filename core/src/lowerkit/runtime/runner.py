@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from lowerkit.errors import LowerkitError, LowerkitWarning, summary
 from lowerkit.pte import reading
 from lowerkit.pte.known_faults import describe_faults, is_safe_with_weight_cache
 from lowerkit.runtime import bridge
+from lowerkit.runtime.held_log import log_held_back
 from lowerkit.runtime.loaded import Methods
 from lowerkit.signature import structure
 from lowerkit.signature.signature import Signature
@@ -52,6 +53,7 @@ class Runner:
         self._name = name
         self._weights = weights
         self._signatures = contents.signatures
+        self._checks = contents.checks
         self._faults = describe_faults(data, contents, name)
         self._weight_cache = is_safe_with_weight_cache(contents)
         self._lock = threading.RLock()
@@ -102,21 +104,28 @@ class Runner:
         with self._lock:
             if self._methods is None:
                 self.reset()
-            # The runtime does not run a method again once it has failed partway.
-            methods, self._methods = self._methods, None
-            assert methods
-            try:
-                results = methods.call(method, inputs)
-            except RuntimeError as error:
-                reset = " The state has been reset." if signature.stateful else ""
-                raise LowerkitError(
-                    f"the runtime failed in {method!r}, and its log says where. The usual cause is an index out of "
-                    f"range, or a size from the data that is above its bound.{reset} ({summary(error)})"
-                ) from error
-            self._methods = methods
             self._has_state |= signature.stateful
+            results = self._run(method, inputs)
         _write_back([leaves[index] for index in signature.written], results)
         return results
+
+    def _run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        """Make the call. After a failure or an interrupt the methods stay loaded with their state, as in an app."""
+        assert self._methods
+        checks = self._checks.get(method, {})
+        with log_held_back() if checks else nullcontext([]) as log:
+            try:
+                return self._methods.call(method, inputs)
+            except RuntimeError as error:
+                if (place := runtime.find_failed_instruction("".join(log))) in checks:
+                    log.clear()
+                    raise LowerkitError(f"{method!r} refuses this call: {checks[place]}") from None
+                state = " The state is kept, with any rows that the call had written by then."
+                raise LowerkitError(
+                    f"the runtime failed in {method!r}, and its log says where. The usual cause is an index out of "
+                    "range, or a size from the data that is above its bound."
+                    f"{state if self._signatures[method].stateful else ''} ({summary(error)})"
+                ) from error
 
 
 def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: files.AnyPath | None = None) -> Runner:

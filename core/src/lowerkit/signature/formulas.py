@@ -4,8 +4,8 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, reduce
-from typing import Any
+from functools import cache, partial, reduce
+from typing import Any, TypeAlias
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -31,7 +31,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(formula: str | int, sizes: Mapping[str, int]) -> int:
+# This is given a function and its operands. It computes the result, or writes the instructions that will.
+Apply: TypeAlias = Callable[..., Any]
+_HIGHEST_POWER = 8
+
+
+def evaluate(formula: str | int, sizes: Mapping[str, Any], apply: Apply = operator.call) -> Any:
     """Return the formula's value, or raise a ValueError if it has anything but arithmetic and comparisons."""
 
     def walk(node: ast.AST) -> Any:
@@ -41,26 +46,42 @@ def evaluate(formula: str | int, sizes: Mapping[str, int]) -> int:
             case ast.Name(name) if name in sizes:
                 return sizes[name]
             case ast.UnaryOp(op, a) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](walk(a))
+                return apply(_OPERATORS[type(op)], walk(a))
+            case ast.BinOp(a, ast.Pow(), ast.Constant(int() as power)) if 0 < power <= _HIGHEST_POWER:
+                return reduce(partial(apply, operator.mul), [walk(a)] * power)
             case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](walk(a), walk(b))
+                return apply(_OPERATORS[type(op)], walk(a), walk(b))
             case ast.BoolOp(op, operands):
-                return reduce(_OPERATORS[type(op)], map(walk, operands))
+                return reduce(partial(apply, _OPERATORS[type(op)]), map(walk, operands))
             case ast.Call(function, operands, []) if (name := ast.unparse(function)) in _FUNCTIONS:
-                return _FUNCTIONS[name](*map(walk, operands))
+                return apply(_FUNCTIONS[name], *map(walk, operands))
         raise ValueError(f"cannot evaluate {formula!r}")
 
-    return formula if isinstance(formula, int) else int(walk(_parse(formula)))
+    return formula if isinstance(formula, int) else walk(_parse(formula))
 
 
-def solve(formula: str, name: str, size: int, known: Mapping[str, int]) -> int:
+def is_checkable(condition: str) -> bool:
+    """Return whether both `evaluate` and ExecuTorch's runtime, which has no square root, can work it out."""
+    try:
+        evaluate(condition, dict.fromkeys(names(condition)), apply=lambda *_: None)
+    except ValueError:
+        return False
+    return "math.sqrt" not in condition
+
+
+def solve(formula: str | int, name: str, size: Any, known: Mapping[str, Any], apply: Apply = operator.call) -> Any:
     """Return the value of `name` that gives the formula this size, rounded down.
 
     torch.export derives a dim from another only as `slope * other + offset`, so two points fix the formula.
     """
-    offset = evaluate(formula, {**known, name: 0})
-    slope = evaluate(formula, {**known, name: 1}) - offset
-    return (size - offset) // slope
+    offset = evaluate(formula, {**known, name: 0}, apply)
+    slope = apply(operator.sub, evaluate(formula, {**known, name: 1}, apply), offset)
+    return apply(operator.floordiv, apply(operator.sub, size, offset), slope)
+
+
+def order_of_solving(formula: str | int) -> tuple[int, bool]:
+    """Return a key that sorts bare names first, and then by the number of names, so each has one unknown at most."""
+    return len(names(formula)), formula not in names(formula)
 
 
 def write_choices(choices: Iterable[Mapping[str, int]]) -> str:

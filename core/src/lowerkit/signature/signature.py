@@ -130,8 +130,7 @@ class Signature:
                 if isinstance(formula, str):
                     where = f"argument {slot.name!r} has size {leaf.shape[axis]} in dimension {axis}"
                     axes.append((formula, leaf.shape[axis], where))
-        # Bare names come first, and then the formulas with the fewest names, so that each has one unknown at most.
-        axes.sort(key=lambda axis: (len(formulas.names(axis[0])), axis[0] not in self.bounds))
+        axes.sort(key=lambda axis: formulas.order_of_solving(axis[0]))
         # An enumerated dim has a better message of its own than that it is out of bounds.
         enumerated = {name for choices in self.enumerations for name in choices[0]}
         sizes: dict[str, int] = {}

@@ -13,8 +13,8 @@ from lowerkit.upstream.pytorch import Op, schema
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 _CONTROL_FLOW = (higher_order.cond, higher_order.map_impl, higher_order.scan, higher_order.while_loop)
-# The runtime handles this itself.
-_BUILT_IN = (aten._local_scalar_dense.default,)
+# The runtime handles these itself.
+_BUILT_IN = (aten._local_scalar_dense.default, ir.CHECK)
 # The wheel's runtime and those of Android and Apple builds have these beside the portable kernels.
 OPTIMIZED_ONLY = frozenset({"aten::_fft_c2r.out", "aten::_fft_r2c.out", "aten::linear.out"})
 

@@ -76,10 +76,19 @@ class _RecordedCall(HigherOrderOperator):
         return _CALLS[number].results
 
 
+class _Check(HigherOrderOperator):
+    """Takes a bool tensor, and the message for a call in which that is false."""
+
+    def __call__(self, _holds: Any, _message: str, /) -> None:
+        return None
+
+
 OPAQUE_DELEGATE = torch.ops.lowerkit.delegate.default
 # This hides a kernel or a delegate call from the retraces, which would work out its sizes again. They would give a
 # size that depends on data a new symbol without bounds, and fix a `min` of sizes to the side that the example takes.
 RECORDED_CALL = _RecordedCall("lowerkit_recorded_call")
+# This hides a check from the passes that remove assertions, and from those that remove ops without readers.
+CHECK = torch.fx.node.has_side_effect(_Check("lowerkit_check"))
 # Of a node's `meta`, only what is under "custom" survives ExecuTorch's passes.
 _HANDLE = "lowerkit"
 
@@ -159,6 +168,8 @@ class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
             elif _calls(node, OPAQUE_DELEGATE):
                 operands, number = node.args
                 _reveal(node, _CALLS[number], operands, module)
+            elif node.target is CHECK:
+                node.target, extras[node] = instructions.CHECK, ()
             elif node.target in instructions.LOOPS:
                 extras[node] = ()
         _share_memory_with_state(module.graph)

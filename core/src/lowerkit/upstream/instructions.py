@@ -1,10 +1,11 @@
-"""Teaches ExecuTorch's emitter to write loops, and to jump over a call that has nothing to compute.
+"""Teaches ExecuTorch's emitter to write loops and checks, and to jump over a call that has nothing to compute.
 
 The runtime has all that these need, which is a conditional jump. The emitter has no `while_loop`, and its `scan`
 fails if a step's tensors have a dynamic size. It has no hook either, so its `call_function` is wrapped. The
 wrapper acts only on nodes that have the keyword `EXTRAS`, which nothing but lowerkit gives them.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from lowerkit.logs import quiet
 from lowerkit.upstream.pytorch import pytree
+from lowerkit.upstream.refusals import stand_in_for_refusal
 
 with quiet():
     from executorch.exir import memory_planning, schema
@@ -20,7 +22,9 @@ with quiet():
 
 higher_order = torch.ops.higher_order
 LOOPS = (higher_order.scan, higher_order.while_loop)
-# For a call that may be skipped, this holds whether to make it, and the shapes of its results. A loop has ().
+# By the time of emission a check calls this, since ExecuTorch looks for no kernel of a Python operator.
+CHECK = operator.truth
+# For a call that may be skipped, this holds whether to make it, and the shapes of its results. Any other node has ().
 EXTRAS = "lowerkit_extras"
 # As an argument of a body, this asks for the body's own planned tensor, which then takes its place in the list.
 _OWN_TENSOR = -1
@@ -42,6 +46,12 @@ class _Assembler:
             self._call("aten::empty", "out", sizes, self._constant(None), result, result)
         past_the_resizing.destination_instruction = self._next_place
         return results
+
+    def write_check(self, holds: Any, message: str) -> None:
+        with self._only_if(holds):
+            past_the_refusal = self._jump_unless(self._constant(False))
+        self._emitter.chain.instructions.append(stand_in_for_refusal(self._constant(message).id))
+        past_the_refusal.destination_instruction = self._next_place
 
     def write_while_loop(self, condition: Any, step: Any, start: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         carried = self._make_results()
@@ -102,7 +112,7 @@ class _Assembler:
         for source, target in zip(sources, targets, strict=True):
             self._call("aten::alias_copy", "out", source, target, target)
 
-    def _constant(self, value: int | bool | None) -> Any:
+    def _constant(self, value: int | bool | str | None) -> Any:
         return self._emitter._emit_argument(value, None)
 
     def _call(self, name: str, overload: str, *values: Any) -> Any:
@@ -129,6 +139,8 @@ def _call_function_with_extras(emitter: Any, target: Any, args: Any, kwargs: Any
     if EXTRAS not in kwargs:
         return _call_function(emitter, target, args, kwargs)
     assembler = _Assembler(emitter)
+    if target is CHECK:
+        return assembler.write_check(*args)
     if target is higher_order.while_loop:
         return assembler.write_while_loop(*args)
     if target is higher_order.scan:

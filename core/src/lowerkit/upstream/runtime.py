@@ -4,6 +4,7 @@ import ctypes
 import io
 import os
 import platform
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -23,7 +24,17 @@ except (ImportError, OSError) as error:
         "needs torch 2.13 or 2.14, and Linux on x86-64 or aarch64, macOS on Apple silicon, or Windows on x86-64"
     ) from error
 
-__all__ = ["HOME", "delegates", "kernels", "library", "open_program", "set_threads", "threads", "xnnpack_weight_cache"]
+__all__ = [
+    "HOME",
+    "delegates",
+    "find_failed_instruction",
+    "kernels",
+    "library",
+    "open_program",
+    "set_threads",
+    "threads",
+    "xnnpack_weight_cache",
+]
 
 # Of the wheel, which has the headers and libraries too.
 HOME = Path(_C.__file__).parents[2]
@@ -85,6 +96,12 @@ def xnnpack_weight_cache(enabled: bool) -> Iterator[None]:
             yield
         finally:
             call(_SET_OPTION, before)
+
+
+def find_failed_instruction(log: str) -> int | None:
+    """Return the number of the kernel call that has failed, which the runtime tells only in its log."""
+    found = re.search(r"KernelCall failed at instruction \d+:(\d+)", log)
+    return int(found[1]) if found else None
 
 
 def kernels() -> frozenset[str]:

@@ -12,17 +12,21 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, uninteresting_files
 from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 # This is given a condition that torch cannot decide, and returns its truth, or None to let torch fail.
-Answerer = Callable[[sympy.Basic, ShapeEnv], bool | None]
+Answerer = Callable[[torch.SymBool], bool | None]
 _answerer: ContextVar[Answerer | None] = ContextVar("answerer", default=None)
 
 # This has a number of guards, and the error to raise where the trace goes past it.
 _trap: ContextVar[tuple[int, Exception] | None] = ContextVar("trap", default=None)
+# This is the message of a condition from `assume`.
+_ASSUMED = "assumed by lowerkit"
 
 
 def depends_on_data(symbol: sympy.Basic) -> bool:
@@ -62,6 +66,34 @@ def identify(fresh: sympy.Symbol, known: sympy.Basic, env: ShapeEnv) -> None:
     env._update_version_counter()
 
 
+def as_sym_bool(condition: sympy.Basic, env: ShapeEnv) -> torch.SymBool:
+    return torch.SymBool(SymNode(condition, env, bool, None))
+
+
+def list_runtime_assertions(env: ShapeEnv) -> set[sympy.Basic]:
+    """Return the conditions on data that `torch._check` was given during a trace, each `as_canonical`."""
+    assertions = [one for listed in env.deferred_runtime_asserts.values() for one in listed if one.msg != _ASSUMED]
+    return {as_canonical(env.replace(one.expr)) for one in assertions}
+
+
+def trace_assertion(holds: torch.SymBool, message: str) -> None:
+    """Add an assertion to the trace. It is on a tensor, since export rewrites or drops those on numbers."""
+    torch._assert_async(torch.scalar_tensor(holds, dtype=torch.bool), message)  # type: ignore[arg-type]
+
+
+def assume(holds: torch.SymBool) -> None:
+    """Let the rest of the trace rely on a condition that is checked already, such as a bound on a size."""
+    expr, env = holds.node.expr, holds.node.shape_env
+    # Nothing is gained from a truth value or a float.
+    if all(symbol.is_integer and find_bounds(symbol, env) != (0, 1) for symbol in expr.free_symbols):
+        env.guard_or_defer_runtime_assert(expr, _ASSUMED)
+
+
+def as_canonical(condition: Any) -> sympy.Basic:
+    """Return the one form of such conditions as `0 <= n` and `n >= 0`."""
+    return condition.canonical if condition.is_Relational else condition
+
+
 def forget_new_symbols(env: ShapeEnv) -> None:
     """Keep the next trace from looking in its first result for the symbols that fake ops have made since the last."""
     env.pending_fresh_unbacked_symbols.clear()
@@ -87,7 +119,7 @@ def as_function(expr: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[
 
 
 @contextmanager
-def undecided_conditions_go_to(answerer: Answerer) -> Iterator[None]:
+def undecided_conditions_go_to(answerer: Answerer | None) -> Iterator[None]:
     """In this block and thread, ask `answerer` before failing on a condition that depends on data."""
     _wrap_evaluation()
     token = _answerer.set(answerer)
@@ -114,27 +146,40 @@ def read_first_symbol(size: Any) -> Any:
 
 
 def _evaluate_or_ask(env: ShapeEnv, size: Any, *args: Any, **kwargs: Any) -> Any:
+    answerer, traces_asserts = _answerer.get(), env.trace_asserts
+    # torch would take an `assert` to pass by itself, even one whose error the model catches.
+    env.trace_asserts = traces_asserts and not answerer
     try:
         result = _evaluate(env, size, *args, **kwargs)
     except GuardOnDataDependentSymNode:
-        answerer = _answerer.get()
-        answer = answerer(size.expr, env) if answerer and size.pytype is bool else None
+        answer = answerer(torch.SymBool(size)) if answerer and size.pytype is bool else None
         if answer is None:
             raise
         return sympy.true if answer else sympy.false
+    finally:
+        env.trace_asserts = traces_asserts
     if (trap := _trap.get()) and len(env.guards) > trap[0]:
         raise trap[1]
     return result
 
 
-_evaluate = ShapeEnv.evaluate_sym_node
+def _expect_and_trace(condition: SymNode, file: str, line: int) -> bool:
+    """Serve `torch._check`. Export keeps a condition on integers as an assertion, and loses one on a float."""
+    is_on_a_float = any(symbol_is_type(symbol, SymT.UNBACKED_FLOAT) for symbol in condition.expr.free_symbols)
+    if is_on_a_float and _answerer.get() and get_proxy_mode():
+        trace_assertion(torch.SymBool(condition), "")
+    return _expect(condition, file, line)
+
+
+_evaluate, _expect = ShapeEnv.evaluate_sym_node, SymNode.expect_true
 
 
 @cache
 def _wrap_evaluation() -> None:
-    """torch has no hook for this. Outside the two blocks above, the method behaves as before.
+    """torch has no hook for this. Outside the two blocks above, the methods behave as before.
 
     It waits until it is needed, since listing torch's own files imports Dynamo.
     """
     ShapeEnv.evaluate_sym_node = _evaluate_or_ask  # type: ignore[method-assign,assignment]
+    SymNode.expect_true = _expect_and_trace  # type: ignore[method-assign,assignment]
     uninteresting_files().add(__file__)  # Otherwise every guard would seem to come from the wrapper.

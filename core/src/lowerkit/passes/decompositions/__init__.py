@@ -5,6 +5,7 @@ A rewrite applies only to an op that no backend took whole, and its pieces are o
 
 from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its rewrites)
     bit_casts,
+    checked,
     elementwise,
     fourier,
     indexing,

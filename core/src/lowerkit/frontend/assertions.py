@@ -1,0 +1,120 @@
+"""Turns the assertions of an exported graph into checks (see `ir.checks`)."""
+
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import PurePath
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from lowerkit import ir
+from lowerkit.ir.provenance import Origin, is_users_file
+from lowerkit.upstream import symbols
+from lowerkit.upstream.pytorch import FakeTensorMode, Op
+
+aten = torch.ops.aten
+_ON_VALUES = (aten._assert_async, aten._assert_scalar)
+# A graph has one dtype for each tensor, and export repeats each of these ranges in an `_assert_scalar`.
+_NEEDLESS = (aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
+# This starts the message of an assertion that export has written, from a `torch._check` or from what it has inferred.
+_BY_EXPORT = "Runtime assertion failed"
+_CONNECTIVES = {sympy.And: aten.logical_and.default, sympy.Or: aten.logical_or.default}
+
+
+def is_assertion(op: object) -> bool:
+    return isinstance(op, Op) and op.overloadpacket in (*_ON_VALUES, *_NEEDLESS)
+
+
+class CheckWriter:
+    """Adds the checks to one graph while it is captured."""
+
+    def __init__(self, graph: Graph, fake_mode: FakeTensorMode, *, knows_what_was_asked: bool) -> None:
+        """With `knows_what_was_asked`, the trace's own record tells a `torch._check` from what export inferred."""
+        self._graph, self._fake_mode, self._env = graph, fake_mode, fake_mode.shape_env
+        self._asked = symbols.list_runtime_assertions(self._env) if knows_what_was_asked else None
+        # For each number or truth value that has been read from a tensor, this is the tensor.
+        self._read_from: dict[sympy.Basic, Node] = {}
+        self._found: set[sympy.Symbol] = set()
+        # These are the id and the origin of the op that is being read, and how many ops have been added for it.
+        self._source: tuple[ir.OpId, Origin] = (), Origin()
+        self._added = 0
+
+    def read_assertion(self, op: Op, named: Mapping[str, Any], op_id: ir.OpId, origin: Origin) -> None:
+        """Add the check for an op that `is_assertion`, with these arguments, unless it cannot fail."""
+        if op.overloadpacket in _NEEDLESS:
+            return
+        self._source, condition, message = (op_id, origin), named["self"], named.get("assert_msg", "")
+        if isinstance(condition, Node) and condition.target is aten.scalar_tensor.default:
+            condition = condition.args[0] if isinstance(condition.args[0], torch.SymBool) else condition
+        if isinstance(condition, Node):
+            self._check(self._as_bool(condition), message)
+        elif (expr := _without_casts(ir.expression_of(condition))) != sympy.true:
+            if message.startswith(_BY_EXPORT):
+                # What export infers either cannot fail, or takes no size to be 1 and would refuse a good call.
+                if self._asked is not None and symbols.as_canonical(expr) not in self._asked:
+                    return
+                message = "" if expr in self._read_from else f"a number from the data breaks the condition {expr}"
+            self._check(self._compute(expr), message)
+
+    def read_number(self, tensor: Node, number: Any, op_id: ir.OpId, origin: Origin) -> None:
+        """Take note that the model reads this number from the tensor.
+
+        Once a `torch._check` has equated it with another number, the trace has only that other one. The tensor must
+        then have that value.
+        """
+        expr = ir.expression_of(number)
+        is_known = self._found.issuperset(filter(symbols.depends_on_data, expr.free_symbols))
+        if not is_known:
+            self._read_from[expr] = tensor
+        elif self._read_from.get(expr) is not tensor and not isinstance(number, float | torch.SymFloat):
+            self._source = op_id, origin
+            wanted = bool(expr) if expr in (sympy.true, sympy.false) else number
+            self._check(self._add(aten.eq.Scalar, tensor, wanted, like=tensor), "")
+
+    def note_sizes(self, node: Node) -> None:
+        """Take note of the sizes and numbers that a new op finds in the data."""
+        self._found |= ir.found_sizes(node)
+
+    def _compute(self, expr: Any) -> Node:
+        """Return a bool tensor with the truth of a condition on numbers."""
+        if expr in self._read_from:
+            return self._read_from[expr]
+        if sympy.Not(expr) in self._read_from:
+            tensor = self._read_from[sympy.Not(expr)]
+            return self._add(aten.logical_not.default, tensor, like=tensor)
+        if connective := _CONNECTIVES.get(type(expr)):  # The runtime has these only for tensors.
+            parts = [self._add(aten.view.default, self._compute(part), []) for part in expr.args]
+            return reduce(lambda a, b: self._add(connective, a, b), parts)
+        return self._add(aten.scalar_tensor.default, symbols.as_sym_bool(expr, self._env), dtype=torch.bool)
+
+    def _as_bool(self, tensor: Node) -> Node:
+        return tensor if ir.value(tensor).dtype == torch.bool else self._add(aten.ne.Scalar, tensor, 0, like=tensor)
+
+    def _check(self, holds: Node, message: str) -> None:
+        ir.set_value(self._add(ir.CHECK, holds, _write_message(message, self._source[1])), ())
+
+    def _add(self, op: Op, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
+        """Add an op whose result is a bool tensor with the shape of `like`, or else with no dims."""
+        (op_id, origin), self._added = self._source, self._added + 1
+        node = self._graph.call_function(op, args, kwargs)
+        ir.set_value(node, ir.make_fake(ir.value(like) if like else torch.empty(()), self._fake_mode, torch.bool))
+        ir.set_source(node, (*op_id, f"check{self._added}"), origin)
+        return node
+
+
+def _without_casts(condition: Any) -> Any:
+    """Undo export's way of writing a truth value `u` from a tensor, which is `1 if u == 1 else 0`."""
+    casts = {sympy.Piecewise((1, sympy.Eq(u, 1)), (0, True)): u for u in condition.free_symbols}
+    return condition.xreplace(casts)
+
+
+def _write_message(message: str, origin: Origin) -> str:
+    """Return the sentence for the user. It goes into the .pte, so it names the file without its folder."""
+    file, _, line = origin.source.rpartition(":")
+    place = f"{PurePath(file).name}:{line}" if file and is_users_file(file) else ""
+    if not message:
+        return f"the model's check at {place} fails" if place else "a check in the model fails"
+    message = message if message.endswith("...") else message.rstrip(". ")
+    return f"{message} ({place})" if place else message
