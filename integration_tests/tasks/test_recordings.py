@@ -109,12 +109,14 @@ def test_a_pipe_is_read(tmp_path):
     assert len(read(pipe)) == len(SOUND)
 
 
+FRAGMENTS = {"movflags": "empty_moov", "frag_duration": "1000000"}
 DAMAGED = {
     **{f"cut {kind}": lambda kind=kind: cut(write(kind)) for kind in ("WAV", "FLAC", "MP3", "AIFF")},
     **{f"hole in {kind}": lambda kind=kind: with_a_hole(write(kind)) for kind in ("FLAC", "MP3", "OGG")},
     "cut m4a": lambda: cut(record("ipod", "aac")),
     "cut webm": lambda: cut(record("webm", "libopus")),
     "hole in m4a": lambda: with_a_hole(record("ipod", "aac")),
+    "hole in a fragmented mp4": lambda: with_a_hole(record("mp4", "aac", options=FRAGMENTS)),
     "hole in bare aac": lambda: with_a_hole(record("adts", "aac")),
     "wav with an early length": lambda: with_sizes(write("WAV"), 32_036, 32_000),
     "joined wav": lambda: write("WAV") * 2,
@@ -125,6 +127,12 @@ DAMAGED = {
 def test_a_recording_that_would_lose_a_part_is_refused_before_any_of_it_is_used(name):
     with pytest.raises(LowerkitError, match="is damaged"):
         read_windows(DAMAGED[name](), SETTINGS | {"max_samples": RATE // 2})
+
+
+def test_channels_of_opposite_polarity_do_not_cancel():
+    stereo = np.stack([SOUND, -SOUND], 1)
+    for given in (stereo, write("FLAC", stereo)):
+        torch.testing.assert_close(read(given), torch.tensor(SOUND), atol=1e-4, rtol=0)
 
 
 def test_a_track_that_is_left_out_is_told_of():

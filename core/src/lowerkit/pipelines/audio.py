@@ -19,6 +19,8 @@ _MOST_CHANNELS = 8
 _BLOCK = 65_536
 # Floats may overshoot 1, as they do after a filter. Beyond this they are on the scale of an integer type.
 _LOUDEST = 16
+# The mean of two channels has less than this share of the power of one only if they have opposite polarity.
+_CANCELLED = 0.01
 # A long recording is cut within this last share of the window, in the middle of the quietest stretch of this length.
 _SHARE_SEARCHED, _PAUSE_SECONDS = 0.4, 0.3
 
@@ -42,7 +44,7 @@ def read_audio(given: Any, rate: int) -> Iterator[torch.Tensor]:
     array = _arrange(samples)
     check_length(len(array), own_rate, "the audio")
     scale = _find_full_scale(array)
-    blocks = (array[start : start + _BLOCK].mean(1, np.float32) / scale for start in range(0, len(array), _BLOCK))
+    blocks = (_mix(array[start : start + _BLOCK]) / scale for start in range(0, len(array), _BLOCK))
     if own_rate == rate:
         yield from map(torch.from_numpy, blocks)
     else:
@@ -73,12 +75,19 @@ def pad_window(samples: torch.Tensor, settings: Mapping[str, Any]) -> torch.Tens
 
 
 def _resample(frames: Iterable[Any], rate: int) -> Iterator[torch.Tensor]:
-    """Yield the mean of the channels of PyAV's frames. Their rate and layout may change within a file."""
+    """Yield the mono samples of PyAV's frames. Their rate and layout may change within a file."""
     for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
         resampler = import_extra("av").AudioResampler("flt", rate=rate)
         for frame in chain(alike, [None]):  # None asks for the samples that the filter has held back.
             for done in resampler.resample(frame):
-                yield torch.from_numpy(done.to_ndarray().reshape(done.samples, -1).mean(1))
+                yield torch.from_numpy(_mix(done.to_ndarray().reshape(done.samples, -1)))
+
+
+def _mix(samples: Any) -> Any:
+    """Return the mean over the channels of [samples, channels], or the first if the mean would silence them."""
+    channels = np.array(samples.T, np.float32, order="C")
+    mean = channels.mean(0)
+    return channels[0] if len(channels) == 2 and mean @ mean < _CANCELLED * (channels[0] @ channels[0]) else mean
 
 
 def _make_frame(samples: Any, rate: int) -> Any:

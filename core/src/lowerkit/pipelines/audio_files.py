@@ -59,18 +59,18 @@ def _read_frames(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
     stream, invalid_data = container.streams.audio[0], import_extra("av").InvalidDataError
     stated = _find_stated_seconds(container, stream)
     check_length(stated * _LEAST_RATE, _LEAST_RATE, name)
-    seconds, end, has_gap = 0.0, 0, False
+    seconds, end, lost_packets = 0.0, 0, 0
     for packet in container.demux(stream):
         end = max(end, (packet.pos or 0) + packet.size)
         try:
             frames = packet.decode()
         except invalid_data:
-            # Padding may stand before or after the sound, and a tag between two MP3 files that were joined.
-            has_gap = has_gap or (seconds > 0 and not bytes(packet).startswith((b"ID3", b"TAG")))
-            continue
+            # Padding may stand before the sound or as one packet after it, and a tag between two joined MP3 files.
+            lost_packets += seconds > 0 and not bytes(packet).startswith((b"ID3", b"TAG"))
+            frames = []
+        if lost_packets > (0 if frames else 1):
+            raise _damaged(name, f"it cannot be decoded at {seconds:.1f} s")
         for frame in frames:
-            if has_gap:
-                raise _damaged(name, f"it cannot be decoded at {seconds:.1f} s")
             seconds += frame.samples / frame.sample_rate
             check_length(seconds * frame.sample_rate, frame.sample_rate, name)
             yield frame
