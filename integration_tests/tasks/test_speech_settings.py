@@ -86,13 +86,13 @@ def scripted(*texts, no_speech=False):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"task": "translate"},
-        {"language": "<|de|>"},
+        pytest.param({"task": "translate"}, marks=pytest.mark.long),
+        pytest.param({"language": "<|de|>"}, marks=pytest.mark.long),
         {"language": "German", "task": "translate"},
-        {"forced_decoder_ids": [[1, None], [2, TRANSLATE]]},
+        pytest.param({"forced_decoder_ids": [[1, None], [2, TRANSLATE]]}, marks=pytest.mark.long),
         {"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE], [3, NO_TIMESTAMPS]], "lang_to_id": {}},
-        {"max_length": 9},
-        {"max_new_tokens": 7},
+        pytest.param({"max_length": 9}, marks=pytest.mark.long),
+        {"max_new_tokens": 7, "num_beams": 3},
         {"do_sample": True, "temperature": 0.9},
     ],
     ids=str,
@@ -102,7 +102,7 @@ def test_whispers_generation_config_is_followed(changed, settings):
     assert prepare(folder)(CLIP) == transcribe(folder) != ""
 
 
-def test_a_call_may_ask_for_a_translation(checkpoint):
+def test_a_call_may_ask_for_a_translation_or_a_beam_search(checkpoint):
     folder = checkpoint("whisper")
     run, cases = (
         prepare(folder),
@@ -110,8 +110,10 @@ def test_a_call_may_ask_for_a_translation(checkpoint):
     )
     wanted = [transcribe(folder, **options) for options in cases]
     assert [run(CLIP, **options) for options in cases] == wanted and wanted[0] != wanted[1]
+    assert run(CLIP, num_beams=3) == transcribe(folder, num_beams=3) != run(CLIP)
     for options, message in [
         ({"task": "summarize"}, "no task 'summarize'. The choices: "),
+        ({"num_beams": 2, "logprob_threshold": -1}, "num_beams is 2, .* Give num_beams=1"),
         ({"temperature": []}, "temperature must be"),
         ({"logprob_threshold": 1}, "logprob_threshold must be"),
         ({"no_speech_threshold": 60}, "no_speech_threshold must be"),
@@ -130,7 +132,7 @@ def test_a_model_of_one_language_refuses_the_others(changed):
 
 def test_each_window_whose_tokens_run_out_is_told_of(checkpoint):
     run = prepare(checkpoint("whisper"), scripted([33] * 40, [34, END], [35] * 40))
-    with pytest.warns(LowerkitWarning, match="was cut off at the limit of 36 tokens") as caught:
+    with pytest.warns(LowerkitWarning, match="was cut off after 36 tokens") as caught:
         assert run(sound(4.2), language="en") == "B" * 36 + "C" + "D" * 36
     assert len(caught) == 2 and "from 0.0 s" in str(caught[0].message) and "to 4.2 s" in str(caught[1].message)
 

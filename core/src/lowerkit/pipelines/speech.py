@@ -35,6 +35,7 @@ class WhisperTranscriber(Writer):
         logprob_threshold: float | None = None,
         compression_ratio_threshold: float | None = None,
         seed: int | None = None,
+        num_beams: int | None = None,
     ) -> Iterator[str]:
         settings = self.stored.settings
         if no_speech_threshold is not None and settings.get("no_speech_id") is None:
@@ -47,12 +48,12 @@ class WhisperTranscriber(Writer):
         }
         chosen = settings.get("thresholds", {}) | {name: value for name, value in options.items() if value is not None}
         prompt = self._make_prompt(language, task)
-        transcript = Transcript(settings, self.methods, self._decoder, prompt, Thresholds(**chosen), seed)
+        transcript = Transcript(settings, self.methods, self._decoder, prompt, Thresholds(**chosen), seed, num_beams)
         return self._transcribe(transcript, read_windows(given, settings))
 
     def transcribe_briefly(self, window: torch.Tensor, max_new_tokens: int) -> str:
         settings = self.stored.settings
-        transcript = Transcript(settings, self.methods, self._decoder, settings["prompt"], Thresholds())
+        transcript = Transcript(settings, self.methods, self._decoder, settings["prompt"], Thresholds(), num_beams=1)
         return self._tokenizer.decode(transcript.write_briefly(window, max_new_tokens))
 
     def _transcribe(self, transcript: Transcript, windows: Iterable[torch.Tensor]) -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 from lowerkit.errors import LowerkitError
 from lowerkit.pipelines.audio import pad_window
 from lowerkit.pipelines.decoding import Decoder
+from lowerkit.pipelines.generation_settings import choose_settings
 from lowerkit.pipelines.handler import Methods
 from lowerkit.pipelines.options import read_amount, read_count
 from lowerkit.pipelines.sampling import SAMPLING_SETTINGS, Sampler
@@ -110,11 +111,20 @@ class Transcript:
         prompt: Sequence[int | None],
         thresholds: Thresholds,
         seed: Any = None,
+        num_beams: Any = None,
     ) -> None:
         self._settings, self._methods, self._decoder = settings, methods, decoder
         self._prompt, self._thresholds = prompt, thresholds
         self._seed = None if seed is None else read_count("seed", seed, least=0)
         self._ends = as_list(decoder.config.get("eos_token_id"))
+        self._config, _ = choose_settings(decoder.config, {} if num_beams is None else {"num_beams": num_beams})
+        self._has_beams = self._config.get("num_beams", 1) > 1
+        needs_attempts = (thresholds.logprob_threshold, thresholds.compression_ratio_threshold) != (None, None)
+        if self._has_beams and (needs_attempts or settings.get("timestamps")):
+            raise LowerkitError(
+                f"num_beams is {self._config['num_beams']}, and lowerkit has no beam search with return_timestamps, "
+                "logprob_threshold or compression_ratio_threshold. Give num_beams=1"
+            )
         self._position = 0
         self._written: list[int] = []
         self._context: list[int] = []
@@ -141,8 +151,11 @@ class Transcript:
         prompt, limit = self._fill_prompt(encoded), settings.get("tokens_per_window") or self._decoder.capacity
         is_streamed = len(thresholds.temperature) == 1 and not may_skip and not settings.get("timestamps")
         for temperature in thresholds.temperature:
-            attempt = self._start_attempt(temperature)
-            for token in self._decoder.generate([*self._context, *prompt], limit, attempt, encoded):
+            attempt, written = self._start_attempt(temperature), []
+            sampler = None if self._has_beams and not temperature else attempt
+            stream = self._decoder.generate([*self._context, *prompt], limit, sampler, encoded, config=self._config)
+            for token in stream:
+                written.append(token)
                 if is_streamed and self._is_text(token):
                     yield token
             if may_skip and attempt.is_unlikely(thresholds):
@@ -151,15 +164,15 @@ class Transcript:
                 break
         else:
             self._warn(window, "may be wrong: at no temperature that was given did it meet the thresholds")
-        tokens, count = self._keep_whole_phrases(attempt.tokens, len(window))
+        tokens, count = self._keep_whole_phrases(written, len(window))
         if not is_streamed:
             yield from filter(self._is_text, tokens)
         self._prompt = prompt
         self._remember(tokens, temperature)
-        if count == len(window) and not set(attempt.tokens) & set(self._ends):
+        if count == len(window) and stream.finish_reason not in ("end_token", "stop_string"):
             self._warn(
                 window,
-                f"was cut off at the limit of {len(attempt.tokens)} tokens for a window, so its end may be missing. "
+                f"was cut off after {len(written)} tokens, at the limit for a window, so its end may be missing. "
                 "Give shorter clips. If it repeats itself, give compression_ratio_threshold and several temperatures",
             )
         return count
