@@ -1,12 +1,14 @@
 """The report as a web page. Its tables are made here, and the script in the page sorts them and draws the graph."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
 
 from lowerkit.report import text
+from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import list_fallbacks, sum_up_harmless
 from lowerkit.report.reading import (
     HOST,
@@ -47,15 +49,21 @@ def choose_colour(backend: str) -> str:
 def make_page(facts: Facts) -> str:
     methods, fallbacks = list(count_flops(facts)), list_fallbacks(facts)
     harmless = [one for one in fallbacks if not one.matters]
+    # Some lines are worded for each choice of the switch, with None for all methods.
+    choices = [None, *methods] if len(methods) > 1 else [None]
     backends = list(dict.fromkeys(op["backend"] for op in facts["ops"]))
     return _PAGES.get_template("report.html").render(
         facts=facts,
         verdict=judge(facts),
         model=facts.get("model") or "A model",
         methods=methods,
+        choices=choices,
         figures=list(_list_figures(facts)),
-        agreement=list(text.describe_agreement(facts)),
-        calls=facts["verification"]["inputs"],
+        reference=name_reference(facts, facts["methods"]),
+        device=find_other_device(facts),
+        agreement={method: describe_agreement(facts, method) for method in choices},
+        compared=[method for method in methods if was_compared(facts, method)],
+        calls=Counter((call["method"], call["label"]) for call in facts["verification"]["inputs"]),
         checks=list_checks(facts),
         demotions=list_demotions(facts),
         profiles={method: _describe_profile(profile) for method, profile in facts.get("profiles", {}).items()},
@@ -65,10 +73,9 @@ def make_page(facts: Facts) -> str:
         widened=list_widened(facts),
         costly=tabulate_fallbacks([one for one in fallbacks if one.matters], has_next_steps=True),
         harmless=tabulate_fallbacks(harmless, has_next_steps=False),
-        # The line is worded for each choice of the switch, with None for all methods.
         harmless_lines={
             method: sum_up_harmless(own)
-            for method in (None, *methods)
+            for method in choices
             if (own := [one for one in harmless if method in (None, one.method)])
         },
         signatures={name: text.describe_method(name, method) for name, method in facts["methods"].items()},

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lowerkit.report import quantization
+from lowerkit.report.agreement import describe_agreement, name_task_reference
 from lowerkit.report.fallbacks import list_fallbacks
-from lowerkit.report.reading import HOST, PORTABLE, Facts, describe_call_cost
+from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost
 from lowerkit.report.verdict import judge, list_requirements
 from lowerkit.wording import cost, counted, in_bytes, list_places
 
@@ -24,36 +25,19 @@ def _verdict(facts: Facts) -> Iterator[str]:
     yield from (f"  - {finding}" for finding in verdict.findings)
 
 
-def describe_agreement(facts: Facts) -> Iterator[str]:
-    verification = facts["verification"]
-    if verification["status"] == "skipped":
-        yield f"NOT VERIFIED: {verification['reason']}"
-        return
-    model = "the quantized model in PyTorch" if facts["quantization"] else "PyTorch"
-    agreement = f"with {model} on {counted(len(verification['inputs']), 'call')}"
-    if verification["demoted"]:
-        agreement += f", after demoting {counted(len(verification['demoted']), 'op')}"
-    agreement += f", max error {verification['max_error']:.1e}"
-    if bound := verification.get("bound"):
-        agreement += f" where {bound:.1e} is allowed"
-    runners = ", ".join(f"{name}: {kind}" for name, kind in verification["runners"].items())
-    if (device := verification.get("device") or HOST) != HOST:  # The first release verified only there.
-        runners += f", on {device}"
-    if verification["status"] == "partial":
-        yield f"PARTLY VERIFIED: {verification['reason']}. The other outputs agree {agreement} ({runners})"
-    else:
-        yield f"Verified: agrees {agreement} ({runners})"
+def _agreement(facts: Facts) -> Iterator[str]:
+    yield describe_agreement(facts)
 
 
 def _task(facts: Facts) -> Iterator[str]:
     if not (task := facts.get("task")):
         return
-    line = f"Task: {task['name']} with {task['model']}"
+    line, reference = f"Task: {task['name']} with {task['model']}", name_task_reference(task)
     if not (checks := task["checks"]):
-        yield f"{line}. Its result was NOT compared with transformers"
+        yield f"{line}. Its result was NOT compared with {reference}"
         return
     worst = max(checks, key=lambda check: check["difference"])
-    line += f". Against transformers on {counted(len(checks), 'input')}, "
+    line += f". Against {reference} on {counted(len(checks), 'input')}, "
     if not worst["difference"]:
         yield f"{line}the results are the same"
     else:
@@ -62,16 +46,19 @@ def _task(facts: Facts) -> Iterator[str]:
 
 
 def _calls(facts: Facts) -> Iterator[str]:
-    verification = facts["verification"]
-    labels = list(dict.fromkeys(call["label"] for call in verification["inputs"]))
-    if len(labels) > _CALLS_SHOWN:
-        labels[_CALLS_SHOWN - 1 : -1] = [f"{len(labels) - _CALLS_SHOWN} more"]
-    if labels:
-        yield f"Tried: {'; '.join(labels)}"
+    verification, methods = facts["verification"], list(count_flops(facts)) or list(facts["methods"])
+    methods_by_labels = defaultdict(list)
+    for method in methods:
+        if labels := dict.fromkeys(call["label"] for call in verification["inputs"] if call["method"] == method):
+            methods_by_labels[tuple(labels)].append(method)
+    for (*shown,), names in methods_by_labels.items():
+        if len(shown) > _CALLS_SHOWN:
+            shown[_CALLS_SHOWN - 1 : -1] = [f"{len(shown) - _CALLS_SHOWN} more"]
+        yield f"Tried{'' if names == methods else ' on ' + ', '.join(names)}: {'; '.join(shown)}"
     for output in verification.get("outputs", ()):
         if output["excused"]:
-            values = counted(output["excused"], "value")
-            yield f"Excused: {values} of {output['name']}, which rounding or a near tie decides"
+            name = f"{output['name']} of {output['method']}" if len(methods) > 1 else output["name"]
+            yield f"Excused: {counted(output['excused'], 'value')} of {name}, which rounding or a near tie decides"
 
 
 def _delegation(facts: Facts) -> Iterator[str]:
@@ -85,7 +72,8 @@ def _delegation(facts: Facts) -> Iterator[str]:
 
 def _size(facts: Facts) -> Iterator[str]:
     arena = max(method["arena_bytes"] for method in facts["methods"].values())
-    yield f"Size: {in_bytes(facts['size_bytes'])}, and {in_bytes(arena)} of planned memory outside the delegates"
+    line = f"Size: {in_bytes(facts['size_bytes'])}, and {in_bytes(arena)} of planned memory outside the delegates"
+    yield f"{line}, for the method that needs most" if len(count_flops(facts)) > 1 else line
     if planned := [one for one in facts["partitions"] if one["arena_bytes"] is not None]:
         weights, scratch = sum(one["weight_bytes"] or 0 for one in planned), max(one["arena_bytes"] for one in planned)
         yield (
@@ -191,7 +179,7 @@ def _notes(facts: Facts) -> Iterator[str]:
 
 _SECTIONS = (
     _verdict,
-    describe_agreement,
+    _agreement,
     _task,
     _delegation,
     _size,

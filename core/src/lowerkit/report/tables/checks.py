@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lowerkit.report.agreement import name_reference, name_task_reference
 from lowerkit.report.reading import Facts, count_flops, name_users_op
 from lowerkit.report.tables.table import Cell, Row, Table
 from lowerkit.report.verdict import KL_WITHOUT_CAVEAT, SQNR_WITHOUT_CAVEAT, find_certain_logits, is_caveat, is_noise
@@ -19,11 +20,11 @@ def _check_outputs(facts: Facts) -> Iterator[Row]:
     outputs = verification.get("outputs")
     if outputs is None and verification["max_error"] is not None:  # The first release kept only the largest error.
         outputs = [{"method": None, "name": "all", "error": verification["max_error"], "bound": None, "reason": ""}]
+    methods = count_flops(facts) or facts["methods"]
     for output in outputs or ():
-        if output["method"] is not None and output["method"] not in count_flops(facts):  # It returns a constant.
+        if output["method"] is not None and output["method"] not in methods:  # It returns a constant.
             continue
-        is_quantized = output["method"] in facts["quantization"] if output["method"] else bool(facts["quantization"])
-        reference = Cell("the quantized model in PyTorch" if is_quantized else "PyTorch")
+        reference = Cell(name_reference(facts, [output["method"]] if output["method"] else methods))
         if output["reason"]:
             cells = [Cell("not compared", note=output["reason"]), Cell("none"), Cell("unknown")]
         else:
@@ -64,7 +65,9 @@ def _check_task(facts: Facts) -> Iterator[Row]:
     difference, bound = worst["difference"], worst["bound"]
     cells = [
         Cell("the task's result"),
-        Cell("transformers", note=f"on {worst['input']}, the worst of {counted(len(task['checks']), 'input')}"),
+        Cell(
+            name_task_reference(task), note=f"on {worst['input']}, the worst of {counted(len(task['checks']), 'input')}"
+        ),
         Cell(f"{difference:.2g}", difference, note=task["measure"]),
         Cell("none") if bound is None else Cell(f"at most {bound:.2g}", bound),
         Cell("not judged" if bound is None else "within" if difference <= bound else "too much"),
