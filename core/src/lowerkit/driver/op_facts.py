@@ -21,6 +21,8 @@ from lowerkit.quantize.units import list_units
 from lowerkit.settings import FP16, INT8, INTEGER_MODES
 from lowerkit.signature.signature import dtype_name
 
+_CLAMPS = ("relu", "hardtanh", "clamp")
+
 
 def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, Any]]:
     partitions = [step for placement in build.placements for step in placement.partitions()]
@@ -33,7 +35,8 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
         for method, placement in zip(methods, build.placements, strict=True)
         for node, slot in zip(placement.method.inputs, method.signature.inputs, strict=True)
     }
-    # An id starts with the method and the op that was exported, and those of the op's pieces go on from there.
+    # An id starts with the method and the op that was exported, and those of the op's pieces go on from there. So do
+    # those of the ops in a branch or a loop, which only their modules tell apart.
     first_pieces: dict[Hashable, int] = {}
     counted_weights: set[Hashable] = set()
     tied = {op_id for method in methods for op_id in _list_tied_layers(method)}
@@ -47,6 +50,8 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
         )
         # A table holds the integers of the layer that is tied to it, though as a constant of its own.
         weights = [x for x in operands if ir.identity(node)[:2] not in tied or not ir.quantized_weight(x)]
+        # A conversion that was claimed with another op is no more than the type of that op's tensor.
+        is_a_type = node in placement.followers and node.target in (QUANTIZE, DEQUANTIZE)
         described.append(
             {
                 "method": method.name,
@@ -55,11 +60,11 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
                 "reasons": placement.reasons(node),
                 "kinds": {backend: decline.kind for backend, decline in placement.declines[node].items()},
                 "part_of": list(ir.origin(node).part_of),
-                "first_piece": first_pieces.setdefault(ir.identity(node)[:2], index),
+                "first_piece": first_pieces.setdefault((ir.identity(node)[:2], ir.origin(node).module), index),
                 "precision": precision,
                 "results": [_describe_tensor(result, dims) for result in _list_results(node)],
                 "operands": [one for x in operands if (one := _describe_operand(x, input_names, dims))],
-                "flops": op_info.flops(node),
+                "flops": 0 if is_a_type else op_info.flops(node),
                 "weight_bytes": sum(_count_weight_bytes(x, precision, counted_weights) for x in weights),
                 "reads": [index_of[operand] for operand in operands if operand in index_of],
                 "partition": partition_of.get(node),
@@ -95,8 +100,12 @@ def _find_precision(node: Node, method: Prepared, step: Step | None, build: Buil
 
 def _is_between_conversions(node: Node) -> bool:
     """Return whether the op stands for one on integers, as a quantized graph writes it."""
-    reads_integers = any(operand.target is DEQUANTIZE for operand in node.all_input_nodes)
-    return reads_integers and all(user.target is QUANTIZE for user in node.users)
+    operands = node.all_input_nodes
+    # An integer kernel applies the clamp that alone reads its result, so no conversion stands between the two.
+    if op_info.family(node) in _CLAMPS and len(operands[0].users) == 1:
+        operands = [*operands, *operands[0].all_input_nodes]
+    readers = [user for result in ir.results(node) for user in result.users]
+    return any(x.target is DEQUANTIZE for x in operands) and all(x.target is QUANTIZE for x in readers)
 
 
 def _list_results(node: Node) -> list[torch.Tensor]:

@@ -7,7 +7,16 @@ from pathlib import PurePath
 from typing import Any
 
 from lowerkit.report.advice import advise, is_backends_fault
-from lowerkit.report.reading import PORTABLE, Facts, count_flops, find_profile, name_users_op, read_unit, shorten_op
+from lowerkit.report.reading import (
+    PORTABLE,
+    Facts,
+    count_flops,
+    find_profile,
+    is_conversion,
+    name_users_op,
+    read_unit,
+    shorten_op,
+)
 from lowerkit.wording import counted, why_not
 
 # Portable kernels are tens of times slower than a delegate's, so this little of the arithmetic is felt.
@@ -51,7 +60,11 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
     """Return the groups, with the costliest first."""
     ops = facts["ops"]
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    delegated = {(op.get("first_piece"), shorten_op(op["op"])) for op in ops if not _has_fallen_back(op)}
+    delegated = {
+        (op.get("first_piece"), shorten_op(op["op"]))
+        for op in ops
+        if not _has_fallen_back(op) and not is_conversion(op)
+    }
     for index, op in enumerate(ops):
         if _has_fallen_back(op):
             # If the user's op itself is delegated, this one only helps it, as one that prepares a mask does.
@@ -66,7 +79,9 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
         main = max(members, key=is_backends_fault)
         # An op that only moves data or counts is cheap wherever it stands.
         cuts = any(index in between and ops[index]["flops"] and _gives_floats(ops[index]) for index in indices)
-        if is_timed := bool(times[method]) and backend == PORTABLE:
+        # A profile cannot tell which op a kernel in a branch or a loop belongs to.
+        is_traced = all(op["instruction"] is not None or not op["flops"] for op in members)
+        if is_timed := bool(times[method]) and backend == PORTABLE and is_traced:
             share = sum(times[method].get(op["instruction"], 0) for op in members)
             matters = share >= _SHARE_OF_TIME
         else:

@@ -22,6 +22,11 @@ def name_users_op(op: Mapping[str, Any]) -> str:
     return shorten_op(next(iter(op.get("part_of", ())), op["op"]))
 
 
+def is_conversion(op: Mapping[str, Any]) -> bool:
+    """Return whether quantization added the op, to convert between floats and integers."""
+    return next(iter(op.get("part_of", ())), op["op"]).startswith(("quantized_decomposed.", "lowerkit.round_rows"))
+
+
 def count_flops(facts: Facts) -> Counter[str]:
     """Return the arithmetic of each method that has ops."""
     flops: Counter[str] = Counter()

@@ -1,11 +1,11 @@
 """A table with its rows and cells, and the cells that several tables have."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowerkit.report.reading import Facts, name_users_op
+from lowerkit.report.reading import Facts, is_conversion, name_users_op
 from lowerkit.wording import in_percent, name_module
 
 
@@ -54,17 +54,17 @@ def make_share(share: float) -> Cell:
     return Cell(in_percent(share), share, share)
 
 
-def group_ops(facts: Facts, measure: str, name: Callable[[str], str] = str) -> dict[tuple[str, str], list[int]]:
-    """Return the ops that have some of this measure, by their method and the name of their module."""
+def group_ops(facts: Facts, measure: str) -> dict[tuple[str, str], list[int]]:
+    """Return the ops that have some of this measure, by their method and their module."""
     groups = defaultdict(list)
     for index, op in enumerate(facts["ops"]):
         if op[measure]:
-            groups[op["method"], name(op["module"])].append(index)
+            groups[op["method"], op["module"]].append(index)
     return groups
 
 
-def describe_layer(facts: Facts, module: str, indices: Sequence[int], measure: str) -> tuple[Cell, Any]:
-    """Return the cell that names a module, and its op that has the most of this measure."""
+def describe_layer(facts: Facts, name: str, indices: Sequence[int], measure: str) -> tuple[Cell, Any]:
+    """Return the cell that names a layer, and of the model's own ops in it the one with the most of this measure."""
     ops = facts["ops"]
-    main = max(indices, key=lambda index: ops[index][measure])
-    return Cell(name_module(module), op=main, note=name_users_op(ops[main])), ops[main]
+    main = max(indices, key=lambda index: (not is_conversion(ops[index]), ops[index][measure]))
+    return Cell(name_module(name), op=main, note=name_users_op(ops[main])), ops[main]
