@@ -14,9 +14,11 @@ from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.pte import reading
 from lowerkit.report.paths import hide_folders
-from lowerkit.report.reading import read_unit
+from lowerkit.report.profiles import fit_steps_to_call
+from lowerkit.report.reading import describe_call_cost, read_unit
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.sandbox import RunFailed
+from lowerkit.signature import formulas
 from lowerkit.upstream.file_format import read_trace
 from lowerkit.wording import cost, counted, in_bytes, name_modules, place, why_not
 
@@ -31,7 +33,7 @@ class Profile:
     """What `Program.profile` returns. Print it, or take `to_dict()`."""
 
     def __init__(self, facts: dict[str, Any]) -> None:
-        self._facts: dict[str, Any] = hide_folders(facts)
+        self._facts: dict[str, Any] = fit_steps_to_call(hide_folders(facts))
         self._unit = read_unit(facts)
 
     @property
@@ -66,7 +68,7 @@ class Profile:
     def _format_headline(self) -> str:
         facts = self._facts
         call = facts["method"] if facts.get("device", HOST) == HOST else f"{facts['method']} on {facts['device']}"
-        total = cost(facts[_TOTALS[self._unit]], self._unit)
+        total = describe_call_cost(facts)
         if self._unit == "instructions":
             return f"A call of {call}: {total}, on one thread. A count leaves out caches and memory traffic"
         headline = f"Latency of {call}: {total}, the median of {facts['calls']} calls"
@@ -86,7 +88,7 @@ class Profile:
         if len(rows) > _ROWS_SHOWN:
             rest = rows[_ROWS_SHOWN - 1 :]
             rows = [*rows[: _ROWS_SHOWN - 1], (sum(amount for amount, _ in rest), f"{len(rest)} more")]
-        # Tracing adds a little to each step, so the shares are of the steps' sum.
+        # The runtime's own work between the steps is in none of them, so the shares are of the steps' sum.
         total = sum(step[self._unit] for step in self._facts["steps"]) or 1
         form = "{:10.3f} ms" if self._unit == "ms" else "{:15,.0f}"
         return [
@@ -118,7 +120,7 @@ def take_profile(
     """
     signature = runner._signature(method)
     checked = signature.checked(leaves)
-    inputs = signature.for_runtime(checked)
+    inputs, sizes = signature.for_runtime(checked), signature.sizes(checked)
     with open_device(device_name) as device:
         # On another device a program is loaded as a phone loads it, whoever wrote it.
         weight_cache = runner._weight_cache or device.name != HOST
@@ -148,18 +150,33 @@ def take_profile(
         {
             "method": method,
             "sha256": reading.read(runner._data, runner._name).split_from or reading.digest(runner._data),
-            "sizes": signature.sizes(checked),
+            "sizes": sizes,
+            **(_count_flops(report, method, sizes) if report and sizes else {}),
             "device": device.name,
             _TOTALS[unit.value]: statistics.median(measurement.calls),
             f"load_{unit.value}": measurement.load,
             "peak_memory_bytes": measurement.peak_bytes,
             "calls": len(measurement.calls),
-            "simulated": bool(runner._simulators),
+            "simulated": _has_simulated_delegate(runner, method),
             "steps": steps,
             "delegate_kernels": dict(sorted(delegate_kernels.items(), key=lambda item: -item[1])),
             "fallbacks": _group_fallbacks(steps, unit.value),
         }
     )
+
+
+def _count_flops(report: Mapping[str, Any], method: str, sizes: Mapping[str, int]) -> dict[str, list[int]]:
+    """Return the field with the arithmetic of each of the method's ops at these sizes, if the report can tell."""
+    ops = [op for op in report["ops"] if op["method"] == method]
+    if not all("flops_formula" in op for op in ops):
+        return {}
+    return {"flops": [formulas.evaluate(op["flops_formula"], sizes) for op in ops]}
+
+
+def _has_simulated_delegate(runner: Runner, method: str) -> bool:
+    program, _ = reading.parse(runner._data, runner._name)
+    delegates = [delegate for plan in program.execution_plan if plan.name == method for delegate in plan.delegates]
+    return any(delegate.id in runner._simulators for delegate in delegates)
 
 
 def _sum_events(entries: Sequence[Any]) -> _Trace:

@@ -14,6 +14,7 @@ from lowerkit.emit.build import Build
 from lowerkit.ir import OpId, op_info
 from lowerkit.ir.dims import Dims
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
+from lowerkit.ir.types import Size, example
 from lowerkit.ir.weights import memory
 from lowerkit.placement.partition import Step
 from lowerkit.quantize.layers import is_table
@@ -52,6 +53,7 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
         weights = [x for x in operands if ir.identity(node)[:2] not in tied or not ir.quantized_weight(x)]
         # A conversion that was claimed with another op is no more than the type of that op's tensor.
         is_a_type = node in placement.followers and node.target in (QUANTIZE, DEQUANTIZE)
+        flops = 0 if is_a_type else op_info.symbolic_flops(node)
         described.append(
             {
                 "method": method.name,
@@ -64,7 +66,8 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
                 "precision": precision,
                 "results": [_describe_tensor(result, dims) for result in _list_results(node)],
                 "operands": [one for x in operands if (one := _describe_operand(x, input_names, dims))],
-                "flops": 0 if is_a_type else op_info.flops(node),
+                "flops": example(flops),
+                "flops_formula": _describe_flops(flops, dims),
                 "weight_bytes": sum(_count_weight_bytes(x, precision, counted_weights) for x in weights),
                 "reads": [index_of[operand] for operand in operands if operand in index_of],
                 "partition": partition_of.get(node),
@@ -106,6 +109,11 @@ def _is_between_conversions(node: Node) -> bool:
         operands = [*operands, *operands[0].all_input_nodes]
     readers = [user for result in ir.results(node) for user in result.users]
     return any(x.target is DEQUANTIZE for x in operands) and all(x.target is QUANTIZE for x in readers)
+
+
+def _describe_flops(flops: Size, dims: Dims) -> int | str:
+    """Return the count in the user's names for dims. One that depends on data stays as it is in the example."""
+    return flops if isinstance(flops, int) else dims.formula(flops.expr) or flops.example
 
 
 def _list_results(node: Node) -> list[torch.Tensor]:

@@ -10,12 +10,14 @@ import jinja2
 from lowerkit.report import text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import list_fallbacks, sum_up_harmless
+from lowerkit.report.profiles import fit_steps_to_call
 from lowerkit.report.reading import (
     HOST,
     PORTABLE,
     Facts,
     count_flops,
     describe_call_cost,
+    describe_sizes,
     describe_tensor,
     find_profile,
     name_users_op,
@@ -47,6 +49,9 @@ def choose_colour(backend: str) -> str:
 
 
 def make_page(facts: Facts) -> str:
+    # An earlier release stored the steps as they were traced.
+    profiles = {method: fit_steps_to_call(profile) for method, profile in facts.get("profiles", {}).items()}
+    facts = {**facts, "profiles": profiles}
     methods, fallbacks = list(count_flops(facts)), list_fallbacks(facts)
     harmless = [one for one in fallbacks if not one.matters]
     # Some lines are worded for each choice of the switch, with None for all methods.
@@ -66,7 +71,7 @@ def make_page(facts: Facts) -> str:
         calls=Counter((call["method"], call["label"]) for call in facts["verification"]["inputs"]),
         checks=list_checks(facts),
         demotions=list_demotions(facts),
-        profiles={method: _describe_profile(profile) for method, profile in facts.get("profiles", {}).items()},
+        profiles={method: _describe_profile(profile) for method, profile in profiles.items()},
         times=list_times(facts),
         sizes=list_sizes(facts),
         harms=list_harms(facts),
@@ -96,8 +101,7 @@ def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:
     for method, flops in methods.items():
         of_method = f" of {method}" if len(methods) > 1 else ""
         if profile := facts.get("profiles", {}).get(method):
-            simulated = ", simulated" if profile["simulated"] else ""
-            yield method, f"A call{of_method}{simulated}", describe_call_cost(profile)
+            yield method, f"A call{of_method}{describe_sizes(profile)}{_qualify(profile)}", describe_call_cost(profile)
         else:
             yield method, f"Arithmetic{of_method}", in_flops(flops)
         delegated = sum(op["flops"] for op in facts["ops"] if op["method"] == method and op["backend"] != PORTABLE)
@@ -105,14 +109,28 @@ def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:
         yield method, f"Planned memory{of_method}", in_bytes(facts["methods"][method]["arena_bytes"])
 
 
+def _qualify(profile: Mapping[str, Any]) -> str:
+    """Return what must follow a cost that no real device has shown."""
+    if profile["simulated"]:
+        return ", simulated"
+    return ", emulated" if read_unit(profile) == "instructions" else ""
+
+
 def _describe_profile(profile: Mapping[str, Any]) -> str:
-    where = "the host" if profile["device"] == HOST else profile["device"]
-    sizes = ", ".join(f"{name}={size}" for name, size in profile["sizes"].items())
-    call = f"A call of {profile['method']}{f' at {sizes}' if sizes else ''} on {where}"
+    where, sizes = "the host" if profile["device"] == HOST else profile["device"], describe_sizes(profile)
+    call = f"A call of {profile['method']}{sizes} on {where} takes {describe_call_cost(profile)}"
     if read_unit(profile) == "instructions":
-        return f"{call} takes {cost(profile['instructions'], 'instructions')}. That is a count, and no time."
-    line = f"{call} takes {cost(profile['latency_ms'], 'ms')}, as the median of {counted(profile['calls'], 'call')}."
-    return f"{line} A delegate was simulated, so these times say nothing of a device." if profile["simulated"] else line
+        sentences = [f"{call}.", "That is a count, and no time."]
+    else:
+        sentences = [f"{call}, as the median of {counted(profile['calls'], 'call')}."]
+    if profile["simulated"]:
+        sentences.append("A delegate was simulated, so these times say nothing of a device.")
+    sentences.append("The steps were traced in other calls, and are scaled down to this one if those took longer.")
+    if sizes and "flops" in profile:
+        sentences.append(f"The arithmetic is counted{sizes} too.")
+    elif sizes:
+        sentences.append("The arithmetic is counted at the example's sizes, which may be others.")
+    return " ".join(sentences)
 
 
 def _describe_time(facts: Facts, op: Mapping[str, Any]) -> str:
@@ -122,7 +140,9 @@ def _describe_time(facts: Facts, op: Mapping[str, Any]) -> str:
     is_alone, unit = op["partition"] is None, read_unit(profile)
     instruction = (op if is_alone else facts["partitions"][op["partition"]])["instruction"]
     step = next((step for step in profile["steps"] if step["instruction"] == instruction), None)
-    return f"{cost(step[unit], unit)}{'' if is_alone else ' for its whole partition'}" if step else ""
+    return (
+        f"{cost(step[unit], unit)}{'' if is_alone else ' for its whole partition'}{_qualify(profile)}" if step else ""
+    )
 
 
 def _describe_op(op: Mapping[str, Any], methods: list[str], time: str) -> dict[str, Any]:

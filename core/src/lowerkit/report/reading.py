@@ -43,9 +43,19 @@ def read_unit(profile: Mapping[str, Any]) -> str:
     return "instructions" if "instructions" in profile else "ms"
 
 
+def read_call_cost(profile: Mapping[str, Any]) -> float:
+    amount: float = profile["latency_ms" if read_unit(profile) == "ms" else "instructions"]
+    return amount
+
+
 def describe_call_cost(profile: Mapping[str, Any]) -> str:
-    unit = read_unit(profile)
-    return cost(profile["latency_ms" if unit == "ms" else unit], unit)
+    return cost(read_call_cost(profile), read_unit(profile))
+
+
+def describe_sizes(profile: Mapping[str, Any]) -> str:
+    """Return words such as " at batch=8", or none for a method of fixed sizes."""
+    sizes = ", ".join(f"{name}={size}" for name, size in profile["sizes"].items())
+    return f" at {sizes}" if sizes else ""
 
 
 def describe_tensor(tensor: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from lowerkit.files import AnyPath, write
 from lowerkit.report.gate import list_breaches
 from lowerkit.report.page import make_page
 from lowerkit.report.paths import hide_folders
+from lowerkit.report.profiles import add_profile
 from lowerkit.report.stored import require_readable
 from lowerkit.report.text import make_text
 from lowerkit.report.verdict import judge
@@ -46,7 +47,7 @@ class Report:
             raise LowerkitError(f"with_profile takes what program.profile returns, not {type(profile).__name__}")
         if measured["sha256"] != self._facts.get("sha256", measured["sha256"]):
             raise LowerkitError("the profile is of another program than the report")
-        return self._amend(profiles={**self._facts.get("profiles", {}), measured["method"]: measured})
+        return self._amend(**add_profile(self._facts, measured))
 
     def check(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 from lowerkit.report import quantization
 from lowerkit.report.agreement import describe_agreement, name_task_reference
 from lowerkit.report.fallbacks import list_fallbacks
-from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost
+from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost, describe_sizes
 from lowerkit.report.verdict import judge, list_requirements
 from lowerkit.wording import cost, counted, in_bytes, list_places
 
@@ -86,7 +86,8 @@ def _size(facts: Facts) -> Iterator[str]:
 def _profiles(facts: Facts) -> Iterator[str]:
     for method, profile in facts.get("profiles", {}).items():
         simulated = ", with a simulated delegate, which says nothing of a device" if profile["simulated"] else ""
-        yield f"Profile of {method}: {describe_call_cost(profile)} on {profile['device']}{simulated}"
+        call = describe_call_cost(profile) + describe_sizes(profile)
+        yield f"Profile of {method}: {call} on {profile['device']}{simulated}"
 
 
 def _fallbacks(facts: Facts) -> Iterator[str]:

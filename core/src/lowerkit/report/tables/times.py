@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_tensor, name_users_op, read_unit
+from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_tensor, name_users_op, read_unit, shorten_op
 from lowerkit.report.tables.table import Cell, Row, Table, describe_layer, group_ops, make_share
 from lowerkit.wording import cost, counted, in_flops, name_module, name_modules
 
@@ -42,8 +42,9 @@ def _list_steps(facts: Facts, profile: Mapping[str, Any]) -> Iterator[Row]:
     for step in profile["steps"]:
         indices = by_instruction[step["instruction"]]
         ops = [facts["ops"][index] for index in indices]
-        if not ops:  # It is in a branch or a loop, or the runtime needs it for itself.
-            name, backend = Cell(step["name"]), Cell("the runtime")
+        if not ops:
+            name = Cell(step["name"], note="in a branch or a loop, or added by the runtime")
+            backend = Cell("a delegate") if step["name"] == "delegate" else Cell(PORTABLE, backend=PORTABLE)
         else:
             modules = list(dict.fromkeys(op["module"] for op in ops if op["flops"])) or [ops[0]["module"]]
             where = (
@@ -52,10 +53,15 @@ def _list_steps(facts: Facts, profile: Mapping[str, Any]) -> Iterator[Row]:
                 else f"{name_module(modules[0])} to {name_module(modules[-1])}"
             )
             what = (
-                name_users_op(ops[0]) if ops[0]["backend"] == PORTABLE else f"a partition of {counted(len(ops), 'op')}"
+                _name_kernel(ops[0]) if ops[0]["backend"] == PORTABLE else f"a partition of {counted(len(ops), 'op')}"
             )
             name, backend = Cell(where, op=indices[0], note=what), Cell(ops[0]["backend"], backend=ops[0]["backend"])
         yield Row(method, [name, backend, Cell(cost(step[unit], unit), step[unit]), make_share(step[unit] / total)])
+
+
+def _name_kernel(op: Mapping[str, Any]) -> str:
+    name, users_op = shorten_op(op["op"]), name_users_op(op)
+    return name if name == users_op else f"{name}, part of {users_op}"
 
 
 def _list_kernels(profile: Mapping[str, Any]) -> Iterator[Row]:
