@@ -41,7 +41,7 @@ function listRows(parent, depth = 0, rows = []) {
 
 const sum = (node, key) => node.ops.reduce((total, index) => total + ops[index][key], 0);
 const inBytes = count => count >= 1e6 ? `${(count / 1e6).toFixed(1)} MB` : count >= 1e3 ? `${(count / 1e3).toFixed(1)} kB` : `${count} B`;
-const inPercent = share => share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+const inPercent = share => share < 0.001 ? "<0.1%" : share > 0.999 && share < 1 ? ">99.9%" : `${(100 * share).toFixed(1)}%`;
 
 function tally(node, key, weigh = () => 1) {
   const counts = new Map();
@@ -85,7 +85,7 @@ function makeFacts(index) {
   const op = ops[index], list = element("dl", "facts");
   const link = other => {
     const button = element("button", "link", `${ops[other].name} in ${ops[other].module || "the model"} ${ops[other].results ?? ""}`);
-    button.onclick = () => reveal(other);
+    button.onclick = () => jump(button, () => reveal(other));
     return button;
   };
   const entries = {
@@ -227,7 +227,7 @@ for (const [id, isOpen] of [["open", true], ["close", false]]) {
     draw();
   };
 }
-all("[data-op]").forEach(link => link.onclick = () => reveal(Number(link.dataset.op)));
+all("[data-op]").forEach(link => link.onclick = () => jump(link, () => reveal(Number(link.dataset.op))));
 document.addEventListener("methodchosen", search);
 addEventListener("resize", drawArcs);
 

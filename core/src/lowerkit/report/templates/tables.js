@@ -57,19 +57,3 @@ function chooseMethod(method) {
   if (byId("harmless")) byId("harmless").hidden = all("#harmless summary span").every(line => line.hidden);
   document.dispatchEvent(new Event("methodchosen"));
 }
-
-for (const radio of all("#switch input")) {
-  radio.checked = radio.value === "all"; // A browser may restore the choice of an earlier visit.
-  radio.onchange = () => chooseMethod(radio.value);
-}
-
-// In a notebook's frame, following a link to a section would load the notebook's own address.
-for (const link of all("nav a")) {
-  link.onclick = event => {
-    event.preventDefault();
-    const heading = document.querySelector(`${link.getAttribute("href")} h2`);
-    heading.tabIndex = -1;
-    heading.focus({ preventScroll: true });
-    heading.scrollIntoView();
-  };
-}
