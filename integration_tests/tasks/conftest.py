@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -33,6 +34,7 @@ def lowered(checkpoint, tmp_path_factory):
         facts = program.report.to_dict()
         assert facts["verification"]["status"] == "passed" and not facts["share_state"]
         assert facts["task"]["checks"] and facts["delegated_share"] > 0.9
+        assert checkpoint(name).parent.name.encode() not in pickle.dumps(program)  # That is the file and its report.
         return Lowered(checkpoint(name), path, facts, lowerkit.pipeline(path))
 
     return lower
