@@ -1,4 +1,4 @@
-"""The reports of five programs, on which the page must answer each of its questions."""
+"""The reports of several programs, on which the page must answer each of its questions."""
 
 import warnings
 from functools import cache
@@ -89,6 +89,22 @@ def demoted():
 @_made_once
 def unverified():
     return lowerkit.lower(Encoder(depth=2).eval(), torch.randint(500, (1, 8)), quantize="int4", verify=False).report
+
+
+@_made_once
+def simulated():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.AvgPool2d(2), nn.Flatten()).eval()
+    batches = list(torch.randn(3, 1, 3, 10, 10))
+    return lowerkit.lower(model, batches[0], [lowerkit.backend("nxp", sdk="off")], None, "int8", batches).report
+
+
+@_made_once
+def profiled():
+    """Only the layers 2 to 10 are alike. It is not verified, and is profiled on a larger batch than the example."""
+    layers = [nn.Linear(8, 16), nn.LayerNorm(16), *(nn.Linear(16, 16) for _ in range(9)), nn.Linear(16, 4)]
+    shapes = [{0: torch.export.Dim("batch", max=64)}]
+    program = lowerkit.lower(nn.Sequential(*layers).eval(), torch.randn(2, 8), dynamic_shapes=shapes, verify=False)
+    return program.report.with_profile(program.profile(torch.randn(50, 8)))
 
 
 ALL = [cnn, encoder, two_methods, demoted, unverified]

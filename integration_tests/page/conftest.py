@@ -6,6 +6,7 @@ from html import escape
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
 from browsers import BROWSERS
 
@@ -16,18 +17,31 @@ addEventListener("securitypolicyviolation", event => trouble.push(event.blockedU
 addEventListener("load", () => requestAnimationFrame(() => window.isDrawn = true));</script>"""
 
 
+def _watch(report):
+    return report.to_html().replace("<title>", f"{WATCHER}<title>", 1)
+
+
 class Page:
     def __init__(self, driver, folder):
         self.driver, self._folder = driver, folder
 
     def open(self, report, width=1200, theme="light"):
-        html = report.to_html().replace("<title>", f"{WATCHER}<title>", 1)
         style = f"width: {width}px; height: 800px; border: 0; color-scheme: {theme}"
-        self.show(f'<iframe style="{style}" srcdoc="{escape(html)}"></iframe>')
+        self.show(f'<iframe style="{style}" srcdoc="{escape(_watch(report))}"></iframe>')
         self.driver.execute_async_script(
             "const wait = () => window.isDrawn ? arguments[0]() : setTimeout(wait, 10); wait();"
         )
         return self
+
+    def visit(self, report):
+        """Open the saved page by itself, with the history that a window has, after another page."""
+        self.show("<iframe></iframe>")
+        (path := self._folder / "report.html").write_text(_watch(report), "utf-8")
+        self.driver.get(path.as_uri())
+        return self
+
+    def wait_until(self, script):
+        WebDriverWait(self.driver, 20, poll_frequency=0.02).until(lambda _: self.run(f"return {script}"), script)
 
     def show(self, frame):
         (path := self._folder / "page.html").write_text(

@@ -1,4 +1,4 @@
-"""Everyone can read the page: on a phone, in either theme, and with the keyboard. Its graph can be searched."""
+"""Everyone can read the page: in a narrow window, in either theme, and with the keyboard. Its graph can be searched."""
 
 import pytest
 from selenium.webdriver import Keys
@@ -21,6 +21,22 @@ FIND_CLIPPED = """
         const spills = style.display !== "inline" && one.scrollWidth > one.clientWidth + 1;
         const scrolls = style.overflowY !== "visible" && one.scrollHeight > one.clientHeight + 1;
         if (box.left < 0 || box.right > width + 0.5 || spills || scrolls) found.push(one.outerHTML.slice(0, 120));
+    }
+    return found;
+"""
+# This lists each word of the graph and the tables that does not stand on one line.
+FIND_BROKEN_WORDS = """
+    const found = [], range = document.createRange();
+    for (const one of document.querySelectorAll(".row > span, td")) {
+        const walker = document.createTreeWalker(one, NodeFilter.SHOW_TEXT);
+        for (let text; text = walker.nextNode();) {
+            for (const word of text.data.matchAll(/[\\w.:]+/g)) {
+                range.setStart(text, word.index);
+                range.setEnd(text, word.index + word[0].length);
+                const parts = [...range.getClientRects()].filter(box => box.width > 1);
+                if (new Set(parts.map(box => box.top)).size > 1) found.push(word[0]);
+            }
+        }
     }
     return found;
 """
@@ -53,6 +69,15 @@ def test_nothing_is_clipped_or_faint(page, name, width, theme):
     contrast, faintest, lightness = page.run(MEASURE_CONTRAST)
     assert contrast >= 4.5, faintest
     assert (lightness > 0.5) == (theme == "light")
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("two_methods", 768), ("simulated", 768), ("encoder", 761), ("encoder", 850), ("two_methods", 1001)],
+)
+def test_on_a_tablet_no_word_is_broken(page, name, width):
+    page.open(getattr(reports, name)(), width).run(OPEN_EVERYTHING)
+    assert page.run(FIND_BROKEN_WORDS) == [] and page.run(FIND_CLIPPED) == []
 
 
 def test_the_keyboard_moves_between_rows_and_keeps_its_place(page):
