@@ -13,7 +13,7 @@ from harness import Fn
 from lowerkit.hookspecs import DeclineKind
 from lowerkit.plugin import Decline, hookimpl
 from lowerkit.report.advice import advise
-from toy import Toy
+from toy import Scaler, Toy
 
 ROOT = Path(__file__).parents[2]
 STORED = (Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8")
@@ -75,3 +75,15 @@ def test_in_a_report_without_kinds_a_fault_still_matters():
     assert "Fallbacks: 2 ops (harmless)" in str(lowerkit.Report(facts))
     facts["ops"][2]["reasons"] = {"xnnpack": "demoted by verification: it crashed"}
     assert "Next: Send the authors of xnnpack" in str(lowerkit.Report(facts))
+
+
+def test_the_ops_of_a_check_are_no_fallbacks():
+    def forward(x):
+        torch._assert_async((x.abs() < 9).all(), "x is too large.")
+        return x * 2
+
+    program = lowerkit.lower(Fn(forward).eval(), torch.ones(4), [Scaler()], verify=False)
+    profile = program.profile(torch.ones(4))
+    text = str(program.report.with_profile(profile))
+    assert "\nFallbacks: none\nChecks of each call: 1, as " in text and "is in fallbacks" not in text
+    assert profile.to_dict()["fallbacks"] == [] and "Nothing fell back" in program.report.to_html()

@@ -41,6 +41,8 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
     first_pieces: dict[Hashable, int] = {}
     counted_weights: set[Hashable] = set()
     tied = {op_id for method in methods for op_id in _list_tied_layers(method)}
+    graphs = [graph for placement in build.placements for graph in placement.method.graphs()]
+    checking = {node for graph in graphs for node in ir.find_checking_ops(graph)}
     described = []
     for index, (method, placement, node) in enumerate(ops):
         step = partitions[partition_of[node]] if node in partition_of else None
@@ -61,6 +63,7 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
                 "backend": step.backend if step else PORTABLE,
                 "reasons": placement.reasons(node),
                 "kinds": {backend: decline.kind for backend, decline in placement.declines[node].items()},
+                "serves_check": node in checking,
                 "part_of": list(ir.origin(node).part_of),
                 "first_piece": first_pieces.setdefault((ir.identity(node)[:2], ir.origin(node).module), index),
                 "precision": precision,

@@ -17,12 +17,13 @@ from lowerkit.report.reading import (
     read_unit,
     shorten_op,
 )
-from lowerkit.wording import counted, why_not
+from lowerkit.wording import counted, in_percent, list_places, why_not
 
 # Portable kernels are tens of times slower than a delegate's, so this little of the arithmetic is felt.
 _SHARE_ON_PORTABLE = 0.001
 _SHARE_ON_A_LATER_BACKEND = 0.05
 _SHARE_OF_TIME = 0.02
+_CHECK = "aten._assert_async.msg"
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,21 @@ def sum_up_harmless(fallbacks: Sequence[Fallback]) -> str:
     return f"{counted(sum(fallback.count for fallback in fallbacks), 'harmless fallback')}: {', '.join(names)}"
 
 
+def describe_checks(facts: Facts, method: str | None = None) -> str:
+    """Return a line on the checks of a call that one method, or the program, makes. Their ops are no fallbacks."""
+    ops = [op for op in facts["ops"] if method in (None, op["method"])]
+    if not (checking := [op for op in ops if op.get("serves_check")]):
+        return ""
+    count = sum(op["op"] == _CHECK for op in checking)
+    share = sum(op["flops"] for op in checking) / (sum(op["flops"] for op in ops) or 1)
+    return (
+        f"Checks of each call: {count}, as {counted(len(checking), 'op')} on the portable kernels with "
+        f"{in_percent(share)} of the arithmetic, {list_places(checking)}"
+    )
+
+
 def _has_fallen_back(op: Mapping[str, Any]) -> bool:
-    return op["backend"] == PORTABLE or bool(op["reasons"])
+    return (op["backend"] == PORTABLE or bool(op["reasons"])) and not op.get("serves_check")
 
 
 def _gives_floats(op: Mapping[str, Any]) -> bool:
@@ -122,7 +136,7 @@ def _gives_floats(op: Mapping[str, Any]) -> bool:
 
 def _find_ops_between_delegates(ops: Sequence[Mapping[str, Any]]) -> set[int]:
     """Return the ops that fell back, and that lie on a path from one op on its first backend to another."""
-    stays = [not _has_fallen_back(op) for op in ops]
+    stays = [not _has_fallen_back(op) and not op.get("serves_check") for op in ops]
     after: set[int] = set()
     before: set[int] = set()
     for index, op in enumerate(ops):

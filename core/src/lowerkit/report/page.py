@@ -9,7 +9,7 @@ import jinja2
 
 from lowerkit.report import text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
-from lowerkit.report.fallbacks import list_fallbacks, sum_up_harmless
+from lowerkit.report.fallbacks import describe_checks, list_fallbacks, sum_up_harmless
 from lowerkit.report.profiles import fit_steps_to_call
 from lowerkit.report.reading import (
     HOST,
@@ -83,6 +83,7 @@ def make_page(facts: Facts) -> str:
             for method in choices
             if (own := [one for one in harmless if method in (None, one.method)])
         },
+        check_lines={method: line for method in choices if (line := describe_checks(facts, method))},
         signatures={name: text.describe_method(name, method) for name, method in facts["methods"].items()},
         whole_text=text.make_text(facts),
         colour=choose_colour,

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowerkit.report import quantization
 from lowerkit.report.agreement import describe_agreement, name_task_reference
-from lowerkit.report.fallbacks import list_fallbacks
+from lowerkit.report.fallbacks import describe_checks, list_fallbacks
 from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost, describe_sizes
 from lowerkit.report.verdict import judge, list_requirements
 from lowerkit.wording import cost, counted, in_bytes, list_places
@@ -113,6 +113,11 @@ def _fallbacks(facts: Facts) -> Iterator[str]:
             yield f"    Next: {group[0].next_step}"
 
 
+def _checks(facts: Facts) -> Iterator[str]:
+    if line := describe_checks(facts):
+        yield line
+
+
 def _demotions(facts: Facts) -> Iterator[str]:
     for one in facts["verification"]["demoted"]:
         saved = f" (reproducer: {one['reproducer']})" if one["reproducer"] else ""
@@ -187,6 +192,7 @@ _SECTIONS = (
     _profiles,
     quantization.sum_up,
     _fallbacks,
+    _checks,
     _demotions,
     _tuning,
     _widened,

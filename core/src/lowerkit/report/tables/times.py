@@ -43,7 +43,7 @@ def _list_steps(facts: Facts, profile: Mapping[str, Any]) -> Iterator[Row]:
         indices = by_instruction[step["instruction"]]
         ops = [facts["ops"][index] for index in indices]
         if not ops:
-            name = Cell(step["name"], note="in a branch or a loop, or added by the runtime")
+            name = Cell(step["name"], note="in a branch or a loop, or part of no op of the model")
             backend = Cell("a delegate") if step["name"] == "delegate" else Cell(PORTABLE, backend=PORTABLE)
         else:
             modules = list(dict.fromkeys(op["module"] for op in ops if op["flops"])) or [ops[0]["module"]]
