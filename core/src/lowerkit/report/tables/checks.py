@@ -41,7 +41,6 @@ def _check_outputs(facts: Facts) -> Iterator[Row]:
 def _check_loss(facts: Facts) -> Iterator[Row]:
     for method, quantization in facts["quantization"].items():
         inputs, asked = quantization.get("measured_on"), quantization.get("bound")
-        reference = Cell("the float model", note=f"on {inputs}" if inputs else "")
         asked = f"you asked for {asked} on {quantization['judged_on']}" if asked else ""
         for output, ratio in quantization["sqnr_db"].items():
             noise, bound = 10 ** (-ratio / 20), f"at least {SQNR_WITHOUT_CAVEAT:g} dB"
@@ -49,11 +48,14 @@ def _check_loss(facts: Facts) -> Iterator[Row]:
             if logits := find_certain_logits(quantization, output):
                 measured, bound = f"{measured}, KL {logits['kl']:.2g}", f"{bound}, KL at most {KL_WITHOUT_CAVEAT:g}"
                 note += f", and the same top choice in {logits['same_top_choice']:.0%}"
-            result = "within"
+            result = "too little data" if quantization.get("too_little_data") else "within"
             if is_caveat(quantization, output):
                 is_worst = ratio == min(quantization["sqnr_db"].values())
                 result = "too much" if is_noise(quantization) and is_worst else "a caveat"
             cells = [Cell(measured, noise, note=note), Cell(bound, 10 ** (-SQNR_WITHOUT_CAVEAT / 20), note=asked)]
+            worst = quantization.get("worst_on", {}).get(output, inputs)
+            where = f"on {inputs}" if worst == inputs else f"on {worst}, the worst of {inputs}"
+            reference = Cell("the float model", note=where if inputs else "")
             yield Row(method, [Cell(output), reference, *cells, Cell(result)])
 
 
