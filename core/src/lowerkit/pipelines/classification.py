@@ -15,7 +15,7 @@ from lowerkit.pipelines.text import Tokenizer, choose_prompt, read_text, split_t
 from lowerkit.pte.stored_task import StoredTask
 
 
-def make_scores(logits: torch.Tensor, function: str) -> torch.Tensor:
+def _make_scores(logits: torch.Tensor, function: str) -> torch.Tensor:
     """Apply the function that the task's setting `scores` names. A regression has none."""
     if function == "softmax":
         return logits.softmax(-1)
@@ -46,11 +46,8 @@ class Classifier(Handler):
 
     def run(self, given: Any, /, *, top_k: int | None = 5) -> list[dict[str, Any]]:
         count = None if top_k is None else read_count("top_k", top_k)
-        return _list_best(self._labels, self.score(given), count)
-
-    def score(self, given: Any) -> torch.Tensor:
-        """Return the score of each label."""
-        return make_scores(self._compute_logits(given)[0], self.stored.settings["scores"])
+        scores = _make_scores(self._compute_logits(given)[0], self.stored.settings["scores"])
+        return _list_best(self._labels, scores, count)
 
     @abstractmethod
     def _compute_logits(self, given: Any) -> torch.Tensor: ...
@@ -82,7 +79,7 @@ class TextClassifier(Handler):
         """Return the score of each label."""
         (text, second), prompt = read_pair(given), choose_prompt(self.stored.settings, prompt_name)
         inputs = self._tokenizer.make_inputs([self._tokenizer.encode(prompt + text, second)], prompt)
-        return make_scores(self.methods["forward"](*inputs)[0], self.stored.settings["scores"])
+        return _make_scores(self.methods["forward"](*inputs)[0], self.stored.settings["scores"])
 
 
 class ImageClassifier(Classifier):

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowerkit.pipelines.classification import make_scores
-from lowerkit.pte.stored_task import LABELS, StoredTask
+from lowerkit.pte.stored_task import LABELS
 from lowerkit.task import Difference
 
 SCORE_MEASURE = "largest difference of a score"
@@ -58,8 +57,3 @@ def compare_findings(got: Iterable[Mapping[str, Any]], wanted: Iterable[Mapping[
         return Difference(1, bound, f"the labels {reprlib.repr(labels)}", reprlib.repr(their_labels))
     scores, their_scores = (torch.tensor([score for _, score in found]) for found in (ours, theirs))
     return compare_scores(scores, their_scores, labels, bound)
-
-
-def compare_with_logits(got: Tensor, logits: Tensor, stored: StoredTask, bound: float) -> Difference:
-    """Compare a classifier's scores with those that follow from the logits of transformers."""
-    return compare_scores(got, make_scores(logits, stored.settings["scores"]), stored.read_labels(), bound)
