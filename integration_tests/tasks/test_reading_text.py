@@ -11,7 +11,7 @@ import transformers as hf
 from lowerkit import LowerkitError, LowerkitWarning
 from lowerkit.pipelines.text import MOST_CHARACTERS, Tokenizer, read_text, split_texts
 from lowerkit.pte.stored_task import StoredTask
-from lowerkit.recipes.tasks.text_input import store_tokenizer
+from lowerkit.recipes.tasks.text_input import count_positions, store_tokenizer
 
 
 def wrap(tokenizer, max_length):
@@ -66,6 +66,11 @@ def test_a_batch_may_come_in_any_collection():
         assert split_texts(given) == texts
     for given in ("ab", b"ab", {"text": "a"}, np.array("a"), np.zeros(2), None):
         assert split_texts(given) is None
+
+
+def test_a_model_without_a_table_of_positions_has_no_limit():
+    model = hf.XLNetModel(hf.XLNetConfig(vocab_size=8, d_model=8, n_layer=1, n_head=2, d_inner=8))
+    assert count_positions(model) == float("inf")
 
 
 def test_the_source_language_is_in_the_stored_tokenizer():
