@@ -144,6 +144,14 @@ def test_a_classifier_that_is_a_cross_encoder_has_its_own_activation(checkpoint,
     assert_same_scores(in_pytorch(lowerkit.pretrained(tmp_path)), CrossEncoder(str(tmp_path)))
 
 
+def test_layers_that_are_to_keep_their_precision_are_not_quantized(save, tmp_path):
+    scorer, names = modules.Dense(32, 1, module_output_name="scores"), ["0.model.pooler.dense", "2.linear"]
+    save(modules.Pooling(32), scorer, kind=CrossEncoder, keep_in_fp32_modules=names)
+    task = lowerkit.pretrained(tmp_path)
+    module = task.methods["forward"].module
+    assert task.in_float == [module.pooling, module.model.pooler.dense, module.head[0].linear]
+
+
 TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 

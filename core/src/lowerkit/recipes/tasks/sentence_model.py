@@ -43,7 +43,7 @@ class SentenceModel:
     def __init__(self, checkpoint: Checkpoint, limits: Limits, description: Description, kind: str | None) -> None:
         """`kind` is None for a bare encoder, which sentence-transformers did not save."""
         self._description, self._kind, pooling = description, kind, description.pooling
-        self.model = model = _load_model(checkpoint, is_pooled=pooling is not None)
+        model = _load_model(checkpoint, is_pooled=pooling is not None)
         tokenizer = load_tokenizer(checkpoint)
         own_limit = _find_own_limit(checkpoint, limits, description, tokenizer, model) if kind else None
         self.text = text = TextInput(
@@ -81,7 +81,11 @@ class SentenceModel:
     @property
     def in_float(self) -> list[nn.Module]:
         pooling, head = self._description.pooling, self._description.head
-        return [*([pooling] if pooling else []), *(layer for layer in head if isinstance(layer, Normalize))]
+        poolings = [] if pooling is None else [pooling]
+        # As in sentence-transformers, the first of these holds the transformer as its `model`.
+        modules = nn.ModuleList([self._module, *poolings, *head])
+        named = [modules.get_submodule(name) for name in self._description.in_float]
+        return [*poolings, *(layer for layer in head if isinstance(layer, Normalize)), *named]
 
     def list_prompt_names(self, texts: Sequence[str | None]) -> list[str | None]:
         """Return the prompts with which an input is verified. One sample is tried with all, and None is the default."""

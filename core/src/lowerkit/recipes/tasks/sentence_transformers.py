@@ -24,10 +24,10 @@ _TRANSFORMER_FILES = [
 ]
 _GENERAL_SETTINGS = {
     EMBEDDER: {"model_type", "prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name"},
-    CROSS_ENCODER: {"model_type", "prompts", "default_prompt_name", "activation_fn"},
+    CROSS_ENCODER: {"model_type", "prompts", "default_prompt_name", "activation_fn", "keep_in_fp32_modules"},
 }
-# These say what wrote the files, or how PyTorch is to run the model. None changes a result in float32.
-_BOOKKEEPING = {"__version__", "requirements", "keep_in_fp32_modules", "unpad_inputs"}
+# These say what wrote the files, or how PyTorch is to run the model. None changes a result.
+_BOOKKEEPING = {"__version__", "requirements", "unpad_inputs"}
 # lowerkit cannot follow these settings of the transformer, so they must be empty.
 _UNSUPPORTED = (
     *("processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path"),
@@ -55,6 +55,7 @@ class Description:
         prompt: This is put before every text, unless the caller names one of `prompts`.
         similarity: How two embeddings are meant to be compared.
         activation: This makes a cross-encoder's scores.
+        in_float: These layers are to keep their precision. A name starts with the index of a module, as "2.linear".
     """
 
     pooling: Pooling | None
@@ -65,6 +66,7 @@ class Description:
     prompts: Mapping[str, str] = field(default_factory=dict)
     similarity: str | None = None
     activation: nn.Module | None = None
+    in_float: Collection[str] = ()
 
 
 def has_modules(checkpoint: Checkpoint) -> bool:
@@ -111,6 +113,7 @@ def read_description(checkpoint: Checkpoint, kind: str) -> Description:
         prompts,
         general.get("similarity_fn_name"),
         _read_activation(checkpoint, general) if kind == CROSS_ENCODER else None,
+        general.get("keep_in_fp32_modules") or (),
     )
 
 
