@@ -89,3 +89,11 @@ def test_packed_sequences_end_at_their_own_lengths(total_length):
 
     model, more = Fn(run, rnn=nn.LSTM(3, 4, bidirectional=True)), [[(3, 6, 3), torch.tensor([1, 4, 4])]]
     check(model, (3, 6, 3), torch.tensor([2, 6, 3]), more=more, backends=[], verify=True)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda y: y.reshape(-1) * 2, lambda y: y[y > 0.2], lambda y: y.view(2, 6).view(-1)[1:] + y.sum()]
+)
+def test_a_view_of_what_a_branch_returns(use):
+    x = torch.linspace(0, 1, 12).view(3, 4)
+    check(lambda x: use(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), x, more=[[-x]], backends=[])

@@ -150,6 +150,8 @@ class GraphWriter:
             op, args = aten.index_put_.default, (args[0], self._count_from_the_front(node, args[1]), args[2])
         elif self._shared.is_final and _must_keep_its_sizes(node):
             op, args = emitter.RECORDED_CALL, (*self._record(op, ir.value(node), ir.empty_when(node)), *args)
+        elif op is aten.view_copy.default and _is_result_of_cond(args[0]):
+            args = (self._add(aten.clone.default, args[:1], ir.value(args[0])), *args[1:])
 
         copy = self.copies[node] = self._add(op, args, ir.value(node), kwargs)
         self._set_source(copy, node)
@@ -253,6 +255,11 @@ def _base_of(node: Node) -> Node:
     while node.target is aten.view_copy.default:
         node = node.all_input_nodes[0]
     return node
+
+
+def _is_result_of_cond(node: Node) -> bool:
+    """The runtime puts the branch's own tensor in the place of such a result. A view would not follow it there."""
+    return ir.is_getitem(node) and node.all_input_nodes[0].target is torch.ops.higher_order.cond
 
 
 def _can_write_in_place(node: Node, method: MethodGraph) -> bool:
