@@ -73,6 +73,32 @@ def test_a_bad_file_is_named(program, tmp_path, spoil, message):
         lowerkit.load(path)
 
 
+def flipped(data, part):
+    changed = bytearray(data)
+    changed[data.rindex(part) + len(part) - 1] ^= 1
+    return changed
+
+
+WEIGHT = MODEL.bias.detach().numpy().tobytes()
+
+
+@pytest.mark.parametrize("part", [WEIGHT, b'"shape": [2'], ids=["weight", "signature"])
+def test_a_flipped_bit_is_refused(program, part):
+    with pytest.raises(LowerkitError, match=r"the data is damaged.*checksum"):
+        lowerkit.load(flipped(program.buffer, part))
+    assert_agrees(lowerkit.load(program.buffer + bytes(9))(X), MODEL(X))  # A packager may pad the file.
+
+
+def test_a_flipped_bit_beside_a_ptd_or_in_it_is_refused(program, tmp_path):
+    program.save(pte := tmp_path / "m.pte", weights=(ptd := tmp_path / "m.ptd"))
+    assert_agrees(lowerkit.load(pte, weights=ptd)(X), MODEL(X))
+    with pytest.raises(LowerkitError, match="the data is damaged"):
+        lowerkit.load(flipped(pte.read_bytes(), b'"shape": [2'), weights=ptd)
+    ptd.write_bytes(flipped(ptd.read_bytes(), WEIGHT))
+    with pytest.raises(LowerkitError, match=r"m\.ptd is damaged"):
+        lowerkit.load(pte, weights=ptd)
+
+
 def test_a_missing_file_is_named():
     with pytest.raises(LowerkitError, match=r"absent\.pte: No such file"):
         lowerkit.load("absent.pte")

@@ -6,6 +6,7 @@ from pathlib import Path
 from lowerkit import files
 from lowerkit.cli.output_guard import OutputGuard
 from lowerkit.errors import LowerkitError
+from lowerkit.pte import reading
 from lowerkit.pte.stored_task import require_task
 
 _DESCRIPTION = "task.json"
@@ -13,7 +14,9 @@ _DESCRIPTION = "task.json"
 
 def extract_files(program: Path, folder: Path, *, overwrites: bool) -> list[Path]:
     """Write the files of a program's task into the folder, and return their paths."""
-    stored = require_task(files.read(program), str(program))
+    pte = files.read(program)
+    stored = require_task(pte, str(program))
+    reading.require_intact(pte, str(program))
     named = {**stored.files, _DESCRIPTION: json.dumps(stored.describe(), indent=1).encode()}
     contents = {folder / name: data for name, data in named.items()}
     # A checkpoint's own folder has files of these names, with more in them.

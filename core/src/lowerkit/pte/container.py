@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from lowerkit.hookspecs import Deferred
 from lowerkit.ir.weights import raw
+from lowerkit.pte import checksums
 from lowerkit.pte.reading import FORMAT_VERSION, METADATA_KEY, REVISION, is_ours, segment_of
 from lowerkit.signature.signature import Signature
 from lowerkit.upstream import file_format
@@ -163,7 +164,10 @@ def write_without_weights(program: Any, behind: memoryview, keys: list[str], spl
 
 
 def _assemble(program: Any, segments: _Segments) -> bytes:
-    table = file_format.write_program(replace(program, segments=segments.table))
+    checksum = schema.NamedData(checksums.PROGRAM_KEY, segments.append_segment(bytes(checksums.SIZE)))
+    segments.chunks.pop()  # It is known only once the rest has been written.
+    named_data = [entry for entry in program.named_data if entry.key != checksums.PROGRAM_KEY]
+    table = file_format.write_program(replace(program, segments=segments.table, named_data=[*named_data, checksum]))
     size = len(table) + ExtendedHeader.EXPECTED_LENGTH
     padding = -size % _SEGMENT_ALIGNMENT
     header = ExtendedHeader(size, size + padding, segments.size).to_bytes()
@@ -171,6 +175,7 @@ def _assemble(program: Any, segments: _Segments) -> bytes:
     file.write(file_format.insert_header(table, header) + bytes(padding))
     while segments.chunks:
         file.write(_as_bytes(segments.chunks.popleft()))
+    file.write(checksums.compute([file.getbuffer()]))
     return file.getvalue()
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowerkit.ir.weights import digest
-from lowerkit.pte import container, reading
+from lowerkit.pte import checksums, container, reading
 from lowerkit.upstream import file_format
 from lowerkit.upstream.file_format import OVERREAD, DataEntry, TensorLayout, schema
 from lowerkit.upstream.file_outline import DTYPES, read_pte_layout, size_in_bytes
@@ -42,5 +42,8 @@ def split(data: bytes) -> tuple[bytes, bytes]:
         b"".join([behind[offset : offset + size], bytes(OVERREAD if index in tensors else 0)])
         for (offset, size), index in buffer_indices.items()
     ]
-    weights = file_format.write_ptd(buffers, entries)
+    checksum = {checksums.WEIGHTS_KEY: DataEntry(len(buffers), _ALIGNMENT, None)}
+    written = memoryview(file_format.write_ptd([*buffers, bytes(checksums.SIZE)], entries | checksum))
+    del buffers
+    weights = b"".join([written[: -checksums.SIZE], checksums.compute([written[: -checksums.SIZE]])])
     return container.write_without_weights(program, behind, list(entries), reading.digest(data)), weights

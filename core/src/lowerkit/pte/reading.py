@@ -1,6 +1,7 @@
 """Reads a .pte, whoever wrote it. Loading a program needs this, so it imports nothing of any compiler."""
 
 import hashlib
+import io
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit.errors import LowerkitError
+from lowerkit.pte import checksums
 from lowerkit.signature.signature import Signature, Slot, dtype_name
 from lowerkit.upstream import file_outline, runtime
 from lowerkit.upstream.file_outline import DTYPES, EXTERNAL, INLINE, is_a
@@ -50,6 +52,12 @@ def read(data: bytes, name: str) -> Contents:
         return _read_contents(*parse(data, name), name)
     except (ValueError, TypeError, LookupError) as error:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
+
+
+def require_intact(data: bytes, name: str) -> None:
+    """Refuse a .pte that has changed since lowerkit wrote it. A file without a checksum cannot be told."""
+    if any(entry.key == checksums.PROGRAM_KEY for entry in parse(data, name)[0].named_data):
+        checksums.require_intact(io.BytesIO(data), file_outline.read_pte_layout(data).file_end, name)
 
 
 def parse(data: bytes, name: str = "the program") -> tuple[Any, memoryview]:
@@ -137,7 +145,7 @@ def _infer_signature(plan: Any) -> Signature:
 
 
 def check_weights(path: Path, keys: Collection[str]) -> None:
-    """Refuse a file that is not a whole .ptd with these keys. The runtime would fail with only a number."""
+    """Refuse a file that is not a whole, intact .ptd with these keys. The runtime would fail with only a number."""
     try:
         with path.open("rb") as file:
             start = file.read(file_outline.HEADER_BYTES)
@@ -146,6 +154,8 @@ def check_weights(path: Path, keys: Collection[str]) -> None:
             if path.stat().st_size < layout.file_end:
                 raise LowerkitError(f"{path} is truncated")
             table = start + file.read(layout.flatbuffer_end)
+            if checksums.WEIGHTS_KEY.encode() in table:
+                checksums.require_intact(file, layout.file_end, str(path))
     except OSError as error:
         raise LowerkitError(f"cannot read {path}: {error.strerror}") from error
     if any(key.encode() not in table for key in keys):

@@ -42,6 +42,7 @@ class Runner:
         weights: Path | None = None,
     ) -> None:
         contents = reading.read(data, name)
+        reading.require_intact(data, name)
         if weights:
             reading.check_weights(weights, contents.external)
         elif contents.external:
