@@ -75,6 +75,15 @@ def test_a_board_with_a_compiler_builds_its_own_runner(tmp_path, monkeypatch):
         assert_only_the_runner_is_on(board)
 
 
+def test_a_system_of_32_bits_is_named(tmp_path, monkeypatch):
+    with serve(tmp_path, has_compiler=False) as board:
+        (tmp_path / "tools/getconf").write_text("#!/bin/sh\necho 32\n")
+        (tmp_path / "tools/getconf").chmod(0o755)
+        monkeypatch.setenv("PATH", board.search_path)
+        with pytest.raises(LowerkitError, match="runs a 32-bit system on a 64-bit kernel"):
+            lower()
+
+
 def test_a_user_and_a_port_may_be_given(board):
     name = f"ssh:{getpass.getuser()}@127.0.0.1:{board.port}"
     assert lower(name).report.to_dict()["verification"]["device"] == name

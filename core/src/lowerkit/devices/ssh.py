@@ -62,7 +62,8 @@ class Board(Remote):
     def connect(self) -> Link:
         # The runner is not the script's last command, or a signal that ends it would look like a failure of ssh.
         command = self._make_command(
-            f'echo; echo {_DESCRIPTION} "$(uname -s)" "$(uname -m)" "$(command -v c++)"',
+            "bits=$(getconf LONG_BIT 2>/dev/null || echo 64)",
+            f'echo; echo {_DESCRIPTION} "$(uname -s)" "$(uname -m)" "$bits" "$(command -v c++)"',
             f'{POISONING_VARIABLE} "$folder/runner" "$cache"',
             "exit $?",
         )
@@ -115,13 +116,18 @@ class Board(Remote):
     def _read_description(self, ended: Ended) -> tuple[str, bool]:
         """Return the board's kind of CPU, and whether it has a compiler."""
         described = [line.split()[1:] for line in ended.preamble if line.startswith(_DESCRIPTION)]
-        if not described or len(described[0]) < 2:
+        if not described or len(described[0]) < 3:
             raise DeviceError("; ".join([f"{self.name} does not run a POSIX shell's commands", *ended.log]))
-        system, machine, *compiler = described[0]
+        system, machine, bits, *compiler = described[0]
         if system != "Linux" or machine not in toolchain.MACHINES:
             raise DeviceError(
                 f"{self.name} is {system} on {machine}, and ExecuTorch has a runtime only for Linux on "
                 f"{' or '.join(toolchain.MACHINES)}"
+            )
+        if bits != "64":  # `uname` tells only of the kernel.
+            raise DeviceError(
+                f"{self.name} runs a {bits}-bit system on a 64-bit kernel, as a Raspberry Pi may, and ExecuTorch has a "
+                "runtime only for 64-bit programs. Install the 64-bit edition of its system"
             )
         return machine, bool(compiler)
 
