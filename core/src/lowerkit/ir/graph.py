@@ -7,7 +7,8 @@ It differs from torch.export's graph by four rules, each of which spares the pas
 - A size that is known only at run time stands in the arguments as a SymInt, and has no node.
 - A branch or loop body is a `get_attr` node that holds its own graph.
 
-This module reads a graph, `attributes` has what is known of each node, and `edit` changes a graph.
+This module reads a graph, `attributes` has what is known of each node, and `edit` changes a graph. `checks` has the one
+op that has no result.
 """
 
 import operator
