@@ -52,6 +52,8 @@ ASSERTIONS = [
     "if not (x > 0).all(): raise ValueError",
     "for row in x:\n    if row > 1: raise ValueError",
     "try:\n    assert x.min() > 0\nexcept KeyError:\n    return x",
+    "x[x > 0].max()",
+    "x.narrow(0, x[0].long().item(), 1)",
     "torch._assert(x.max() <= 1, 'too large')",
     "torch._assert_async((x < 1).sum())",
     "torch._check((x < 1).all().item())",
@@ -80,7 +82,7 @@ def test_an_app_refuses_the_calls_that_the_model_refuses(statements):
 def test_python_and_inspect_say_which_check_fails(tmp_path, capfd):
     model = model_that("assert x.min() >= 0\nassert x.max() <= 1, f'pixels go up to 1, not {x.shape}'")
     program = check(model, CALLS[0], backends=[], verify=True)
-    with pytest.raises(LowerkitError, match=r"'forward' refuses this call: the model's check at net\.py:2 fails$"):
+    with pytest.raises(LowerkitError, match=r"'forward' refuses this call: a check in the model fails \(net\.py:2\)$"):
         program(T([-1.0, 0]))
     with pytest.raises(LowerkitError, match=r"refuses this call: pixels go up to 1, not \.\.\. \(net\.py:3\)$"):
         program(T([2.0, 0]))
@@ -122,6 +124,14 @@ def test_an_assert_bounds_a_size_and_keeps_its_message():
     program = check(model, T([2.0]), more=[[T([300.0])]], backends=[])
     with pytest.raises(LowerkitError, match="too long"):
         program(T([301.0]))
+
+
+def test_a_model_with_a_way_for_an_empty_tensor_still_takes_one():
+    def shifted(x):
+        kept = x[x > 0]
+        return kept if kept.numel() == 0 else kept - kept.max()
+
+    check(shifted, CALLS[0], more=[[T([-1.0, -2])]], backends=[])
 
 
 def test_a_check_in_a_branch_is_made_only_on_that_way():

@@ -93,7 +93,7 @@ def _check_quantize_patterns(methods: Sequence[Prepared]) -> None:
 
 def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], debugger: Debugger) -> Prepared:
     request = exported.request
-    captured = capture(request.name, exported.functional, state, is_own=isinstance(request.model, nn.Module))
+    captured = capture(exported, state)
     signature, dims = read_signature(exported, captured)
     example = flatten_example(exported, signature)
     signature = replace(signature, example=signature.sizes(example))

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from functools import reduce
-from pathlib import PurePath
 from typing import Any
 
 import sympy
 import torch
+from torch import nn
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.ir.provenance import Origin, is_users_file
+from lowerkit.frontend.export import Exported
+from lowerkit.ir.checks import write_message
+from lowerkit.ir.conditions import answer_for_sizes_from
+from lowerkit.ir.provenance import Origin
 from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import FakeTensorMode, Op
 
@@ -30,10 +33,13 @@ def is_assertion(op: object) -> bool:
 class CheckWriter:
     """Adds the checks to one graph while it is captured."""
 
-    def __init__(self, graph: Graph, fake_mode: FakeTensorMode, *, knows_what_was_asked: bool) -> None:
-        """With `knows_what_was_asked`, the trace's own record tells a `torch._check` from what export inferred."""
+    def __init__(self, exported: Exported, graph: Graph, fake_mode: FakeTensorMode) -> None:
         self._graph, self._fake_mode, self._env = graph, fake_mode, fake_mode.shape_env
-        self._asked = symbols.list_runtime_assertions(self._env) if knows_what_was_asked else None
+        # The record of lowerkit's own trace tells the conditions of `torch._check` from those that export has inferred.
+        is_own = isinstance(exported.request.model, nn.Module)
+        self._asked = symbols.list_runtime_assertions(self._env) if is_own else None
+        # A model with a way of its own for an empty tensor never gives one to the ops that would refuse it.
+        self._refuses_empty_tensors = not exported.shortcuts
         # For each number or truth value that has been read from a tensor, this is the tensor.
         self._read_from: dict[sympy.Basic, Node] = {}
         self._found: set[sympy.Symbol] = set()
@@ -50,13 +56,20 @@ class CheckWriter:
             condition = condition.args[0] if isinstance(condition.args[0], torch.SymBool) else condition
         if isinstance(condition, Node):
             self._check(self._as_bool(condition), message)
-        elif (expr := _without_casts(ir.expression_of(condition))) != sympy.true:
-            if message.startswith(_BY_EXPORT):
-                # What export infers either cannot fail, or takes no size to be 1 and would refuse a good call.
-                if self._asked is not None and symbols.as_canonical(expr) not in self._asked:
-                    return
-                message = "" if expr in self._read_from else f"a number from the data breaks the condition {expr}"
+        elif (expr := _without_casts(ir.expression_of(condition))) == sympy.true:
+            return
+        elif not message.startswith(_BY_EXPORT):
             self._check(self._compute(expr), message)
+        elif self._is_worth_checking(expr):
+            is_plain = expr in self._read_from or sympy.Not(expr) in self._read_from
+            self._check(self._compute(expr), "" if is_plain else f"a number from the data breaks the condition {expr}")
+
+    def require_elements(self, tensor: Node, op_id: ir.OpId, origin: Origin) -> None:
+        """Add the check of a `max` or a `min` over all elements, which export leaves out."""
+        count = ir.expression_of(ir.value(tensor).numel())
+        if self._refuses_empty_tensors and any(map(symbols.depends_on_data, count.free_symbols)):
+            self._source = op_id, origin
+            self._check(self._compute(sympy.Gt(count, 0)), "an empty tensor has no largest or smallest element")
 
     def read_number(self, tensor: Node, number: Any, op_id: ir.OpId, origin: Origin) -> None:
         """Take note that the model reads this number from the tensor.
@@ -65,9 +78,11 @@ class CheckWriter:
         then have that value.
         """
         expr = ir.expression_of(number)
-        is_known = self._found.issuperset(filter(symbols.depends_on_data, expr.free_symbols))
-        if not is_known:
-            self._read_from[expr] = tensor
+        if not self._is_known(expr):
+            # Python's `bool` compares even a bool tensor with 0.
+            is_a_copy = tensor.target is aten.ne.Scalar and tensor.args[1] == 0
+            source = tensor.all_input_nodes[0] if is_a_copy else tensor
+            self._read_from[expr] = source if ir.value(source).dtype == ir.value(tensor).dtype else tensor
         elif self._read_from.get(expr) is not tensor and not isinstance(number, float | torch.SymFloat):
             self._source = op_id, origin
             wanted = bool(expr) if expr in (sympy.true, sympy.false) else number
@@ -77,12 +92,26 @@ class CheckWriter:
         """Take note of the sizes and numbers that a new op finds in the data."""
         self._found |= ir.found_sizes(node)
 
+    def _is_worth_checking(self, expr: Any) -> bool:
+        """Return whether a call that breaks an assertion which export has written is one that the model refuses."""
+        # What export infers either cannot fail, or takes no size to be 1 and would refuse a good call.
+        if self._asked is not None and symbols.as_canonical(expr) not in self._asked:
+            return False
+        if not self._is_known(expr):  # It speaks of a stride or an offset.
+            return False
+        return self._refuses_empty_tensors or not answer_for_sizes_from(1, symbols.as_sym_bool(expr, self._env))
+
+    def _is_known(self, expr: Any) -> bool:
+        """Return whether the graph's inputs and its ops so far tell the value of each symbol from data."""
+        unknown = set(filter(symbols.depends_on_data, expr.free_symbols)) - self._found
+        return not unknown or unknown <= ir.symbols_in([ir.value(node) for node in ir.placeholders(self._graph)])
+
     def _compute(self, expr: Any) -> Node:
         """Return a bool tensor with the truth of a condition on numbers."""
         if expr in self._read_from:
             return self._read_from[expr]
-        if sympy.Not(expr) in self._read_from:
-            tensor = self._read_from[sympy.Not(expr)]
+        if sympy.Not(expr) in self._read_from or isinstance(expr, sympy.Not):
+            tensor = self._compute(sympy.Not(expr))
             return self._add(aten.logical_not.default, tensor, like=tensor)
         if connective := _CONNECTIVES.get(type(expr)):  # The runtime has these only for tensors.
             parts = [self._add(aten.view.default, self._compute(part), []) for part in expr.args]
@@ -93,7 +122,7 @@ class CheckWriter:
         return tensor if ir.value(tensor).dtype == torch.bool else self._add(aten.ne.Scalar, tensor, 0, like=tensor)
 
     def _check(self, holds: Node, message: str) -> None:
-        ir.set_value(self._add(ir.CHECK, holds, _write_message(message, self._source[1])), ())
+        ir.set_value(self._add(ir.CHECK, holds, write_message(message, self._source[1].source)), ())
 
     def _add(self, op: Op, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
         """Add an op whose result is a bool tensor with the shape of `like`, or else with no dims."""
@@ -108,13 +137,3 @@ def _without_casts(condition: Any) -> Any:
     """Undo export's way of writing a truth value `u` from a tensor, which is `1 if u == 1 else 0`."""
     casts = {sympy.Piecewise((1, sympy.Eq(u, 1)), (0, True)): u for u in condition.free_symbols}
     return condition.xreplace(casts)
-
-
-def _write_message(message: str, origin: Origin) -> str:
-    """Return the sentence for the user. It goes into the .pte, so it names the file without its folder."""
-    file, _, line = origin.source.rpartition(":")
-    place = f"{PurePath(file).name}:{line}" if file and is_users_file(file) else ""
-    if not message:
-        return f"the model's check at {place} fails" if place else "a check in the model fails"
-    message = message if message.endswith("...") else message.rstrip(". ")
-    return f"{message} ({place})" if place else message

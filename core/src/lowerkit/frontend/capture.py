@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.frontend.assertions import CheckWriter, is_assertion
+from lowerkit.frontend.export import Exported
 from lowerkit.frontend.functionalize import Functional, Overwrite, get_tensor
 from lowerkit.frontend.loop_counters import carry_integers_as_tensors
 from lowerkit.ir import MethodGraph, State, strides
@@ -39,14 +40,11 @@ def find_state(programs: Sequence[Functional]) -> dict[str, torch.Tensor]:
     return dict(by_memory.values())
 
 
-def capture(name: str, functional: Functional, state: Mapping[str, torch.Tensor], *, is_own: bool) -> MethodGraph:
-    """Read one method. A tensor in `state` is state in every method that reads it, and any other is a constant.
-
-    `is_own` is as for `functionalize`.
-    """
-    program = functional.program
+def capture(exported: Exported, state: Mapping[str, torch.Tensor]) -> MethodGraph:
+    """Read one method. A tensor in `state` is state in every method that reads it, and any other is a constant."""
+    name, functional, program = exported.request.name, exported.functional, exported.program
     fake_mode = fake_mode_of([ir.value(node) for node in program.graph.nodes])
-    reader = _GraphReader(fake_mode, (name,), Origin(), is_own=is_own)
+    reader = _GraphReader(exported, fake_mode, (name,), Origin())
     by_target = _read_placeholders(program, state, reader)
     overwritten = {reader.copies[old].name: old for old in _list_overwritten(functional)}
     reader.read_nodes(program.graph_module, functional.overwrites)
@@ -105,12 +103,12 @@ class _GraphReader:
         copies: What stands for each old node: a new node, a symbolic size, a number, or a body that is yet to be read.
     """
 
-    def __init__(self, fake_mode: FakeTensorMode, outer_id: ir.OpId, outer_origin: Origin, *, is_own: bool) -> None:
+    def __init__(self, exported: Exported, fake_mode: FakeTensorMode, outer_id: ir.OpId, outer_origin: Origin) -> None:
         """The outer id and origin are those of the method, or of the op that calls the body."""
         self.graph, self.fake_mode = Graph(), fake_mode
         self.copies: dict[Node, Any] = {}
-        self._outer_id, self._outer_origin, self._is_own = outer_id, outer_origin, is_own
-        self._checks = CheckWriter(self.graph, fake_mode, knows_what_was_asked=is_own)
+        self._exported, self._outer_id, self._outer_origin = exported, outer_id, outer_origin
+        self._checks = CheckWriter(exported, self.graph, fake_mode)
 
     def read_nodes(self, module: GraphModule, overwrites: Mapping[Node, Overwrite]) -> None:
         """Read all but the placeholders, which have their copies already."""
@@ -146,6 +144,8 @@ class _GraphReader:
         if is_assertion(op):
             named: Any = map_arg(ir.arguments(old), self.copies.__getitem__)
             return self._checks.read_assertion(op, named, op_id, origin)
+        if op in (aten.max.default, aten.min.default):
+            self._checks.require_elements(self.copies[old.all_input_nodes[0]], op_id, origin)
         if is_item:
             self._checks.read_number(self.copies[old.all_input_nodes[0]], result, op_id, origin)
             if isinstance(result, int | float):
@@ -174,7 +174,7 @@ class _GraphReader:
         for index, module in enumerate(front):
             if isinstance(module, GraphModule):
                 inside = origin.piece_of("a branch or loop")
-                reader = _GraphReader(self.fake_mode, (*op_id, str(index)), inside, is_own=self._is_own)
+                reader = _GraphReader(self._exported, self.fake_mode, (*op_id, str(index)), inside)
                 reader._read_body(module, operands)
                 front[index] = self.graph.get_attr("body")
                 ir.set_body(front[index], reader.graph)

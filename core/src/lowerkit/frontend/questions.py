@@ -18,6 +18,7 @@ import torch
 from lowerkit.errors import LowerkitError
 from lowerkit.frontend.bytecode import Branch, has_raised, may_catch
 from lowerkit.ir import provenance
+from lowerkit.ir.checks import write_message
 from lowerkit.ir.conditions import answer_as_for_any_size, answer_for_sizes_from
 from lowerkit.upstream import symbols
 
@@ -98,7 +99,7 @@ class Questions:
             if branch.always_raises(failing) or (number in self._raising and branch.raises_or_rejoins(failing)):
                 if any(map(may_catch, callers := list(_list_models_frames()))):
                     self._catchable.setdefault(tuple((one.f_code, one.f_lasti) for one in callers), (number, line))
-                self._trace_check(_negate_if(failing, question), branch.read_message(failing))
+                self._trace_check(_negate_if(failing, question), write_message(branch.read_message(failing), line))
                 return failing if number == self._to_fail else not failing
         for failing in (False, True):
             # If the model caught the error on that way, the trace would go on as if every call had raised it.

@@ -4,12 +4,15 @@ A check is the one op without a result, so it stays although nothing reads it. I
 element, and the sentence that tells the user what is wrong.
 """
 
+import re
+from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from lowerkit.ir.attributes import constant
+from lowerkit.ir.provenance import is_users_file
 
 CHECK = torch.ops.aten._assert_async.msg
 
@@ -35,3 +38,14 @@ def find_checking_ops(graph: Graph) -> set[Node]:
 def message_of(check: Node) -> str:
     message: Any = check.args[1]
     return str(message)
+
+
+def write_message(words: str, source: str) -> str:
+    """Return a check's sentence, from the model's own words and the file and line, either of which may be empty.
+
+    It goes into the .pte, so it names the file without its folder. A sentence that has its line already keeps it.
+    """
+    file, _, line = source.rpartition(":")
+    place = f" ({PurePath(file).name}:{line})" if file and is_users_file(file) else ""
+    words = words if words.endswith("...") else words.rstrip(". ")
+    return words if re.search(r":\d+\)$", words) else f"{words or 'a check in the model fails'}{place}"
