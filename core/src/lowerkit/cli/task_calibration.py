@@ -9,13 +9,18 @@ from lowerkit.errors import LowerkitError
 from lowerkit.pipelines.pipeline import find_handler
 from lowerkit.task import Task
 
+# Systems keep deleted files and thumbnails in folders of these names, which they hide although no dot says so.
+_SYSTEM_FOLDERS = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir", "#recycle"})
+
 
 def list_calibration_files(path: Path, task: Task) -> list[Path]:
     """Return the file, or those in the folder and below it that are of the kind which the task takes."""
     medium = find_handler(task.stored).medium
     if not path.is_dir():
         files.read(path)  # This says why it cannot be read, if so.
-    candidates = [one for one in sorted(path.rglob("*")) if not one.name.startswith(".")] if path.is_dir() else [path]
+    candidates = [path]
+    if path.is_dir():
+        candidates = [one for one in sorted(path.rglob("*")) if not _is_hidden(one.relative_to(path))]
     if found := [one for one in candidates if one.is_file() and find_medium(one) == medium]:
         return found
     wanted = "a .txt with one text on each line" if medium == "text" else f"a folder of {medium} files"
@@ -28,6 +33,10 @@ def read_calibration(paths: list[Path], task: Task) -> list[Any]:
         return paths
     lines = [line for path in paths for line in _read_text(path).splitlines() if line.strip()]
     return [line.split("\t", 1) for line in lines] if task.name == "text-classification" else lines
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") or part.lower() in _SYSTEM_FOLDERS for part in path.parts)
 
 
 def _read_text(path: Path) -> str:
