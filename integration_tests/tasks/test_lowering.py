@@ -202,7 +202,9 @@ def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessi
     task = lowerkit.pretrained(checkpoint(name), **LIMITS.get(name, {}))
     program = lowerkit.lower(task, quantize=mode, calibration=iter(TYPICAL[name]))
     facts = program.report.to_dict()
-    assert [check["input"] for check in facts["task"]["checks"]] == [f"calibration input {n}" for n in range(3)]
+    assert [check["input"] for check in facts["task"]["checks"]] == [
+        f"calibration input {n}" for n in range(len(TYPICAL[name]))
+    ]
     assert facts["verification"]["status"] == "passed" and facts["delegated_share"] > 0.9
     layers = [layer for method in facts["quantization"].values() for layer in method["layers"]]
     assert {layer["precision"] for layer in layers if layer["module"].startswith("preprocess")} <= {"float32"}

@@ -48,7 +48,7 @@ def chosen(program):
 @pytest.mark.usefixtures("smaller_is_faster")
 @pytest.mark.parametrize(
     ("bound", "precisions"),
-    [(10, {"int4"}), (19, {"int4", "int8-dynamic"}), (32, {"int8-dynamic"}), (43, {"fp16"}), (100, {"float32"})],
+    [(10, {"int4"}), (21, {"int4", "int8-dynamic"}), (32, {"int8-dynamic"}), (43, {"fp16"}), (100, {"float32"})],
 )
 def test_it_takes_the_fastest_program_whose_bound_holds_on_unseen_inputs(bound, precisions):
     model = mlp()
@@ -115,7 +115,10 @@ def test_a_size_rules_out_faster_programs(monkeypatch):
     ("settings", "message"),
     [
         ({"min_sqnr": 180}, r"cannot meet min_sqnr=180 .* best reached is float32, with an SQNR of 1[0-4]\d"),
-        ({"min_sqnr": 60, "max_bytes": 130_000}, r"best reached is int8-dynamic, with an SQNR of [34]\d.* in 1[12]\d"),
+        (
+            {"min_sqnr": 60, "max_bytes": 130_000},
+            r"best reached is int(4|8-dynamic), with an SQNR of [34]\d.* in 1[12]\d",
+        ),
         ({"max_bytes": 1000}, r"in max_bytes=1000 .* smallest program is int4"),
     ],
 )
@@ -132,7 +135,11 @@ def test_a_bound_on_the_kl_divergence():
     assert "int8-dynamic" in {layer["precision"] for layer in facts(program)["layers"]}
     got = facts(program)["logits"]["output"]
     assert not got.pop("is_certain")
-    assert tuple(got.values()) == pytest.approx(compare_logits(program(BATCHES[0]), model(BATCHES[0])), rel=0.05)
+    on_example, on_data = (
+        compare_logits(*(torch.cat([run(x) for x in xs]) for run in (program, model))) for xs in (BATCHES[:1], BATCHES)
+    )
+    assert got["kl"] == pytest.approx(max(on_example.kl, on_data.kl), rel=0.05)
+    assert got["kl"] < got["worst_kl"] < 3 * got["kl"]
     assert "As logits, output has a KL divergence of" in str(program.report)
 
 

@@ -158,11 +158,12 @@ class _Contest:
         assert quantization
         if self._bound.metric or job.study.is_language_model or any(map(ir.is_random, quantization.method.ops())):
             return
-        judge = Judge(quantization.annotator, job.study, job.data.judged.batches[:1])
-        calls = [("forward", candidate.method.signature.for_runtime(batch)) for batch in judge.batches]
+        judge = Judge(quantization.annotator, job.study, job.data.judged.batches.sample(1))
+        [batch] = judge.batches
+        calls = [("forward", candidate.method.signature.for_runtime(batch))]
         [results] = self._device.run(Loadable(candidate.build.pte), calls, _SECONDS_FOR_A_CALL)
         loss = Loss()
-        loss.add_call(job.study.drop_padding(results, judge.batches[0]), judge.exact_results[0], job.study.logits)
+        loss.add_call(job.study.drop_padding(results, batch), judge.exact_results[0], job.study.logits)
         candidate.trial.score = self._bound.read_score(loss)
 
     def _explain_failure(self) -> str:

@@ -18,15 +18,10 @@ from lowerkit.quantize.measures import Kl
 from lowerkit.quantize.ranking import Ranking
 from lowerkit.quantize.result import Quantization
 from lowerkit.quantize.units import Unit
-from lowerkit.report.verdict import USELESS_SQNR
+from lowerkit.report.verdict import USELESS_KL
 from lowerkit.settings import FLOAT, FP16
 from lowerkit.verify.accuracy import Accuracy
 from lowerkit.verify.judge import name_results
-
-# Logits that have moved so far give an answer about 0.6 of the probability that it had.
-_USELESS_KL = 0.5
-# Noise in logits is harmless if it leaves the top choice alone in this share of the rows, and the KL divergence small.
-_ENOUGH_SAME_CHOICES = 0.5
 
 
 def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer: Repairer | None) -> dict[str, Any]:
@@ -42,6 +37,8 @@ def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer:
         "sqnr_db": dict(accuracy.sqnr) if accuracy else {},
         "logits": _describe_logits(method, quantization, accuracy) if accuracy else {},
         "measured_on": accuracy.inputs if accuracy else None,
+        "worst_on": dict(accuracy.worst_calls) if accuracy else {},
+        "too_little_data": accuracy.too_few if accuracy else "",
         "bound": job.bound.label if job.bound else None,
         "judged_on": _name_judged_data(job),
         "trials": [trial.to_json() for trial in method.trials],
@@ -103,7 +100,10 @@ def _name_certain_logits(method: Prepared, quantization: Quantization) -> set[st
 
 def _describe_logits(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> dict[str, Any]:
     certain = _name_certain_logits(method, quantization)
-    return {name: {**one._asdict(), "is_certain": name in certain} for name, one in accuracy.logits.items()}
+    return {
+        name: {**one._asdict(), "worst_kl": accuracy.worst_kl[name], "is_certain": name in certain}
+        for name, one in accuracy.logits.items()
+    }
 
 
 def _describe_harms(ranking: Ranking) -> Iterator[dict[str, Any]]:
@@ -124,13 +124,16 @@ def _describe_noise(method: Prepared, quantization: Quantization, accuracy: Accu
     certain_logits, losses = _name_certain_logits(method, quantization), []
     for name, ratio in sorted(accuracy.sqnr.items(), key=lambda one: one[1]):
         logits = accuracy.logits[name] if name in certain_logits else None
-        if logits and logits.kl > _USELESS_KL:
+        if logits and logits.kl > USELESS_KL:
             losses.append(
                 f"{name} with a KL divergence of {logits.kl:.2g}, and the same top choice in only "
                 f"{logits.same_top_choice:.0%} of the rows"
             )
-        elif ratio < USELESS_SQNR and not (logits and logits.same_top_choice >= _ENOUGH_SAME_CHOICES):
-            losses.append(f"{name} with an SQNR of {ratio:.1f} dB, so it is mostly noise, or else its small values are")
+        elif name in accuracy.noisy:
+            losses.append(
+                f"{name} with an SQNR of {ratio:.1f} dB on {accuracy.worst_calls[name]}, so it is mostly noise, or "
+                "else its small values are"
+            )
     return losses[0] if losses else ""
 
 

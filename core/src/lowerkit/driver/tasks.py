@@ -17,14 +17,15 @@ from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
 from lowerkit.logs import progress
 from lowerkit.pipelines.pipeline import find_handler, make_handler
+from lowerkit.quantize.batches import spread_out
 from lowerkit.runtime.runner import Runner
 from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
 from lowerkit.task import Call, Difference, Task
 from lowerkit.user_code import read_items
 from lowerkit.verify.verdict import Verdict
 
-# The result is verified on so many of the inputs for calibration.
-_CALIBRATION_INPUTS_VERIFIED = 3
+# The result is verified on so many inputs from across the calibration data. The methods' loss is measured on all.
+_CALIBRATION_INPUTS_VERIFIED = 8
 _LONGEST_LABEL = 48
 _PLURALS = {"text": "texts", "image": "images", "audio": "clips"}
 
@@ -55,7 +56,7 @@ class TaskLowering:
 
     def make_methods(self) -> dict[str, Any]:
         """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
-        # What a quantized method loses is measured on its example, so that should be as typical as can be.
+        # What a quantized method loses is measured on its example too, so that should be as typical as can be.
         typical, chosen = (self._calibration, self._chosen) if self._quantize else ([], [])
         with _cuts_ignored():
             examples = self._record(next(iter(self._task.samples.values())))
@@ -125,7 +126,8 @@ class TaskLowering:
     def _choose_inputs(self, *, is_lossy: bool) -> Iterator[tuple[str, Any]]:
         """Yield inputs with their labels. The samples are made up, so they say little of what fewer bits lose."""
         users = [(_make_label(given, f"Verify.inputs[{number}]"), given) for number, given in enumerate(self._chosen)]
-        for number, given in enumerate(self._calibration[:_CALIBRATION_INPUTS_VERIFIED] if not users else ()):
+        for number in spread_out(len(self._calibration), _CALIBRATION_INPUTS_VERIFIED):
+            given = self._calibration[number]
             users.append((_make_label(given, f"calibration input {number}"), given))
         if not (is_lossy and users):
             yield from self._task.samples.items()

@@ -74,12 +74,15 @@ class Loss:
 
     sqnrs: dict[int, list[float]] = field(default_factory=dict)
     agreements: dict[int, list[Agreement]] = field(default_factory=dict)
+    # This is how many values each SQNR was measured on.
+    sizes: dict[int, list[int]] = field(default_factory=dict)
 
     def add_call(self, results: Sequence[Any], exact_results: Sequence[Any], logits: Collection[int]) -> None:
         """Take note of one more call. `logits` has the places of the results that are logits."""
         for index, (got, want) in enumerate(zip(results, exact_results, strict=True)):
             if (ratio := sqnr(got, want)) is not None:
                 self.sqnrs.setdefault(index, []).append(ratio)
+                self.sizes.setdefault(index, []).append(want.numel())
                 if index in logits:
                     self.agreements.setdefault(index, []).append(compare_logits(got, want))
 

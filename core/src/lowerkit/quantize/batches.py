@@ -1,97 +1,91 @@
-"""Reads the user's calibration data, once, and checks each batch."""
+"""Some of a method's batches of inputs, and how to take a sample that stands for them all."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+import random
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 
-from lowerkit import ir
-from lowerkit.errors import LowerkitError
-from lowerkit.settings import as_call
 from lowerkit.signature.signature import Signature
-from lowerkit.user_code import read_items
 
-# So many batches are kept in memory. There are fewer if they are large, but never fewer than the least.
-_MOST_KEPT, _LEAST_KEPT = 128, 16
-_MOST_BYTES_KEPT = 256 << 20
+# These are the flat inputs of one call.
+Batch: TypeAlias = Sequence[Any]
+# An integer input with such a name tells a method with state where a call goes on.
+_COUNTER = re.compile("pos|offset|step|start", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
 class Batches:
-    """The calibration data of one method.
+    """A selection from some data, in the data's order.
 
-    Attributes:
-        kept: The flat inputs of the first batches, which can be run as often as need be.
+    The calls that fill a cache make sense only one after another. They form a sequence, which a selection never enters
+    in the middle. Any other batch is a sequence by itself.
     """
 
-    def __init__(self, calibration: Any, signature: Signature) -> None:
-        """Read the batches to keep. `calibration` is None if there are none."""
-        self._signature = signature
-        self.kept: list[list[Any]] = []
-        # By their places, these are the inputs that have held different values.
-        self._varied: set[int] = set()
-        self._unread: Iterator[list[Any]] = iter(())
-        if calibration is None:
-            return
-        if isinstance(calibration, torch.Tensor | Mapping | str | bytes) or not isinstance(calibration, Iterable):
-            raise LowerkitError(
-                f"calibration must be an iterable of batches, each like `inputs`, not {type(calibration).__name__}"
-            )
-        self._unread = itertools.starmap(self._flatten, enumerate(read_items(calibration, "the calibration data")))
-        self._keep_first_batches()
+    source: Sequence[Batch] = ()
+    # For each batch of the source, this is the place at which its sequence starts.
+    starts: Sequence[int] = ()
+    # The selection has the batches at these places of the source.
+    places: Sequence[int] = ()
+    # These of them are known to lose most, so every sample has them.
+    hardest: Sequence[int] = ()
 
-    def read_the_rest(self) -> Iterator[list[Any]]:
-        """Yield the flat inputs of each batch after those that are kept. This can be done only once."""
-        for inputs in self._unread:
-            self._note_variety(inputs)
-            yield inputs
+    @classmethod
+    def of(cls, source: Sequence[Batch], signature: Signature) -> "Batches":
+        return cls(source, _find_starts(source, signature), range(len(source)))
 
-    def _keep_first_batches(self) -> None:
-        size = 0
-        for inputs in self._unread:
-            # These are copies, since a loader may fill one buffer again and again.
-            self.kept.append([x.clone() if isinstance(x, torch.Tensor) else x for x in inputs])
-            self._note_variety(inputs)
-            size += sum(x.nbytes for x in ir.tensors(inputs))
-            if len(self.kept) >= (_MOST_KEPT if size < _MOST_BYTES_KEPT else _LEAST_KEPT):
-                break
-        if not self.kept:
-            raise LowerkitError("calibration is empty: give at least one batch, or a generator that has not been read")
+    def __len__(self) -> int:
+        return len(self.places)
 
-    def find_constant_inputs(self) -> list[int]:
-        """Return the places of the float inputs that have held nothing but one value in each batch that was read."""
-        if not self.kept:
-            return []
-        constant = []
-        for place, (slot, x) in enumerate(zip(self._signature.inputs, self.kept[0], strict=True)):
-            could_vary = _has_floats(x) and (x.numel() > 1 or len(self.kept) > 1)
-            if could_vary and place not in self._varied:
-                # A mask that hides nothing is typical, and the model takes ones or zeros for that.
-                is_open_mask = "mask" in slot.name.lower() and float(x.flatten()[0]) in (0, 1)
-                if not is_open_mask:
-                    constant.append(place)
-        return constant
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.source[place] for place in self.places)
 
-    def _note_variety(self, inputs: Sequence[Any]) -> None:
-        for place, (x, first) in enumerate(zip(inputs, self.kept[0], strict=True)):
-            if place in self._varied or not _has_floats(x):
-                continue
-            # A single number can vary only from batch to batch.
-            has_varied = x.min() != x.max() if x.numel() > 1 else not torch.equal(x, first)
-            if has_varied:
-                self._varied.add(place)
+    def sample(self, count: int) -> "Batches":
+        """Return about so many batches from across the whole selection, and the hardest besides."""
+        if len(self) <= count:
+            return self
+        sequences = [list(places) for _, places in itertools.groupby(self.places, self.starts.__getitem__)]
+        chosen = spread_out(len(sequences), math.ceil(count * len(sequences) / len(self)))
+        length = math.ceil(count / len(chosen))
+        places = [place for index in chosen for place in sequences[index][:length]]
+        return replace(self, places=places, hardest=()).with_hardest(self.hardest)
 
-    def _flatten(self, index: int, batch: Any) -> list[Any]:
-        try:
-            inputs = self._signature.checked(self._signature.flatten(*as_call(batch)))
-        except LowerkitError as error:
-            raise LowerkitError(f"calibration batch {index} does not fit the example inputs: {error}") from error
-        for slot, x in zip(self._signature.inputs, inputs, strict=True):
-            # Only -inf has a use in an input, as a mask.
-            if _has_floats(x) and not (x < torch.inf).all():
-                raise LowerkitError(f"calibration batch {index} is not finite: {slot.name!r} holds NaN or infinity")
-        return inputs
+    def with_hardest(self, places: Iterable[int]) -> "Batches":
+        """Return the selection with these batches of the source too, each after those that lead up to it."""
+        hardest = sorted({*self.hardest, *places})
+        added = (earlier for place in hardest for earlier in range(self.starts[place], place + 1))
+        return replace(self, places=sorted({*self.places, *added}), hardest=hardest)
+
+    def without(self, other: "Batches") -> "Batches":
+        """Return the sequences that have no batch in the other selection."""
+        taken = {self.starts[place] for place in other.places}
+        return replace(self, places=[place for place in self.places if self.starts[place] not in taken], hardest=())
 
 
-def _has_floats(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 0
+def spread_out(total: int, count: int) -> list[int]:
+    """Return up to `count` places in a list of `total`, one from each of as many equal parts, and always the same.
+
+    Data often comes sorted, so the first few would not do. Nor would a fixed step, if its kinds take turns.
+    """
+    count, generator = min(count, total), random.Random(0)
+    return [generator.randrange(total * part // count, total * (part + 1) // count) for part in range(count)]
+
+
+def _find_starts(source: Sequence[Batch], signature: Signature) -> Sequence[int]:
+    """Return `Batches.starts`. In a method with state, a sequence starts where the positions go back to the first."""
+    counters = [
+        index
+        for index, slot in enumerate(signature.inputs)
+        if _COUNTER.search(slot.name) and (slot.dtype or "").startswith("int")
+    ]
+    if not (signature.stateful and counters):
+        return range(len(source))
+    firsts = [min(torch.as_tensor(batch[counters[0]]).flatten().tolist(), default=0) for batch in source]
+    starts: list[int] = []
+    for place, first in enumerate(firsts):
+        starts.append(place if first <= firsts[0] else starts[-1])
+    return starts

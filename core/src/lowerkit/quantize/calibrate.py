@@ -1,9 +1,8 @@
 """Runs the float model on the calibration data, and finds the range of each tensor that may be quantized."""
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +10,10 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
+from lowerkit.float16.operands import LAYERS
 from lowerkit.ir import OpId, op_info
 from lowerkit.logs import quiet
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.regions import LEAST_MASK_FILL
 from lowerkit.quantize.study import Study
 
@@ -95,7 +96,7 @@ class Ranges:
 def calibrate(
     study: Study,
     method: ir.MethodGraph,
-    batches: Iterable[Sequence[Any]],
+    batches: Batches,
     observed: Collection[OpId],
     headroom: Mapping[OpId, float] | None,
 ) -> Ranges:
@@ -106,11 +107,35 @@ def calibrate(
         if ir.identity(node) in observed:
             ranges.observe(node, result)
 
-    def require_finite(index: int, inputs: Sequence[Any]) -> Sequence[Any]:
+    for place, inputs in zip(batches.places, batches, strict=True):
         for node, x in zip(method.inputs, inputs, strict=True):
-            if ir.identity(node) in observed and not x.isfinite().all():
-                raise LowerkitError(f"calibration batch {index} is not finite: {node.name!r} holds infinity")
-        return inputs
-
-    study.watch(method, itertools.starmap(require_finite, enumerate(batches)), "Calibrating", observe=observe)
+            if ir.identity(node) in observed and x.isneginf().any():
+                raise LowerkitError(f"calibration batch {place} is not finite: {node.name!r} holds infinity")
+    study.watch(method, batches, "Calibrating", observe=observe)
     return ranges
+
+
+def require_finite_layers(study: Study, method: ir.MethodGraph, batches: Batches) -> None:
+    """Refuse data whose NaN or infinity reaches a layer. A model may replace it first, as it does a missing value."""
+    holders = {
+        place: slot.name
+        for place, inputs in zip(batches.places, batches, strict=True)
+        for slot, x in zip(study.signature.inputs, inputs, strict=True)
+        # -inf has a use in any model, as a mask.
+        if isinstance(x, torch.Tensor) and x.is_floating_point() and not (x < torch.inf).all()
+    }
+    if not holders:
+        return
+    reached: list[Node] = []
+
+    def observe(node: Node, result: Any) -> None:
+        if op_info.family(node) in LAYERS and not all(x.isfinite().all() for x in ir.tensors(result)):
+            reached.append(node)
+
+    for place, _ in zip(batches.places, study.run_all(method, batches, observe=observe), strict=True):
+        if reached and place in holders:
+            raise LowerkitError(
+                f"calibration batch {place} is not finite: {holders[place]!r} holds NaN or infinity, which reaches "
+                f"{ir.describe(reached[0])}"
+            )
+        reached.clear()

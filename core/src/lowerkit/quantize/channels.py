@@ -1,7 +1,7 @@
 """Measures each channel of the tensors that layers read and write."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.calibrate import Ranges
 from lowerkit.quantize.study import Study
 
@@ -98,7 +99,7 @@ class Survey:
 def survey(
     study: Study,
     method: MethodGraph,
-    batches: Sequence[Sequence[Any]],
+    batches: Batches,
     by_channel: Collection[tuple[OpId, int]],
     as_a_whole: Collection[OpId],
 ) -> Survey:

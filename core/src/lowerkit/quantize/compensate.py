@@ -18,6 +18,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.logs import show_progress
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.layers import Precisions, list_integer_layers
 from lowerkit.quantize.round_weights import Compensator
 from lowerkit.quantize.study import Study
@@ -56,7 +57,7 @@ class _Group:
 
 
 def compensate(
-    study: Study, method: MethodGraph, batches: Sequence[Sequence[Any]], precisions: Precisions, weights: RoundedWeights
+    study: Study, method: MethodGraph, batches: Batches, precisions: Precisions, weights: RoundedWeights
 ) -> set[OpId]:
     """Put the matrices of the quantized layers in `weights`, and return the layers that there was enough data for."""
     layers = [x for x in list_integer_layers(method.ops(), precisions) if x.target in op_info.PRODUCTS_WITH_WEIGHTS]
@@ -77,7 +78,7 @@ def compensate(
 
 
 def correct_biases(
-    study: Study, method: MethodGraph, batches: Sequence[Sequence[Any]], precisions: Precisions, weights: RoundedWeights
+    study: Study, method: MethodGraph, batches: Batches, precisions: Precisions, weights: RoundedWeights
 ) -> None:
     """Find the `bias_corrections` of the convolutions, whose weights are rounded with no compensation."""
     layers = {
@@ -133,7 +134,7 @@ def _take_turns(groups: Sequence[_Group], most_bytes: float) -> Iterator[list[_G
         yield turn
 
 
-def _gather_moments(study: Study, method: MethodGraph, batches: Sequence[Sequence[Any]], groups: list[_Group]) -> None:
+def _gather_moments(study: Study, method: MethodGraph, batches: Batches, groups: list[_Group]) -> None:
     by_reader: Mapping[OpId, _Group] = {ir.identity(reader): group for group in groups for reader in group.readers}
 
     def gather(node: Node, arguments: Any) -> Any:

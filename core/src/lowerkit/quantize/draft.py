@@ -75,14 +75,14 @@ class Draft:
             raise LowerkitError(
                 "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
             )
-        ranges = calibrate(self.job.study, self.method, data.read_all_calibration(), self._list_observed(), headroom)
+        ranges = calibrate(self.job.study, self.method, data.calibration.batches, self._list_observed(), headroom)
         self._give_up_layers_without(ranges)
         return ranges
 
     def round_weights(self, annotator: Annotator) -> None:
         """Round the weights so that they lose least on the calibration data, and choose which 4-bit ones get 8."""
         job, weights = self.job, annotator.weights
-        batches, description = job.data.calibration.batches, job.data.calibration.description
+        batches, description = job.data.for_rounding.batches, job.data.for_rounding.description
         own = {op_id: layer.precision for op_id, layer in self.layers.items() if job.learns(layer.node)}
         if any(layer.precision in INTEGER_MODES for op_id, layer in self.layers.items() if op_id not in own):
             self.notes.append("The weights that it shares with other methods were rounded to the nearest.")

@@ -22,6 +22,7 @@ from lowerkit.quantize.result import Quantization
 from lowerkit.quantize.roles import Roles, find_roles
 from lowerkit.quantize.search import Search, free_the_logits, improve_static_layers
 from lowerkit.quantize.units import list_units
+from lowerkit.quantize.variety import find_constant_inputs
 from lowerkit.quantize.weights import RoundedWeights, find_spare_weights
 from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT8
 
@@ -95,7 +96,7 @@ def _apply(
     spare = set() if draft.has_static_layers else find_spare_weights(draft.method, original, draft.precisions)
     if not spare:
         return annotator.apply(draft.precisions), annotator, {}
-    judge = Judge(annotator, draft.job.study, draft.job.data.first_batch)
+    judge = Judge(annotator, draft.job.study, draft.job.data.one_batch)
     samples = judge.sample_each_layer(draft.method, draft.layers)
     weights = RoundedWeights(annotator.weights.group_size)
     of_original = Annotator(original, annotator.roles, annotator.ranges, weights, annotator.float16_followers)
@@ -113,15 +114,17 @@ def _raise_layers(
         return improve_static_layers(draft.layers, Judge(annotator, job.study, job.data.judged.batches)), None
     float_bytes = sum(unit.count_bytes(FLOAT, settings.group_size) for unit in list_units(draft.layers.values()))
     judge = Judge(annotator, job.study, job.data.judged.batches)
-    raised, score = Search(draft.layers, judge, bound, settings.mode == AUTO, float_bytes + most_growth).meet_bound()
+    search = Search(draft.layers, judge, bound, settings.mode == AUTO, float_bytes + most_growth)
+    raised, score = search.meet_bound(job.data.given.batches)
     if not score >= bound.least and settings.mode != AUTO:
         raise LowerkitError(f"{bound.label} cannot be met: with no layer quantized it has {bound.describe(score)}")
     return raised, score
 
 
 def _warn_of_constant_inputs(job: Job, method: MethodGraph) -> str:
-    slots = job.study.signature.inputs
-    names = [repr(slots[x].name) for x in job.data.given.find_constant_inputs() if method.inputs[x].users]
+    signature = job.study.signature
+    constant = find_constant_inputs(job.data.given.batches, signature)
+    names = [repr(signature.inputs[place].name) for place in constant if method.inputs[place].users]
     if not names:
         return ""
     return (

@@ -12,6 +12,7 @@ from lowerkit.backends import Backend
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.weights import content_key, list_weights, memory
 from lowerkit.quantize.bounds import Bound, read_bound
+from lowerkit.quantize.calibrate import require_finite_layers
 from lowerkit.quantize.data import Data
 from lowerkit.quantize.roles import require_modes
 from lowerkit.quantize.study import Study
@@ -47,7 +48,9 @@ class Job:
         require_modes(settings.modes, request.backends)
         study = Study.of(method, signature, is_language_model=isinstance(request.model, LanguageModel))
         bound = read_bound(settings, study)
-        return cls(settings, request.model, request.backends, study, bound, Data(request, signature, example), sharing)
+        data = Data(request, signature, example)
+        require_finite_layers(study, method, data.given.batches)
+        return cls(settings, request.model, request.backends, study, bound, data, sharing)
 
     @property
     def uses_data(self) -> bool:

@@ -1,7 +1,7 @@
 """Runs choices of precisions in PyTorch, to measure what each loses and which layers lose it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.logs import show_progress
 from lowerkit.quantize.accuracy import Loss
 from lowerkit.quantize.annotate import Annotator
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.measures import Measure
 from lowerkit.quantize.sensitivity import estimate_harms
@@ -28,6 +29,8 @@ MOST_MEASURED = 16
 _BATCHES_TO_MEASURE, _BATCHES_TO_ESTIMATE = 2, 8
 # A layer's own SQNR is measured on at most about this many of its values.
 _SAMPLES = 1 << 16
+# The float results of up to so many batches are kept. Those of more are computed again for each comparison.
+_MOST_KEPT = 32
 
 
 @dataclass
@@ -36,23 +39,27 @@ class Judge:
 
     annotator: Annotator
     study: Study
-    batches: Sequence[Sequence[Any]]
+    batches: Batches
 
     def measure(self, precisions: Precisions) -> Loss:
         return self.compare(self.annotator.apply(precisions))
 
-    def compare(self, method: MethodGraph, count: int | None = None) -> Loss:
-        """Return what a quantized copy of the method loses, on all the batches or on the first `count`."""
+    def compare(self, method: MethodGraph) -> Loss:
+        """Return what a quantized copy of the method loses in each of the batches."""
+        pairs: Iterable[tuple[list[Any], list[Any]]]
+        if len(self.batches) <= _MOST_KEPT:
+            pairs = zip(self._run_all(method), self.exact_results, strict=True)
+        else:
+            pairs = zip(self._run_all(method), self._run_all(self.annotator.method), strict=True)
+            pairs = show_progress(pairs, "Measuring the loss", "batch", len(self.batches))
         loss = Loss()
-        for results, exact_results in zip(
-            self._run_all(method, self.batches[:count]), self.exact_results, strict=False
-        ):
+        for results, exact_results in pairs:
             loss.add_call(results, exact_results, self.study.logits)
         return loss
 
     @cached_property
     def exact_results(self) -> list[list[Any]]:
-        return list(self._run_all(self.annotator.method, self.batches))
+        return list(self._run_all(self.annotator.method))
 
     def find_harms(self, changes: Sequence[Precisions], precisions: Precisions, measure: Measure) -> list[float]:
         """Return the harm that each change does to the float method by itself.
@@ -69,7 +76,7 @@ class Judge:
         # The errors of float16 come from the ops that follow a layer too, so only a run shows them.
         if len(changes) > MOST_MEASURED and not any(FP16 in change.values() for change in changes):
             simulations = self.annotator.list_simulations(changes, precisions)
-            batches = self.batches[:_BATCHES_TO_ESTIMATE]
+            batches = self.batches.sample(_BATCHES_TO_ESTIMATE)
             if harms := estimate_harms(self.study, self.annotator.method, batches, measure, simulations):
                 return [sum(harms[one] for one in change.items()) for change in changes]
         return None
@@ -77,13 +84,14 @@ class Judge:
     def measure_harms(self, changes: Sequence[Precisions], precisions: Precisions, measure: Measure) -> list[float]:
         """Return the harms from a run for each change."""
         joins = self.annotator.find_joins(precisions)
+        on_few = replace(self, batches=self.batches.sample(_BATCHES_TO_MEASURE))
 
         def measure_alone(change: Precisions) -> float:
             op_id = next(iter(change))
             alone = (
                 self.annotator.round_one_result(op_id, joins[op_id]) if op_id in joins else self.annotator.apply(change)
             )
-            return measure.read_harm(self.compare(alone, _BATCHES_TO_MEASURE))
+            return measure.read_harm(on_few.compare(alone))
 
         return list(map(measure_alone, show_progress(changes, "Ranking layers", "layer")))
 
@@ -96,7 +104,7 @@ class Judge:
                 odd_step = result.numel() // _SAMPLES * 2 + 1  # An even one could meet only a few of the channels.
                 samples[op_id] = result.flatten()[::odd_step].clone()
 
-        next(self._run_all(method, self.batches[:1], observe))
+        next(self._run_all(method, observe))
         return samples
 
     def make_function(self, precisions: Precisions) -> Callable[..., Any]:
@@ -110,10 +118,8 @@ class Judge:
 
         return quantized_model
 
-    def _run_all(
-        self, method: MethodGraph, batches: Sequence[Sequence[Any]], observe: Observer | None = None
-    ) -> Iterator[list[Any]]:
-        return self.study.run_all(method, batches, *self._err_in_float16(observe))
+    def _run_all(self, method: MethodGraph, observe: Observer | None = None) -> Iterator[list[Any]]:
+        return self.study.run_all(method, self.batches, *self._err_in_float16(observe))
 
     def _err_in_float16(self, observe: Observer | None = None) -> tuple[Watcher, Observer]:
         """Return the hooks with which the ops that are in float16 err as they will on a device."""

@@ -26,6 +26,9 @@ _STANDARD_ERRORS = 2
 class Measure(Protocol):
     def read_harm(self, loss: Loss) -> float: ...
 
+    def rank_calls(self, loss: Loss) -> list[int]:
+        """Return the places of the calls, starting with the one that has lost most."""
+
     def read_score(self, loss: Loss, *, with_margin: bool) -> float:
         """Return the figure that a bound applies to, such that higher is better.
 
@@ -45,6 +48,10 @@ class Sqnr:
 
     def read_harm(self, loss: Loss) -> float:
         return float(10 ** (-loss.worst_sqnr / 10))
+
+    def rank_calls(self, loss: Loss) -> list[int]:
+        ratios = [min(of_call) for of_call in zip(*loss.sqnrs.values(), strict=True)]
+        return sorted(range(len(ratios)), key=ratios.__getitem__)
 
     def read_score(self, loss: Loss, *, with_margin: bool) -> float:
         if not with_margin:
@@ -86,6 +93,10 @@ class Kl:
 
     def read_harm(self, loss: Loss) -> float:
         return loss.worst_kl
+
+    def rank_calls(self, loss: Loss) -> list[int]:
+        divergences = [max(one.kl for one in of_call) for of_call in zip(*loss.agreements.values(), strict=True)]
+        return sorted(range(len(divergences)), key=lambda call: -divergences[call])
 
     def read_score(self, loss: Loss, *, with_margin: bool) -> float:
         errors = [

@@ -8,6 +8,7 @@ from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.types import example, type_of
 from lowerkit.quantize.annotate import Annotator
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.bounds import choose_measure
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import MOST_MEASURED, Judge
@@ -31,12 +32,14 @@ class Ranking:
     why_not: str = ""
 
 
-def rank_by_harm(annotator: Annotator, job: Job, layers: Mapping[OpId, Layer], *, is_urgent: bool) -> Ranking:
+def rank_by_harm(
+    annotator: Annotator, job: Job, layers: Mapping[OpId, Layer], batches: Batches, *, is_urgent: bool
+) -> Ranking:
     precisions, measure = list_precisions(layers), choose_measure(job.study)
     units = [*list_units(layers.values()), *list_joins(annotator, precisions)]
     if not units:
         return Ranking(measure, why_not="every one of them is in float32")
-    judge = Judge(annotator, job.study, job.data.judged.batches[: None if is_urgent else _BATCHES])
+    judge = Judge(annotator, job.study, batches if is_urgent else batches.sample(_BATCHES))
     changes = [read_precisions(unit, precisions) for unit in units]
     fits = _count_result_bytes(annotator.method) <= _MOST_BYTES
     estimates = judge.estimate_harms(changes, precisions, measure) if fits else None

@@ -13,8 +13,9 @@ from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, list_precisions
+from lowerkit.quantize.measures import Sqnr
 from lowerkit.quantize.ranking import Ranking, rank_by_harm
-from lowerkit.settings import FP16
+from lowerkit.settings import FLOAT, FP16
 from lowerkit.signature.signature import Signature
 
 
@@ -40,9 +41,25 @@ class Quantization:
     notes: Sequence[str]
     warnings: Sequence[str]
 
+    @property
+    def is_lossy(self) -> bool:
+        return any(layer.precision != FLOAT for layer in self.layers.values())
+
+    @cached_property
+    def loss_on_data(self) -> Loss:
+        """What the method loses in each batch of the user's calibration data."""
+        if not (batches := self.job.data.given.batches) or not self.is_lossy:
+            return Loss()
+        return Judge(self.annotator, self.job.study, batches).compare(self._in_and_out_in_float)
+
+    @property
+    def hardest_place(self) -> int | None:
+        """The place of the batch that loses most in that data, if any was measured."""
+        return next(iter(Sqnr().rank_calls(self.loss_on_data)), None)
+
     def measure_each_layer(self) -> dict[OpId, float]:
         """Return the SQNR of each layer's result on one batch, which includes what earlier layers lost."""
-        judge = Judge(self.annotator, self.job.study, self.job.data.first_batch)
+        judge = Judge(self.annotator, self.job.study, self.job.data.one_batch)
         exact = self.float_samples or judge.sample_each_layer(self.annotator.method, self.layers)
         samples = judge.sample_each_layer(self._in_and_out_in_float, self.layers)
         return {op_id: overall_sqnr(sample, exact[op_id]) for op_id, sample in samples.items() if op_id in exact}
@@ -59,7 +76,10 @@ class Quantization:
 
     def rank_by_harm(self, *, is_urgent: bool) -> Ranking:
         """Rank the quantized layers and the joins by what each loses alone. `is_urgent` allows that to take long."""
-        return rank_by_harm(self.annotator, self.job, self.layers, is_urgent=is_urgent)
+        batches, given = self.job.data.judged.batches, self.job.data.given.batches
+        if is_urgent and (place := self.hardest_place) is not None and batches.source is given.source:
+            batches = batches.with_hardest([place])
+        return rank_by_harm(self.annotator, self.job, self.layers, batches, is_urgent=is_urgent)
 
     @cached_property
     def _judge(self) -> Judge:

@@ -3,11 +3,12 @@
 import bisect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lowerkit import ir
 from lowerkit.ir import OpId, op_info
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.bounds import Bound
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, is_table, list_precisions
@@ -21,6 +22,8 @@ _COST_OF_FLOAT = 8
 # Under this SQNR in a typical call, static int8 gives some layers a range for each row. It does so only if that reaches
 # the aim or gains the second number of dB. If the aim is out of reach, it stops within the third of the best.
 _AIM_OF_STATIC, _LEAST_GAIN, _SLACK = 26.0, 3.0, 1.0
+# If a bound fails on the rest of the data, so many of the worst batches join the judged ones, up to so many times.
+_HARDEST_ADDED, _ROUNDS = 4, 2
 
 
 class _Step(NamedTuple):
@@ -49,10 +52,30 @@ class Search:
     weighs_costs: bool = False
     # The weights of the quantized layers may grow to this size.
     most_bytes: float = math.inf
-    _scores: dict[frozenset[tuple[OpId, str]], float] = field(default_factory=dict)
+    _scores: dict[frozenset[tuple[OpId, str]], float] = field(default_factory=dict, init=False)
 
-    def meet_bound(self) -> Outcome:
-        """Return the least change that meets the bound, or else the most that can be made."""
+    def meet_bound(self, everything: Batches) -> Outcome:
+        """Return the least change that meets the bound on all the data, or else the most that can be made.
+
+        Each step of a search runs the judge's batches, which are only a sample. So what it finds is tried on
+        `everything`, and if it fails there, the search is repeated with the worst batches too, and at last with all.
+        """
+        search, bound = self, self.bound
+        for rounds_left in range(_ROUNDS, -1, -1):
+            outcome, judged = search._meet_bound_on_sample(), search.judge.batches
+            precisions = list_precisions({**self.layers, **outcome.raised})
+            is_whole = bound.metric or len(judged) >= len(everything) or set(precisions.values()) <= {FLOAT}
+            if is_whole or not outcome.score >= bound.least:
+                return outcome
+            loss = replace(self.judge, batches=everything).measure(precisions)
+            if (score := bound.measure.read_score(loss, with_margin=False)) >= bound.least:
+                return Outcome(outcome.raised, min(score, outcome.score))
+            hardest = [everything.places[call] for call in bound.measure.rank_calls(loss)[:_HARDEST_ADDED]]
+            judged = (judged if rounds_left else everything).with_hardest(hardest)
+            search = replace(self, judge=replace(self.judge, batches=judged))
+        return search._meet_bound_on_sample()
+
+    def _meet_bound_on_sample(self) -> Outcome:
         if self._score([]) >= self.bound.least:
             return Outcome({}, self._score([]))
         steps = self._keep_within_size(self._list_steps(to_float=True))

@@ -17,6 +17,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.logs import show_progress
+from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.measures import Measure
 from lowerkit.quantize.study import Study
 from lowerkit.upstream.pytorch import pytree
@@ -28,7 +29,7 @@ Simulation: TypeAlias = Callable[[Sequence[Any], Tensor], Tensor]
 def estimate_harms(
     study: Study,
     method: MethodGraph,
-    batches: Sequence[Sequence[Any]],
+    batches: Batches,
     measure: Measure,
     simulations: Mapping[OpId, Mapping[str, Simulation]],
 ) -> dict[tuple[OpId, str], float] | None:
@@ -56,8 +57,9 @@ def estimate_harms(
             result.requires_grad_().register_hook(partial(add_harms, op_id, errors))
 
     generator = torch.Generator().manual_seed(0)
-    with show_progress(batches, "Ranking layers", "batch") as shown:
-        for results in study.run_all(method, shown, watch, observe, with_gradients=True):
+    runs = study.run_all(method, batches, watch, observe, with_gradients=True)
+    with show_progress(runs, "Ranking layers", "batch", len(batches)) as shown:
+        for results in shown:
             probes = {x: one for x, one in measure.draw_probes(results, generator).items() if results[x].requires_grad}
             outputs = [results[index] for index in probes]
             try:

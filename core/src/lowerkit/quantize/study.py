@@ -1,7 +1,7 @@
 """Runs copies of one method in PyTorch, on calibration data, to learn what quantizing them will do."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,14 @@ from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.ir.types import type_of
 from lowerkit.logs import show_progress
+from lowerkit.quantize.batches import Batches
 from lowerkit.signature import structure
 from lowerkit.signature.signature import Signature
 
 aten = torch.ops.aten
 # The logits of a long text are too large to keep, so those of only so many of its tokens are judged.
 _MOST_TOKENS = 128
+_RANKINGS = frozenset({"argmax", "argmin", "argsort", "nms", "sort", "topk"})
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Study:
     masks: Mapping[int, int]
     # This is the layer that gives a language model's logits, if one does.
     heads: frozenset[OpId]
+    # Whether the method ranks or selects values, as a detector does. The least noise can then reorder its results.
+    selects: bool
 
     @classmethod
     def of(cls, method: MethodGraph, signature: Signature, *, is_language_model: bool) -> "Study":
@@ -55,9 +59,9 @@ class Study:
         masks = _find_masks(method, signature)
         head = _find_last_product(method.results[0]) if is_language_model else None
         heads = frozenset([ir.identity(head)] if head else [])
-        return cls(
-            signature, frozenset(logits | certain), frozenset(certain), is_language_model, picking_ids, masks, heads
-        )
+        selects = any(op_info.family(op) in _RANKINGS or ir.has_mark(op, ir.Mark.FINDS_A_SIZE) for op in method.ops())
+        all_logits = frozenset(logits | certain)
+        return cls(signature, all_logits, frozenset(certain), is_language_model, picking_ids, masks, heads, selects)
 
     def drop_padding(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Return the results without the rows of padding, which mean nothing, and which the least noise can upset."""
@@ -66,7 +70,7 @@ class Study:
     def run_all(
         self,
         method: MethodGraph,
-        batches: Iterable[Sequence[Any]],
+        batches: Batches,
         watcher: Watcher | None = None,
         observe: Observer | None = None,
         *,
@@ -79,11 +83,11 @@ class Study:
                 if ir.identity(node) in self.picking_last_token:  # It keeps its id, by which observers know it.
                     node.target, node.args = aten.alias.default, node.args[:1]
         state: dict[str, torch.Tensor] = {}
-        for index, inputs in enumerate(batches):
+        for place, inputs in zip(batches.places, batches, strict=True):
             try:
                 results = run(method, inputs, state, watcher, observe, with_gradients=with_gradients)
             except (RuntimeError, IndexError) as error:
-                raise LowerkitError(f"the model fails on calibration batch {index}: {summary(error)}") from error
+                raise LowerkitError(f"the model fails on calibration batch {place}: {summary(error)}") from error
             if self.picking_last_token:
                 results = [results[0][:, :: math.ceil(results[0].shape[1] / _MOST_TOKENS)].contiguous()]
             yield self.drop_padding(results, inputs)
@@ -91,14 +95,14 @@ class Study:
     def watch(
         self,
         method: MethodGraph,
-        batches: Iterable[Sequence[Any]],
+        batches: Batches,
         activity: str,
         watcher: Watcher | None = None,
         observe: Observer | None = None,
     ) -> None:
         """Run all the batches for the sake of what happens on the way, and show the progress as `activity`."""
-        with show_progress(batches, activity, "batch") as shown:
-            for _ in self.run_all(method, shown, watcher, observe):
+        with show_progress(self.run_all(method, batches, watcher, observe), activity, "batch", len(batches)) as runs:
+            for _ in runs:
                 pass
 
 

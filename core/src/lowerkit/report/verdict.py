@@ -15,6 +15,8 @@ SQNR_WITHOUT_CAVEAT, _ERROR_WITHOUT_CAVEAT = 30.0, 0.03
 KL_WITHOUT_CAVEAT = 0.05
 # With less, the noise is over a third of the signal.
 USELESS_SQNR = 9.0
+# Logits that have moved so far give an answer about 0.6 of the probability that it had.
+USELESS_KL = 0.5
 # Fallbacks that make up so much of a method's time or arithmetic make it slow.
 _SLOW_SHARE = 0.1
 _SHARE_OF_A_CULPRIT = 0.5
@@ -82,7 +84,8 @@ def find_certain_logits(quantization: Mapping[str, Any], output: str) -> Mapping
 
 def is_caveat(quantization: Mapping[str, Any], output: str) -> bool:
     logits = find_certain_logits(quantization, output)
-    return bool(quantization["sqnr_db"][output] < SQNR_WITHOUT_CAVEAT or (logits and logits["kl"] > KL_WITHOUT_CAVEAT))
+    have_moved = logits and (logits["kl"] > KL_WITHOUT_CAVEAT or logits.get("worst_kl", 0) > USELESS_KL)
+    return bool(quantization["sqnr_db"][output] < SQNR_WITHOUT_CAVEAT or have_moved)
 
 
 def _quote_warning(text: str) -> str:
@@ -133,6 +136,11 @@ def _loss(facts: Facts) -> Iterator[Finding]:
         elif doubtful := [output for output in sorted(ratios, key=ratios.get) if is_caveat(quantization, output)]:
             described = _describe_loss(quantization, doubtful[0], f"{doubtful[0]}{of_method}")
             yield Finding(described, _advise_on_loss(quantization), blocks=is_noise(quantization))
+        if ratios and (data := quantization.get("too_little_data")):
+            yield Finding(
+                f"What quantization costs the outputs{of_method} was measured only on {data}.",
+                "Give several typical batches as calibration, or in Verify(inputs=...).",
+            )
         # The warning that an output is noise has been put in other words above.
         others = re.sub(r"quantization leaves .*", "", quantization["warning"]).strip()
         if others:
@@ -143,9 +151,10 @@ def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> s
     ratio, logits = quantization["sqnr_db"][output], find_certain_logits(quantization, output)
     sentences = []
     if ratio < SQNR_WITHOUT_CAVEAT:
+        where = f" on {call}" if (call := quantization.get("worst_on", {}).get(output)) else ""
         sentences.append(
             f"Against the float model, quantization adds noise of {in_percent(10 ** (-ratio / 20))} to {name}: its "
-            f"SQNR is {ratio:.1f} dB, where {SQNR_WITHOUT_CAVEAT:g} dB would need no caveat."
+            f"SQNR is {ratio:.1f} dB{where}, where {SQNR_WITHOUT_CAVEAT:g} dB would need no caveat."
         )
     if logits:
         sentences.append(
@@ -153,6 +162,8 @@ def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> s
             f"{KL_WITHOUT_CAVEAT:g} would need no caveat, and the same top choice in {logits['same_top_choice']:.0%} "
             f"of {counted(logits['rows'], 'row')}."
         )
+        if logits.get("worst_kl", 0) > max(USELESS_KL, logits["kl"]):
+            sentences.append(f"In the worst call the divergence is {logits['worst_kl']:.2g}.")
     return " ".join(sentences)
 
 

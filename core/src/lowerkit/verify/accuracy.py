@@ -1,56 +1,142 @@
 """Measures how far a quantized program is from the float model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowerkit.ir.quantized import DEQUANTIZE
 from lowerkit.quantize.accuracy import Agreement, Loss, pool
+from lowerkit.quantize.result import Quantization
+from lowerkit.quantize.study import Study
+from lowerkit.quantize.variety import describe_if_too_few, is_constant
+from lowerkit.report.verdict import USELESS_SQNR
 from lowerkit.verify.calls import Kind
 from lowerkit.verify.judge import name_results
 from lowerkit.verify.probes import Probe
 from lowerkit.verify.reference import Reference
+
+# Noise in logits is harmless if it leaves the top choice alone in this share of the rows.
+_ENOUGH_SAME_CHOICES = 0.5
+# Fewer values than this may all lie near 0 by chance, where any error is large beside them.
+_ENOUGH_VALUES = 32
 
 
 @dataclass(frozen=True)
 class Accuracy:
     """What one method loses against the float model, by the name of each result."""
 
-    # This is from the worst call.
+    # This is from the worst call, which the report calls by the name in `worst_calls`.
     sqnr: dict[str, float]
-    # This is over all the calls, for the results that are logits.
+    worst_calls: Mapping[str, str]
+    # These results are mostly noise, in more than a chance call.
+    noisy: Collection[str]
+    # For the results that are logits, this is over the calls of the worst kind, and `worst_kl` is of the worst call.
     logits: Mapping[str, Agreement]
+    worst_kl: Mapping[str, float]
     # The report calls the inputs this.
     inputs: str
+    # If they are too few to tell of other inputs, this says what they amount to.
+    too_few: str
+
+
+class _Measurement(NamedTuple):
+    """The loss on one kind of data."""
+
+    loss: Loss
+    description: str
+    # This has a name for each call.
+    labels: Sequence[str]
 
 
 def measure_accuracy(answers: Mapping[Probe, Sequence[Any]], random: Mapping[str, set[int]]) -> dict[str, Accuracy]:
-    """Return `Verdict.accuracy`, from the calls that the user chose. `random` has the results to leave out."""
+    """Return `Verdict.accuracy`, from all the data that the user gave. `random` has the results to leave out."""
     accuracy = {}
     for method in dict.fromkeys(probe.method for probe in answers):
-        if not (quantization := method.quantization):
-            continue
-        chosen = [probe for probe in answers if probe.method is method and probe.kind is Kind.CHOSEN]
-        inputs = "the example inputs" if len(chosen) == 1 else "the example inputs and Verify.inputs"
-        # A language model's example is only arbitrary tokens.
-        if quantization.job.study.is_language_model and (len(chosen) > 1 or quantization.job.data.own_text.batches):
-            chosen, inputs = chosen[1:], "Verify.inputs"
-        if chosen:
-            loss, study = Loss(), quantization.job.study
-            for probe in chosen:
-                results = list(answers[probe])
-                for index, qparams in quantization.outputs.items():
-                    results[index] = DEQUANTIZE(results[index], *qparams.arguments)
-                got, want = (study.drop_padding(one, probe.inputs) for one in (results, probe.unquantized))
-                loss.add_call(got, want, study.logits)
-        else:
-            loss = quantization.measure_on_own_text()
-            inputs = f"{quantization.job.data.own_text.description}, by the quantized model in PyTorch"
-        names = {index: name for index, name in enumerate(name_results(method)) if index not in random[method.name]}
-        sqnr = {names[index]: min(calls) for index, calls in loss.sqnrs.items() if index in names}
-        logits = {names[index]: pool(calls) for index, calls in loss.agreements.items() if index in names}
-        accuracy[method.name] = Accuracy(sqnr, logits, inputs)
+        if quantization := method.quantization:
+            chosen = {
+                probe: got for probe, got in answers.items() if probe.method is method and probe.kind is Kind.CHOSEN
+            }
+            measurements, too_few = _measure(quantization, chosen)
+            names = {index: name for index, name in enumerate(name_results(method)) if index not in random[method.name]}
+            accuracy[method.name] = _sum_up(measurements, names, quantization.job.study, too_few)
     return accuracy
+
+
+def _measure(quantization: Quantization, answers: Mapping[Probe, Sequence[Any]]) -> tuple[list[_Measurement], str]:
+    """Return the loss on each kind of data, and `Accuracy.too_few`. The first of the answers is to the example."""
+    study, data = quantization.job.study, quantization.job.data
+    example, *further = answers
+    typical = further if study.is_language_model else [example, *further]
+    too_few = describe_if_too_few(itertools.chain((probe.inputs for probe in typical), data.given.batches))
+    in_pytorch = []
+    if quantization.loss_on_data.sqnrs:
+        labels = [f"calibration batch {place}" for place in data.given.batches.places]
+        in_pytorch.append(_Measurement(quantization.loss_on_data, data.given.description, labels))
+    if study.is_language_model and (too_few or not further) and data.own_text.batches:
+        labels = ["text that the model wrote"] * len(data.own_text.batches)
+        in_pytorch.append(_Measurement(quantization.measure_on_own_text(), data.own_text.description, labels))
+        too_few = ""
+    measurements = [
+        one._replace(description=f"{one.description}, by the quantized model in PyTorch") for one in in_pytorch
+    ]
+
+    # A language model's example is arbitrary tokens, and one of zeros only gives the shapes. Other data says more.
+    calls = {probe: answers[probe] for probe in further}
+    description = "Verify.inputs"
+    if not (further or measurements):
+        calls, description = dict(answers), "the example inputs"
+        too_few = describe_if_too_few([example.inputs])
+    elif not (study.is_language_model or is_constant(example.inputs)):
+        calls, description = dict(answers), "the example inputs and Verify.inputs" if further else "the example inputs"
+    if calls:
+        labels = [probe.label for probe in calls]
+        measurements.insert(0, _Measurement(_measure_answers(quantization, calls), description, labels))
+    return measurements, too_few if quantization.is_lossy else ""
+
+
+def _measure_answers(quantization: Quantization, answers: Mapping[Probe, Sequence[Any]]) -> Loss:
+    loss, study = Loss(), quantization.job.study
+    for probe, answer in answers.items():
+        results = list(answer)
+        for index, qparams in quantization.outputs.items():
+            results[index] = DEQUANTIZE(results[index], *qparams.arguments)
+        got, want = (study.drop_padding(one, probe.inputs) for one in (results, probe.unquantized))
+        loss.add_call(got, want, study.logits)
+    return loss
+
+
+def _sum_up(measurements: Sequence[_Measurement], names: Mapping[int, str], study: Study, too_few: str) -> Accuracy:
+    sqnr, worst_calls, noisy, logits, worst_kl = {}, {}, set(), {}, {}
+    for index, name in names.items():
+        if not (measured := [one for one in measurements if index in one.loss.sqnrs]):
+            continue
+        calls = (call for one in measured for call in zip(one.loss.sqnrs[index], one.labels, strict=True))
+        sqnr[name], worst_calls[name] = min(calls, key=lambda call: call[0])
+        if any(_is_noise(one.loss, index, study) for one in measured):
+            noisy.add(name)
+        if index in study.logits:
+            agreements = [one.loss.agreements[index] for one in measured]
+            logits[name] = max(map(pool, agreements), key=lambda agreement: agreement.kl)
+            worst_kl[name] = max(call.kl for call in itertools.chain(*agreements))
+    inputs = " and on ".join(one.description for one in measurements)
+    return Accuracy(sqnr, worst_calls, noisy, logits, worst_kl, inputs, too_few)
+
+
+def _is_noise(loss: Loss, index: int, study: Study) -> bool:
+    """Return whether a result is noise in half of the calls, or in neighbouring ones that have enough values.
+
+    One call is enough for a result of some size, unless the method selects, so that a near tie can reorder it.
+    """
+    are_noise = [ratio < USELESS_SQNR for ratio in loss.sqnrs[index]]
+    if index in study.certain_logits:
+        pairs = zip(are_noise, loss.agreements[index], strict=True)
+        are_noise = [is_noise and logits.same_top_choice < _ENOUGH_SAME_CHOICES for is_noise, logits in pairs]
+    values = most_values = 0
+    for is_noise, size in zip(are_noise, loss.sizes[index], strict=True):
+        values = values + size if is_noise else 0
+        most_values = max(most_values, values)
+    return 2 * sum(are_noise) >= len(are_noise) or (most_values >= _ENOUGH_VALUES and not study.selects)
 
 
 def allow_for_float16_sums(accuracy: Mapping[str, Accuracy], methods: Iterable[Reference]) -> Iterator[str]:

@@ -52,6 +52,16 @@ def list_chosen_calls(method: Reference, more_calls: Sequence[Any]) -> Iterator[
         yield Call(method, label, inputs, Kind.CHOSEN)
 
 
+def list_hardest_calls(method: Reference) -> Iterator[Call]:
+    """Yield the calibration batch that loses most, since that loss was measured in PyTorch and not on the program."""
+    quantization = method.quantization
+    if not quantization or method.signature.stateful or (place := quantization.hardest_place) is None:
+        return
+    inputs = quantization.job.data.given.batches.source[place]
+    if method.signature.takes(inputs):  # Calibration may have other sizes than the enumerated ones.
+        yield Call(method, f"calibration batch {place}", inputs, Kind.IMPLIED)
+
+
 def list_resized_calls(method: Reference) -> Iterator[Call]:
     """Yield the example at the enumerated sizes, and at the corners of the dynamic ones."""
     signature = method.signature

@@ -16,7 +16,14 @@ from lowerkit.scripted import Scripted
 from lowerkit.upstream.pytorch import QUANTIZE, pytree
 from lowerkit.verify import branches
 from lowerkit.verify.branches import Branch, Selection
-from lowerkit.verify.calls import Call, Kind, list_chosen_calls, list_repeated_calls, list_resized_calls
+from lowerkit.verify.calls import (
+    Call,
+    Kind,
+    list_chosen_calls,
+    list_hardest_calls,
+    list_repeated_calls,
+    list_resized_calls,
+)
 from lowerkit.verify.derived import Deriver, Variation
 from lowerkit.verify.endless_loops import loops_for_long
 from lowerkit.verify.reference import Reference
@@ -67,6 +74,8 @@ def ask_the_model(
             for call in list_chosen_calls(method, more_calls.get(method.name, ())):
                 caller.make(call)
             for call in () if isinstance(method.model, Scripted) else list_resized_calls(method):
+                caller.make(call)
+            for call in list_hardest_calls(method):
                 caller.make(call)
         # Two more rounds show whether state persists, and whether one method spoils another's.
         for call in list_repeated_calls(unscripted, rounds=2 if state else 0):

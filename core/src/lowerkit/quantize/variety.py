@@ -1,0 +1,76 @@
+"""Tells whether some batches are varied enough to stand for the inputs that a method will get."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+
+from lowerkit import ir
+from lowerkit.ir.weights import content_key
+from lowerkit.quantize.batches import Batch, Batches
+from lowerkit.signature.signature import Signature
+from lowerkit.wording import counted
+
+# A loss says something of other inputs only if it was measured in so many different calls, with so many different rows.
+_FEWEST_CALLS, _FEWEST_ROWS = 2, 4
+
+
+def is_constant(batch: Batch) -> bool:
+    """Return whether each tensor repeats one value, as those of `torch.zeros` and `torch.ones` do."""
+    tensors = [x for x in ir.tensors(batch) if x.numel() > 1]
+    return bool(tensors) and not any(map(_varies, tensors))
+
+
+def describe_if_too_few(batches: Iterable[Batch]) -> str:
+    """Return what the batches amount to if that is too little, such as "one example", and else an empty string."""
+    calls: set[Hashable] = set()
+    rows: set[Hashable] = set()
+    for batch in batches:
+        tensors = sorted((x for x in ir.tensors(batch) if x.numel()), key=torch.numel)
+        if not tensors or is_constant(batch):
+            continue
+        *others, largest = tensors
+        context = tuple(map(content_key, others))
+        calls.add((content_key(largest), context))
+        rows.update((content_key(row), context) for row in torch.atleast_2d(largest))
+        if len(calls) >= _FEWEST_CALLS and len(rows) >= _FEWEST_ROWS:
+            return ""
+    if not calls:
+        return "constant inputs, such as zeros"
+    return "one example" if len(calls) == 1 else f"{counted(len(rows), 'row')} of data"
+
+
+def find_constant_inputs(batches: Batches, signature: Signature) -> list[int]:
+    """Return the places of the float inputs that hold nothing but one value in each batch."""
+    if not batches:
+        return []
+    first = next(iter(batches))
+    constant = [
+        place
+        for place, (slot, x) in enumerate(zip(signature.inputs, first, strict=True))
+        if _has_floats(x) and (x.numel() > 1 or len(batches) > 1) and not _is_open_mask(slot.name, x)
+    ]
+    for batch in batches:
+        constant = [place for place in constant if not _has_varied(batch[place], first[place])]
+        if not constant:
+            break
+    return constant
+
+
+def _is_open_mask(name: str, x: torch.Tensor) -> bool:
+    """A mask that hides nothing is typical, and the model takes ones or zeros for that."""
+    return "mask" in name.lower() and float(x.flatten()[0]) in (0, 1)
+
+
+def _has_varied(x: torch.Tensor, first: torch.Tensor) -> bool:
+    """A single number can vary only from batch to batch."""
+    return not torch.equal(x, first) if x.numel() == 1 else x.numel() > 1 and _varies(x)
+
+
+def _varies(x: torch.Tensor) -> bool:
+    values = x.flatten()
+    return bool((values != values[0]).any())
+
+
+def _has_floats(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 0
