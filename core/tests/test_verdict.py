@@ -56,6 +56,11 @@ CAVEAT, NOT_READY = "Ready, with 1 caveat:", "Not ready:"
             NOT_READY,
             "top choice in 50% of 8 rows",
         ),
+        (
+            changed(quantization={"logits": {"output": MOVED | {"kl": 0.01, "worst_kl": 2}}, "measured_on": "text"}),
+            CAVEAT,
+            "In the worst call the divergence is 2",
+        ),
         (changed(quantization={"sqnr_db": {}}), CAVEAT, "What quantization costs the outputs was not measured"),
         (changed(quantization={"warning": "the input x was constant"}), CAVEAT, "WARNING: the input x was constant."),
         (changed({"status": "skipped", "reason": "verify=False"}), NOT_READY, "It was not verified"),
@@ -77,6 +82,21 @@ def test_the_verdict_comes_first_with_its_reason(report, headline, reason):
     first, second, *_ = str(report).splitlines()
     assert first == headline and reason in second
     assert f"<h1>{headline[:-1]}</h1>" in report.to_html()
+
+
+@pytest.mark.parametrize(
+    "verification", [{"runners": {"npu": "simulated"}}, {"status": "skipped", "reason": "no compiler"}]
+)
+def test_a_file_that_no_device_can_run_is_not_to_be_tried_on_one(verification):
+    task = TASK | {"checks": [], "warning": ""}
+    assert "device." in str(changed(verification, task=task))
+    assert "device." not in str(changed(verification, task=task, simulation_only=["it has no microcode"]))
+
+
+def test_no_input_is_asked_for_where_random_numbers_decide():
+    output = LOOSE | {"error": None, "bound": None, "reason": "it depends on random numbers"}
+    text = str(changed({"status": "partial", "reason": "y was not compared", "outputs": [output]}))
+    assert "pass the random numbers in" in text and "Verify(inputs" not in text
 
 
 def test_what_blocks_comes_before_the_caveats():

@@ -14,15 +14,19 @@ def sum_up(facts: Mapping[str, Any]) -> Iterator[str]:
     for name, one in facts["quantization"].items():
         counts = Counter(layer["precision"] for layer in one["layers"])
         layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common()) or "no"
+        layers += " layer" if counts.total() == 1 else " layers"
         loss = ", ".join(f"{output} {ratio:.1f} dB" for output, ratio in one["sqnr_db"].items()) or "not measured"
         mode = f"auto chose {_read_chosen_mode(one)}" if one.get("trials") else one["mode"]
-        yield f"Quantized {name} ({mode}): {layers} layers. SQNR against the float model: {loss}"
+        yield f"Quantized {name} ({mode}): {layers}. SQNR against the float model: {loss}"
         for output, logits in one.get("logits", {}).items():
-            rows = counted(logits["rows"], "row")
-            yield (
-                f"As logits, {output} has a KL divergence of {logits['kl']:.2g} from the float model, and the same top "
-                f"choice in {logits['same_top_choice']:.1%} of {rows}, on {one['measured_on']}"
-            )
+            # Any linear layer's result might be logits. It is told of as such only if the model or the user says so.
+            if logits.get("is_certain", True) or (one.get("bound") or "").startswith("max_kl"):
+                of_method = f" of {name}" if len(facts["quantization"]) > 1 else ""
+                yield (
+                    f"As logits, {output}{of_method} has a KL divergence of {logits['kl']:.2g} from the float model, "
+                    f"and the same top choice in {logits['same_top_choice']:.1%} of {counted(logits['rows'], 'row')}, "
+                    f"on {one['measured_on']}"
+                )
         if one["warning"] and is_noise(one):  # The verdict has only the gist of it.
             yield f"WARNING: {one['warning']}"
         if harms := one.get("harms"):

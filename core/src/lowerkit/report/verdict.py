@@ -17,6 +17,8 @@ KL_WITHOUT_CAVEAT = 0.05
 USELESS_SQNR = 9.0
 # Logits that have moved so far give an answer about 0.6 of the probability that it had.
 USELESS_KL = 0.5
+# This is one of the reasons for which an output is not verified.
+DEPENDS_ON_RANDOM_NUMBERS = "it depends on random numbers"
 # Fallbacks that make up so much of a method's time or arithmetic make it slow.
 _SLOW_SHARE = 0.1
 _SHARE_OF_A_CULPRIT = 0.5
@@ -92,16 +94,27 @@ def _quote_warning(text: str) -> str:
     return f"WARNING: {text.rstrip('.')}."
 
 
+def _on_a_device(facts: Facts, step: str) -> str:
+    """Return a step that takes a device, unless none can run the file."""
+    return "" if facts["simulation_only"] else step
+
+
 def _verification(facts: Facts) -> Iterator[Finding]:
     verification = facts["verification"]
     reason = verification["reason"].rstrip(".")
+    unverified = [output["reason"] for output in verification.get("outputs", ()) if output["reason"]]
+    if unverified and set(unverified) == {DEPENDS_ON_RANDOM_NUMBERS}:
+        step = "To have them compared, pass the random numbers in as an input."
+    elif unverified or verification["status"] == "partial":
+        step = "Give typical inputs in Verify(inputs=...)."
+    elif reason == "verify=False":
+        step = "Lower it without verify=False."
+    else:
+        step = _on_a_device(facts, "Compare it with PyTorch on the device.")
     if verification["status"] == "skipped":
-        step = (
-            "Lower it without verify=False." if reason == "verify=False" else "Compare it with PyTorch on the device."
-        )
         yield Finding(f"It was not verified: {reason}.", step, blocks=True)
     elif verification["status"] == "partial":
-        yield Finding(f"It was only partly verified: {reason}.", "Give typical inputs in Verify(inputs=...).")
+        yield Finding(f"It was only partly verified: {reason}.", step)
     for warning in verification.get("warnings", ()):
         yield Finding(_quote_warning(warning), "Check whether such inputs can occur.")
 
@@ -121,7 +134,10 @@ def _task(facts: Facts) -> Iterator[Finding]:
     task = facts.get("task")
     if task and not task["checks"] and facts["verification"]["status"] != "skipped":
         reference = task.get("reference", "transformers")
-        yield Finding(f"The task's result was not compared with that of {reference}.", "Try it on the device.")
+        yield Finding(
+            f"The task's result was not compared with that of {reference}.",
+            _on_a_device(facts, "Try it on the device."),
+        )
     if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
         yield Finding(_quote_warning(task["warning"]), step, blocks=True)
@@ -168,11 +184,14 @@ def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> s
 
 
 def _advise_on_loss(quantization: Mapping[str, Any]) -> str:
+    has_logits = any(find_certain_logits(quantization, name) for name in quantization["sqnr_db"])
+    remedy = f"set a bound with Quantize({'max_kl' if has_logits else 'min_sqnr'}=...)."
     if quantization.get("bound"):
         advice = f"You asked for {quantization['bound']}. Try it on your own data."
+    elif is_noise(quantization):
+        advice = f"Check that the example and all the calibration data are typical, or {remedy}"
     else:
-        has_logits = any(find_certain_logits(quantization, output) for output in quantization["sqnr_db"])
-        advice = f"Try it on your own data, or set a bound with Quantize({'max_kl' if has_logits else 'min_sqnr'}=...)."
+        advice = f"Try it on your own data, or {remedy}"
     harms = quantization.get("harms")
     if harms and len(harms) > 1 and harms[0]["share"] > _SHARE_OF_A_CULPRIT:
         return f"Most of it comes from the layer {name_modules(harms[0]['modules'])}. {advice}"
@@ -184,9 +203,8 @@ def _simulation(facts: Facts) -> Iterator[Finding]:
         yield Finding(f"FOR SIMULATION ONLY: {reason.rstrip('.')}.", blocks=True)
     for backend, kind in facts["verification"]["runners"].items():
         if kind == "simulated":
-            yield Finding(
-                f"{backend} was only simulated, and its real delegate has not run this file.", "Try it on a device."
-            )
+            step = _on_a_device(facts, "Try it on a device.")
+            yield Finding(f"{backend} was only simulated, and its real delegate has not run this file.", step)
 
 
 def _demotions(facts: Facts) -> Iterator[Finding]:
@@ -194,11 +212,13 @@ def _demotions(facts: Facts) -> Iterator[Finding]:
     for backend in dict.fromkeys(op["backend"] for op in demoted):
         ops = [op for op in demoted if op["backend"] == backend]
         names = ", ".join(dict.fromkeys(map(name_users_op, ops)))
-        fate = "rewritten in other ops" if backend == PORTABLE else "taken off it"
+        culprit, fate, authors = backend, "taken off it", "the backend's authors"
+        if backend == PORTABLE:
+            culprit, fate, authors = "ExecuTorch's portable kernels", "rewritten in other ops", "ExecuTorch"
         yield Finding(
-            f"{backend} got {names} wrong {list_places(ops)}, so verification demoted {counted(len(ops), 'op')}: "
+            f"{culprit} got {names} wrong {list_places(ops)}, so verification demoted {counted(len(ops), 'op')}: "
             f"{'it was' if len(ops) == 1 else 'they were'} {fate}.",
-            "The program is right without that, but may be slower. Report it to the backend's authors.",
+            f"That cured the fault, but the program may be slower. Report it to {authors}.",
         )
 
 

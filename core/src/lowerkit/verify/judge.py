@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
+from lowerkit.report.verdict import DEPENDS_ON_RANDOM_NUMBERS
 from lowerkit.signature import structure
 from lowerkit.verify.calls import Kind
 from lowerkit.verify.compare import (
@@ -87,7 +88,7 @@ class Judge:
             place = index - len(probe.expected)  # The inputs that are written to come first.
             has_random_size = -place <= len(results) and bool(ir.data_dependent_sizes(results[place]))
             fault = "" if has_random_size else form_differs(got, want)
-            return Comparison(fault, doubt="it depends on random numbers")
+            return Comparison(fault, doubt=DEPENDS_ON_RANDOM_NUMBERS)
         if self._fixed_tolerance is not None:
             return compare(got, want, self._fixed_tolerance)
         comparison = compare_within(got, want, limits)
