@@ -83,6 +83,20 @@ def test_lower_inspect_run_and_bench():
     assert facts("bench", *program, "--report", "r.json")["fallbacks"][0]["module"] == "table"
 
 
+def test_a_program_that_is_noise_replaces_no_file_unless_it_is_asked_for_unverified():
+    np.savez("faint.npz", ids=np.ones((8, 3), np.int64), x=torch.randn(8, 3, 32).numpy() / 1000)
+    Path("loud.py").write_text(SOURCE.replace("torch.randn(2, 3, 32)", "100 * torch.randn(2, 3, 32)"))
+    for name in ("m.pte", "m.ptd"):
+        Path(name).write_text("good")
+    flags = "lower loud.py:build -o m.pte --weights m.ptd -q int8 --calibration faint.npz --report m.json".split()
+    assert "m.pte was not written" in command(*flags, status=3).stderr
+    assert Path("m.pte").read_text() == Path("m.ptd").read_text() == "good"
+    report = json.loads(Path("m.json").read_text())
+    assert (report["verdict"]["status"], report["file"]) == ("not ready", None)
+    assert command(*flags, "--no-verify").stdout.startswith("Not ready")
+    assert Path("m.pte").read_bytes() != b"good"
+
+
 def test_inputs_and_calibration_come_from_files():
     np.savez("in.npz", np.ones((2, 3), np.int64), np.ones((2, 3, 32)))
     safetensors.torch.save_file({"ids": torch.randint(9, (7, 3)), "x": torch.randn(7, 3, 32)}, "many.safetensors")

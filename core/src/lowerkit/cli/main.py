@@ -8,13 +8,16 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lowerkit import files
 from lowerkit.cli.output_guard import OutputGuard
 from lowerkit.errors import LowerkitError, LowerkitWarning
+
+if TYPE_CHECKING:
+    from lowerkit.report import Report
 
 _STATUS_OF_ERROR = 1
 _STATUS_OF_GATE = 3
@@ -51,7 +54,7 @@ class _Commands(click.Group):
                     click.echo(f"lowerkit: warning: {warning.message}", err=True)
 
 
-def _fail(kind: str, error: Exception, status: int) -> None:
+def _fail(kind: str, error: Exception | str, status: int) -> None:
     click.echo(f"lowerkit: {kind}: {' '.join(str(error).split())}", err=True)
     sys.exit(status)
 
@@ -91,7 +94,8 @@ def _read_size(text: str) -> float:
 def main() -> None:
     """Turn a PyTorch model into a verified ExecuTorch .pte.
 
-    The exit status is 0 for success, 1 for an error, 2 for wrong usage, and 3 for a program that fails the gate.
+    The exit status is 0 for success, 1 for an error, 2 for wrong usage, and 3 for a program that is not written
+    because it is wrong or fails the gate.
     """
 
 
@@ -144,7 +148,7 @@ def lower(
     pickled code without --allow-pickle, but torch evaluates its size expressions. Code from a model hub is never run,
     and input files are never unpickled.
 
-    If the program fails the gate, the reports are written and the .pte is not.
+    If the program's results are wrong or noise, or it fails the gate, the reports are written and the .pte is not.
     """
     guard = OutputGuard([output, weights, *reports])
     for path in reports:
@@ -156,19 +160,31 @@ def lower(
     with _divert_prints(as_json or guard.takes_stdout), _pin_dump_folder():
         program = lower_source(guard, max_size=max_size, **flags)
         report = add_profiles(program, flags["device"]) if profiles else program.report
-    report = report._amend(file=output.name)
+    refusal = _find_refusal(report, allowed if allowed or no_fallbacks else None, max_size, max_error)
+    report = report if refusal else report._amend(file=output.name)
     for path in reports:
         if path.suffix.lower() == ".html":
             report.to_html(path)
         else:
             files.write({path: json.dumps(report.to_dict(), indent=1).encode()})
     _show(report.to_dict(), report, as_json, on_stderr=guard.takes_stdout)
-    allowed_fallbacks = allowed if allowed or no_fallbacks else None
+    if refusal:
+        _fail("gate failed", f"{refusal}. {output.name} was not written", _STATUS_OF_GATE)
+    program.save(output, weights=weights)
+
+
+def _find_refusal(
+    report: "Report", allowed_fallbacks: Sequence[str] | None, max_size: float | None, max_error: float | None
+) -> str:
+    """Return why the program must not be written, if its results are wrong or it breaks a bound of the user's."""
+    from lowerkit.report.verdict import judge
+
+    reasons = [finding.what.rstrip(".") for finding in judge(report.to_dict()).findings if finding.is_wrong]
     try:
         report.check(allowed_fallbacks=allowed_fallbacks, max_bytes=max_size, max_error=max_error)
     except LowerkitError as breach:
-        _fail("gate failed", breach, _STATUS_OF_GATE)
-    program.save(output, weights=weights)
+        reasons.append(str(breach))
+    return "; ".join(reasons)
 
 
 @main.command()

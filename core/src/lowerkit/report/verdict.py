@@ -34,6 +34,8 @@ class Finding:
     what: str
     next_step: str = ""
     blocks: bool = False
+    # Whether the results were seen to be wrong. A program may also be blocked because nothing was seen of them.
+    is_wrong: bool = False
 
     def __str__(self) -> str:
         return f"{self.what} {self.next_step}".rstrip()
@@ -140,7 +142,7 @@ def _task(facts: Facts) -> Iterator[Finding]:
         )
     if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
-        yield Finding(_quote_warning(task["warning"]), step, blocks=True)
+        yield Finding(_quote_warning(task["warning"]), step, blocks=True, is_wrong=True)
 
 
 def _loss(facts: Facts) -> Iterator[Finding]:
@@ -151,7 +153,8 @@ def _loss(facts: Facts) -> Iterator[Finding]:
             yield Finding(f"What quantization costs the outputs{of_method} was not measured.", "Try it on your data.")
         elif doubtful := [output for output in sorted(ratios, key=ratios.get) if is_caveat(quantization, output)]:
             described = _describe_loss(quantization, doubtful[0], f"{doubtful[0]}{of_method}")
-            yield Finding(described, _advise_on_loss(quantization), blocks=is_noise(quantization))
+            is_useless = is_noise(quantization)
+            yield Finding(described, _advise_on_loss(quantization), blocks=is_useless, is_wrong=is_useless)
         if ratios and (data := quantization.get("too_little_data")):
             yield Finding(
                 f"What quantization costs the outputs{of_method} was measured only on {data}.",
