@@ -19,13 +19,12 @@ from lowerkit.emit.build import Build, RunsOn
 from lowerkit.hookspecs import Choice
 from lowerkit.ir.dims import Dims
 from lowerkit.pte import reading
+from lowerkit.report.stored import REPORT_VERSION
 from lowerkit.signature import structure
 from lowerkit.signature.signature import dtype_name
 from lowerkit.targets import portable
 from lowerkit.verify.verdict import OutputVerdict, Verdict
 from lowerkit.wording import place
-
-REPORT_VERSION = 1
 
 
 def gather_facts(
