@@ -72,7 +72,7 @@ def test_an_app_refuses_the_calls_that_the_model_refuses(statements):
     for x in CALLS:
         try:
             wanted = model(x)
-        except (AssertionError, RuntimeError, ValueError):
+        except (AssertionError, IndexError, RuntimeError, ValueError):
             assert_refused(app, x)
         else:
             assert_agrees(app.forward([x])[0], wanted)
