@@ -85,12 +85,18 @@ def a_checkpoint():
     return {"lowerkit": lowerkit, "name": name, "texts": ["a cat", "the dog sat"], "other_texts": ["why not?"]}
 
 
+def a_chat_model():
+    lowerkit.lower(lowerkit.pretrained(checkpoints.save("chat_model", "chat")), verify=False).save("chat.pte")
+    return {"lowerkit": lowerkit}
+
+
 # What each page takes for granted that its reader has at hand. The other pages define all that they use.
 GIVEN = {
     "README.md": a_model,
     "command-line.md": a_program,
     "deploying.md": a_program,
     "devices.md": a_model,
+    "generating-text.md": a_chat_model,
     "language-models.md": a_language_model,
     "migrating.md": a_model,
     "nxp.md": an_image_model,

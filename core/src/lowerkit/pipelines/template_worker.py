@@ -19,7 +19,8 @@ import jinja2.meta
 import jinja2.parser
 import jinja2.utils
 from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class _GenerationTag(jinja2.ext.Extension):
