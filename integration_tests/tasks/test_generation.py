@@ -128,6 +128,13 @@ def test_old_turns_make_room_for_the_answer_unless_it_cannot_fit_anyway(lowered,
     assert any(f"left out: {4 - turns} of 4" in str(one.message) for one in caught) == (turns < 4)
 
 
+def test_a_message_that_fills_the_cache_loses_its_start_and_the_systems_message_stays(lowered):
+    model, long = lowered("chat_model"), "abcdefghij" * 20
+    with pytest.warns(LowerkitWarning, match="only its end was read"):
+        text = model.run([CHAT[0], {"role": "user", "content": long}], max_new_tokens=8)
+    assert text == generate(model.folder, [CHAT[0], {"role": "user", "content": long[-67:]}], max_new_tokens=8)
+
+
 def test_messages_may_come_as_chat_services_take_them(lowered):
     run, plain = lowered("chat_model").run, {"role": "user", "content": "Why?"}
     parts = {"role": "User", "content": [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]}

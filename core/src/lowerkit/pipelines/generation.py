@@ -211,15 +211,13 @@ class TextGenerator(_Generator):
 
     def _make_prompt(self, given: Any, request: Request) -> Prompt:
         """Return at least one token, and fewer than the cache holds."""
-        if isinstance(given, str):
-            text = self.stored.settings.get("prefix", "") + read_text(given)
-            prompt = Prompt(self._tokenizer.encode(text).ids, is_continued=True)
-        else:
-            prompt = self._fit_conversation(given, request)
-        if 0 < len(prompt.ids) < self._decoder.capacity:
-            return prompt
-        ids = self._keep_end(prompt.ids, request) if prompt.ids else self._make_empty_prompt()
-        return Prompt(ids, is_whole=False, is_continued=prompt.is_continued)
+        prompt = self._fit_text(given, request) if isinstance(given, str) else self._fit_conversation(given, request)
+        return prompt if prompt.ids else Prompt(self._make_empty_prompt(), is_whole=False)
+
+    def _fit_text(self, given: str, request: Request) -> Prompt:
+        ids = self._tokenizer.encode(self.stored.settings.get("prefix", "") + read_text(given)).ids
+        fits = len(ids) < self._decoder.capacity
+        return Prompt(ids if fits else self._keep_end(ids, request), is_whole=fits, is_continued=True)
 
     def _fit_conversation(self, given: Any, request: Request) -> Prompt:
         """Leave out the oldest turns until there is room for the answer."""
@@ -230,16 +228,23 @@ class TextGenerator(_Generator):
         turns = conversation.count_turns_within(size - max(wanted, 1)) if request.has_own_limit else 0
         turns = turns or conversation.count_turns_within(size - _choose_room(wanted, _ROOM_FROM_OLD_TURNS * size))
         ids = _keep_turns(conversation, turns, f"{size} tokens with its answer")
-        return Prompt(ids, is_whole=max(turns, 1) == conversation.turns, is_continued=is_continued)
+        if len(ids) < self._decoder.capacity:
+            return Prompt(ids, is_whole=max(turns, 1) == conversation.turns, is_continued=is_continued)
+        ids = self._keep_end(ids, request, conversation.count_opening_tokens())
+        return Prompt(ids, is_whole=False, is_continued=is_continued)
 
-    def _keep_end(self, ids: list[int], request: Request) -> list[int]:
-        """Leave out the prompt's start, since the answer follows its end."""
+    def _keep_end(self, ids: list[int], request: Request, opening: int = 0) -> list[int]:
+        """Leave out the start of the prompt's text, since the answer follows its end.
+
+        The first `opening` tokens hold the system's messages and open the turn. They stay, if they leave enough room.
+        """
         capacity = self._decoder.capacity
         warn_of_cut("the prompt", capacity - 1, "end")
         kept = capacity - _choose_room(request.settings.get("max_new_tokens", capacity), _ROOM_FROM_A_CUT * capacity)
-        # Many a model needs its first token, if that is the one with which all its texts start.
-        start = ids[:1] if ids[0] == request.settings.get("bos_token_id") else []
-        return start + ids[len(ids) - kept + len(start) :]
+        if not 0 < opening <= kept // 2:
+            # Many a model needs its first token, if that is the one with which all its texts start.
+            opening = int(ids[0] == request.settings.get("bos_token_id"))
+        return ids[:opening] + ids[len(ids) - kept + opening :]
 
     def _make_empty_prompt(self) -> list[int]:
         config = self._decoder.config

@@ -111,6 +111,14 @@ class Conversation:
             )
         return prompt
 
+    def count_opening_tokens(self) -> int:
+        """Return how many tokens stand before the text of the last turn, in the prompt that has no other turn."""
+        if self._starts[-1] == len(self._messages):  # It has only the system's messages.
+            return 0
+        with_other_text = [*self._messages[: self._starts[0]], {**self._messages[self._starts[-1]], "content": "."}]
+        pairs = zip(self.encode(1), self._encode(with_other_text) or (), strict=False)
+        return next((place for place, (one, other) in enumerate(pairs) if one != other), 0)
+
     def _try_to_encode(self, turns: int) -> list[int] | None:
         if turns not in self._prompts:
             kept = [*self._messages[: self._starts[0]], *self._messages[self._starts[-turns] :]]
