@@ -61,6 +61,8 @@ ASSERTIONS = [
     "torch._check(torch.sym_not((x > 1).any().item()))",
     "torch._check((x > 0).sum().item() == 2)",
     "torch._check((x > 1).sum().item() <= 1)",
+    "torch._check(x[0].long().item() >= -2)",
+    "torch._check(x[x < 1].shape[0] > 0)",
     "torch._check((x > 1).sum().item() == (x < 0).sum().item())",
 ]
 

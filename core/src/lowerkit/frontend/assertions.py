@@ -37,7 +37,7 @@ class CheckWriter:
         self._graph, self._fake_mode, self._env = graph, fake_mode, fake_mode.shape_env
         # The record of lowerkit's own trace tells the conditions of `torch._check` from those that export has inferred.
         is_own = isinstance(exported.request.model, nn.Module)
-        self._asked = symbols.list_runtime_assertions(self._env) if is_own else None
+        self._asked = symbols.list_checked_relations(self._env) if is_own else None
         # A model with a way of its own for an empty tensor never gives one to the ops that would refuse it.
         self._refuses_empty_tensors = not exported.shortcuts
         # For each number or truth value that has been read from a tensor, this is the tensor.
@@ -94,8 +94,9 @@ class CheckWriter:
 
     def _is_worth_checking(self, expr: Any) -> bool:
         """Return whether a call that breaks an assertion which export has written is one that the model refuses."""
-        # What export infers either cannot fail, or takes no size to be 1 and would refuse a good call.
-        if self._asked is not None and symbols.as_canonical(expr) not in self._asked:
+        # A bound that export infers adds nothing, or takes no size to be 1 and would refuse a good call.
+        is_a_bound = isinstance(expr, sympy.Ge | sympy.Le) and all(side.is_Atom for side in expr.args)
+        if is_a_bound and self._asked is not None and expr.canonical not in self._asked:
             return False
         if not self._is_known(expr):  # It speaks of a stride or an offset.
             return False

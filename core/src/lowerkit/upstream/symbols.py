@@ -70,10 +70,10 @@ def as_sym_bool(condition: sympy.Basic, env: ShapeEnv) -> torch.SymBool:
     return torch.SymBool(SymNode(condition, env, bool, None))
 
 
-def list_runtime_assertions(env: ShapeEnv) -> set[sympy.Basic]:
-    """Return the conditions on data that `torch._check` was given during a trace, each `as_canonical`."""
+def list_checked_relations(env: ShapeEnv) -> set[sympy.Basic]:
+    """Return the comparisons on data that `torch._check` was given during a trace, in sympy's canonical form."""
     assertions = [one for listed in env.deferred_runtime_asserts.values() for one in listed if one.msg != _ASSUMED]
-    return {as_canonical(env.replace(one.expr)) for one in assertions}
+    return {expr.canonical for one in assertions if (expr := env.replace(one.expr)).is_Relational}
 
 
 def trace_assertion(holds: torch.SymBool, message: str) -> None:
@@ -87,11 +87,6 @@ def assume(holds: torch.SymBool) -> None:
     # Nothing is gained from a truth value or a float.
     if all(symbol.is_integer and find_bounds(symbol, env) != (0, 1) for symbol in expr.free_symbols):
         env.guard_or_defer_runtime_assert(expr, _ASSUMED)
-
-
-def as_canonical(condition: Any) -> sympy.Basic:
-    """Return the one form of such conditions as `0 <= n` and `n >= 0`."""
-    return condition.canonical if condition.is_Relational else condition
 
 
 def forget_new_symbols(env: ShapeEnv) -> None:
