@@ -86,12 +86,12 @@ def small_llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_key_value_heads=2, vocab_size=99)).eval()
 
 
-def logits_step_by_step(program, ids, *, lose_the_cache=False):
+def logits_step_by_step(program, ids, *, spoil_the_cache=False):
     """Return the logits after a prompt of four tokens, and after each of two more."""
     program.reset()
     steps = [program["prefill"](ids[:, :4], torch.arange(4))]
-    if lose_the_cache:
-        program.reset()
+    if spoil_the_cache:
+        program["prefill"](98 - ids[:, :4], torch.arange(4))
     steps += [program["decode"](ids[:, n : n + 1], torch.tensor([n])) for n in (4, 5)]
     return torch.stack(steps, 1)
 
@@ -117,13 +117,13 @@ def test_prefill_and_decode_share_weights_and_cache(mode, tolerance, seed):
     steps = logits_step_by_step(program, ids)
     assert_agrees(steps, model(ids, use_cache=False).logits[:, 3:], tolerance)
 
-    # int4 moves the logits nearly as far as a lost cache does. So the cache is judged against whole prompts, which have
-    # the same rounded weights and read nothing from an earlier call. Only an activation may round another way.
+    # int4 moves the logits nearly as far as a wrong cache does. So the cache is judged against whole prompts, which
+    # have the same rounded weights and read nothing from an earlier call. Only an activation may round otherwise.
     whole = torch.stack([program["prefill"](ids[:, :length], torch.arange(length)) for length in (4, 5, 6)], 1)
     cache_tolerance = min(tolerance, 0.02)
     assert_agrees(steps, whole, cache_tolerance)
     with pytest.raises(AssertionError, match="not close"):
-        assert_agrees(logits_step_by_step(program, ids, lose_the_cache=True), whole, cache_tolerance)
+        assert_agrees(logits_step_by_step(program, ids, spoil_the_cache=True), whole, cache_tolerance)
 
 
 RUN_TO_THE_END_OF_THE_CACHE = """

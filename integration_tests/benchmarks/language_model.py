@@ -99,6 +99,8 @@ def main():
             steps[tool] = partial(step, tool, loaded(path))
             rows[tool] = {"MB": path.stat().st_size / 1e6, "perplexity": measure_perplexity(steps[tool], ids)}
         for column, (start, length) in CALLS.items():
+            for call in steps.values() if start else ():  # A call may not skip the tokens before its own.
+                call(ids[:start], 0)
             calls = {tool: partial(call, ids[start : start + length], start) for tool, call in steps.items()}
             for tool, ms in latencies(calls, 20).items():
                 rows[tool][column] = 1000 * length / ms

@@ -78,6 +78,8 @@ class CachedDecoder(LanguageModel):
             width = model.get_submodule(projection.module).out_features // projection.heads
             zeros = torch.zeros(1, projection.heads, max_source or encoded.shape[1], width)
             self.register_buffer(f"projected_{number}", zeros, persistent=False)
+        if max_source:
+            self.register_buffer("source_length", torch.zeros(1, dtype=torch.int64), persistent=False)
         self.eval()
 
     def as_method(self) -> Method:
@@ -86,9 +88,21 @@ class CachedDecoder(LanguageModel):
         return Method(self, dynamic_shapes=({1: tokens}, source, {0: tokens}))
 
     def forward(self, input_ids: Tensor, encoded: Tensor, cache_position: Tensor) -> Tensor:
+        if self._max_source:
+            self._check_source(encoded, cache_position)
         projected = list(self._project_once(encoded, cache_position))
         logits: Tensor = self.cached(input_ids, cache_position, encoded=encoded, projected=projected)
         return logits[:, -1]
+
+    def _check_source(self, encoded: Tensor, cache_position: Tensor) -> None:
+        """Refuse a source of another length in the middle of a text, with which a call would read an earlier one."""
+        kept = self.get_buffer("source_length")
+        torch._assert_async(
+            # Before the first text there is no length, and the check of the position tells what is wrong.
+            (kept == encoded.shape[1]) | (kept == 0) | (cache_position[:1] == 0),
+            "The encoder's result has another length than when this text started. Start a new text at position 0.",
+        )
+        kept.fill_(encoded.shape[1])
 
     def _project_once(self, encoded: Tensor, cache_position: Tensor) -> Iterator[Tensor]:
         """Yield the keys and the values. Past position 0 they are made of no rows, and a program jumps over that."""

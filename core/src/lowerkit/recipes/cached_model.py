@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lowerkit.borrowing.loan import borrowed
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.recipes.cache_buffers import CacheBuffers, make_empty_cache, trimmed
+from lowerkit.recipes.cache_checks import CacheChecks
 from lowerkit.recipes.checkpoint import import_transformers
 from lowerkit.recipes.recurrent_mixers import Mixer, token_by_token, watching_for_mixers
 from lowerkit.recipes.rope import find_original_context, original_frequencies
@@ -81,20 +82,19 @@ class CachedModel(nn.Module):
                 "is_causal, is_decoder and use_bidirectional_attention in its configuration"
             )
         self._way, self._mixers, self.cache = trial.way, trial.mixers, CacheBuffers(trial.cache)
-        self.training = self.cache.training = model.training
+        # A call may start inside the text that the cache holds and replace the rest, unless some state sums that up.
+        self.can_go_back = not any(slot.is_running_state for slot in self.cache.slots)
+        self.checks = CacheChecks(max_length, self.vocabulary_size, can_go_back=self.can_go_back)
+        self.training = self.cache.training = self.checks.training = model.training
 
     def forward(self, input_ids: Tensor, cache_position: Tensor, **context: Any) -> Tensor:
+        self.checks(input_ids, cache_position)
         cache = self.cache.open(cache_position[0])
         mixers = self._mixers if torch.compiler.is_exporting() else []
         with original_frequencies(self.model), token_by_token(self.model, mixers, cache, self.cache.slots):
             logits = self._call_model(self._way, input_ids, cache_position, cache, context)
         self.cache.close(cache)
         return logits
-
-    @property
-    def can_go_back(self) -> bool:
-        """Whether a call may start inside the text that the cache holds, and take the place of the rest."""
-        return not any(slot.is_running_state for slot in self.cache.slots)
 
     def predict_without_cache(self, ids: Tensor, **context: Any) -> Tensor:
         """Return the logits that the model itself gives for the token after these."""
