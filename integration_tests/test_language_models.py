@@ -138,6 +138,15 @@ def test_a_model_that_cannot_write_is_rounded_to_the_nearest_with_a_warning(monk
     assert facts(program)["measured_on"] == "the example inputs"
 
 
+def test_a_checkpoints_settings_for_generating_do_not_change_the_text_that_it_is_calibrated_on():
+    model = build("llama", GROUPED)
+    module = lowerkit.causal_lm(model, 32)["forward"].module
+    plain = module.write_text(lambda _: True, 128, 0)
+    model.generation_config.update(stop_strings=["."], max_time=1e-9, no_repeat_ngram_size=1, num_beams=2)
+    assert_agrees(module.write_text(lambda _: True, 128, 0), plain)
+    assert model.generation_config.stop_strings == ["."]
+
+
 def test_a_model_in_bfloat16_is_judged_on_each_token_too():
     model = build("llama", GROUPED | {"num_hidden_layers": 3, "initializer_range": 0.05}).bfloat16()
     program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4")

@@ -7,6 +7,7 @@ needed.
 import math
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from lowerkit.borrowing.loan import borrowed
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.logs import show_progress
+from lowerkit.recipes.checkpoint import import_transformers
 
 # The texts are written side by side. Longer ones would take more steps, and more of them more memory.
 _LONGEST_TEXT, _MOST_TEXTS = 128, 48
@@ -56,7 +58,12 @@ def _sample(model: Any, count: int, length: int, generator: torch.Generator) -> 
     if length <= starts.shape[1]:
         return starts[:, :length]
 
-    with show_progress(None, "Writing text", "token", length - starts.shape[1]) as bar:
+    # A checkpoint's other settings would steer the text or end it early, and some need a tokenizer.
+    special = {name: getattr(model.generation_config, name) for name in ("eos_token_id", "pad_token_id")}
+    with (
+        patch.object(model, "generation_config", import_transformers().GenerationConfig(**special)),
+        show_progress(None, "Writing text", "token", length - starts.shape[1]) as bar,
+    ):
 
         def choose(_ids: Tensor, scores: Tensor) -> Tensor:
             """Sample here, and leave one choice to the greedy search, which could not be given a generator."""
@@ -71,12 +78,6 @@ def _sample(model: Any, count: int, length: int, generator: torch.Generator) -> 
             logits_processor=[choose],
             max_new_tokens=length - starts.shape[1],
             min_new_tokens=length - starts.shape[1],
-            # A checkpoint has its own defaults for all of these.
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            repetition_penalty=1.0,
-            return_dict_in_generate=False,
             use_cache=True,
         )
     return texts
