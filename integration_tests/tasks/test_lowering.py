@@ -196,7 +196,7 @@ def list_modes():
     return [pytest.param(*case, marks=pytest.mark.slow if case in in_ci else pytest.mark.long) for case in cases]
 
 
-@pytest.mark.filterwarnings("ignore:the transcript .* was cut off")
+@pytest.mark.filterwarnings("ignore:the transcript .* was cut off", "ignore:the text was cut short")
 @pytest.mark.parametrize(("name", "mode"), list_modes())
 def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessing(checkpoint, name, mode):
     task = lowerkit.pretrained(checkpoint(name), **LIMITS.get(name, {}))
