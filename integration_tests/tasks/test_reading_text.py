@@ -11,7 +11,8 @@ import transformers as hf
 from lowerkit import LowerkitError, LowerkitWarning
 from lowerkit.pipelines.text import MOST_CHARACTERS, Tokenizer, read_text, split_texts
 from lowerkit.pte.stored_task import StoredTask
-from lowerkit.recipes.tasks.text_input import count_positions, store_tokenizer
+from lowerkit.recipes.positions import count_positions
+from lowerkit.recipes.tasks.text_input import store_tokenizer
 
 
 def wrap(tokenizer, max_length):

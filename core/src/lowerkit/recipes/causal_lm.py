@@ -11,7 +11,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.recipes.cache_script import ScriptWriter
 from lowerkit.recipes.cached_model import CachedModel
 from lowerkit.recipes.causal_lm_text import write_text
-from lowerkit.recipes.tasks.text_input import count_positions
+from lowerkit.recipes.positions import count_positions
 from lowerkit.scripted import LanguageModel, Script
 from lowerkit.settings import Method
 
@@ -55,7 +55,7 @@ def causal_lm(model: nn.Module, max_length: int = 1024, *, max_prompt: int | Non
         raise LowerkitError(f"causal_lm takes a model of AutoModelForCausalLM, not {type(model).__name__}")
     configured: Any = model
     config, generation = configured.config.get_text_config(), configured.generation_config
-    limit = min(count_positions(model), getattr(config, "max_target_positions", None) or 2**31)
+    limit = min(count_positions(model), 2**31)
     if type(max_length) is not int or not 3 <= max_length <= limit:
         raise LowerkitError(f"max_length must be a whole number from 3 to the model's {limit}, not {max_length!r}")
     if max_prompt is None:

@@ -1,5 +1,6 @@
 """Gives a bare Hugging Face model, with no task, the example inputs and dynamic dims that suit its kind."""
 
+import math
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from lowerkit.pipelines.token_rules import as_list
 from lowerkit.recipes.cached_decoder import CachedDecoder
 from lowerkit.recipes.causal_lm import causal_lm
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.positions import count_positions
 from lowerkit.recipes.recipe import Recipe
 from lowerkit.recipes.rope import find_original_context
 from lowerkit.settings import Method
@@ -52,14 +54,12 @@ def _list_classes(checkpoint: Checkpoint) -> list[Any]:
 def _choose_recipe(checkpoint: Checkpoint, model: Any, max_length: int | None, *, static: bool) -> Recipe:
     name = checkpoint.name
     config = model.config
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", _MAX_TOKENS)
+    positions = count_positions(model)
+    limit = int(positions) if math.isfinite(positions) else _MAX_TOKENS
     if model.can_generate() and not config.is_encoder_decoder:
-        return Recipe(causal_lm(model, max_length or int(min(limit, find_original_context(model), _MAX_CACHE))))
-    if (
-        max_length
-        and max_length > limit
-        and (hasattr(config, "max_position_embeddings") or hasattr(config, "max_target_positions"))
-    ):
+        default = min(limit, find_original_context(model), _MAX_CACHE)
+        return Recipe(causal_lm(model, max_length or int(default)))
+    if max_length and max_length > positions:
         raise LowerkitError(f"--max-length is {max_length}, and {name} takes at most {limit} tokens")
     config.use_cache = False
     length = Dim("length", max=max_length or min(limit, _MAX_TOKENS))

@@ -13,6 +13,7 @@ from lowerkit.logs import log
 from lowerkit.pipelines.extras import import_extra
 from lowerkit.pipelines.text import POOLING_MASK, choose_prompt
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.positions import count_positions
 from lowerkit.recipes.tasks.limits import Limits
 from lowerkit.recipes.tasks.pooling import Normalize, PooledModel, PooledModelWithOwnMask
 from lowerkit.recipes.tasks.samples import SENTENCE
@@ -20,7 +21,6 @@ from lowerkit.recipes.tasks.sentence_transformers import CROSS_ENCODER, EMBEDDER
 from lowerkit.recipes.tasks.text_input import (
     DEFAULT_LENGTH,
     TextInput,
-    count_positions,
     load_tokenizer,
     store_tokenizer,
 )

@@ -10,11 +10,12 @@ from lowerkit.pipelines.text import MOST_CHARACTERS, Tokenizer
 from lowerkit.pte.stored_task import CHAT_TEMPLATE, StoredTask
 from lowerkit.recipes.causal_lm import causal_lm
 from lowerkit.recipes.checkpoint import Checkpoint, import_transformers
+from lowerkit.recipes.positions import count_positions
 from lowerkit.recipes.rope import find_original_context
 from lowerkit.recipes.tasks import samples
 from lowerkit.recipes.tasks.generation import TOKENS_TO_VERIFY, Generation
 from lowerkit.recipes.tasks.limits import Limits
-from lowerkit.recipes.tasks.text_input import count_positions, describe_decoding, load_tokenizer, store_tokenizer
+from lowerkit.recipes.tasks.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.task import Difference
 
 _DEFAULT_CACHE = 1024

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import math
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.pipelines.extras import import_extra
 from lowerkit.pte.stored_task import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from lowerkit.recipes.checkpoint import Checkpoint
+from lowerkit.recipes.positions import count_positions
 from lowerkit.recipes.tasks.limits import Limits
 from lowerkit.recipes.tasks.samples import SENTENCE, TEXTS
 from lowerkit.settings import Method
@@ -82,18 +82,6 @@ def describe_decoding(tokenizer: Any) -> dict[str, Any]:
     ids = tokenizer.encode("Yes , it is .", add_special_tokens=False)
     plain = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return {"tidy_spaces": tokenizer.decode(ids) != plain}
-
-
-def count_positions(model: Any) -> float:
-    """Return how many tokens the model has positions for. RoBERTa's start after that of its padding."""
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    if positions <= 0:  # XLNet says -1.
-        return math.inf
-    for name, module in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            return positions - module.padding_idx - 1
-    return positions
 
 
 class TextInput:
