@@ -161,7 +161,7 @@ def test_the_users_own_text_takes_the_place_of_the_models(monkeypatch):
     verify = lowerkit.Verify(inputs={"forward": [unseen]})
     program = lowerkit.lower(lowerkit.causal_lm(model, 32), quantize="int4", calibration=seen, verify=verify)
     assert facts(program)["notes"][-1].endswith("on 4 batches of calibration data.")
-    assert facts(program)["measured_on"] == "Verify.inputs"
+    assert facts(program)["measured_on"].startswith("Verify.inputs and on 4 batches of calibration data")
 
 
 def test_writing_the_cache_and_preparing_its_mask_are_harmless_fallbacks():
