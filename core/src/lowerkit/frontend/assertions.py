@@ -34,7 +34,8 @@ class CheckWriter:
     """Adds the checks to one graph while it is captured."""
 
     def __init__(self, exported: Exported, graph: Graph, fake_mode: FakeTensorMode) -> None:
-        self._graph, self._fake_mode, self._env = graph, fake_mode, fake_mode.shape_env
+        self._graph, self._fake_mode = graph, fake_mode
+        self._env: Any = fake_mode.shape_env
         # The record of lowerkit's own trace tells the conditions of `torch._check` from those that export has inferred.
         is_own = isinstance(exported.request.model, nn.Module)
         self._asked = symbols.list_checked_relations(self._env) if is_own else None

@@ -133,7 +133,7 @@ class _GraphReader:
 
     def _read_op(self, old: Node) -> Any:
         result = ir.value(old)
-        op = aten._local_scalar_dense.default if old.target is aten.item.default else old.target
+        op: Any = aten._local_scalar_dense.default if old.target is aten.item.default else old.target
         # Arithmetic on sizes needs no node. Only an op that reads a number from data does, with its getitem.
         is_item = op is aten._local_scalar_dense.default
         if not is_item and isinstance(result, (int, float) if ir.is_getitem(old) else (int, float, *ir.SYMBOLIC)):

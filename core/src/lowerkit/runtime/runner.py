@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -114,7 +114,8 @@ class Runner:
         """Make the call. After a failure or an interrupt the methods stay loaded with their state, as in an app."""
         assert self._methods
         checks = self._checks.get(method, {})
-        with log_held_back() if checks else nullcontext([]) as log:
+        holding: AbstractContextManager[list[str]] = log_held_back() if checks else nullcontext([])
+        with holding as log:
             try:
                 return self._methods.call(method, inputs)
             except RuntimeError as error:
