@@ -53,6 +53,17 @@ def form_differs(got: Any, want: Any) -> str:
     return f"is {actual}, where PyTorch gives {want.dtype} {list(want.shape)}"
 
 
+def count_differences(first: Any, second: Any, tolerance: float) -> int:
+    """Return how many elements of two results differ by over this share of the largest, or all if their forms do."""
+    if not isinstance(first, torch.Tensor) or not first.numel():
+        return 0
+    if form_differs(first, second):
+        return first.numel()
+    values = as_float(second).nan_to_num(0, 0, 0)
+    allowed = tolerance * values.abs().max() if first.is_floating_point() or first.is_complex() else 0
+    return int(((as_float(first).nan_to_num(0, 0, 0) - values).abs() > allowed).sum())
+
+
 def compare(got: Any, want: Any, tolerance: float) -> Comparison:
     """Compare within a fixed tolerance."""
     comparison = compare_within(got, want, Limits(tolerance, cap=tolerance), coarse=True)

@@ -1,6 +1,8 @@
 """Judges the answers to calls: within the tolerance, or else within what rounding explains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from torch.fx import Node
@@ -10,6 +12,7 @@ from lowerkit.ir import MethodGraph, op_info
 from lowerkit.report.verdict import DEPENDS_ON_RANDOM_NUMBERS
 from lowerkit.signature import structure
 from lowerkit.verify.calls import Kind
+from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import (
     DEFAULT_TOLERANCE,
     TOLERANCES,
@@ -17,12 +20,14 @@ from lowerkit.verify.compare import (
     Limits,
     compare,
     compare_within,
+    count_differences,
     form_differs,
 )
 from lowerkit.verify.noise import Noise, rounds_activations
 from lowerkit.verify.nudges import Precision
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.reference import Reference
+from lowerkit.verify.slack import Slack
 
 # Rounding explains no more error than this: in float32, in half precision, and where activations are quantized.
 _FLOAT32_CAP, _HALF_CAP, _QUANTIZED_CAP = 0.02, 0.1, 0.25
@@ -53,50 +58,107 @@ class Judge:
         """Return the calls that it takes to get the answer to this one, which is the last of them."""
         return self.probes[: self.probes.index(probe) + 1] if self.has_state else [probe]
 
-    def run_graph(self, probe: Probe) -> list[Any]:
-        """Return the graph's own answer to a call."""
-        return replay(self.calls_until(probe), self._graphs)[-1]
-
     def judge(
-        self, probe: Probe, results: Sequence[Any], precision: Precision = _FLOAT32, *, can_widen: bool = False
+        self,
+        probe: Probe,
+        results: Sequence[Any],
+        precision: Precision = _FLOAT32,
+        *,
+        can_widen: bool = False,
+        inspector: Inspector | None = None,
     ) -> list[Comparison]:
         """Compare each result of a call, and raise a Mismatch at the first that is wrong.
 
         Args:
             precision: How coarsely the backends computed.
             can_widen: Whether ops remain that could be kept in float32.
+            inspector: This tells what the program chose among ties, should its results leave a doubt.
         """
-        names = name_results(probe.method)
-        if not len(results) == len(probe.expected) == len(names):
+        if not len(results) == len(probe.expected) == len(name_results(probe.method)):
             raise Mismatch(f"on {probe.label} it has {len(results)} results, not {len(probe.expected)}", probe)
         limits = self._limits[probe.method.name]
         if (narrow := TOLERANCES.get(precision.narrowest, 0)) > limits.tolerance:
             # On ordinary inputs, float16 must be as good as its tolerance says, or give way to float32.
             is_strict = can_widen and probe.kind is not Kind.EXTREME and limits.cap != _QUANTIZED_CAP
             limits = Limits(narrow, narrow if is_strict else max(limits.cap, _HALF_CAP), is_strict)
-        comparisons = []
-        for index, (name, got) in enumerate(zip(names, results, strict=True)):
-            comparisons.append(self._compare(probe, index, got, limits, precision))
-            if comparisons[-1].fault:
-                raise Mismatch(f"on {probe.label}, {name} {comparisons[-1].fault}", probe)
+        get_noise = partial(self._get_noise, probe, precision)
+        comparisons = self._compare_all(probe, results, probe.expected, limits, get_noise)
+        is_unclear = any(one.fault or one.doubt not in ("", DEPENDS_ON_RANDOM_NUMBERS) for one in comparisons)
+        # An order that float16 has changed is no tie, as long as float32 can restore it.
+        if is_unclear and inspector and not limits.cap_is_strict:
+            comparisons = self._compare_as_chosen(probe, results, limits, precision, inspector) or comparisons
+        for name, comparison in zip(name_results(probe.method), comparisons, strict=False):
+            if comparison.fault:
+                raise Mismatch(f"on {probe.label}, {name} {comparison.fault}", probe)
         return comparisons
 
-    def _compare(self, probe: Probe, index: int, got: Any, limits: Limits, precision: Precision) -> Comparison:
-        want = probe.expected[index]
-        if index in self.random_results[probe.method.name]:
-            results = self._graphs[probe.method.name].results
-            place = index - len(probe.expected)  # The inputs that are written to come first.
-            has_random_size = -place <= len(results) and bool(ir.data_dependent_sizes(results[place]))
-            fault = "" if has_random_size else form_differs(got, want)
-            return Comparison(fault, doubt=DEPENDS_ON_RANDOM_NUMBERS)
+    def _compare_as_chosen(
+        self, probe: Probe, results: Sequence[Any], limits: Limits, precision: Precision, inspector: Inspector
+    ) -> list[Comparison]:
+        """Compare with a run that makes the program's choices. There is none unless those rest on the right scores."""
+        if self.random_results[probe.method.name]:
+            return []
+        if not (choices := inspector.find_choices(probe, has_state=self.has_state)):
+            return []
+        get_noise = cache(partial(Noise, choices.probes, self._graphs, precision, choices))
+        for operand, (got, want) in choices.scores.items():
+            scores = self._compare(got, want, limits, get_noise, lambda noise, x=operand: noise.ties.slack_of(x))
+            if scores.fault or scores.doubt:
+                return []
+        # From here on the graph stands for the model, so it must agree with it where each chooses for itself.
+        own_results = replay(self.calls_until(probe), self._graphs)[-1]
+        own = self._compare_all(probe, own_results, probe.expected, limits, partial(self._get_noise, probe, precision))
+        if any(one.fault for one in own):
+            return []
+        comparisons = self._compare_all(probe, results, choices.expected[probe], limits, get_noise)
+        counts = map(partial(count_differences, tolerance=limits.tolerance), choices.expected[probe], probe.expected)
+        return [replace(one, excused=one.excused + count) for one, count in zip(comparisons, counts, strict=False)]
+
+    def _compare_all(
+        self,
+        probe: Probe,
+        results: Sequence[Any],
+        expected: Sequence[Any],
+        limits: Limits,
+        get_noise: Callable[[], Noise],
+    ) -> list[Comparison]:
+        """Compare the results, up to the first that is wrong."""
+        comparisons: list[Comparison] = []
+        for index, (got, want) in enumerate(zip(results, expected, strict=True)):
+            if index in self.random_results[probe.method.name]:
+                comparison = self._compare_form(probe, index, got)
+            else:
+                find_slack = partial(Noise.slack_of, probe=probe, index=index)
+                comparison = self._compare(got, want, limits, get_noise, find_slack)
+            comparisons.append(comparison)
+            if comparison.fault:
+                break
+        return comparisons
+
+    def _compare_form(self, probe: Probe, index: int, got: Any) -> Comparison:
+        """Compare a result that depends on random numbers."""
+        results = self._graphs[probe.method.name].results
+        place = index - len(probe.expected)  # The inputs that are written to come first.
+        has_random_size = -place <= len(results) and bool(ir.data_dependent_sizes(results[place]))
+        fault = "" if has_random_size else form_differs(got, probe.expected[index])
+        return Comparison(fault, doubt=DEPENDS_ON_RANDOM_NUMBERS)
+
+    def _compare(
+        self,
+        got: Any,
+        want: Any,
+        limits: Limits,
+        get_noise: Callable[[], Noise],
+        find_slack: Callable[[Noise], Slack | None],
+    ) -> Comparison:
         if self._fixed_tolerance is not None:
             return compare(got, want, self._fixed_tolerance)
         comparison = compare_within(got, want, limits)
         if not comparison.fault:
             return comparison
-        noise = self._get_noise(probe, precision)  # Rounding may yet explain it.
+        noise = get_noise()  # Rounding may yet explain it.
         while True:
-            comparison = compare_within(got, want, limits, noise.slack_of(probe, index))
+            comparison = compare_within(got, want, limits, find_slack(noise))
             if not comparison.fault or not noise.widen():
                 return comparison
 

@@ -9,7 +9,9 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
+from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
+from lowerkit.verify.choices import Choices
 from lowerkit.verify.nudges import Nudger, Precision
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.slack import Slack
@@ -23,11 +25,18 @@ _ROUNDS = ((1,), (1, 1, 1, 2, 2), (1, 1, 1, 1, 2, 2))
 class Noise:
     """The slack of each result of a sequence of calls. Each run takes time, so `widen` makes one only when asked."""
 
-    def __init__(self, probes: Sequence[Probe], graphs: Mapping[str, MethodGraph], precision: Precision) -> None:
-        self._probes, self._graphs, self._precision = probes, graphs, precision
-        self._ties = Ties()
+    def __init__(
+        self,
+        probes: Sequence[Probe],
+        graphs: Mapping[str, MethodGraph],
+        precision: Precision,
+        choices: Choices | None = None,
+    ) -> None:
+        """With `choices`, every run makes those, so that their ties move nothing."""
+        self._probes, self._graphs, self._precision, self._choices = probes, graphs, precision, choices
+        self.ties = Ties()
         self._slacks: dict[tuple[Probe, int], Slack] = {}
-        for probe, results in zip(probes, replay(probes, graphs, self._ties.watch_exact_run()), strict=True):
+        for probe, results in zip(probes, self._replay(self.ties.watch_exact_run()), strict=True):
             for index, result in enumerate(results):
                 if isinstance(result, torch.Tensor | float):
                     step = _step_of(graphs[probe.method.name], index - len(results))
@@ -48,7 +57,7 @@ class Noise:
         for gains in _ROUNDS:
             for gain in gains:
                 seed += 1
-                nudger, measure = Nudger(seed, gain, self._precision), self._ties.watch_noisy_run(gain)
+                nudger, measure = Nudger(seed, gain, self._precision), self.ties.watch_noisy_run(gain)
 
                 def watcher(node: Node, arguments: Any, nudger: Nudger = nudger, measure: Any = measure) -> Any:
                     return measure(node, nudger.nudge_operands(node, arguments))
@@ -56,18 +65,33 @@ class Noise:
                 for slack, result in self._run(watcher, nudger.nudge_result):
                     slack.add_noisy_run(result, gain)
                 yield True
-            for sign in (1, -1) if self._ties else ():
-                for slack, result in self._run(self._ties.tip(sign)):
+            for sign in (1, -1) if self.ties else ():
+                for slack, result in self._run(self.ties.tip(sign)):
                     slack.add_tipped_run(result)
                 yield True
 
-    def _run(self, *hooks: Any) -> Iterator[tuple[Slack, torch.Tensor]]:
+    def _run(self, watcher: Watcher, observer: Observer | None = None) -> Iterator[tuple[Slack, torch.Tensor]]:
         # A disturbed value may become an index that is out of range. Such a run teaches nothing.
         with suppress(RuntimeError, IndexError):
-            for probe, results in zip(self._probes, replay(self._probes, self._graphs, *hooks), strict=True):
+            for probe, results in zip(self._probes, self._replay(watcher, observer), strict=True):
                 for index, result in enumerate(results):
                     if slack := self.slack_of(probe, index):
                         yield slack, torch.as_tensor(result)
+
+    def _replay(self, watcher: Watcher, observer: Observer | None = None) -> list[list[Any]]:
+        if not self._choices:
+            return replay(self._probes, self._graphs, watcher, observer)
+        choose_operands, choose_result = self._choices.follow()
+
+        def watch(node: Node, arguments: Any) -> Any:
+            return choose_operands(node, watcher(node, arguments))
+
+        def observe(node: Node, result: Any) -> None:
+            if observer:
+                observer(node, result)
+            choose_result(node, result)
+
+        return replay(self._probes, self._graphs, watch, observe)
 
 
 def rounds_activations(method: MethodGraph) -> bool:

@@ -6,7 +6,7 @@ those operands are pushed by that much, in the direction that changes the decisi
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Node
@@ -22,6 +22,13 @@ _RANKINGS = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "median
 _JUMPS = frozenset(
     "ceil floor floor_divide fmod frac hardshrink heaviside remainder round sign threshold trunc".split()
 )
+# This names an operand of a decision: by the op, how often that has run before, and the operand's place.
+Operand: TypeAlias = tuple[Node, int, int]
+
+
+def is_ranking(node: Node) -> bool:
+    """Return whether the model uses the places that the op has picked by their scores."""
+    return op_info.family(node) in (*_RANKINGS, "nms") and is_decision(node)
 
 
 def is_decision(node: Node) -> bool:
@@ -38,21 +45,23 @@ class Ties:
     """Holds the slack of the operands of each decision, for one sequence of calls."""
 
     def __init__(self) -> None:
-        # The key is the op, how often it has run before, and the place of the operand.
-        self._slacks: dict[tuple[Node, int, int], Slack] = {}
+        self._slacks: dict[Operand, Slack] = {}
 
     def __bool__(self) -> bool:
         return bool(self._slacks)
 
+    def slack_of(self, operand: Operand) -> Slack | None:
+        return self._slacks.get(operand)
+
     def watch_exact_run(self) -> Watcher:
-        def remember(key: tuple[Node, int, int], x: torch.Tensor) -> torch.Tensor:
+        def remember(key: Operand, x: torch.Tensor) -> torch.Tensor:
             self._slacks[key] = Slack(x)
             return x
 
         return _at_each_decision(remember)
 
     def watch_noisy_run(self, gain: float) -> Watcher:
-        def measure(key: tuple[Node, int, int], x: torch.Tensor) -> torch.Tensor:
+        def measure(key: Operand, x: torch.Tensor) -> torch.Tensor:
             if key in self._slacks:
                 self._slacks[key].add_noisy_run(x, gain)
             return x
@@ -62,7 +71,7 @@ class Ties:
     def tip(self, sign: int) -> Watcher:
         """Return a watcher that pushes the operands. Each near tie tips with one of the two signs."""
 
-        def push(key: tuple[Node, int, int], x: torch.Tensor) -> torch.Tensor:
+        def push(key: Operand, x: torch.Tensor) -> torch.Tensor:
             node, _, place = key
             slack = self._slacks.get(key)
             if slack is None or slack.own.shape != x.shape:
@@ -75,7 +84,7 @@ class Ties:
         return _at_each_decision(push)
 
 
-def _at_each_decision(function: Callable[[tuple[Node, int, int], torch.Tensor], torch.Tensor]) -> Watcher:
+def _at_each_decision(function: Callable[[Operand, torch.Tensor], torch.Tensor]) -> Watcher:
     """Return a watcher that applies the function to each float operand of each decision."""
     runs: Counter[Node] = Counter()
 

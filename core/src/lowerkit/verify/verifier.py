@@ -1,6 +1,7 @@
 """Loads a finished program on a device, runs it, and compares its results with PyTorch's."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.branches import selects_nothing
 from lowerkit.verify.calls import Kind
+from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.judge import Judge, Mismatch
 from lowerkit.verify.nudges import Precision
@@ -51,7 +53,7 @@ class Verifier:
         derives_inputs: bool = True,
     ) -> None:
         """`state` is the user's own tensors that the methods write to, and `tolerance` the user's fixed bound."""
-        self.device = device
+        self.device, self._methods = device, methods
         answers = ask_the_model(methods, more_calls, state, derives_inputs=derives_inputs)
         self._notes, self._changed_attributes = answers.notes, answers.changed_attributes
         self._warnings: list[str] = []
@@ -85,7 +87,8 @@ class Verifier:
         while True:
             try:
                 answers = self._run(build, self.calls_until(only))
-                comparisons = {probe: self._compare(build, probe, results) for probe, results in answers.items()}
+                inspector = self._make_inspector(build, list(answers))
+                comparisons = {probe: self._compare(build, probe, got, inspector) for probe, got in answers.items()}
                 break
             except Mismatch as mismatch:
                 # The program is not to blame for what the exported graph does too.
@@ -142,7 +145,17 @@ class Verifier:
             probe = probes[failure.call]
             raise Mismatch(f"the program fails on {probe.label}: {failure}", probe) from None
 
-    def _compare(self, build: Build, probe: Probe, results: Sequence[Any]) -> list[Comparison]:
+    def _make_inspector(self, build: Build, probes: Sequence[Probe]) -> Inspector:
+        def try_to_run(other: Build) -> dict[Probe, list[Any]] | None:
+            with suppress(Mismatch, VerificationFailed):
+                return self._run(other, probes)
+            return None
+
+        graphs = {method.name: method.graph for method in self._methods}
+        signatures = {one.name: (one.quantization or one).signature for one in self._methods}
+        return Inspector(build, graphs, signatures, try_to_run)
+
+    def _compare(self, build: Build, probe: Probe, results: Sequence[Any], inspector: Inspector) -> list[Comparison]:
         can_widen = any(
             compiled.computes_in and node not in build.compilation.in_float32 and not ir.is_getitem(node)
             for step, compiled in build.compiled.items()
@@ -150,7 +163,7 @@ class Verifier:
         )
         longest_sum = build.longest_float16_sum if self.device.cpu.adds_in_float16 else 1
         precision = Precision(build.precision(probe.method.name), longest_sum)
-        return self._judge.judge(probe, results, precision, can_widen=can_widen)
+        return self._judge.judge(probe, results, precision, can_widen=can_widen, inspector=inspector)
 
     def _check_exports(self, probes: Sequence[Probe]) -> bool:
         """Compare the exported graphs with the model on these calls, and return whether any call had to be changed."""
