@@ -35,6 +35,10 @@ def gather_facts(
     delegated_flops = sum(op["flops"] for op in ops if op["backend"] != PORTABLE)
     preservations = dict.fromkeys(request for method in methods for request in method.preservations)
     sharers = _find_methods_that_share_state(methods)
+    warnings = [
+        *(one for method in methods for one in method.context.warnings),
+        *(repairer.warnings if repairer else ()),
+    ]
     return {
         "version": REPORT_VERSION,
         "model": name_model(methods),
@@ -44,7 +48,7 @@ def gather_facts(
         "sha256": reading.digest(build.pte),
         "simulation_only": sorted({compiled.simulation_only for compiled in build.compiled.values()} - {""}),
         "requirements": list(dict.fromkeys(_list_requirements(build))),
-        "warnings": list(dict.fromkeys(warning for method in methods for warning in method.context.warnings)),
+        "warnings": list(dict.fromkeys(warnings)),
         "share_state": sharers,
         "delegated_share": delegated_flops / flops if flops else 0.0,
         "methods": {method.name: _describe_method(method, build.arena_bytes[method.name]) for method in methods},
@@ -61,7 +65,7 @@ def gather_facts(
             if method.quantization
         },
         "tuning": [_describe_choice(choice) for compiled in build.compiled.values() for choice in compiled.choices],
-        "notes": list(dict.fromkeys(_list_notes(methods, build, verdict, sharers))),
+        "notes": list(dict.fromkeys([*_list_notes(methods, build, verdict, sharers), *warnings])),
     }
 
 
@@ -71,8 +75,7 @@ def list_warnings(
     """Yield what the user must hear of even without reading the report."""
     for backend in dict.fromkeys(backend for method in methods for backend in method.backends):
         yield from backend.bugs.values()
-    for method in methods:
-        yield from method.context.warnings
+    yield from facts["warnings"]
     verification = facts["verification"]
     if is_verifying and verification["reason"]:
         extent = "only partly" if verification["status"] == "partial" else "not"
@@ -91,7 +94,6 @@ def list_warnings(
 def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sharers: Sequence[str]) -> Iterator[str]:
     for method in methods:
         yield from method.context.notes
-        yield from method.context.warnings
     yield from verdict.notes
     yield from _list_requirements(build)
     for compiled in build.compiled.values():

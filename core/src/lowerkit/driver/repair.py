@@ -13,6 +13,7 @@ from lowerkit.devices.device import Device
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.prepare import prepare
+from lowerkit.driver.repair_budget import Budget, BudgetSpent
 from lowerkit.emit.build import Build, emit_program
 from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, compile_partitions
 from lowerkit.errors import DeviceError, LowerkitError
@@ -21,10 +22,16 @@ from lowerkit.passes.decompositions.matrix_factors import gives_vectors_of_eithe
 from lowerkit.placement.place import Placement
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.settings import Request, Verify
+from lowerkit.verify.calls import Kind
 from lowerkit.verify.keep_float32 import find_ops_to_widen
 from lowerkit.verify.one_op import OneOp, isolate_ops
 from lowerkit.verify.probes import Probe
 from lowerkit.verify.verifier import VerificationFailed, Verifier
+from lowerkit.wording import counted
+
+# A backend that has got so many ops of one kind wrong is not trusted with the others.
+_FAULTS_OF_A_KIND = 3
+_OPS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -67,15 +74,44 @@ class Repairer:
 
     Attributes:
         widened: The ops that are kept in float32 on a backend that computes in less, and why.
+        warnings: These tell of the ops that were taken off a backend without a trial of their own.
     """
 
     def __init__(self, methods: Sequence[Prepared], verifier: Verifier, settings: Verify) -> None:
         self._methods, self._verifier, self._reproducers = methods, verifier, settings.reproducers
         self.demoted: list[Demotion] = []
         self.widened: dict[Node, str] = {}
+        self.warnings: list[str] = []
+        self._budget = Budget()
+        # This says how far the present search has come.
+        self._lead = ""
 
     def repair(self, failure: Failure, restrictions: Restrictions) -> None:
         """Add the restrictions that remove one fault, or raise a LowerkitError if none can."""
+        self._lead = ""
+        try:
+            self._budget.spend("looking at a failure")
+            self._cure(failure, restrictions)
+        except BudgetSpent as spent:
+            if not (failure.call and failure.call.kind is Kind.EXTREME):
+                raise LowerkitError(self._sum_up(failure, str(spent))) from None
+            self._verifier.give_up_on(failure.call, f"repair has stopped after {spent}: {failure.reason}")
+        finally:
+            self._budget.hide_progress()
+
+    def _sum_up(self, failure: Failure, spent: str) -> str:
+        """Return what repair has learned, for when it cannot go on."""
+        sentences = [f"repair has stopped after {spent}, and the program is still wrong: {failure.reason}."]
+        if self.demoted:
+            ops = [f"{ir.describe(one.node)} on {one.backend}" for one in self.demoted[:_OPS_NAMED]]
+            more = f", and {len(self.demoted) - _OPS_NAMED} more" if len(self.demoted) > _OPS_NAMED else ""
+            sentences.append(f"It had found {counted(len(self.demoted), 'op')} at fault: {'; '.join(ops)}{more}.")
+        if self.widened:
+            sentences.append(f"It had kept {counted(len(self.widened), 'op')} in float32.")
+        advice = "Keep the ops at fault off their backend with backend(name, skip=[...]), or try another backend."
+        return " ".join(filter(None, [*sentences, self._lead, advice]))
+
+    def _cure(self, failure: Failure, restrictions: Restrictions) -> None:
         if self._widen(failure, restrictions):
             return
         try:
@@ -94,7 +130,7 @@ class Repairer:
             return False
 
         def passes_with(nodes: Sequence[Node]) -> bool:
-            return self._attempt(_with_float32(restrictions, nodes), failure.call) is None
+            return self._attempt(_with_float32(restrictions, nodes), failure.call, "keeping ops in float32") is None
 
         reasons = find_ops_to_widen(failure.build, self._verifier.calls_until(failure.call), passes_with)
         for node in reasons:
@@ -119,21 +155,44 @@ class Repairer:
         else:
             restrictions.keep_off(backend, ir.identity(node), f"demoted by verification: {failure.reason}", "demoted")
         self.demoted.append(Demotion(node, backend, failure.reason, self._save_reproducer(node, failure)))
+        self._distrust_its_kind(backend, node, failure, restrictions)
+
+    def _distrust_its_kind(self, backend: str, culprit: Node, failure: Failure, restrictions: Restrictions) -> None:
+        """A wrong rule is wrong in each layer, and a search for each would take as long as the model is deep."""
+        faults = sum((one.backend, one.node.target) == (backend, culprit.target) for one in self.demoted)
+        others = [
+            node
+            for name, node in _list_suspects(failure.placements)
+            if (name, node.target) == (backend, culprit.target) and ir.identity(node) != ir.identity(culprit)
+        ]
+        if faults < _FAULTS_OF_A_KIND or not others:
+            return
+        reason = f"verification demoted {faults} ops of this kind"
+        for node in others:
+            restrictions.keep_off(backend, ir.identity(node), reason, "demoted")
+        self.warnings.append(
+            f"every other {ir.op_name(culprit)} ({len(others)}) was taken off {backend} too, since {reason}"
+        )
 
     def _find_culprit(self, failure: Failure, restrictions: Restrictions) -> tuple[str, Node]:
         """Return the first op whose delegation turns a passing program into a failing one, with its backend."""
         suspects = _list_suspects(failure.placements)
         backends = {backend.name for method in self._methods for backend in method.backends}
         without_delegates = failure
+        first, last = 0, len(suspects)
 
         def fails_with(count: int) -> bool:
             """Return whether the program fails if only the first `count` suspects are delegated."""
-            nonlocal without_delegates
+            nonlocal without_delegates, first, last
             trial = restrictions.copy()
             for _, node in suspects[count:]:
                 for backend in backends:
                     trial.keep_off(backend, ir.identity(node), "held back")
-            outcome = self._attempt(trial, failure.call)
+            outcome = self._attempt(trial, failure.call, f"{counted(last - first, 'op')} under suspicion")
+            first, last = (first, count) if outcome else (count, last)
+            if first < last:
+                ends = " to ".join(ir.describe(suspects[place][1]) for place in dict.fromkeys([first, last - 1]))
+                self._lead = f"The search for the next had narrowed to {counted(last - first, 'delegated op')}: {ends}."
             if outcome and count == 0:
                 without_delegates = outcome
             return outcome is not None
@@ -145,6 +204,7 @@ class Repairer:
 
     def _find_faulty_kernel(self, failure: Failure) -> Node:
         """For a program that fails with no delegate, return the first op that also fails by itself."""
+        self._lead = "It fails with no op delegated too."
         graphs = [placement.method for placement in failure.placements]
         if difference := self._verifier.compare_graphs(graphs, failure.call):
             if ops := sorted({str(op) for method in self._methods for op in method.context.decompositions}):
@@ -166,6 +226,7 @@ class Repairer:
             return not ir.is_random(node) and first_of_each_form.setdefault(form, node) is node
 
         for node, one_op in isolate_ops(graphs, self._verifier.calls_until(failure.call), is_worth_trying).items():
+            self._budget.spend(f"{ir.op_name(node)} by itself", is_whole_program=False)
             if one_op.inputs and _fails_alone(one_op, self._verifier.device):
                 return node
         raise _Incurable(
@@ -190,7 +251,8 @@ class Repairer:
         next(iter(isolated.values())).save(path)
         return path
 
-    def _attempt(self, restrictions: Restrictions, call: Probe | None) -> Failure | None:
+    def _attempt(self, restrictions: Restrictions, call: Probe | None, activity: str) -> Failure | None:
+        self._budget.spend(activity)
         return _attempt(self._methods, self._verifier, restrictions, call)
 
 
