@@ -130,7 +130,8 @@ def test_lowering_puts_back_every_change_whether_or_not_it_succeeds(fails):
         with pytest.raises(LowerkitError, match="a fault of the model's"):
             lowerkit.lower(model, X, [])
     else:
-        assert_agrees(lowerkit.lower(model, X, [])(X), model.fc(X) + 2)
+        with pytest.warns(lowerkit.LowerkitWarning, match="each call changes Python attributes"):
+            assert_agrees(lowerkit.lower(model, X, [])(X), model.fc(X) + 2)
     assert describe(model) == before
 
 

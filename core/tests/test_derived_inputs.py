@@ -201,3 +201,26 @@ class Counts(nn.Module):
 def test_state_in_a_python_attribute_is_an_error_that_names_it(model, inputs, attribute):
     with pytest.raises(LowerkitError, match=f"use a buffer.*changed these attributes: {attribute}"):
         lowerkit.lower(model().eval(), [torch.randn(shape) for shape in inputs], [])
+
+
+def smooths_when_full(m, x):
+    m.history = [*m.history, x.tanh()][-60:]
+    return m.history[-1] if len(m.history) < 60 else torch.stack(m.history).mean(0)
+
+
+def test_a_history_that_is_read_only_when_it_is_full_is_an_error():
+    with pytest.raises(LowerkitError, match=r"after many calls.*changed these attributes: history"):
+        lowerkit.lower(Fn(smooths_when_full, history=()).eval(), torch.randn(4), [])
+
+
+def test_a_counter_is_a_caveat_and_a_cache_or_a_kept_result_is_none():
+    def forward(m, x):
+        m.table = torch.arange(4.0) if m.table is None else m.table
+        m.last = x + m.table
+        m.calls += m.step
+        return m.last * 2
+
+    lowerkit.lower(Fn(forward, table=None, last=None, calls=0, step=0).eval(), torch.randn(4), [])
+    with pytest.warns(lowerkit.LowerkitWarning, match=r"does not have: calls\. "):
+        program = lowerkit.lower(Fn(forward, table=None, last=None, calls=0, step=1).eval(), torch.randn(4), [])
+    assert any("calls" in reason for reason in program.report.to_dict()["verdict"]["reasons"])

@@ -35,10 +35,7 @@ def gather_facts(
     delegated_flops = sum(op["flops"] for op in ops if op["backend"] != PORTABLE)
     preservations = dict.fromkeys(request for method in methods for request in method.preservations)
     sharers = _find_methods_that_share_state(methods)
-    warnings = [
-        *(one for method in methods for one in method.context.warnings),
-        *(repairer.warnings if repairer else ()),
-    ]
+    warnings = list(_list_caveats(methods, verdict, repairer))
     return {
         "version": REPORT_VERSION,
         "model": name_model(methods),
@@ -89,6 +86,17 @@ def list_warnings(
             yield quantization["warning"]
     if facts["task"] and facts["task"]["warning"]:
         yield facts["task"]["warning"]
+
+
+def _list_caveats(methods: Sequence[Prepared], verdict: Verdict, repairer: Repairer | None) -> Iterator[str]:
+    for method in methods:
+        yield from method.context.warnings
+    yield from repairer.warnings if repairer else ()
+    if names := verdict.drifting_attributes:
+        yield (
+            f"each call changes Python attributes of the model, which the program does not have: {', '.join(names[:5])}. "
+            "If a result ever depends on them, keep them in buffers."
+        )
 
 
 def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sharers: Sequence[str]) -> Iterator[str]:

@@ -1,20 +1,24 @@
 """Makes the calls of a verification on the user's own model, and keeps its answers."""
 
+import itertools
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from lowerkit.borrowing.loan import borrowed
+from lowerkit.borrowing.loan import Loan, borrowed
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph, provenance
 from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.scripted import Scripted
 from lowerkit.upstream.pytorch import QUANTIZE, pytree
 from lowerkit.verify import branches
+from lowerkit.verify.attributes import find_drifting_attributes
 from lowerkit.verify.branches import Branch, Selection
 from lowerkit.verify.calls import (
     Call,
@@ -27,6 +31,9 @@ from lowerkit.verify.calls import (
 from lowerkit.verify.derived import Deriver, Variation
 from lowerkit.verify.endless_loops import loops_for_long
 from lowerkit.verify.reference import Reference
+
+# A model that keeps something in an attribute is called so many more times, or for so long.
+_MANY_CALLS, _SECONDS_FOR_MANY_CALLS = 256, 20
 
 
 @dataclass(eq=False)
@@ -57,6 +64,8 @@ class Answers:
     notes: list[str] = field(default_factory=list)
     # The calls changed these attributes of the model, which are not state.
     changed_attributes: Sequence[str] = ()
+    # These of them change again with each call.
+    drifting_attributes: list[str] = field(default_factory=list)
 
 
 def ask_the_model(
@@ -93,6 +102,9 @@ def ask_the_model(
             if isinstance(method.model, Scripted):
                 caller.follow_script(method, method.model)
         caller.answers.changed_attributes = loan.changed_attributes()
+        for method in unscripted if caller.answers.changed_attributes else ():
+            if caller.note_drifting_attributes(method, loan) and not state:
+                caller.call_many_times(method)
     return caller.answers
 
 
@@ -135,6 +147,28 @@ class _Caller:
     def make(self, call: Call) -> None:
         if objection := self._try(call):
             self.answers.notes.append(f"Not verified on {call.label}, on which the model {objection}")
+
+    def note_drifting_attributes(self, method: Reference, loan: Loan) -> bool:
+        """Return whether the model has any. This starts the model afresh, so it comes after all other calls."""
+        loan.reset()
+        ask = partial(self._ask, Call(method, "the example inputs", method.example, Kind.CHOSEN))
+        found = []
+        with suppress(Exception):  # A method may take its example only after a call to another.
+            ask()
+            found = find_drifting_attributes(self.models[method.name], loan, ask)
+        self.answers.drifting_attributes += found
+        return bool(found)
+
+    def call_many_times(self, method: Reference) -> None:
+        """Keep the answers after many calls, since a model may read its history only once that is full."""
+        probes = [probe for probe in self.answers.probes if probe.method is method and probe.kind is not Kind.EXTREME]
+        calls = [Call(method, f"{probe.label}, after many calls", probe.inputs, Kind.IMPLIED) for probe in probes]
+        deadline = time.monotonic() + _SECONDS_FOR_MANY_CALLS
+        with suppress(Exception):  # If the model fails, it does so on the call that is kept too.
+            for call in itertools.islice(itertools.cycle(calls), _MANY_CALLS):
+                if time.monotonic() < deadline:
+                    self._ask(call)
+        self.make(calls[0])
 
     def try_variation(self, method: Reference, variation: Variation) -> None:
         """Keep the first candidate that is new, and that the model takes."""

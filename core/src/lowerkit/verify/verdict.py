@@ -42,6 +42,8 @@ class Verdict:
     notes: Sequence[str] = ()
     # These tell of derived inputs on which the program differs from the model, and for which there is no cure.
     warnings: Sequence[str] = ()
+    # The model changes these Python attributes in each call, though no call showed that it matters.
+    drifting_attributes: Sequence[str] = ()
 
 
 def sum_up_outputs(comparisons: Mapping[Probe, Sequence[Comparison]]) -> Iterator[OutputVerdict]:

@@ -56,6 +56,7 @@ class Verifier:
         self.device, self._methods = device, methods
         answers = ask_the_model(methods, more_calls, state, derives_inputs=derives_inputs)
         self._notes, self._changed_attributes = answers.notes, answers.changed_attributes
+        self._drifting_attributes = list(dict.fromkeys(answers.drifting_attributes))
         self._warnings: list[str] = []
         # The export of each of these calls has been compared with the model.
         self._cleared: set[Probe] = set()
@@ -106,6 +107,7 @@ class Verifier:
             notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *caveats])),
             device=self.device.name,
             warnings=self._warnings,
+            drifting_attributes=self._drifting_attributes,
         )
 
     def compare_graphs(self, graphs: Sequence[MethodGraph], call: Probe | None) -> str | None:
@@ -207,8 +209,8 @@ class Verifier:
 
     def _explain_export(self, probe: Probe, difference: str) -> LowerkitError:
         advice = probe.explanation or (
-            "Export does not see state in Python attributes (use a buffer), nor what a model does only at size 1 "
-            "(give that Dim min=2)."
+            "Export does not see state in Python attributes (use a buffer), nor what a model does only at size 0 "
+            "or 1 (give that Dim min=1 or min=2)."
         )
         if self._changed_attributes and not probe.explanation:
             advice += f" The calls changed these attributes: {', '.join(self._changed_attributes[:5])}."
