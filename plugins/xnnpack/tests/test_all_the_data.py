@@ -95,3 +95,15 @@ def test_a_missing_value_may_be_nan_if_the_model_replaces_it():
     program = lowerkit.lower(model, batches[0], quantize="int8", calibration=batches)
     assert [layer["precision"] for layer in facts(program)["layers"]] == ["int8"]
     assert "linear" in ops_on(program, "xnnpack") and overall_sqnr(program(batches[1]), model(batches[1])) > 30
+
+
+def test_a_check_that_only_quantization_breaks_is_named_and_no_op_is_searched_for():
+    def forward(m, x):
+        y = m.fc(x)
+        assert (y - x).abs().max() < 1e-5, "the layer must be the identity"
+        return y
+
+    model = Fn(forward, fc=linear()).eval()
+    nn.init.eye_(model.fc.weight)
+    with pytest.raises(lowerkit.LowerkitError, match=r"quantization makes a check .* must be the identity"):
+        lowerkit.lower(model, X, quantize="int8-dynamic")

@@ -25,7 +25,8 @@ def list_breaches(facts: Mapping[str, Any], allowed: Any, bounds: Mapping[str, A
 
 def _check_fallbacks(facts: Mapping[str, Any], allowed: Iterable[Any]) -> Iterator[str]:
     patterns = [str(pattern).lower() for pattern in allowed]
-    if ops := [op for op in facts["ops"] if op["backend"] == "portable" and not _matches(op, patterns)]:
+    fallbacks = [op for op in facts["ops"] if op["backend"] == "portable" and not op.get("serves_check")]
+    if ops := [op for op in fallbacks if not _matches(op, patterns)]:
         listed = [f"{op['op']} {place(op['module'], op['source'])}" for op in ops[:_SHOWN]]
         if len(ops) > _SHOWN:
             listed.append("...")

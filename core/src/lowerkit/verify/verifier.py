@@ -5,14 +5,17 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.devices.device import HOST, Device, Loadable
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
+from lowerkit.ir.checks import is_check
 from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
+from lowerkit.pte import reading
 from lowerkit.runtime import bridge, sandbox
 from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
@@ -37,6 +40,10 @@ class VerificationFailed(Exception):
     def __init__(self, reason: str, build: Build, call: Probe | None) -> None:
         super().__init__(reason)
         self.build, self.call = build, call
+
+
+class _Refusal(Mismatch):
+    """A check in the program has failed on a call that the model takes."""
 
 
 class Verifier:
@@ -92,6 +99,12 @@ class Verifier:
                 comparisons = {probe: self._compare(build, probe, got, inspector) for probe, got in answers.items()}
                 break
             except Mismatch as mismatch:
+                if isinstance(mismatch, _Refusal) and not only and self._fails_a_check_once_quantized(mismatch.call):
+                    reason = f"quantization makes a check of the model fail: {mismatch}"
+                    if not mismatch.call.kind.is_derived:
+                        raise LowerkitError(f"{reason}. Loosen that check, or skip the layers before it") from None
+                    self.give_up_on(mismatch.call, reason)
+                    continue
                 # The program is not to blame for what the exported graph does too.
                 if only or not self._check_exports(self.calls_until(mismatch.call)):
                     raise VerificationFailed(str(mismatch), build, mismatch.call) from None
@@ -145,7 +158,22 @@ class Verifier:
             if failure.call is None:
                 raise VerificationFailed(f"the program does not load: {failure}", build, None) from None
             probe = probes[failure.call]
+            checks = reading.read(build.host_pte, "the program").checks.get(probe.method.name, {})
+            if (place := runtime.find_failed_instruction(str(failure))) in checks:
+                raise _Refusal(f"on {probe.label}, the program refuses the call: {checks[place]}", probe) from None
             raise Mismatch(f"the program fails on {probe.label}: {failure}", probe) from None
+
+    def _fails_a_check_once_quantized(self, probe: Probe) -> bool:
+        """Return whether the quantized model in PyTorch fails one of its checks too, so that no backend is to blame."""
+        conditions = []
+
+        def observe(node: Node, result: Any) -> None:
+            if any(map(is_check, node.users)):
+                conditions.append(bool(result.all()))
+
+        if probe.method.quantization:
+            replay(self.calls_until(probe), {method.name: method.graph for method in self._methods}, observe=observe)
+        return not all(conditions)
 
     def _make_inspector(self, build: Build, probes: Sequence[Probe]) -> Inspector:
         def try_to_run(other: Build) -> dict[Probe, list[Any]] | None:
