@@ -29,7 +29,7 @@ def test_state_that_methods_share_is_warned_of():
     methods = {"add": counter(total), "read": reader, "apart": counter(nn.Buffer(torch.zeros(3)))}
     report = lowerkit.lower(methods, backends=[], verify=False).report
     assert report.to_dict()["share_state"] == ["add", "read"]
-    assert "WARNING: the methods add, read share state, which cannot work from Kotlin or Swift" in str(report)
+    assert "WARNING: the methods add, read share state, so they run only from C++" in str(report)
     assert "share_memory_arenas" in str(report) and "Kotlin or Swift" in report.to_html()
 
 

@@ -47,6 +47,7 @@ def gather_facts(
         "requirements": list(dict.fromkeys(_list_requirements(build))),
         "warnings": list(dict.fromkeys(warnings)),
         "share_state": sharers,
+        "checks_shared_state": True,
         "delegated_share": delegated_flops / flops if flops else 0.0,
         "methods": {method.name: _describe_method(method, build.arena_bytes[method.name]) for method in methods},
         "ops": ops,
@@ -94,8 +95,8 @@ def _list_caveats(methods: Sequence[Prepared], verdict: Verdict, repairer: Repai
     yield from repairer.warnings if repairer else ()
     if names := verdict.drifting_attributes:
         yield (
-            f"each call changes Python attributes of the model, which the program does not have: {', '.join(names[:5])}. "
-            "If a result ever depends on them, keep them in buffers."
+            "each call changes Python attributes of the model, which the program does not have: "
+            f"{', '.join(names[:5])}. If a result ever depends on them, keep them in buffers."
         )
 
 
@@ -118,7 +119,10 @@ def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sha
                 "is no longer int8 times float32 scales."
             )
     if sharers:
-        yield "The methods share state. In C++, load them all first, in a Module with share_memory_arenas=true."
+        yield (
+            "The methods share state. In C++, load them all first, in a Module with share_memory_arenas=true. "
+            "Anywhere else each call is refused."
+        )
 
 
 def _list_requirements(build: Build) -> Iterator[str]:

@@ -226,7 +226,13 @@ def _demotions(facts: Facts) -> Iterator[Finding]:
 
 
 def _state(facts: Facts) -> Iterator[Finding]:
-    if names := facts.get("share_state"):
+    if (names := facts.get("share_state")) and facts.get("checks_shared_state"):
+        yield Finding(
+            f"WARNING: the methods {', '.join(names)} share state, so they run only from C++, with "
+            "share_memory_arenas. From Kotlin or Swift, and in ExecuTorch's LLM runners, each call is refused.",
+            "For those, make them one method.",
+        )
+    elif names:  # A program of an earlier release makes no such check.
         yield Finding(
             f"WARNING: the methods {', '.join(names)} share state, which cannot work from Kotlin or Swift, nor in "
             "ExecuTorch's LLM runners. There each method has its own copy, and gives wrong results with no error.",
