@@ -168,9 +168,10 @@ def take_profile(
 def _count_flops(report: Mapping[str, Any], method: str, sizes: Mapping[str, int]) -> dict[str, list[int]]:
     """Return the field with the arithmetic of each of the method's ops at these sizes, if the report can tell."""
     ops = [op for op in report["ops"] if op["method"] == method]
-    if not all("flops_formula" in op for op in ops):
+    try:
+        return {"flops": [formulas.evaluate(op["flops_formula"], sizes) for op in ops]}
+    except (KeyError, ValueError):  # The report has no formulas, or one with more than arithmetic.
         return {}
-    return {"flops": [formulas.evaluate(op["flops_formula"], sizes) for op in ops]}
 
 
 def _has_simulated_delegate(runner: Runner, method: str) -> bool:
