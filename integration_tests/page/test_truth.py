@@ -73,6 +73,11 @@ def test_no_step_costs_more_than_its_call(page):
     assert "counted at the example's sizes" in page.text("#time")
 
 
+def test_a_page_that_no_device_can_run_sends_nobody_to_a_device(page):
+    verdict = page.open(reports.simulated(), TABLET).text("#verdict")
+    assert "no device can run" in verdict and not re.search("Try it on (a|the) device", verdict)
+
+
 def test_a_quantized_layer_has_the_name_of_its_own_op(page):
     rows = page.open(reports.simulated(), TABLET).rows("#time", "Layers by arithmetic")
     layers = {row["Layer"]: row["Runs on"] for row in rows}
