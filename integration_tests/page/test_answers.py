@@ -14,7 +14,7 @@ MARKUP = "</script><img src=x onerror='document_title=1'>&amp;"
 EXPECTED = {
     "cnn": ("Ready to ship", "agrees with PyTorch", "2 conv2d", "6 linear"),
     "encoder": (
-        "Ready, with 1 caveat",
+        "Ready, with 2 caveats",
         f"Most of it comes from the layer {reports.PLANTED_LAYER}",
         "blocks.0.down linear",
         "embed embedding",

@@ -93,3 +93,9 @@ def test_a_ready_page_says_what_it_was_compared_with_and_where(page):
     facts["verification"]["device"] = "emulated:cortex-a76"
     verdict = page.open(lowerkit.Report(facts), TABLET).text("#verdict")
     assert "on the calls that were tried" in verdict and "on emulated:cortex-a76" in verdict
+
+
+def test_a_small_loss_on_too_little_data_is_not_called_within_its_bound(page):
+    facts = reports.encoder().to_dict()
+    facts["quantization"]["forward"]["sqnr_db"]["output"] = 50
+    assert page.open(lowerkit.Report(facts), TABLET).rows("#checks")[-1]["Result"] == "too little data"
