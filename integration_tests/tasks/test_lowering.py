@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zlib
 from dataclasses import replace
 
 import pytest
@@ -57,7 +58,7 @@ def test_neither_the_file_nor_the_task_in_its_report_names_the_users_folder(lowe
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'{"version": 1, "task"', b'{"version": 2, "task"', r"newer lowerkit \(task format 2\)"),
+        (b'{"version": 2, "task"', b'{"version": 3, "task"', r"newer lowerkit \(task format 3\)"),
         (b'"task": "embedding"', b'"task": "shrinking"', "the task 'shrinking' is of a newer lowerkit"),
         (b'["tokenizer.json"', b'["../enizer.json"', "damaged description of its task"),
         (b'"added_tokens":[', b'"added_tokens":{', "damaged description of its task"),
@@ -67,15 +68,18 @@ def test_neither_the_file_nor_the_task_in_its_report_names_the_users_folder(lowe
 def test_a_newer_or_damaged_task_is_refused_and_the_methods_still_run(lowered, old, new, message):
     data = lowered("embedder").path.read_bytes()
     assert data.count(old) == 1
+    with pytest.raises(LowerkitError, match="its checksum does not match"):
+        lowerkit.pipeline(changed := data.replace(old, new))
+    rewritten = changed[:-4] + zlib.crc32(changed[:-4]).to_bytes(4, "little")
     with pytest.raises(LowerkitError, match=message):
-        lowerkit.pipeline(data.replace(old, new))
-    assert lowerkit.load(data.replace(old, new))(*torch.ones(2, 1, 3, dtype=torch.long)).shape == (1, 32)
+        lowerkit.pipeline(rewritten)
+    assert lowerkit.load(rewritten)(*torch.ones(2, 1, 3, dtype=torch.long)).shape == (1, 32)
 
 
-def test_the_stored_description_is_that_of_version_1(lowered):
+def test_the_stored_description_is_that_of_version_2(lowered):
     """Files with this description have been handed out, so a pipeline must go on reading it."""
     assert stored_task.require_task(lowered("reranker").path.read_bytes(), "").describe() == {
-        "version": 1,
+        "version": 2,
         "task": "text-classification",
         "model": "reranker",
         "settings": {

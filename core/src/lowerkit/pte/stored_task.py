@@ -10,7 +10,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.pte import reading
 
 TASK_KEY = "lowerkit.task"
-TASK_VERSION = 1
+TASK_VERSION = 2
 TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 GENERATION_CONFIG, LABELS = "generation_config.json", "labels.txt"
 # A file is written out under its name, so that must not lead to another folder.
