@@ -52,7 +52,7 @@ def test_neither_the_file_nor_the_task_in_its_report_names_the_users_folder(lowe
     model = lowered("embedder")
     assert str(model.folder.parent).encode() not in model.path.read_bytes()
     assert model.facts["task"]["model"] == "embedder"
-    assert "Task: embedding with embedder. Against transformers on 5 inputs" in str(lowerkit.Report(model.facts))
+    assert "Task: embedding with embedder. Against sentence-transformers on " in str(lowerkit.Report(model.facts))
 
 
 @pytest.mark.parametrize(
