@@ -169,6 +169,17 @@ def test_a_refused_call_leaves_the_state_as_it_was():
     assert program(T([2]), T([[0.0, 0]])).tolist() == [2.5, 2]
 
 
+def test_a_call_that_a_fresh_program_refuses_can_be_profiled():
+    def step(m, place):
+        torch._assert_async(place == m.count, "it skips")
+        return m.count.add_(1) * 2
+
+    program = lowerkit.lower(Fn(step, count=nn.Buffer(T(0))), T(0), [], verify=False)
+    assert "aten.mul.Tensor" in [step["name"] for step in program.profile(T(5)).to_dict()["steps"]]
+    with pytest.raises(LowerkitError, match="it skips"):
+        program(T(5))
+
+
 def test_an_interrupt_does_not_reset_the_state(monkeypatch):
     program = lowerkit.lower(Fn(lambda m: m.calls.add_(1) * 1, calls=nn.Buffer(T(0))), (), [], verify=False)
     assert program() == 1

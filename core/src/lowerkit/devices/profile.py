@@ -20,6 +20,7 @@ from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.sandbox import RunFailed
 from lowerkit.signature import formulas
 from lowerkit.upstream.file_format import read_trace
+from lowerkit.upstream.refusals import without_refusals
 from lowerkit.wording import cost, counted, in_bytes, name_modules, place, why_not
 
 _ROWS_SHOWN = 12
@@ -116,7 +117,8 @@ def take_profile(
 ) -> Profile:
     """Profile a call with these flat inputs. Without a report, the steps have names but no modules.
 
-    The program is loaded anew for the purpose, so that the runner's state is left as it is.
+    The program is loaded anew for the purpose, so that the runner's state is left as it is. Its checks are lifted,
+    since a cache that has just been loaded would refuse a late position.
     """
     signature = runner._signature(method)
     checked = signature.checked(leaves)
@@ -124,7 +126,8 @@ def take_profile(
     with open_device(device_name) as device:
         # On another device a program is loaded as a phone loads it, whoever wrote it.
         weight_cache = runner._weight_cache or device.name != HOST
-        program = Loadable(runner._data, runner._weights, runner._simulators, weight_cache)
+        pte = without_refusals(runner._data) if method in runner._checks else runner._data
+        program = Loadable(pte, runner._weights, runner._simulators, weight_cache)
         try:
             measurement = device.measure(program, method, inputs, threads)
         except RunFailed as failure:

@@ -1,7 +1,7 @@
 """Makes a method fail a call, with the instructions that every ExecuTorch runtime has.
 
-The runtime has no assertion. So a check jumps over a call to its built-in `et_view`, whose two tensors have different
-dtypes. That needs no kernel to be linked, touches no memory, and ends the call with `InvalidArgument`. The runtime
+The runtime has no assertion. So a check jumps over a call to its built-in `et_view`, which asks for a negative
+size. That needs no kernel to be linked, touches no memory, and ends the call with `InvalidArgument`. The runtime
 logs the number of the instruction, which tells the check.
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from lowerkit.upstream.file_format import scalar_type_enum, schema
+from lowerkit.upstream.file_outline import read_pte_layout
 
 # The runtime has these functions of numbers, under these names.
 _BUILT_IN: Mapping[Callable[..., Any], str] = {
@@ -25,6 +26,8 @@ _BUILT_IN: Mapping[Callable[..., Any], str] = {
     max: "sym_max",
     min: "sym_min",
 }
+# No program has this number by chance, so it can be found in a file.
+_IMPOSSIBLE_SIZE = -0x5265_6675_7365_6421
 _SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double, str: schema.String}
 
 
@@ -47,8 +50,15 @@ def finish_refusals(plan: Any) -> dict[int, str]:
     return messages
 
 
+def without_refusals(pte: bytes) -> bytes:
+    """Return a copy of a file whose checks run as before, but let every call go on."""
+    end, size = read_pte_layout(pte).flatbuffer_end, _IMPOSSIBLE_SIZE.to_bytes(8, "little", signed=True)
+    return b"".join([pte[:end].replace(size, bytes(8)), memoryview(pte)[end:]])
+
+
 def _make_failing_call(plan: Any) -> Any:
-    arguments = [make_tensor(torch.bool, [0]), schema.IntList([]), make_tensor(torch.uint8, [0])]
+    size = _add_value(plan, schema.Int(_IMPOSSIBLE_SIZE))
+    arguments = [make_tensor(torch.uint8, [0]), schema.IntList([size]), make_tensor(torch.uint8, [0])]
     return _make_call(plan, "executorch_prim::et_view", "default", [_add_value(plan, x) for x in arguments])
 
 
