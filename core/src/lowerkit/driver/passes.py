@@ -20,6 +20,7 @@ from lowerkit.passes.linear_and_attention import simplify_linear_and_attention
 from lowerkit.passes.simplify import simplify
 from lowerkit.passes.tidy import tidy
 from lowerkit.passes.unshare_dequantize import unshare_dequantize
+from lowerkit.passes.unsigned import widen_unsigned_integers
 from lowerkit.passes.unused_rows import drop_unused_rows
 from lowerkit.passes.upcast import upcast_half_precision
 
@@ -46,6 +47,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
     Stage.IN_FLOAT: [
         upcast_half_precision,
         tidy,  # What is constant need not be taken apart.
+        widen_unsigned_integers,
         decompose_early,
         bound_data_sizes,
         decompose,

@@ -18,6 +18,7 @@ from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its 
     prims,
     quantized,
     random_numbers,
+    resizing,
     scans,
     selection,
     suppression,

@@ -53,7 +53,7 @@ def not_yet_rewritten(node: Node) -> bool:
 
 
 def repeat(
-    count: int, step: Callable[..., Sequence[Tensor]], carried: Sequence[Tensor], operands: Sequence[Tensor] = ()
+    count: Any, step: Callable[..., Sequence[Tensor]], carried: Sequence[Tensor], operands: Sequence[Tensor] = ()
 ) -> list[Tensor]:
     """Call `step(index, *carried, *operands)` so many times in a loop of the program, and return what it carries.
 
