@@ -247,7 +247,11 @@ def _must_keep_its_sizes(node: Node) -> bool:
         return False
     sizes = [size for result in ir.tensors(ir.value(node)) for size in result.shape]
     has_a_choice = any(has_min_or_max(ir.expression_of(size)) for size in sizes if not isinstance(size, int))
-    return has_a_choice or ir.has_mark(node, ir.Mark.FINDS_A_SIZE) or bool(ir.data_dependent_sizes(node))
+    return (
+        has_a_choice
+        or ir.has_mark(node, ir.Mark.FINDS_A_SIZE)
+        or bool(ir.data_dependent_sizes(node) or ir.empty_when(node))
+    )
 
 
 def _base_of(node: Node) -> Node:

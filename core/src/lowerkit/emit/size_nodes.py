@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
-from lowerkit.upstream.symbols import depends_on_data, find_bounds
+from lowerkit.upstream.symbols import find_bounds
 
 # These are all the operators that the runtime has for numbers, by the name of the sympy function.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -92,7 +92,7 @@ class SizeNodes:
             self._nodes[size] = self._compute(derived)
             return self._compute(ir.solve_for(derived, expr, size))
         operands = [self._compute(argument) for argument in expr.args]
-        if name in _INTEGER_DIVISIONS and any(map(depends_on_data, expr.args[1].free_symbols)):
+        if name in _INTEGER_DIVISIONS and isinstance(operands[1], Node) and ir.may_be_zero(ir.value(operands[1])):
             # A size of 0 would crash the runtime here, and leaves the ops that need the quotient with nothing to do.
             is_a_size = find_bounds(expr.args[1], ir.value(operands[1]).node.shape_env)[0] >= 0
             operands[1] = self._call(torch.sym_max, operands[1], 1) if is_a_size else operands[1]

@@ -50,9 +50,11 @@ def read_dynamic_shapes(model: nn.Module, request: Request) -> tuple[list[Axes],
 
 
 def copy_for_tracing(example: Any, axes: Axes) -> Any:
-    """Return a copy in which a dynamic size of 1 is doubled. Export takes 1 as fixed, whatever it is told."""
+    """Return a copy in which a dynamic size of 0 or 1 is 2. Export takes those as fixed, whatever it is told."""
     if not isinstance(example, torch.Tensor):
         return example
+    if not example.numel():
+        return example.new_zeros([max(size, 2) if axis in axes else size for axis, size in enumerate(example.shape)])
     repeats = [
         2 if size == 1 and axis in axes and axes[axis].max != 1 else 1 for axis, size in enumerate(example.shape)
     ]

@@ -11,6 +11,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends import Backend
 from lowerkit.errors import LowerkitError
+from lowerkit.frontend.empty_inputs import allow_empty_inputs
 from lowerkit.frontend.export import Exported
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.dims import Dims
@@ -33,6 +34,7 @@ def read_signature(exported: Exported, method: MethodGraph) -> tuple[Signature, 
     }
     leaves = [leaf for name, tree in arguments.items() for leaf in structure.leaf_names(tree, name)]
     dims = Dims(method, leaves, exported.dims)
+    allow_empty_inputs(exported, method, dims)
     signature = Signature(
         arguments,
         positional,

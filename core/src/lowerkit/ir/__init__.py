@@ -31,10 +31,12 @@ from lowerkit.ir.attributes import (
 from lowerkit.ir.checks import CHECK, find_checking_ops, is_check, may_fail, message_of
 from lowerkit.ir.data_sizes import (
     Emptiness,
+    allow_to_be_zero,
     empty_when,
     find_size_sources,
     found_sizes,
     mark_if_it_finds_a_size,
+    may_be_zero,
     may_meet_empty_tensors,
 )
 from lowerkit.ir.edit import (
@@ -89,6 +91,7 @@ __all__ = [
     "add_mark",
     "add_op",
     "add_placeholder",
+    "allow_to_be_zero",
     "arguments",
     "bodies",
     "body",
@@ -116,6 +119,7 @@ __all__ = [
     "map_arguments",
     "mark_if_it_finds_a_size",
     "marks",
+    "may_be_zero",
     "may_fail",
     "may_meet_empty_tensors",
     "message_of",

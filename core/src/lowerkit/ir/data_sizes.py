@@ -1,11 +1,12 @@
 """Sizes that depend on data, such as the number of boxes above a threshold.
 
 Such a size is a symbol like that of a dynamic input, with two differences. An op finds it while the program runs, and
-it may be 0.
+it may be 0. Some dims of the inputs may be 0 too, and are then handled in the same way.
 """
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import sympy
 import torch
@@ -20,6 +21,18 @@ aten = torch.ops.aten
 Emptiness: TypeAlias = frozenset[sympy.Expr]
 # These read a size from data even where export has learnt what it must be, as from an assertion.
 _ALWAYS_FINDING = (aten._local_scalar_dense.default, aten.masked_select.default, aten.nonzero.default)
+# For each shape environment, the dims of the inputs that may be 0. To torch, each of them is at least 2.
+_ZERO_DIMS: WeakKeyDictionary[Any, frozenset[sympy.Symbol]] = WeakKeyDictionary()
+
+
+def allow_to_be_zero(dims: Iterable[sympy.Symbol], env: Any) -> None:
+    """Say which dims of a method's inputs may be 0."""
+    _ZERO_DIMS[env] = frozenset(dims)
+
+
+def may_be_zero(size: Any) -> bool:
+    """Return whether a dynamic size may be 0 in some call."""
+    return bool(_find_emptiness([size]))
 
 
 def found_sizes(node: Node) -> set[sympy.Symbol]:
@@ -57,11 +70,16 @@ def _list_new_symbols(node: Node) -> set[sympy.Symbol]:
 
 
 def _find_emptiness(shape: Iterable[Any]) -> Emptiness:
-    factors = set()
+    factors: set[sympy.Expr] = set()
     for size in shape:
-        if isinstance(size, SYMBOLIC) and any(map(depends_on_data, size.node.expr.free_symbols)):
-            for factor in sympy.Mul.make_args(size.node.expr):
-                base = factor.as_base_exp()[0]
-                if any(map(depends_on_data, base.free_symbols)) and find_bounds(base, size.node.shape_env)[0] < 1:
-                    factors.add(base)
+        if isinstance(size, SYMBOLIC):
+            bases = [factor.as_base_exp()[0] for factor in sympy.Mul.make_args(size.node.expr)]
+            factors.update(base for base in bases if _reaches_zero(base, size.node.shape_env))
     return frozenset(factors)
+
+
+def _reaches_zero(expr: sympy.Expr, env: Any) -> bool:
+    zeros = dict.fromkeys(expr.free_symbols & _ZERO_DIMS.get(env, frozenset()), sympy.S.Zero)
+    if zeros or any(map(depends_on_data, expr.free_symbols)):
+        return bool(find_bounds(expr.xreplace(zeros), env)[0] < 1)
+    return False

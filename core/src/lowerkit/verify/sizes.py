@@ -67,10 +67,31 @@ def find_sizes_for_variety(signature: Signature, example: dict[str, int]) -> dic
 def resize_example(signature: Signature, example: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
     """Return the example cut short or repeated, which keeps token ids and masks valid as random values would not."""
     inputs = []
+    before = signature.sizes(example)
     for slot, leaf in zip(signature.inputs, example, strict=True):
         resized: Any = formulas.evaluate(slot.number, sizes) if slot.number else leaf
         for axis, formula in enumerate(slot.shape):
             if isinstance(formula, str):
-                resized = resized.index_select(axis, torch.arange(formulas.evaluate(formula, sizes)) % leaf.shape[axis])
+                resized = _repeat_along(resized, axis, formulas.evaluate(formula, sizes))
+        if _may_be_offsets(leaf) and resized.numel():
+            resized = resized.sort().values
+            # The last offset may be the length of the input that they divide up.
+            if ends := [sizes[name] for name, size in before.items() if size == leaf[-1] and name not in slot.shape]:
+                resized = resized.clamp(max=ends[0])
+                resized[1:][-1:] = ends[0]
         inputs.append(resized)
     return signature.checked(inputs)
+
+
+def _repeat_along(x: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    if x.shape[axis]:
+        return x.index_select(axis, torch.arange(size) % x.shape[axis])
+    # There is nothing to repeat. Of the integers, only 0 is sure to be valid.
+    filled = x.new_zeros(*x.shape[:axis], size, *x.shape[axis + 1 :])
+    return filled.normal_(generator=torch.Generator().manual_seed(0)) if x.is_floating_point() else filled
+
+
+def _may_be_offsets(leaf: Any) -> bool:
+    """Return whether the input is a vector of integers that starts at 0 and never falls."""
+    is_vector = isinstance(leaf, torch.Tensor) and leaf.dim() == 1 and leaf.dtype in (torch.int32, torch.int64)
+    return is_vector and len(leaf) > 1 and bool(leaf[0] == 0 and (leaf.diff() >= 0).all())

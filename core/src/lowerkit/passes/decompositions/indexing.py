@@ -1,5 +1,6 @@
 """Gathers and scatters."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch.nn import functional as F
 
 from lowerkit import ir
 from lowerkit.passes.decompositions.registry import aten, fixed, rewrite, uses
+from lowerkit.passes.decompositions.scans import doublings
 from lowerkit.upstream.pytorch import call
 
 _SUM, _MEAN, _MAX = range(3)
 # These are `grid_sample`'s numbers for a mode of interpolation, and for two of padding.
 _BILINEAR, _ZEROS, _BORDER = 0, 0, 1
+# Frames that overlap at most so many times are added as shifted slices, which backends can take.
+_MOST_OVERLAPS = 16
 
 
 @rewrite(
@@ -32,18 +36,53 @@ def embedding_bag(
     last_is_end: bool,
     padding: int,
 ) -> tuple[Tensor, None, None, None]:
-    """Reduce the rows through a [bags, ids] table that says which id is in which bag."""
-    rows = F.embedding(ids, table)
-    offsets, place = offsets.to(torch.int64), torch.arange(ids.shape[0])
-    starts = offsets[:-1] if last_is_end else offsets
-    ends = torch.cat([starts[1:], torch.full((1,), ids.shape[0], dtype=torch.int64)])
-    inside = (starts[:, None] <= place) & (place < ends[:, None]) & (ids != padding)
-    counts = inside.to(table.dtype).sum(1, keepdim=True)
+    """Find the bag of each id, and reduce the rows into their bags. An empty bag gives zeros."""
+    rows, count = F.embedding(ids, table), ids.shape[0]
+    starts = (offsets[:-1] if last_is_end else offsets).long()
+    is_in_order = (starts[:1] == 0).all() & (starts >= F.pad(starts, (1, 0))[:-1]).all() & (starts <= count).all()
+    torch._assert_async(is_in_order, "the offsets of an embedding bag must rise from 0 to at most the number of ids")
+    bags_starting = torch.zeros(count + 1, dtype=torch.int64).scatter_add(0, starts, torch.ones_like(starts))
+    bags, counts = bags_starting[:count].cumsum(0) - 1, (ids != padding).to(table.dtype)
+    sizes = table.new_zeros(starts.shape[0]).scatter_add(0, bags, counts).unsqueeze(1)
+    if weights is not None:
+        rows = rows * weights.unsqueeze(1)
+    if padding >= 0:
+        rows = torch.where((ids != padding).unsqueeze(1), rows, -torch.inf if mode == _MAX else 0)
     if mode == _MAX:
-        largest = torch.where(inside.unsqueeze(2), rows, -torch.inf).amax(1)
-        return torch.where(counts > 0, largest, 0), None, None, None
-    total = inside.to(table.dtype) @ (rows if weights is None else rows * weights.unsqueeze(1))
-    return total / counts.clamp(min=1) if mode == _MEAN else total, None, None, None
+        ends = torch.cat([starts, torch.full((1,), count, dtype=torch.int64)])[1:]
+        largest = F.pad(_find_largest_so_far(rows, bags), (0, 0, 1, 0)).index_select(0, ends)
+        return torch.where(sizes > 0, largest, 0), None, None, None
+    total = table.new_zeros(starts.shape[0], table.shape[1]).index_add(0, bags, rows)
+    return total / sizes.clamp(min=1) if mode == _MEAN else total, None, None, None
+
+
+def _find_largest_so_far(rows: Tensor, bags: Tensor) -> Tensor:
+    """Return the running maximum of the rows, which starts anew with each bag."""
+    for earlier in doublings(rows, 0):
+        is_same_bag = (earlier(bags)[0] == bags).unsqueeze(1)
+        rows = torch.where(is_same_bag, torch.maximum(earlier(rows)[0], rows), rows)
+    return rows
+
+
+@rewrite(aten.unfold_backward.default)
+def overlap_and_add(frames: Tensor, shape: list[int], dim: int, size: int, step: int) -> Any:
+    """This is the last step of an inverse STFT, whose window has one row for all the channels.
+
+    PyTorch's own form takes an op for each place in the window to broadcast that row.
+    """
+    if frames.dim() != len(shape) + 1 or not shape or not fixed(size, step):
+        return NotImplemented
+    dim %= len(shape)
+    frames = frames.movedim(dim, -2)
+    count, hops = frames.shape[-2], -(-size // step)
+    if hops > _MOST_OVERLAPS:
+        places = (torch.arange(count).unsqueeze(1) * step + torch.arange(size)).flatten()
+        total = frames.new_zeros(*frames.shape[:-2], shape[dim]).index_add(-1, places, frames.flatten(-2))
+    else:
+        parts = F.pad(frames, (0, hops * step - size)).split(step, -1)
+        shifted = [F.pad(part, (0, 0, hop, hops - hop)) for hop, part in enumerate(parts)]
+        total = functools.reduce(torch.add, shifted).flatten(-2).narrow(-1, 0, shape[dim])
+    return total.movedim(-1, dim).expand(shape)
 
 
 @rewrite(aten.scatter_reduce.two)

@@ -14,7 +14,7 @@ from lowerkit.passes.decompositions.registry import aten, fixed, rewrite
 from lowerkit.upstream.pytorch import largest_size
 
 
-def _doublings(x: Tensor, dim: int) -> Iterator[Callable[[Tensor], tuple[Tensor, Tensor]]]:
+def doublings(x: Tensor, dim: int) -> Iterator[Callable[[Tensor], tuple[Tensor, Tensor]]]:
     """Yield, for the distances 1, 2, 4 and on, a function that gives what lies so far back, and where anything does."""
     length = x.shape[dim]
     place = torch.arange(length)
@@ -28,7 +28,7 @@ def _doublings(x: Tensor, dim: int) -> Iterator[Callable[[Tensor], tuple[Tensor,
 
 
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    for earlier in _doublings(x, dim) if x.dim() else ():
+    for earlier in doublings(x, dim) if x.dim() else ():
         before, exists = earlier(x)
         x = torch.where(exists, combine(before, x), x)
     return x
@@ -59,7 +59,7 @@ def running_extreme(x: Tensor, dim: int, *, node: Node) -> tuple[Any, Any]:
         return x, torch.zeros((), dtype=torch.int64)
     beats = torch.gt if node.target is aten.cummax.default else torch.lt
     places = torch.arange(x.shape[dim]).view([-1 if d == dim % x.dim() else 1 for d in range(x.dim())]).expand(x.shape)
-    for earlier in _doublings(x, dim):
+    for earlier in doublings(x, dim):
         before, exists = earlier(x)
         wins = exists & (beats(before, x) | ((before != before) & (x == x)))  # noqa: PLR0124  (a test for NaN)
         x, places = torch.where(wins, before, x), torch.where(wins, earlier(places)[0], places)

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from lowerkit import ir
 from lowerkit.passes.decompositions.registry import aten, fixed, not_yet_rewritten, rewrite, uses
-from lowerkit.upstream.symbols import depends_on_data
 
 # Rows are sorted with one sort for each column.
 _MOST_COLUMNS = 64
@@ -50,7 +49,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def _may_add_up_nothing(node: Node) -> bool:
     right: Any = node.args[-1]
     inner_size = ir.value(right).shape[-2]
-    return not_yet_rewritten(node) and any(map(depends_on_data, ir.symbols_in(inner_size)))
+    return not_yet_rewritten(node) and ir.may_be_zero(inner_size)
 
 
 @rewrite(aten.addmm.default, aten.bmm.default, aten.mm.default, when=_may_add_up_nothing)
