@@ -15,6 +15,7 @@ from lowerkit import files
 from lowerkit.backends import Backend, resolve
 from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
+from lowerkit.signature.mappings import with_plain_dicts, with_stand_ins
 from lowerkit.signature.signature import as_tensor
 from lowerkit.stock_partitioner import as_plugin
 from lowerkit.upstream.pytorch import as_overloads, pytree
@@ -109,7 +110,7 @@ def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Re
         _check_fits(model, args, kwargs)
         if hasattr(shapes, "dynamic_shapes"):  # A ShapesCollection knows the tensors by identity, so it is read now.
             with blamed_on("dynamic_shapes"):
-                shapes = shapes.dynamic_shapes(model, args, kwargs)
+                shapes = shapes.dynamic_shapes(model, *with_plain_dicts((args, kwargs)))
     else:
         raise LowerkitError(
             f"the model must be a torch.nn.Module (not scripted) or an ExportedProgram, not {type(model).__name__}"
@@ -132,15 +133,13 @@ def _check_fits(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _copy_inputs(inputs: Any) -> Any:
-    """Return tensors that nothing else refers to, in a layout that the runtime takes, and in plain containers."""
+    """Return tensors that nothing else refers to, in a layout that the runtime takes, in containers of pytree's."""
 
     def copy(leaf: Any) -> Any:
-        if isinstance(leaf, Mapping):
-            return _copy_inputs(dict(leaf))
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             return leaf
         tensor = as_tensor(leaf, "an example input")
         nhwc = tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
         return tensor.clone(memory_format=torch.channels_last if nhwc else torch.contiguous_format)
 
-    return pytree.tree_map(copy, inputs)
+    return pytree.tree_map(copy, with_stand_ins(inputs))

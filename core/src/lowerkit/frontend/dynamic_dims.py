@@ -13,6 +13,7 @@ from torch.export import Dim
 from lowerkit import ir
 from lowerkit.ir.conditions import find_smallest_size, is_about_size_one, list_assumptions, list_outcomes
 from lowerkit.settings import Request
+from lowerkit.signature.mappings import with_plain_dicts
 from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import MODULO, PythonPrinter, map_dim_specs, pytree
 
@@ -30,23 +31,26 @@ def read_dynamic_shapes(model: nn.Module, request: Request) -> tuple[list[Axes],
     example = request.args, request.kwargs
     args, kwargs = pytree.tree_map(lambda leaf: _Integer() if type(leaf) is int else leaf, example)
     by_id: dict[int, Axes] = {}
+    for_export: dict[int, Any] = {}
 
-    def note(leaf: Any, spec: Any) -> Any:
+    def note(leaf: Any, spec: Any) -> None:
+        for_export[id(leaf)] = spec
         if isinstance(leaf, torch.Tensor) and spec:
             pairs = spec.items() if isinstance(spec, dict) else enumerate(spec)
             by_id[id(leaf)] = {axis % leaf.dim(): dim for axis, dim in pairs if _is_dynamic(dim)}
         elif isinstance(leaf, _Integer) and _is_dynamic(spec):
             by_id[id(leaf)] = {0: spec}
-            return Dim.DYNAMIC  # Export takes no named Dim for an int. `Dims` gives it its name and bounds.
-        return spec
+            for_export[id(leaf)] = Dim.DYNAMIC  # Export takes no named Dim for an int. `Dims` gives it its name.
 
     leaves, shapes = pytree.tree_leaves((args, kwargs)), request.dynamic_shapes
+    if not shapes:
+        return [{} for _ in leaves], shapes
     try:
-        for_export = map_dim_specs(note, model, args, kwargs, shapes) if shapes else shapes
+        map_dim_specs(note, model, *with_plain_dicts((args, kwargs)), shapes)
     except Exception:  # If they do not fit the inputs, torch.export says so better than we could.
         return [{} for _ in leaves], shapes
-    has_dynamic_int = any(isinstance(leaf, _Integer) and id(leaf) in by_id for leaf in leaves)
-    return [by_id.get(id(leaf), {}) for leaf in leaves], for_export if has_dynamic_int else shapes
+    specs = map_dim_specs(lambda leaf: for_export.get(id(leaf)), model, args, kwargs)
+    return [by_id.get(id(leaf), {}) for leaf in leaves], specs
 
 
 def copy_for_tracing(example: Any, axes: Axes) -> Any:

@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 from lowerkit.errors import LowerkitError
+from lowerkit.signature.mappings import MappingStandIn
 from lowerkit.upstream.trees import pytree
 
 Tree: TypeAlias = dict[str, Any] | None
@@ -37,8 +38,9 @@ def describe(spec: Any) -> Tree:
     children = [describe(child) for child in spec.children()]
     if spec.type in (tuple, list):
         return {"kind": spec.type.__name__, "children": children}
-    if spec.type is dict:
-        return {"kind": "dict", "keys": [_store_key(key) for key in spec.context], "children": children}
+    if spec.type in (dict, MappingStandIn):
+        keys = spec.context if spec.type is dict else spec.context[1]
+        return {"kind": "dict", "keys": [_store_key(key) for key in keys], "children": children}
     is_named_tuple = spec.type is namedtuple
     kind = spec.context if is_named_tuple else spec.type
     tree = {"class": f"{kind.__module__}:{kind.__qualname__}", "children": children}

@@ -174,14 +174,15 @@ def compute(expr: sympy.Basic, symbols: dict[sympy.Symbol, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, symbols, expr)
 
 
-def map_dim_specs(
-    function: Callable[[Any, Any], Any], module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any
-) -> Any:
-    """Return `shapes`, in any form that torch.export takes, with `function(input, its spec)` for each input's spec."""
+def map_dim_specs(function: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any, *shapes: Any) -> Any:
+    """Return dynamic shapes for torch.export that have `function(input)` as each input's spec.
+
+    If `shapes` are given, in any form that torch.export takes, the function also gets the input's spec in them.
+    """
     bound: Any = dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
-    if not isinstance(shapes, dict):
-        bound = type(shapes)(bound.values())
-    return dynamic_shapes._tree_map_with_path(lambda _, x, spec: function(x, spec), bound, shapes, tree_name="inputs")
+    if shapes and not isinstance(shapes[0], dict):
+        bound = type(shapes[0])(bound.values())
+    return dynamic_shapes._tree_map_with_path(lambda _, *given: function(*given), bound, *shapes, tree_name="inputs")
 
 
 def registered_in(module: torch.nn.Module) -> list[dict[str, Any]]:
