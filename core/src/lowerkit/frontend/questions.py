@@ -23,6 +23,7 @@ from lowerkit.ir.conditions import answer_as_for_any_size, answer_for_sizes_from
 from lowerkit.upstream import symbols
 
 _Result = TypeVar("_Result")
+_DISTRIBUTIONS = "torch.distributions"
 
 
 @dataclass(frozen=True)
@@ -124,10 +125,16 @@ def _negate_if(negates: bool, condition: torch.SymBool) -> Any:
 
 
 def _list_models_frames() -> Iterator[FrameType]:
-    """Yield the frames of the model's own code, innermost first. `torch._assert` is an `assert` of its caller's."""
+    """Yield the frames of the model's own code, innermost first.
+
+    `torch._assert` is an `assert` of its caller's, and `torch.distributions` checks its arguments as a model would.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_code is not Questions._serve.__code__:
-        if provenance.is_users_file(frame.f_code.co_filename) or frame.f_code is torch._assert.__code__:
+        checks_for_model = (
+            frame.f_code is torch._assert.__code__ or frame.f_globals.get("__package__") == _DISTRIBUTIONS
+        )
+        if checks_for_model or provenance.is_users_file(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 

@@ -1,6 +1,6 @@
 """The places where lowerkit makes torch.export take more than it would.
 
-torch has no hooks for these, so two of its functions are wrapped. Outside `lenient_export`, they behave as before.
+torch has no hooks for these, so some of its functions are wrapped. Outside `lenient_export`, they behave as before.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.export._trace as trace
 import torch.fx.experimental._config as shape_config
+from torch.distributions import constraints
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.nn.modules import transformer
 
@@ -24,6 +25,7 @@ def lenient_export(accepts: Acceptance) -> Iterator[None]:
     """In this block and thread, let export go on past guards that it cannot prove, if `accepts` agrees.
 
     It also takes a mask that `nn.Transformer` is given as any mask, and does not look whether it is the causal one.
+    And `torch.distributions` leaves out the checks that a program's rounding could fail, such as a sum of exactly 1.
     """
     token = _acceptance.set(accepts)
     try:
@@ -90,6 +92,16 @@ def _detect_causal_mask(mask: Any, is_causal: bool | None = None, size: Any = No
     return bool(is_causal) if _acceptance.get() else _detect_causal_mask_by_values(mask, is_causal, size)
 
 
+def _loosen(constraint: Any, check_loosely: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    check = constraint.check
+    constraint.check = lambda self, value: check_loosely(value) if _acceptance.get() else check(self, value)
+
+
+_loosen(constraints._Simplex, lambda shares: (shares >= 0).all(-1))
+_loosen(constraints._CorrCholesky, constraints.lower_cholesky.check)
+# A distribution goes on to factor such a matrix, which fails unless that is positive definite.
+for _constraint in (constraints._Symmetric, constraints._PositiveSemidefinite, constraints._PositiveDefinite):
+    _loosen(_constraint, constraints.square.check)
 _check_constraints_strictly = trace.produce_guards_and_solve_constraints  # type: ignore[attr-defined]
 trace.produce_guards_and_solve_constraints = _check_constraints  # type: ignore[attr-defined,assignment]
 _detect_causal_mask_by_values = transformer._detect_is_causal_mask

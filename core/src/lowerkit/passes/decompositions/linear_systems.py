@@ -1,7 +1,4 @@
-"""Inverses, determinants and solutions of small matrices, by elimination in a loop and in double precision.
-
-PyTorch raises an error for a singular matrix. A program cannot, and gives infinity or NaN.
-"""
+"""Inverses, determinants and solutions of small matrices, by elimination in a loop and in double precision."""
 
 from typing import Any
 
@@ -58,8 +55,9 @@ def solve(matrix: Tensor, sides: Tensor, *, from_the_left: bool = True) -> Tenso
     return _eliminate(matrix, sides)[0].to(sides.dtype)
 
 
-def _no_errors(node: Node, result: int) -> Tensor:
-    return torch.zeros(ir.value(node)[result].shape, dtype=torch.int32)
+def _find_first_zero(pivots: Tensor) -> Tensor:
+    """Return LAPACK's `info`, which counts from 1 to the first pivot that is 0, and is 0 if none is."""
+    return torch.where((pivots == 0).any(-1), (pivots == 0).int().argmax(-1) + 1, 0).int()
 
 
 def _needs_no_factors(*results: int) -> Any:
@@ -67,8 +65,11 @@ def _needs_no_factors(*results: int) -> Any:
 
 
 @rewrite(aten.linalg_inv_ex.default, when=is_real)
-def inverse(matrix: Tensor, _checks_errors: bool, *, node: Node) -> Any:
-    return solve(matrix, identity_like(matrix, matrix.shape[-1])), _no_errors(node, 1)
+def inverse(matrix: Tensor, is_checked: bool) -> Any:
+    solution, pivots = _eliminate(matrix, identity_like(matrix, matrix.shape[-1]))
+    if is_checked:
+        torch._assert_async((pivots != 0).all(), "linalg.inv has a singular matrix")
+    return solution.to(matrix.dtype), _find_first_zero(pivots)
 
 
 @rewrite(aten._linalg_det.default, when=_needs_no_factors(1, 2))
@@ -83,10 +84,15 @@ def log_determinant(matrix: Tensor) -> Any:
 
 
 @rewrite(aten._linalg_solve_ex.default, when=_needs_no_factors(1, 2))
-def solve_system(matrix: Tensor, sides: Tensor, from_the_left: bool, _checks_errors: bool, *, node: Node) -> Any:
+def solve_system(matrix: Tensor, sides: Tensor, from_the_left: bool, is_checked: bool) -> Any:
     has_vectors = sides.dim() == 1 or (sides.dim() == matrix.dim() - 1 and sides.shape == matrix.shape[:-1])
-    solution = solve(matrix, sides.unsqueeze(-1) if has_vectors else sides, from_the_left=from_the_left)
-    return solution.squeeze(-1) if has_vectors else solution, None, None, _no_errors(node, 3)
+    sides = sides.unsqueeze(-1) if has_vectors else sides
+    solution, pivots = _eliminate(matrix, sides) if from_the_left else _eliminate(matrix.mT, sides.mT)
+    if is_checked:
+        torch._assert_async((pivots != 0).all(), "linalg.solve has a singular matrix")
+    solution = (solution if from_the_left else solution.mT).to(sides.dtype)
+    # Those pivots have the batch of the sides too. This second elimination is dropped unless the model reads `info`.
+    return solution.squeeze(-1) if has_vectors else solution, None, None, _find_first_zero(_eliminate(matrix)[1])
 
 
 @rewrite(aten.linalg_solve_triangular.default, when=is_real)

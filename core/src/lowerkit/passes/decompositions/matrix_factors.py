@@ -30,7 +30,7 @@ def _has_fixed_matrices(node: Node) -> bool:
 
 
 @rewrite(aten.linalg_cholesky_ex.default, when=is_real)
-def cholesky(matrix: Tensor, is_upper: bool, _checks_errors: bool) -> Any:
+def cholesky(matrix: Tensor, is_upper: bool, is_checked: bool) -> Any:
     def take_column(column: Tensor, rest: Tensor, factor: Tensor) -> list[Tensor]:
         place = torch.arange(rest.shape[-1])
         values = rest.index_select(-1, column)
@@ -42,6 +42,8 @@ def cholesky(matrix: Tensor, is_upper: bool, _checks_errors: bool) -> Any:
     # The second result is the size of the first minor that is not positive definite, or else 0.
     is_sound = (factor.diagonal(0, -2, -1) > 0).long()
     failure = (is_sound.sum(-1) + 1) % (matrix.shape[-1] + 1)
+    if is_checked:
+        torch._assert_async((failure == 0).all(), "linalg.cholesky has a matrix that is not positive definite")
     return factor.mT if is_upper else factor, failure.to(torch.int32)
 
 

@@ -93,6 +93,8 @@ def random_permutation(count: int, *_arguments: Any, node: Node) -> Tensor:
 @rewrite(aten.multinomial.default)
 def multinomial(weights: Tensor, count: int, with_replacement: bool, _generator: None) -> Tensor:
     totals = weights.double().cumsum(-1)
+    is_valid = ((weights >= 0) & (weights < math.inf)).all() & (totals[..., -1] > 0).all()
+    torch._assert_async(is_valid, "multinomial has a weight that is negative or not finite, or only weights of 0")
     if with_replacement or count == 1:
         points = _draw([*weights.shape[:-1], count]) * totals[..., -1:]
         return torch.searchsorted(totals, points, right=True).clamp(max=weights.shape[-1] - 1)
