@@ -50,7 +50,8 @@ def list_parts_in_training_mode(model: nn.Module) -> list[str]:
     """List the names of the outermost modules that are in training mode. The model's own name is empty."""
     names: list[str] = []
     for name, part in model.named_modules():
-        if part.training and not any(outer == "" or name.startswith(f"{outer}.") for outer in names):
+        is_training = getattr(part, "training", False)  # Frozen TorchScript has no mode.
+        if is_training and not any(outer == "" or name.startswith(f"{outer}.") for outer in names):
             names.append(name)
     return names
 

@@ -20,6 +20,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lowerkit.upstream.pytorch import is_fake, registered_in, storage_of
+from lowerkit.upstream.torchscript import read_attributes, write_attributes
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "lowerkit"})
@@ -193,6 +194,10 @@ def _list_holders(value: Any) -> Iterator[_Holder]:
         yield _hold_items(value)
     elif isinstance(value, torch.Tensor):
         yield _hold_tensor(value)
+        if value.is_leaf and value.requires_grad:  # A `backward` in the model adds to its gradient.
+            yield _Holder(lambda: {"grad": value.grad}, lambda old: setattr(value, "grad", old["grad"]))
+    elif isinstance(value, torch.jit.ScriptModule):
+        yield _Holder(lambda: read_attributes(value), lambda old: write_attributes(value, old))
     elif isinstance(value, np.ndarray):
         if value.flags.writeable and value.nbytes <= _LARGEST_COPIED_ARRAY_BYTES and not value.dtype.hasobject:
             yield _hold_state(value.tobytes, lambda old: np.copyto(value, np.ndarray(value.shape, value.dtype, old)))

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from lowerkit import files
 from lowerkit.backends import Backend, resolve
 from lowerkit.errors import LowerkitError, blamed_on
+from lowerkit.frontend.torchscript import ScriptedModel
 from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
 from lowerkit.signature.mappings import with_plain_dicts, with_stand_ins
 from lowerkit.signature.signature import as_tensor
@@ -105,16 +106,15 @@ def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Re
         if shapes is not None:
             raise LowerkitError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export.export")
         args, kwargs = model.example_inputs if inputs is None and model.example_inputs else as_call(inputs)
-    elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+    elif isinstance(model, nn.Module):
+        model = ScriptedModel(model) if isinstance(model, torch.jit.ScriptModule) else model
         args, kwargs = as_call(inputs)
         _check_fits(model, args, kwargs)
         if hasattr(shapes, "dynamic_shapes"):  # A ShapesCollection knows the tensors by identity, so it is read now.
             with blamed_on("dynamic_shapes"):
                 shapes = shapes.dynamic_shapes(model, *with_plain_dicts((args, kwargs)))
     else:
-        raise LowerkitError(
-            f"the model must be a torch.nn.Module (not scripted) or an ExportedProgram, not {type(model).__name__}"
-        )
+        raise LowerkitError(f"the model must be a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     args, kwargs = _copy_inputs((args, kwargs))
     return Request(name, model, args, kwargs, backends, shapes, quantize, method.calibration)
 

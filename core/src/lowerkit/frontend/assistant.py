@@ -12,6 +12,7 @@ from lowerkit.frontend.data_attribute import DataAttributeTracer
 from lowerkit.frontend.experts import route_to_experts
 from lowerkit.frontend.known_values import KnownValues
 from lowerkit.frontend.recurrent import RecurrentTracer
+from lowerkit.frontend.sparse import SparseTracer
 from lowerkit.frontend.substitutes import list_substitutes
 from lowerkit.upstream.exporting import function_modes_restored
 from lowerkit.upstream.pytorch import DATA_ATTRIBUTE, Op, python_definition, schema
@@ -24,6 +25,7 @@ class Assistant(TorchFunctionMode):
         """`state` is as for `KnownValues`, and `takes_layers_apart` as for `RecurrentTracer`."""
         super().__init__()
         self.known, self.data_tracer = KnownValues(state), DataAttributeTracer()
+        self._sparse_tracer = SparseTracer()
         recurrent_tracer = RecurrentTracer(takes_layers_apart=takes_layers_apart)
         self._substitutes = list_substitutes(self.known) | recurrent_tracer.list_substitutes()
         self._originals: Mapping[str, torch.Tensor] = {}
@@ -52,6 +54,8 @@ class Assistant(TorchFunctionMode):
         args, kwargs = self.data_tracer.with_assigned_values((args, kwargs))
         if func == DATA_ATTRIBUTE.__get__:
             func = torch.Tensor.detach
+        if (result := self._sparse_tracer.call(func, args, kwargs)) is not NotImplemented:
+            return result
         if getattr(func, "__name__", "") in ("__get__", "__set__", "dim", "size"):
             return func(*args, **kwargs)
         substitute = self._substitutes.get(func)
@@ -75,6 +79,7 @@ class Assistant(TorchFunctionMode):
         if self._depth:
             return outputs
         self.__exit__(None, None, None)
+        self._sparse_tracer.require_dense(outputs)
         return self.data_tracer.write_back(outputs)
 
 

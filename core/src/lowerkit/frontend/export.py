@@ -3,7 +3,7 @@
 import functools
 import inspect
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +24,12 @@ from lowerkit.frontend.dynamic_dims import (
     read_dynamic_shapes,
 )
 from lowerkit.frontend.functionalize import Functional, functionalize
+from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
+from lowerkit.frontend.packed_weights import unpack_weights
 from lowerkit.frontend.python_numbers import sizes_kept_symbolic
 from lowerkit.frontend.questions import Questions
+from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
+from lowerkit.frontend.torchscript import replace_scripted_modules
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
 from lowerkit.settings import FP16, Request
@@ -61,6 +65,7 @@ def export(request: Request, state: Collection[Any] = ()) -> Exported:
     model = request.model
     try:
         if isinstance(model, ExportedProgram):
+            require_no_sparse_tensors(model)
             with undecided_conditions_go_to(answer_as_for_any_size):
                 return Exported(request, functionalize(model, is_own=False))
         return _Exporter(model, request, state).export()
@@ -79,6 +84,7 @@ class _Exporter:
         leaves, layout = pytree.tree_flatten((request.args, request.kwargs))
         self._example = pytree.tree_unflatten(list(map(copy_for_tracing, leaves, self._dims)), layout)
         self._axes_by_tensor = [axes for x, axes in zip(leaves, self._dims, strict=True) if isinstance(x, torch.Tensor)]
+        self._export: Callable[..., ExportedProgram] = torch.export.export
         # This has served the last trace.
         self._assistant = self._make_assistant()
         # If a trace took a dynamic size to be as in the example, this has the index and the text of that guard.
@@ -89,6 +95,9 @@ class _Exporter:
     def export(self) -> Exported:
         try:
             return self._attempt(strict=False)
+        except TakesGradients:
+            self._export = export_with_gradients
+            return self.export()
         except Exception as error:
             guard = self._narrowest_guard
             if guard or isinstance(error, GuardOnDataDependentSymNode):
@@ -119,6 +128,7 @@ class _Exporter:
 
     def _attempt(self, *, strict: bool) -> Exported:
         (program, assistant), questions = Questions.ask_during(functools.partial(self._trace, strict=strict))
+        require_no_derivatives(program)
         with undecided_conditions_go_to(answer_as_for_any_size):
             functional = functionalize(program, is_own=True)
         notes, shortcuts = questions.list_notes(), list(questions.shortcuts)
@@ -129,13 +139,16 @@ class _Exporter:
         assistant = self._assistant = self._make_assistant()
         with ExitStack() as stack:
             loan = stack.enter_context(borrowed_for_tracing(model))
+            unpack_weights(model)
+            replace_scripted_modules(model)
+            hide_sparse_tensors(model)
             stack.enter_context(_keywords_named(model, self._request))
             if strict:  # Dynamo reads the model's code and does not run it, so no frame tells where an answer leads.
                 stack.enter_context(undecided_conditions_go_to(None))
             else:
                 stack.enter_context(lenient_export(self._accepts))
                 stack.enter_context(assistant.serving(model, loan.snapshot.tensors))
-            return torch.export.export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), assistant
+            return self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), assistant
 
     def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
         if are_still_dynamic(self._axes_by_tensor, fakes, env):

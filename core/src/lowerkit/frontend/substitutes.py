@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
+from lowerkit.frontend import gradients
 from lowerkit.frontend.known_values import KnownValues, in_reality
 from lowerkit.upstream import symbols
 
@@ -34,6 +35,9 @@ def list_substitutes(known: KnownValues) -> dict[Any, Callable[..., Any]]:
         torch.affine_grid_generator: affine_grid,
         F.affine_grid: affine_grid,
         torch.cdist: distances,
+        torch.autograd.grad: gradients.grad,
+        torch.autograd.backward: gradients.grad,
+        Tensor.backward: gradients.backward,
         torch.masked_select: masked_select,
         Tensor.masked_select: masked_select,
         torch.fused_moving_avg_obs_fake_quant: lambda *args: observe_and_fake_quantize(known, *args),

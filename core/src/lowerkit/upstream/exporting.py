@@ -39,6 +39,20 @@ def without_guessing_from_the_example() -> AbstractContextManager[Any]:
     return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def export_below_autograd(
+    model: torch.nn.Module, args: Any, kwargs: Any, *, dynamic_shapes: Any, strict: bool
+) -> torch.export.ExportedProgram:
+    """Export the ops that autograd sees, such as `addmm` for `linear`. Those of a backward pass are then among them."""
+    program: torch.export.ExportedProgram = trace._export(
+        model, args, kwargs, dynamic_shapes, strict=strict, pre_dispatch=False
+    )
+    return program
+
+
+def is_tracing_above_autograd() -> bool:
+    return bool(torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
 def scan(
     step: Callable[..., Sequence[torch.Tensor]], carried: Any, sequences: Any, operands: Any
 ) -> list[torch.Tensor]:

@@ -46,12 +46,14 @@ __all__ = [
     "fake_mode_of",
     "is_composite",
     "is_fake",
+    "is_part_of_a_derivative",
     "is_part_of_vmap",
     "largest_size",
     "map_dim_specs",
     "new_size",
     "python_definition",
     "pytree",
+    "read_sparse_entries",
     "reference_decomposition",
     "registered_in",
     "replaced",
@@ -119,6 +121,11 @@ def is_composite(op: object) -> bool:
 def is_part_of_vmap(function: object) -> bool:
     """Return whether this is one of the calls with which export records that a `vmap` starts or ends."""
     return str(getattr(function, "__module__", "")).startswith("torch._functorch")
+
+
+def is_part_of_a_derivative(function: object) -> bool:
+    """Return whether this is the call with which export records that `torch.func.jvp` or its like ends."""
+    return is_part_of_vmap(function) and getattr(function, "__name__", "") == "_unwrap_for_grad"
 
 
 def python_definition(op: Op) -> Callable[..., Any] | None:
@@ -198,6 +205,12 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def storage_of(tensor: torch.Tensor) -> int:
     """Return a key that is the same for all views of a real or fake tensor."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def read_sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """Return a sparse tensor's coordinates and values as they are stored, and whether they are coalesced."""
+    coordinates = tensor.detach().to_sparse_coo()
+    return coordinates._indices().clone(), coordinates._values().clone(), coordinates.is_coalesced()
 
 
 def new_size(fake_mode: FakeTensorMode, largest: int) -> torch.SymInt:

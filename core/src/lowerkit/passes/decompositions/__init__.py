@@ -4,10 +4,12 @@ A rewrite applies only to an op that no backend took whole, and its pieces are o
 """
 
 from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its rewrites)
+    backward,
     bit_casts,
     checked,
     elementwise,
     fourier,
+    fused_transformer,
     indexing,
     layers,
     linear_systems,

@@ -63,6 +63,7 @@ def _indexes_a_scalar(node: Node) -> bool:
         and len(node.all_input_nodes) == 1
         and not op_info.only_moves_data(node)
         and "dim" in ir.arguments(node)
+        and node.target is not aten.select_backward.default  # Its dim is one of its result.
     )
 
 
