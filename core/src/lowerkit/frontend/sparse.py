@@ -25,11 +25,9 @@ _LAYOUTS = {
     "to_sparse_csc": torch.sparse_csc,
 }
 _PRODUCTS = frozenset("__matmul__ _sparse_mm matmul mm mv spmm".split())
-# These act on each value alone, and leave 0 as it is.
-_ON_VALUES = frozenset(
-    "__abs__ __neg__ __pow__ __truediv__ abs bfloat16 bool clone cpu detach div double float half long neg pow relu "
-    "sqrt square tanh to type_as".split()
-)
+# These act on each value alone, and leave 0 as it is. The second kind need the values of one place added up first.
+_LINEAR = frozenset("__neg__ __truediv__ clone cpu detach div double float neg to type_as".split())
+_NOT_LINEAR = frozenset("__abs__ __pow__ abs bfloat16 bool half long pow relu sqrt square tanh".split())
 _READING_ENTRIES = frozenset("_indices _nnz _values col_indices crow_indices indices values".split())
 
 
@@ -173,8 +171,8 @@ class SparseTracer:
             return self._make(entries.coalesce())
         if name in _LAYOUTS:
             return self._make(replace(entries, layout=_LAYOUTS[name]))
-        if name in _ON_VALUES:
-            entries = entries.coalesce() if name not in ("cpu", "clone", "detach", "to") else entries
+        if name in _LINEAR or name in _NOT_LINEAR:
+            entries = entries if name in _LINEAR else entries.coalesce()
             return self._make(replace(entries, values=function(entries.values, *args, **kwargs)))
         if not entries.is_matrix:
             return NotImplemented
