@@ -60,6 +60,13 @@ def test_a_single_number_that_happens_to_lie_near_zero_is_not_taken_for_noise():
     assert facts(program)["sqnr_db"]["output"] < 9 and verdict(program)[0] == "ready with caveats"
 
 
+def test_detections_that_near_ties_have_reordered_are_not_taken_for_noise():
+    model = Fn(lambda m, x: x[m.fc(x)[:, 0].topk(100).indices], fc=linear()).eval()
+    batches = list(torch.randn(3, 512, 32))
+    program = lowerkit.lower(model, batches[0], quantize="int8", calibration=batches)
+    assert facts(program)["sqnr_db"]["output"] < 9 and verdict(program)[0] == "ready with caveats"
+
+
 X, Y = torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(0))
 
 

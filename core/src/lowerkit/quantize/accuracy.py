@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowerkit.quantize.regions import find_small_regions
+from lowerkit.report.verdict import USELESS_SQNR
 
 # This is the most that is reported, since JSON has no infinity.
 NOISELESS = 200.0
@@ -33,6 +34,15 @@ def sqnr(got: Any, want: Any) -> float | None:
 def overall_sqnr(got: Tensor, want: Tensor) -> float:
     """Return the SQNR of a float tensor as a whole, in dB."""
     return _in_decibels(*_split_off_noise(got, want)) if got.shape == want.shape else 0.0
+
+
+def sqnr_in_any_order(got: Tensor, want: Tensor) -> float:
+    """Return the SQNR of the sorted values, which is 0 if one tensor has over twice as many as the other."""
+    fewer, more = sorted((got.numel(), want.numel()))
+    if not fewer or more > 2 * fewer:
+        return 0.0 if more else NOISELESS
+    got, want = (x.flatten().sort().values[torch.arange(fewer) * x.numel() // fewer] for x in (got, want))
+    return overall_sqnr(got, want)
 
 
 class Agreement(NamedTuple):
@@ -76,6 +86,8 @@ class Loss:
     agreements: dict[int, list[Agreement]] = field(default_factory=dict)
     # This is how many values each SQNR was measured on.
     sizes: dict[int, list[int]] = field(default_factory=dict)
+    # These are the SQNRs of the sorted values, where a result would be noise as it is, and else the plain ones.
+    sqnrs_in_any_order: dict[int, list[float]] = field(default_factory=dict)
 
     def add_call(self, results: Sequence[Any], exact_results: Sequence[Any], logits: Collection[int]) -> None:
         """Take note of one more call. `logits` has the places of the results that are logits."""
@@ -83,6 +95,8 @@ class Loss:
             if (ratio := sqnr(got, want)) is not None:
                 self.sqnrs.setdefault(index, []).append(ratio)
                 self.sizes.setdefault(index, []).append(want.numel())
+                in_any_order = sqnr_in_any_order(got, want) if ratio < USELESS_SQNR else ratio
+                self.sqnrs_in_any_order.setdefault(index, []).append(in_any_order)
                 if index in logits:
                     self.agreements.setdefault(index, []).append(compare_logits(got, want))
 

@@ -126,9 +126,11 @@ def _sum_up(measurements: Sequence[_Measurement], names: Mapping[int, str], stud
 def _is_noise(loss: Loss, index: int, study: Study) -> bool:
     """Return whether a result is noise in half of the calls, or in neighbouring ones that have enough values.
 
-    One call is enough for a result of some size, unless the method selects, so that a near tie can reorder it.
+    One call is enough for a result of some size, unless the method selects. Near ties then reorder its detections, or
+    add a few, so only their sorted values tell.
     """
-    are_noise = [ratio < USELESS_SQNR for ratio in loss.sqnrs[index]]
+    is_a_selection = study.selects and index not in study.logits
+    are_noise = [ratio < USELESS_SQNR for ratio in (loss.sqnrs_in_any_order if is_a_selection else loss.sqnrs)[index]]
     if index in study.certain_logits:
         pairs = zip(are_noise, loss.agreements[index], strict=True)
         are_noise = [is_noise and logits.same_top_choice < _ENOUGH_SAME_CHOICES for is_noise, logits in pairs]
