@@ -8,7 +8,7 @@ within rounding, the graph goes on from them, and its results can be held to the
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.emit.build import Build, emit_program
+from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.placement.place import Placement
@@ -35,6 +36,7 @@ class Choices:
 
     Attributes:
         expected: The graph's results for each call, once it chooses the same.
+        unguided: Its results where it chooses for itself.
         scores: For each operand of a decision, the program's values and the graph's own. They are yet to be compared.
     """
 
@@ -49,6 +51,7 @@ class Choices:
         self.scores: dict[Operand, tuple[Tensor, Tensor]] = {}
         self._results: dict[tuple[Node, int], Tensor] = {}
         self.expected = dict(zip(probes, replay(probes, graphs, *self._make_hooks(learns=True)), strict=True))
+        self.unguided = dict(zip(probes, replay(probes, graphs), strict=True))
 
     def follow(self) -> tuple[Watcher, Observer]:
         """Return the hooks with which another run of the calls chooses the same."""
@@ -117,7 +120,7 @@ class Inspector:
         """`run` makes the calls on a program, and returns None if that fails."""
         self._build, self._graphs, self._signatures, self._run = build, graphs, signatures, run
         self._seen: dict[Probe, dict[Node, list[Tensor]]] | None = None
-        self._choices: dict[Probe, Choices] = {}
+        self._choices: dict[Probe, Choices | None] = {}
 
     def find_choices(self, probe: Probe, *, has_state: bool) -> Choices | None:
         """Return what the program chose in a call, and with state in all the others too, if it had any choice."""
@@ -129,7 +132,9 @@ class Inspector:
             for call in probes:
                 for node, tensors in self._seen[call].items():
                     by_op[node].append(tensors)
-            self._choices |= dict.fromkeys(probes, Choices(probes, self._graphs, dict(by_op)))
+            self._choices |= dict.fromkeys(probes)
+            with suppress(RuntimeError, IndexError):  # Wrong scores may select more than memory is planned for.
+                self._choices |= dict.fromkeys(probes, Choices(probes, self._graphs, dict(by_op)))
         return self._choices.get(probe)
 
     def _look(self) -> dict[Probe, dict[Node, list[Tensor]]]:
@@ -145,7 +150,10 @@ class Inspector:
         with ExitStack() as stack:
             for name, tensors in added.items():
                 stack.enter_context(_returning_too(placements[name].method, tensors))
-            build = emit_program(self._build.compilation, self._signatures)
+            try:
+                build = emit_program(self._build.compilation, self._signatures)
+            except LowerkitError:  # The program itself was emitted, and is judged without this help.
+                return {}
         seen = {}
         for probe, results in (self._run(build) or {}).items():
             name = probe.method.name

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from torch.fx import Node
@@ -12,7 +12,7 @@ from lowerkit.ir import MethodGraph, op_info
 from lowerkit.report.verdict import DEPENDS_ON_RANDOM_NUMBERS
 from lowerkit.signature import structure
 from lowerkit.verify.calls import Kind
-from lowerkit.verify.choices import Inspector
+from lowerkit.verify.choices import Choices, Inspector
 from lowerkit.verify.compare import (
     DEFAULT_TOLERANCE,
     TOLERANCES,
@@ -25,7 +25,7 @@ from lowerkit.verify.compare import (
 )
 from lowerkit.verify.noise import Noise, rounds_activations
 from lowerkit.verify.nudges import Precision
-from lowerkit.verify.probes import Probe, replay
+from lowerkit.verify.probes import Probe
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.slack import Slack
 
@@ -53,6 +53,8 @@ class Judge:
         self.random_results = {name: _find_random_results(graph) for name, graph in graphs.items()}
         # With state, one `Noise` serves all the calls, and its key has no probe.
         self._noises: dict[tuple[Probe | None, Precision], Noise] = {}
+        # With state, all the calls have the same choices, too.
+        self._accept_scores = lru_cache(maxsize=4)(self._check_scores)
 
     def calls_until(self, probe: Probe) -> list[Probe]:
         """Return the calls that it takes to get the answer to this one, which is the last of them."""
@@ -100,19 +102,25 @@ class Judge:
             return []
         if not (choices := inspector.find_choices(probe, has_state=self.has_state)):
             return []
-        get_noise = cache(partial(Noise, choices.probes, self._graphs, precision, choices))
-        for operand, (got, want) in choices.scores.items():
-            scores = self._compare(got, want, limits, get_noise, lambda noise, x=operand: noise.ties.slack_of(x))
-            if scores.fault or scores.doubt:
-                return []
+        if not (get_noise := self._accept_scores(choices, limits, precision)):
+            return []
         # From here on the graph stands for the model, so it must agree with it where each chooses for itself.
-        own_results = replay(self.calls_until(probe), self._graphs)[-1]
+        own_results = choices.unguided[probe]
         own = self._compare_all(probe, own_results, probe.expected, limits, partial(self._get_noise, probe, precision))
         if any(one.fault for one in own):
             return []
         comparisons = self._compare_all(probe, results, choices.expected[probe], limits, get_noise)
         counts = map(partial(count_differences, tolerance=limits.tolerance), choices.expected[probe], probe.expected)
         return [replace(one, excused=one.excused + count) for one, count in zip(comparisons, counts, strict=False)]
+
+    def _check_scores(self, choices: Choices, limits: Limits, precision: Precision) -> Callable[[], Noise] | None:
+        """If the scores that the program ranked are right, return what gives the noise of runs that follow them."""
+        get_noise = cache(partial(Noise, choices.probes, self._graphs, precision, choices))
+        for operand, (got, want) in choices.scores.items():
+            scores = self._compare(got, want, limits, get_noise, partial(Noise.slack_of_operand, operand=operand))
+            if scores.fault or scores.doubt:
+                return None
+        return get_noise
 
     def _compare_all(
         self,

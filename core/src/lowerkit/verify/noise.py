@@ -15,7 +15,7 @@ from lowerkit.verify.choices import Choices
 from lowerkit.verify.nudges import Nudger, Precision
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.slack import Slack
-from lowerkit.verify.ties import Ties
+from lowerkit.verify.ties import Operand, Ties
 
 # The gains of the noisy runs, in rounds. After each round the near ties are tipped. A sound program seldom needs more
 # than the first run. The doubled noise also moves a quantized value that lies in the middle of its step.
@@ -34,9 +34,9 @@ class Noise:
     ) -> None:
         """With `choices`, every run makes those, so that their ties move nothing."""
         self._probes, self._graphs, self._precision, self._choices = probes, graphs, precision, choices
-        self.ties = Ties()
+        self._ties = Ties()
         self._slacks: dict[tuple[Probe, int], Slack] = {}
-        for probe, results in zip(probes, self._replay(self.ties.watch_exact_run()), strict=True):
+        for probe, results in zip(probes, self._replay(self._ties.watch_exact_run()), strict=True):
             for index, result in enumerate(results):
                 if isinstance(result, torch.Tensor | float):
                     step = _step_of(graphs[probe.method.name], index - len(results))
@@ -48,6 +48,10 @@ class Noise:
         """Return what is known so far of one result, unless it is neither a tensor nor a float."""
         return self._slacks.get((probe, index))
 
+    def slack_of_operand(self, operand: Operand) -> Slack | None:
+        """Return the same of an operand of a decision."""
+        return self._ties.slack_of(operand)
+
     def widen(self) -> bool:
         """Make one more run, and return False if none is left."""
         return next(self._runs, False)
@@ -57,7 +61,7 @@ class Noise:
         for gains in _ROUNDS:
             for gain in gains:
                 seed += 1
-                nudger, measure = Nudger(seed, gain, self._precision), self.ties.watch_noisy_run(gain)
+                nudger, measure = Nudger(seed, gain, self._precision), self._ties.watch_noisy_run(gain)
 
                 def watcher(node: Node, arguments: Any, nudger: Nudger = nudger, measure: Any = measure) -> Any:
                     return measure(node, nudger.nudge_operands(node, arguments))
@@ -65,8 +69,8 @@ class Noise:
                 for slack, result in self._run(watcher, nudger.nudge_result):
                     slack.add_noisy_run(result, gain)
                 yield True
-            for sign in (1, -1) if self.ties else ():
-                for slack, result in self._run(self.ties.tip(sign)):
+            for sign in (1, -1) if self._ties else ():
+                for slack, result in self._run(self._ties.tip(sign)):
                     slack.add_tipped_run(result)
                 yield True
 
