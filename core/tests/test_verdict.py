@@ -31,6 +31,7 @@ TASK = {
     "warning": "on a sentence, the program's result differs",
 }
 TASK["checks"] = [{"input": "a sentence", "difference": 0.5, "bound": 0.25}]
+UNJUDGED = {"warning": "", "checks": [{"input": "a clip", "difference": 0.62, "bound": None}]}
 LOOSE = {"method": "other", "name": "y", "error": 0.2, "bound": 0.5, "excused": 0, "reason": ""}
 MOVED = {"kl": 0.2, "same_top_choice": 0.5, "rows": 8, "is_certain": True}
 CAVEAT, NOT_READY = "Ready, with 1 caveat:", "Not ready:"
@@ -74,6 +75,7 @@ CAVEAT, NOT_READY = "Ready, with 1 caveat:", "Not ready:"
         (changed({"outputs": [LOOSE]}), CAVEAT, "y of other differs from PyTorch's by up to 20%, where 50%"),
         (changed(share_state=["a", "b"]), CAVEAT, "the methods a, b share state"),
         (changed(warnings=["memory is planned for 256"]), CAVEAT, "memory is planned for 256."),
+        (changed(task=TASK | UNJUDGED), CAVEAT, "On a clip, the task's result differs from that of transformers"),
         (changed(task=TASK), NOT_READY, "on a sentence, the program's result differs"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
