@@ -16,7 +16,7 @@ def extract_files(program: Path, folder: Path, *, overwrites: bool) -> list[Path
     """Write the files of a program's task into the folder, and return their paths."""
     pte = files.read(program)
     stored = require_task(pte, str(program))
-    reading.require_intact(pte, str(program))
+    reading.read_intact(pte, str(program))
     named = {**stored.files, _DESCRIPTION: json.dumps(stored.describe(), indent=1).encode()}
     contents = {folder / name: data for name, data in named.items()}
     # A checkpoint's own folder has files of these names, with more in them.

@@ -20,8 +20,7 @@ _BUILT_IN = ("executorch_prim::", "aten::sym_", "aten::_local_scalar_dense")
 
 def describe_program(path: Path) -> dict[str, Any]:
     data = files.read(path)
-    contents = reading.read(data, str(path))
-    reading.require_intact(data, str(path))
+    contents = reading.read_intact(data, str(path))
     program, behind = reading.parse(data)
     return {
         "faults": describe_faults(data, contents, str(path)),

@@ -34,6 +34,7 @@ class Contents:
     split_from: str | None
     # For each method that can refuse a call, this says why, by the number of the instruction that then fails.
     checks: dict[str, dict[int, str]]
+    has_checksum: bool
 
 
 def is_ours(key: str) -> bool:
@@ -54,10 +55,12 @@ def read(data: bytes, name: str) -> Contents:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
 
 
-def require_intact(data: bytes, name: str) -> None:
-    """Refuse a .pte that has changed since lowerkit wrote it. A file without a checksum cannot be told."""
-    if any(entry.key == checksums.PROGRAM_KEY for entry in parse(data, name)[0].named_data):
+def read_intact(data: bytes, name: str) -> Contents:
+    """Do the same, and refuse a file that has changed since lowerkit wrote it, if it has a checksum to tell that."""
+    contents = read(data, name)
+    if contents.has_checksum:
         checksums.require_intact(io.BytesIO(data), file_outline.read_pte_layout(data).file_end, name)
+    return contents
 
 
 def parse(data: bytes, name: str = "the program") -> tuple[Any, memoryview]:
@@ -122,7 +125,8 @@ def _read_contents(program: Any, segments: memoryview, name: str) -> Contents:
                 checks[method] = {int(place): message for place, message in messages.items()}
     delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
-    return Contents(signatures, delegates, kernels, frozenset(external), revision, split_from, checks)
+    has_checksum = any(entry.key == checksums.PROGRAM_KEY for entry in program.named_data or ())
+    return Contents(signatures, delegates, kernels, frozenset(external), revision, split_from, checks, has_checksum)
 
 
 def _infer_signature(plan: Any) -> Signature:

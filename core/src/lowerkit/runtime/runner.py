@@ -41,8 +41,7 @@ class Runner:
         simulators: Mapping[str, Simulator] = {},
         weights: Path | None = None,
     ) -> None:
-        contents = reading.read(data, name)
-        reading.require_intact(data, name)
+        contents = reading.read_intact(data, name)
         if weights:
             reading.check_weights(weights, contents.external)
         elif contents.external:
