@@ -139,7 +139,8 @@ class Signature:
                 sizes[name] = formulas.solve(formula, name, size, sizes)
                 low, high = self.bounds[name]
                 if name not in enumerated and not low <= sizes[name] <= high:
-                    raise LowerkitError(f"{where}, but the program was lowered for {low} <= {name} <= {high}")
+                    advice = ". To allow an empty input, lower with an example that is empty there" if not size else ""
+                    raise LowerkitError(f"{where}, but the program was lowered for {low} <= {name} <= {high}{advice}")
             if (expected := formulas.evaluate(formula, sizes)) != size:
                 raise LowerkitError(f"{where}, but it must be {formula}, which is {expected} in this call")
         return sizes
