@@ -15,6 +15,7 @@ def find_drifting_attributes(model: nn.Module, loan: Loan, call_again: Callable[
     """Return the attributes that change if the model's last call is repeated, as a counter or a history does.
 
     A cache that is filled once does not, and nor does the latest result, which a model may keep to be looked at.
+    The gradients that a `backward` adds up in the parameters are left out, since only an optimizer reads them.
     """
     changed = [path.removesuffix(".data") for path in loan.changed_attributes()]
 
@@ -28,7 +29,8 @@ def find_drifting_attributes(model: nn.Module, loan: Loan, call_again: Callable[
     # A tensor that gets other memory is judged by its contents.
     paths = [path for path, old, new in snapshot.list_changes() if not (path.endswith(".data") or _are_alike(old, new))]
     paths += [path for path, (now, before) in contents.items() if not _are_alike(before, now)]
-    return list(dict.fromkeys(filter(None, map(find_owner, paths))))
+    owners = dict.fromkeys(filter(None, map(find_owner, paths)))
+    return [owner for owner in owners if not owner.endswith(".grad")]
 
 
 def _are_alike(old: Any, new: Any) -> bool:
