@@ -35,7 +35,8 @@ CASES = {
     "name",
     [pytest.param(name, marks=() if name in ("normal", "inverse", "offsets") else pytest.mark.long) for name in CASES],
 )
-def test_the_program_fails_where_pytorch_raises(name):
+def test_the_program_fails_where_pytorch_raises(name, monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # A `cond` in another test switches it off.
     function, good, bad, message = CASES[name]
     program = lowerkit.lower(Fn(function), good, [], verify=False)
     torch.testing.assert_close(program(good), function(good))

@@ -33,7 +33,11 @@ from lowerkit.frontend.torchscript import replace_scripted_modules
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
 from lowerkit.settings import FP16, Request
-from lowerkit.upstream.exporting import lenient_export, without_guessing_from_the_example
+from lowerkit.upstream.exporting import (
+    lenient_export,
+    validation_of_distributions_kept,
+    without_guessing_from_the_example,
+)
 from lowerkit.upstream.pytorch import pytree
 from lowerkit.upstream.symbols import find_asking_file, raising_at_guard, undecided_conditions_go_to
 
@@ -139,6 +143,7 @@ class _Exporter:
         assistant = self._assistant = self._make_assistant()
         with ExitStack() as stack:
             loan = stack.enter_context(borrowed_for_tracing(model))
+            stack.enter_context(validation_of_distributions_kept())
             unpack_weights(model)
             replace_scripted_modules(model)
             hide_sparse_tensors(model)

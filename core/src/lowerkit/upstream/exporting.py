@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.export._trace as trace
 import torch.fx.experimental._config as shape_config
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.nn.modules import transformer
 
@@ -32,6 +32,16 @@ def lenient_export(accepts: Acceptance) -> Iterator[None]:
         yield
     finally:
         _acceptance.reset(token)
+
+
+@contextmanager
+def validation_of_distributions_kept() -> Iterator[None]:
+    """Undo what Dynamo does at its first trace, which is to switch that off for the whole process."""
+    validates = Distribution._validate_args
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validates)
 
 
 def without_guessing_from_the_example() -> AbstractContextManager[Any]:
