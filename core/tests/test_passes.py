@@ -451,6 +451,23 @@ CASES = {
             return permute_default_1
         """,
     ),
+    "widen_unsigned_integers": Case(
+        lambda x: x.to(torch.uint16).float(),
+        [torch.tensor([7, 70_000])],
+        before="""
+            args_0: int64[2] = input
+            to: uint16[2] = aten.to.dtype(args_0, uint16)
+            to_1: float32[2] = aten.to.dtype(to, float32)
+            return to_1
+        """,
+        after="""
+            args_0: int64[2] = input
+            to: int32[2] = aten.to.dtype(args_0, int32)
+            bitwise_and_scalar: int32[2] = aten.bitwise_and.Scalar(to, 65535)
+            to_1: float32[2] = aten.to.dtype(bitwise_and_scalar, float32)
+            return to_1
+        """,
+    ),
     "unshare_dequantize": Case(
         lambda x: ((y := through_int8(x)).sin(), y.cos()),
         [(3,)],
