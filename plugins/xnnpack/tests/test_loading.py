@@ -216,7 +216,7 @@ def test_load_uses_the_weight_cache_only_for_a_file_that_was_written_for_it(monk
     real = runtime.xnnpack_weight_cache
     monkeypatch.setattr(runtime, "xnnpack_weight_cache", lambda enabled: switched.append(enabled) or real(enabled))
     for data in (pte, pte.replace(b'"revision": 1', b'"revision": 0'), pte.replace(b"lowerkit.sign", b"somebody.sign")):
-        lowerkit.load(data)
+        lowerkit.load(data.replace(b"lowerkit.checksum", b"somebody.checksum"))
     assert switched == [True, False, False]
 
 
