@@ -214,7 +214,10 @@ def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessi
     assert {layer["precision"] for layer in layers if layer["module"].startswith("preprocess")} <= {"float32"}
     assert mode == "auto" or mode in {layer["precision"] for layer in layers}
     ratios = [ratio for method in facts["quantization"].values() for ratio in method["sqnr_db"].values()]
-    assert min(ratios) > (10 if mode == "int4" else 18)
+    if name == "reranker":  # Its result is one number, which in the worst call is near 0.
+        assert max(check["difference"] for check in facts["task"]["checks"]) < 0.02
+    else:
+        assert min(ratios) > (10 if mode == "int4" else 18)
     assert len(lowerkit.pipeline(program.buffer)(TYPICAL[name][-1]))
 
 
