@@ -1,7 +1,6 @@
 """The tasks that take an image, and the resizing that their programs do."""
 
 import io
-import warnings
 
 import numpy as np
 import pytest
@@ -236,10 +235,11 @@ def test_boxes_are_those_of_transformers_in_the_images_own_pixels(lowered, name)
 
 
 @pytest.mark.long
-def test_a_detector_whose_proposals_tie_is_lowered_and_says_what_it_could_not_verify(checkpoint):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        program = lowerkit.lower(lowerkit.pretrained(checkpoint("rt_detr"), max_side=256))
-    assert any("the values of output.boxes were not compared" in str(warning.message) for warning in caught)
+def test_a_detector_whose_proposals_tie_is_verified_and_says_that_its_result_may_differ(checkpoint):
+    program = lowerkit.lower(lowerkit.pretrained(checkpoint("rt_detr"), max_side=256))
+    facts = program.report.to_dict()
+    assert (facts["verification"]["status"], facts["verdict"]["status"]) == ("passed", "ready with caveats")
+    assert any("the task's result differs" in reason for reason in facts["verdict"]["reasons"])
     [best, *_] = lowerkit.pipeline(program.buffer)(photo(), threshold=0)
     label, score, _ = detect(checkpoint("rt_detr"), photo(), 0)[0]
     assert (best["label"], best["score"]) == (label, pytest.approx(score, abs=0.02))

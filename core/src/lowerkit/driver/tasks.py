@@ -102,18 +102,21 @@ class TaskLowering:
         handler = make_handler(task.stored, Runner(build.host_pte, "the program", simulators=build.simulators))
         # What rounding or a tie was seen to do to a method, or what the user allows it, is not held against the result.
         allowed = max((output.bound or 0 for output in verdict.outputs), default=0)
-        # If rounding alone decides an output, as the report then says, another result shows no fault.
-        must_agree = not is_lossy and not any(output.reason for output in verdict.outputs)
+        # If a tie or rounding alone has decided a part of an output, another result shows no fault.
+        is_open = not is_lossy and any(output.reason or output.excused for output in verdict.outputs)
         checks, warning = [], ""
         for label, given in self._choose_inputs(is_lossy=is_lossy):
             with torch.no_grad(), blamed_on(f"{task.reference}, on {label},"), _cuts_ignored():
                 difference = task.compare(handler, given)
             bound = task.lossy_bound if is_lossy else max(difference.bound, allowed)
-            checks.append({"input": label, "difference": difference.size, "bound": bound})
             if bound is not None and not difference.size <= bound:
-                if must_agree:
+                if is_open:
+                    bound = None
+                elif is_lossy:
+                    warning = warning or self._explain(label, difference, bound)
+                else:
                     raise LowerkitError(self._explain(label, difference, bound))
-                warning = warning or self._explain(label, difference, bound)
+            checks.append({"input": label, "difference": difference.size, "bound": bound})
         return facts | {"checks": checks, "warning": warning}
 
     def _explain(self, label: str, difference: Difference, bound: float) -> str:

@@ -143,14 +143,14 @@ def _task(facts: Facts) -> Iterator[Finding]:
     if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
         yield Finding(_quote_warning(task["warning"]), step, blocks=True, is_wrong=True)
-    # One other token changes the rest of a text, so no bound applies. A language model's logits are judged instead.
+    # No bound applies where one other token or a tie changes the rest. A language model's logits are judged instead.
     unjudged = [check for check in (task["checks"] if task else ()) if check["bound"] is None and check["difference"]]
     if task and unjudged and not _are_all_outputs_logits(facts):
         worst = max(unjudged, key=lambda check: check["difference"])
         yield Finding(
             f"On {worst['input']}, the task's result differs from that of {task.get('reference', 'transformers')}: "
             f"the {task['measure']} is {worst['difference']:.2g}.",
-            "Try it on your own data, or use more bits.",
+            "Try it on your own data, or use more bits." if facts["quantization"] else "Try it on your own data.",
         )
 
 
