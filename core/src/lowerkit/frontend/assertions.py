@@ -57,7 +57,7 @@ class CheckWriter:
             condition = condition.args[0] if isinstance(condition.args[0], torch.SymBool) else condition
         if isinstance(condition, Node):
             self._check(self._as_bool(condition), message)
-        elif (expr := _without_casts(ir.expression_of(condition))) == sympy.true:
+        elif (expr := self._simplify(ir.expression_of(condition))) == sympy.true:
             return
         elif not message.startswith(_BY_EXPORT):
             self._check(self._compute(expr), message)
@@ -92,6 +92,14 @@ class CheckWriter:
     def note_sizes(self, node: Node) -> None:
         """Take note of the sizes and numbers that a new op finds in the data."""
         self._found |= ir.found_sizes(node)
+
+    def _simplify(self, condition: Any) -> Any:
+        """Write a condition on truth values from tensors, which export turns into the numbers 0 and 1, in logic."""
+        for number in condition.free_symbols:
+            if (is_true := sympy.Eq(number, 1)) in self._read_from:
+                if_true, if_false = (condition.xreplace({number: sympy.Integer(value)}) for value in (1, 0))
+                condition = if_true if if_true == if_false else (is_true & if_true) | (~is_true & if_false)
+        return condition
 
     def _is_worth_checking(self, expr: Any) -> bool:
         """Return whether a call that breaks an assertion which export has written is one that the model refuses."""
@@ -133,9 +141,3 @@ class CheckWriter:
         ir.set_value(node, ir.make_fake(ir.value(like) if like else torch.empty(()), self._fake_mode, torch.bool))
         ir.set_source(node, (*op_id, f"check{self._added}"), origin)
         return node
-
-
-def _without_casts(condition: Any) -> Any:
-    """Undo export's way of writing a truth value `u` from a tensor, which is `1 if u == 1 else 0`."""
-    casts = {sympy.Piecewise((1, sympy.Eq(u, 1)), (0, True)): u for u in condition.free_symbols}
-    return condition.xreplace(casts)
