@@ -43,6 +43,8 @@ ASSERTIONS = [
     "assert x.max() <= 1",
     "assert x.max().item() <= 1",
     "assert (x > 1).sum().item() != 1",
+    "assert int(x[0]) <= 1 and float(x[1]) > 0",
+    "assert bool((x < 1).all())",
     "assert x[x > 1].numel() < 2",
     "assert x[0] < 1 and x[1] > 0",
     "assert x[0] > 0 or x[1] > 0",
@@ -113,7 +115,7 @@ def test_an_error_that_the_model_catches_is_a_branch(statements):
 
 
 def test_the_checks_of_a_saved_program_are_made(tmp_path):
-    model = model_that("torch._check((x > 0).sum().item() == 2)\ntorch._assert_async(x.max() < 5)")
+    model = model_that("torch._check((x > 0).sum().item() == 2)\ntorch._check(torch.sym_not((x > 5).any().item()))")
     torch.export.save(torch.export.export(model, (CALLS[0],)), tmp_path / "m.pt2")
     app = as_an_app(lowerkit.lower(torch.export.load(tmp_path / "m.pt2"), backends=[], verify=False))
     assert_agrees(app.forward([CALLS[0]])[0], 2 * CALLS[0])

@@ -5,7 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from lowerkit import ir
 from lowerkit.borrowing.loan import borrowed_for_tracing
 from lowerkit.errors import ExportError, LowerkitError, summary
 from lowerkit.frontend.assistant import Assistant
@@ -26,7 +27,7 @@ from lowerkit.frontend.dynamic_dims import (
 from lowerkit.frontend.functionalize import Functional, functionalize
 from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
 from lowerkit.frontend.packed_weights import unpack_weights
-from lowerkit.frontend.python_numbers import sizes_kept_symbolic
+from lowerkit.frontend.python_numbers import sizes_kept_symbolic, values_kept_symbolic
 from lowerkit.frontend.questions import Questions
 from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
 from lowerkit.frontend.torchscript import replace_scripted_modules
@@ -38,8 +39,13 @@ from lowerkit.upstream.exporting import (
     validation_of_distributions_kept,
     without_guessing_from_the_example,
 )
-from lowerkit.upstream.pytorch import pytree
-from lowerkit.upstream.symbols import find_asking_file, raising_at_guard, undecided_conditions_go_to
+from lowerkit.upstream.pytorch import fake_mode_of, pytree
+from lowerkit.upstream.symbols import (
+    find_asking_file,
+    has_assert_from_dynamo,
+    raising_at_guard,
+    undecided_conditions_go_to,
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,10 @@ class _Exporter:
             # Strict export would make an assignment to `.data` to the real tensor.
             if not (self._assistant.data_tracer.has_seen_assignment or isinstance(error, LowerkitError)):
                 with suppress(Exception):
-                    return self._attempt(strict=True)
+                    return self._attempt_with_dynamo(error)
+            if isinstance(error, GuardOnDataDependentSymNode):
+                with suppress(Exception), values_kept_symbolic(error):
+                    return self._attempt(strict=False)
             if guard:
                 self._fail_at_guard(*guard)
             raise
@@ -129,6 +138,16 @@ class _Exporter:
         with suppress(Exception), raising_at_guard(index, error):
             self._attempt(strict=False)
         raise error
+
+    def _attempt_with_dynamo(self, error: Exception) -> Exported:
+        """Export strictly. That loses an `assert` such as `int(x[0]) < 5`, so a model with one is traced once more."""
+        exported = self._attempt(strict=True)
+        if not has_assert_from_dynamo(fake_mode_of([ir.value(x) for x in exported.program.graph.nodes]).shape_env):
+            return exported
+        with suppress(Exception), values_kept_symbolic(error):
+            return self._attempt(strict=False)
+        note = "The program may lack the model's `assert` on a number from a tensor. Assert on the tensor itself."
+        return replace(exported, notes=[*exported.notes, note])
 
     def _attempt(self, *, strict: bool) -> Exported:
         (program, assistant), questions = Questions.ask_during(functools.partial(self._trace, strict=strict))

@@ -1,7 +1,8 @@
-"""Lets `len`, `int` and `float` in a model's code give a dynamic size. Python would make it the example's number."""
+"""Lets `len`, `int`, `float` and `bool` in a model's code give what is known only when the program runs."""
 
 import builtins
 import sys
+import traceback
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from lowerkit.ir import provenance
 from lowerkit.upstream.pytorch import is_fake
 
 _len = len
+_DTYPES: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
 @contextmanager
@@ -33,6 +35,22 @@ def sizes_kept_symbolic(files: Collection[str]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def values_kept_symbolic(error: BaseException) -> Iterator[None]:
+    """Replace `int`, `float` and `bool` in those of the model's modules that a failed trace was in."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    namespaces = {id(x.f_globals): x.f_globals for x in frames if provenance.is_users_file(x.f_code.co_filename)}
+    stand_ins = {stand_in.real.__name__: stand_in for stand_in in (_Int, _Float, _Bool)}
+    added = [(names, name) for names in namespaces.values() for name in stand_ins if name not in names]
+    try:
+        for names, name in added:
+            names[name] = stand_ins[name]
+        yield
+    finally:
+        for names, name in added:
+            names.pop(name, None)
+
+
 def _measure(sized: Any, /) -> Any:
     is_traced = issubclass(type(sized), torch.Tensor) and is_fake(sized) and sized.dim() > 0
     if is_traced and provenance.is_users_file(sys._getframe(1).f_code.co_filename):
@@ -46,7 +64,11 @@ class _StandIn(type):
     real: type
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor) and is_fake(args[0]):
+            args = (args[0].to(_DTYPES[cls.real]).item(),)
         if args and isinstance(args[0], ir.SYMBOLIC):
+            if cls.real is bool:
+                return args[0] if isinstance(args[0], torch.SymBool) else args[0] != 0
             return torch.sym_int(args[0]) if cls.real is int else torch.sym_float(args[0])
         return cls.real(*args, **kwargs)
 
@@ -60,3 +82,7 @@ class _Int(metaclass=_StandIn):
 
 class _Float(metaclass=_StandIn):
     real = float
+
+
+class _Bool(metaclass=_StandIn):
+    real = bool

@@ -76,6 +76,11 @@ def list_checked_relations(env: ShapeEnv) -> set[sympy.Basic]:
     return {expr.canonical for one in assertions if (expr := env.replace(one.expr)).is_Relational}
 
 
+def has_assert_from_dynamo(env: Any) -> bool:
+    """Return whether strict export has met a Python `assert` on a number from data. It adds no op for one."""
+    return any("symbolic_convert" in one.msg for listed in env.deferred_runtime_asserts.values() for one in listed)
+
+
 def trace_assertion(holds: torch.SymBool, message: str) -> None:
     """Add an assertion to the trace. It is on a tensor, since export rewrites or drops those on numbers."""
     torch._assert_async(torch.scalar_tensor(holds, dtype=torch.bool), message)  # type: ignore[arg-type]
