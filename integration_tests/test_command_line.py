@@ -85,10 +85,10 @@ def test_lower_inspect_run_and_bench():
 
 def test_a_program_that_is_noise_replaces_no_file_unless_it_is_asked_for_unverified():
     np.savez("faint.npz", ids=np.ones((8, 3), np.int64), x=torch.randn(8, 3, 32).numpy() / 1000)
-    Path("loud.py").write_text(SOURCE.replace("torch.randn(2, 3, 32)", "100 * torch.randn(2, 3, 32)"))
+    Path("noisy.py").write_text(SOURCE.replace("torch.randn(2, 3, 32)", "100 * torch.randn(2, 3, 32)"))
     for name in ("m.pte", "m.ptd"):
         Path(name).write_text("good")
-    flags = "lower loud.py:build -o m.pte --weights m.ptd -q int8 --calibration faint.npz --report m.json".split()
+    flags = "lower noisy.py:build -o m.pte --weights m.ptd -q int8 --calibration faint.npz --report m.json".split()
     assert "m.pte was not written" in command(*flags, status=3).stderr
     assert Path("m.pte").read_text() == Path("m.ptd").read_text() == "good"
     report = json.loads(Path("m.json").read_text())
