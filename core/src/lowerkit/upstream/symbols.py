@@ -70,7 +70,7 @@ def as_sym_bool(condition: sympy.Basic, env: ShapeEnv) -> torch.SymBool:
     return torch.SymBool(SymNode(condition, env, bool, None))
 
 
-def list_checked_relations(env: ShapeEnv) -> set[sympy.Basic]:
+def list_checked_relations(env: Any) -> set[sympy.Basic]:
     """Return the comparisons on data that `torch._check` was given during a trace, in sympy's canonical form."""
     assertions = [one for listed in env.deferred_runtime_asserts.values() for one in listed if one.msg != _ASSUMED]
     return {expr.canonical for one in assertions if (expr := env.replace(one.expr)).is_Relational}
