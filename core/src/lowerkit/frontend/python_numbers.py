@@ -3,8 +3,8 @@
 import builtins
 import sys
 import traceback
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -24,14 +24,9 @@ def sizes_kept_symbolic(files: Collection[str]) -> Iterator[None]:
 
     All threads see the replacements, which give another result only for what is being traced.
     """
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(builtins, "len", _measure))
-        for module in list(sys.modules.values()):
-            names = getattr(module, "__dict__", {})
-            if names.get("__file__") in files:
-                for stand_in in (_Int, _Float):
-                    if (name := stand_in.real.__name__) not in names:
-                        stack.enter_context(patch.object(module, name, stand_in, create=True))
+    loaded = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    namespaces = [names for names in loaded if names.get("__file__") in files]
+    with patch.object(builtins, "len", _measure), _defined_in(namespaces, {"int": _Int, "float": _Float}):
         yield
 
 
@@ -39,9 +34,15 @@ def sizes_kept_symbolic(files: Collection[str]) -> Iterator[None]:
 def values_kept_symbolic(error: BaseException) -> Iterator[None]:
     """Replace `int`, `float` and `bool` in those of the model's modules that a failed trace was in."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    namespaces = {id(x.f_globals): x.f_globals for x in frames if provenance.is_users_file(x.f_code.co_filename)}
-    stand_ins = {stand_in.real.__name__: stand_in for stand_in in (_Int, _Float, _Bool)}
-    added = [(names, name) for names in namespaces.values() for name in stand_ins if name not in names]
+    namespaces = [frame.f_globals for frame in frames if provenance.is_users_file(frame.f_code.co_filename)]
+    with _defined_in(namespaces, {"int": _Int, "float": _Float, "bool": _Bool}):
+        yield
+
+
+@contextmanager
+def _defined_in(namespaces: Sequence[dict[str, Any]], stand_ins: Mapping[str, type]) -> Iterator[None]:
+    """Within the block, give each namespace those of the stand-ins whose names it does not have already."""
+    added = [(names, name) for names in namespaces for name in stand_ins if name not in names]
     try:
         for names, name in added:
             names[name] = stand_ins[name]
