@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lowerkit.report.agreement import name_task_reference
 from lowerkit.report.fallbacks import list_fallbacks
 from lowerkit.report.reading import PORTABLE, Facts, count_flops, name_users_op
 from lowerkit.wording import counted, in_percent, list_places, name_modules
@@ -135,7 +136,7 @@ def _large_errors(facts: Facts) -> Iterator[Finding]:
 def _task(facts: Facts) -> Iterator[Finding]:
     task = facts.get("task")
     if task and not task["checks"] and facts["verification"]["status"] != "skipped":
-        reference = task.get("reference", "transformers")
+        reference = name_task_reference(task)
         yield Finding(
             f"The task's result was not compared with that of {reference}.",
             _on_a_device(facts, "Try it on the device."),
