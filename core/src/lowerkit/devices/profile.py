@@ -178,6 +178,8 @@ def _count_flops(report: Mapping[str, Any], method: str, sizes: Mapping[str, int
 
 
 def _has_simulated_delegate(runner: Runner, method: str) -> bool:
+    if not runner._simulators:
+        return False
     program, _ = reading.parse(runner._data, runner._name)
     delegates = [delegate for plan in program.execution_plan if plan.name == method for delegate in plan.delegates]
     return any(delegate.id in runner._simulators for delegate in delegates)
