@@ -9,7 +9,7 @@ import transformers as hf
 from executorch.extension.pybindings import portable_lib
 
 import lowerkit
-from lowerkit.recipes.cached_decoder import CachedDecoder
+from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.testing import assert_agrees
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}

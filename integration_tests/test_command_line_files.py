@@ -16,7 +16,7 @@ from torch import nn
 
 import lowerkit
 from lowerkit.cli.main import main
-from lowerkit.pte import reading
+from lowerkit.runtime import reading
 
 SOURCE = """
 import json, os, safetensors.torch, torch, lowerkit

@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 
 import lowerkit
-from lowerkit.recipes.cache_script import list_changes, split_text
-from lowerkit.recipes.hub import load_from_hub
+from lowerkit.tasks.huggingface.bare_model import load_from_hub
+from lowerkit.tasks.huggingface.language_models.cache_script import list_changes, split_text
 from lowerkit.testing import assert_agrees
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}

@@ -14,8 +14,9 @@ from torch.export import Dim
 import checkpoints
 import lowerkit
 from harness import Fn
-from lowerkit import ir, user_cache
+from lowerkit import ir
 from lowerkit.driver.passes import PASSES, Stage
+from lowerkit.files import user_cache
 from lowerkit_xnnpack.ops import rule
 
 pytestmark = pytest.mark.slow

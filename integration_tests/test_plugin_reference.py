@@ -4,7 +4,8 @@ import dataclasses
 import re
 from pathlib import Path
 
-from lowerkit import hookspecs, plugin, testing
+from lowerkit import plugin, testing
+from lowerkit.backends import hookspecs
 
 DOCS = Path(__file__).parents[1] / "docs"
 

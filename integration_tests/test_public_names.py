@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 import lowerkit
-from lowerkit import hookspecs, plugin
+from lowerkit import plugin
+from lowerkit.backends import hookspecs
 from lowerkit.cli.main import main
 
 CURRENT = Path(__file__).with_name("public_names.txt")

@@ -5,7 +5,7 @@ import shutil
 
 from selenium import webdriver
 
-from lowerkit import user_cache
+from lowerkit.files import user_cache
 
 _TOOLS = f"{os.environ.get('PATH', '')}{os.pathsep}{user_cache.locate('geckodriver') / 'bin'}"
 

@@ -10,7 +10,7 @@ import torch
 
 import lowerkit
 from harness import Fn
-from lowerkit.hookspecs import DeclineKind
+from lowerkit.backends.hookspecs import DeclineKind
 from lowerkit.plugin import Decline, hookimpl
 from lowerkit.report.advice import advise
 from toy import Scaler, Toy

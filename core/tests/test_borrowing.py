@@ -19,7 +19,7 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, check
 from lowerkit import LowerkitError
-from lowerkit.borrowing.loan import borrowed
+from lowerkit.model_state.restore import borrowed
 from lowerkit.testing import assert_agrees
 from lowerkit.upstream.random_numbers import random_state_kept
 

@@ -9,7 +9,7 @@ from lowerkit import LowerkitError
 from lowerkit.quantize import store
 from lowerkit.quantize.batches import Batches, spread_out
 from lowerkit.quantize.variety import describe_if_too_few
-from lowerkit.signature.signature import Signature, Slot
+from lowerkit.runtime.signature.signature import Signature, Slot
 
 
 def signature(*slots, stateful=False):

@@ -9,12 +9,13 @@ from torch.export import Dim
 
 import lowerkit
 from harness import Fn, check
-from lowerkit import LowerkitError, Method, user_cache
+from lowerkit import LowerkitError, Method
 from lowerkit.devices import toolchain
 from lowerkit.devices.device import Loadable
 from lowerkit.devices.emulated import CORES, Emulated
+from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.devices.names import open_device
-from lowerkit.runtime.sandbox import RunFailed
+from lowerkit.files import user_cache
 from toy import Scaler
 
 A76 = "emulated:cortex-a76"

@@ -11,8 +11,7 @@ from torch import nn
 import lowerkit
 from harness import Fn, check
 from lowerkit import Method
-from lowerkit.pte import reading
-from lowerkit.runtime import bridge
+from lowerkit.runtime import bridge, reading
 from lowerkit.targets import portable
 from lowerkit.upstream import runtime
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lowerkit.devices.device import Lap, Unit
-from lowerkit.tuning.race import MARGINS, find_costs
+from lowerkit.tuning.benchmark import MARGINS, find_costs
 
 
 class BusyDevice:

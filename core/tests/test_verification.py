@@ -7,8 +7,8 @@ from torch import nn
 import lowerkit
 from harness import Fn, check
 from lowerkit import LowerkitError, Verify
+from lowerkit.devices.host import sandbox
 from lowerkit.passes.decompositions import registry
-from lowerkit.runtime import sandbox
 
 X = torch.randn(4, 8)
 

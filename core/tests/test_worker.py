@@ -18,8 +18,8 @@ import torch
 import lowerkit
 from harness import Fn, ops_on
 from lowerkit import LowerkitError
+from lowerkit.devices.host import sandbox
 from lowerkit.plugin import Simulation
-from lowerkit.runtime import sandbox
 from toy import Scaler, simulate
 
 X = torch.ones(3)

@@ -18,7 +18,7 @@ import torch
 import transformers as hf
 
 import lowerkit
-from lowerkit.pipelines.audio import read_audio
+from lowerkit.tasks.media.audio import read_audio
 
 RATE, ROUNDS, LATE = 16_000, 7, 128
 TEXT = """

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from checkpoints import photo, sound
 from lowerkit.cli.extraction import extract_files
-from lowerkit.pte.stored_task import require_task
+from lowerkit.tasks.stored import require_task
 
 DOCS = Path(__file__).parents[2] / "docs"
 # With these, memory that the runtime has freed is overwritten at once.

@@ -8,8 +8,8 @@ import transformers as hf
 import lowerkit
 from checkpoints import sound
 from lowerkit import LowerkitError
-from lowerkit.pipelines.audio import read_windows
-from lowerkit.recipes.tasks.audio_features import KaldiFeatures, WhisperFeatures
+from lowerkit.tasks.huggingface.inputs.audio_features import KaldiFeatures, WhisperFeatures
+from lowerkit.tasks.media.audio import read_windows
 
 RATE = 16_000
 TWO_SECONDS = {"sampling_rate": RATE, "min_samples": 1600, "max_samples": 2 * RATE}

@@ -11,13 +11,13 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers
 
 from lowerkit import LowerkitError
-from lowerkit.pipelines import template_sandbox
-from lowerkit.pipelines.chat import ChatTemplate
-from lowerkit.pipelines.messages import Conversation, read_messages
-from lowerkit.pipelines.template_sandbox import render_template
-from lowerkit.pipelines.text import Tokenizer
-from lowerkit.pte.stored_task import StoredTask
-from lowerkit.recipes.tasks.text_input import store_tokenizer
+from lowerkit.tasks.generation import template_sandbox
+from lowerkit.tasks.generation.chat import ChatTemplate
+from lowerkit.tasks.generation.messages import Conversation, read_messages
+from lowerkit.tasks.generation.template_sandbox import render_template
+from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.media.text import Tokenizer
+from lowerkit.tasks.stored import StoredTask
 
 TEMPLATE = """\
 {% if tools %}{{ tools | tojson }}{% endif %}{% for one in documents or [] %}{{ one.text }}{% endfor %}

@@ -13,15 +13,15 @@ from tokenizers import Tokenizer, decoders, models
 import checkpoints
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.pipelines import text
-from lowerkit.pipelines.decoding import Decoder
-from lowerkit.pipelines.generation_settings import SETTINGS, choose_settings
-from lowerkit.pipelines.pipeline import Pipeline, make_handler
-from lowerkit.pipelines.sampling import Sampler
-from lowerkit.pipelines.token_rules import TokenRules
-from lowerkit.pte.stored_task import GENERATION_CONFIG, StoredTask
-from lowerkit.recipes.tasks import generation_config
-from lowerkit.recipes.tasks.generation_config import take_settings
+from lowerkit.tasks.generation.decoding import Decoder
+from lowerkit.tasks.generation.sampling import Sampler
+from lowerkit.tasks.generation.settings import SETTINGS, choose_settings
+from lowerkit.tasks.generation.token_rules import TokenRules
+from lowerkit.tasks.huggingface import generation_config
+from lowerkit.tasks.huggingface.generation_config import take_settings
+from lowerkit.tasks.media import text
+from lowerkit.tasks.pipeline import Pipeline, make_handler
+from lowerkit.tasks.stored import GENERATION_CONFIG, StoredTask
 
 
 def in_pytorch(task, stored=None):

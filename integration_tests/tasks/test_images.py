@@ -13,11 +13,11 @@ import checkpoints
 import lowerkit
 from checkpoints import photo
 from lowerkit import LowerkitError
-from lowerkit.pipelines.images import read_image
-from lowerkit.recipes.checkpoint import Checkpoint
-from lowerkit.recipes.tasks.image_input import ImageInput
-from lowerkit.recipes.tasks.limits import Limits
-from lowerkit.recipes.tasks.resizing import FILTERS, Geometry, Resize
+from lowerkit.tasks.huggingface.checkpoint import Checkpoint
+from lowerkit.tasks.huggingface.inputs.image_input import ImageInput
+from lowerkit.tasks.huggingface.inputs.resizing import FILTERS, Geometry, Resize
+from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.media.images import read_image
 
 ORIENTATION, TURNED_LEFT = 0x112, 6
 SIZES = [(160, 120), (97, 230), (64, 64), (20, 31), (333, 334)]

@@ -15,7 +15,7 @@ from torch import nn
 import lowerkit
 from checkpoints import photo, sound
 from lowerkit import LowerkitError, LowerkitWarning, Quantize, Verify
-from lowerkit.pte import stored_task
+from lowerkit.tasks import stored
 
 TEXTS = ["the cat sat", "a dog ran!", "why not?", "so, on a mat"]
 TYPICAL = {
@@ -45,7 +45,7 @@ def test_a_pipeline_needs_neither_transformers_nor_the_compiler_and_the_task_sta
     done = subprocess.run([sys.executable, "-c", ALONE], cwd=tmp_path, check=True, capture_output=True, text=True)
     label, *modules = done.stdout.split()
     assert label == model.run("the cat")[0]["label"] and done.stderr == ""
-    assert not {"executorch.exir", "lowerkit.ir", "lowerkit.recipes", "torchao"} & set(modules)
+    assert not {"executorch.exir", "lowerkit.ir", "lowerkit.tasks.huggingface", "torchao"} & set(modules)
 
 
 def test_neither_the_file_nor_the_task_in_its_report_names_the_users_folder(lowered):
@@ -78,7 +78,7 @@ def test_a_newer_or_damaged_task_is_refused_and_the_methods_still_run(lowered, o
 
 def test_the_stored_description_is_that_of_version_2(lowered):
     """Files with this description have been handed out, so a pipeline must go on reading it."""
-    assert stored_task.require_task(lowered("reranker").path.read_bytes(), "").describe() == {
+    assert stored.require_task(lowered("reranker").path.read_bytes(), "").describe() == {
         "version": 2,
         "task": "text-classification",
         "model": "reranker",

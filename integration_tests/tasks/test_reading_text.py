@@ -9,10 +9,10 @@ import pytest
 import transformers as hf
 
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.pipelines.text import MOST_CHARACTERS, Tokenizer, read_text, split_texts
-from lowerkit.pte.stored_task import StoredTask
-from lowerkit.recipes.positions import count_positions
-from lowerkit.recipes.tasks.text_input import store_tokenizer
+from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.huggingface.positions import count_positions
+from lowerkit.tasks.media.text import MOST_CHARACTERS, Tokenizer, read_text, split_texts
+from lowerkit.tasks.stored import StoredTask
 
 
 def wrap(tokenizer, max_length):

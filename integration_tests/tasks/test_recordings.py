@@ -15,8 +15,8 @@ import torch
 
 from checkpoints import sound
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.pipelines import audio_files
-from lowerkit.pipelines.audio import read_audio, read_windows
+from lowerkit.tasks.media import audio_files
+from lowerkit.tasks.media.audio import read_audio, read_windows
 
 RATE = 16_000
 SETTINGS = {"sampling_rate": RATE, "min_samples": 1600, "max_samples": 10 * RATE}

@@ -13,8 +13,8 @@ from torch import nn
 
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.pipelines.pipeline import Pipeline, make_handler
-from lowerkit.recipes.tasks.pooling import Dense
+from lowerkit.tasks.huggingface.sentences.pooling import Dense
+from lowerkit.tasks.pipeline import Pipeline, make_handler
 
 TEXTS = ["The cat sat.", "A dog, a fox!", "cat"]
 PAIRS = [("the cat?", text) for text in TEXTS]

@@ -14,9 +14,9 @@ import checkpoints
 import lowerkit
 from checkpoints import sound
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.pipelines.audio import read_windows
-from lowerkit.pipelines.pipeline import Pipeline, make_handler
-from lowerkit.pipelines.whisper import Attempt
+from lowerkit.tasks.media.audio import read_windows
+from lowerkit.tasks.pipeline import Pipeline, make_handler
+from lowerkit.tasks.speech_recognition.whisper_decoding import Attempt
 
 RATE, CLIP = 16_000, sound(1.5)
 END, GERMAN, TRANSLATE, NO_SPEECH, NO_TIMESTAMPS, FIRST_TIMESTAMP = 256, 259, 260, 262, 263, 264

@@ -7,10 +7,10 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from lowerkit.pipelines.tagging import Tagger, plan_windows
-from lowerkit.pte.stored_task import StoredTask
-from lowerkit.recipes.tasks.labels import store_labels
-from lowerkit.recipes.tasks.text_input import store_tokenizer
+from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.huggingface.labels import store_labels
+from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.token_classification.pipeline import Tagger, plan_windows
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 LETTERS = ["<unk>", "<s>", "</s>", SPACE, *string.ascii_letters, *"\n,東京"]

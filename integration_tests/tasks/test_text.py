@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder
 import checkpoints
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.recipes.tasks.pooling import Pooling
+from lowerkit.tasks.huggingface.sentences.pooling import Pooling
 
 TEXTS = ["The cat sat.", "", "A dog, a fox!", "é 東京", *(f"cat {'a ' * n}" for n in range(15))]
 

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lowerkit.backends import backend
+    from lowerkit.backends.backend import backend
     from lowerkit.devices.profile import Profile
     from lowerkit.errors import LowerkitError, LowerkitWarning
     from lowerkit.lowering import lower
-    from lowerkit.pipelines.pipeline import pipeline
     from lowerkit.program import Program
-    from lowerkit.recipes.causal_lm import causal_lm
-    from lowerkit.recipes.pretrained import pretrained
     from lowerkit.report import Report
     from lowerkit.runtime.runner import Runner, load
     from lowerkit.settings import Method, Quantize, Verify
+    from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
+    from lowerkit.tasks.pipeline import pipeline
+    from lowerkit.tasks.pretrained import pretrained
 
 __all__ = [
     "LowerkitError",
@@ -40,17 +40,17 @@ _HOMES = {
     "LowerkitWarning": "errors",
     "Method": "settings",
     "Profile": "devices.profile",
-    "causal_lm": "recipes.causal_lm",
+    "causal_lm": "tasks.huggingface.language_models.causal_lm",
     "Program": "program",
     "Quantize": "settings",
     "Report": "report",
     "Runner": "runtime.runner",
     "Verify": "settings",
-    "backend": "backends",
+    "backend": "backends.backend",
     "load": "runtime.runner",
     "lower": "lowering",
-    "pipeline": "pipelines.pipeline",
-    "pretrained": "recipes.pretrained",
+    "pipeline": "tasks.pipeline",
+    "pretrained": "tasks.pretrained",
 }
 
 if not TYPE_CHECKING:

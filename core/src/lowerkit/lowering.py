@@ -10,26 +10,26 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from lowerkit import temporary
 from lowerkit.devices.device import tuning_on
 from lowerkit.devices.names import open_device
 from lowerkit.driver.arguments import add_decompositions, pin_reproducers, read_requests, read_verify
 from lowerkit.driver.auto import require_size
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
-from lowerkit.driver.facts import gather_facts, list_warnings
 from lowerkit.driver.method import make_restrictions
 from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair import Failure, Repairer
-from lowerkit.driver.tasks import TaskLowering
+from lowerkit.driver.report_data.gather import gather_facts, list_warnings
 from lowerkit.emit.build import emit_program
 from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, check_placement, compile_partitions
 from lowerkit.errors import LowerkitWarning
+from lowerkit.files import temporary
 from lowerkit.logs import quiet
 from lowerkit.program import Program
 from lowerkit.report import Report
 from lowerkit.settings import Method, Quantize, Verify
-from lowerkit.task import Task
+from lowerkit.tasks.lowering import TaskLowering
+from lowerkit.tasks.recipe import Task
 from lowerkit.upstream.random_numbers import random_state_kept
 from lowerkit.verify.verdict import Verdict
 from lowerkit.verify.verifier import VerificationFailed, Verifier

@@ -1,7 +1,6 @@
 """Everything that a backend may import from the core. docs/plugin-api.md describes each name."""
 
-from lowerkit.errors import one_of
-from lowerkit.hookspecs import (
+from lowerkit.backends.hookspecs import (
     BackendInfo,
     Claim,
     Compiled,
@@ -15,6 +14,28 @@ from lowerkit.hookspecs import (
     Quantizer,
     hookimpl,
 )
+from lowerkit.backends.kit.dataflow import Dataflow, Ordered
+from lowerkit.backends.kit.int8_rules import Int8Rules
+from lowerkit.backends.kit.integers import checked_qparams, int32_bias, per_channel, qparams_of
+from lowerkit.backends.kit.layouts import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    INHERITED,
+    PERMUTED,
+    REDUCED,
+    RESHAPED,
+    ROWS,
+    Layout,
+    heaviest,
+    reshaped_order,
+)
+from lowerkit.backends.kit.norms import batch_norm_factors
+from lowerkit.backends.kit.resampling import resize_matrices, whole_factors
+from lowerkit.backends.kit.rules import Builder, Rules, refuse, require, static
+from lowerkit.backends.kit.slicing import SlicingDataflow, add_slicing_rules, concat, narrow, pad
+from lowerkit.backends.kit.stored import UNBOUNDED, Stored, count_readers, in_order, own_outputs, rewrite_nodes
+from lowerkit.backends.kit.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
+from lowerkit.errors import one_of
 from lowerkit.ir import arguments, constant, largest_shape, quantized_weight, scales_of, tensor_types
 from lowerkit.ir.inline import replace_op
 from lowerkit.ir.op_info import only_moves_data
@@ -35,30 +56,9 @@ from lowerkit.ir.types import (
     regrouping,
 )
 from lowerkit.ir.weights import content_key
-from lowerkit.kit.dataflow import Dataflow, Ordered
-from lowerkit.kit.int8_rules import Int8Rules
-from lowerkit.kit.integers import checked_qparams, int32_bias, per_channel, qparams_of
-from lowerkit.kit.layouts import (
-    CHANNELS_LAST,
-    CONTIGUOUS,
-    INHERITED,
-    PERMUTED,
-    REDUCED,
-    RESHAPED,
-    ROWS,
-    Layout,
-    heaviest,
-    reshaped_order,
-)
-from lowerkit.kit.norms import batch_norm_factors
-from lowerkit.kit.resampling import resize_matrices, whole_factors
-from lowerkit.kit.rules import Builder, Rules, refuse, require, static
-from lowerkit.kit.slicing import SlicingDataflow, add_slicing_rules, concat, narrow, pad
-from lowerkit.kit.stored import UNBOUNDED, Stored, count_readers, in_order, own_outputs, rewrite_nodes
-from lowerkit.kit.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
 from lowerkit.passes.kv_cache import narrow_kv_cache
 from lowerkit.passes.reduce_ranks import reduce_ranks
-from lowerkit.simulation import Blob, Simulation
+from lowerkit.runtime.simulation import Blob, Simulation
 from lowerkit.tuning.tuner import Trial, Tuner
 from lowerkit.upstream.pytorch import Op
 

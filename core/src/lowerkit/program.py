@@ -9,11 +9,11 @@ from typing import Any
 
 from lowerkit import files
 from lowerkit.devices.profile import Profile, take_profile
+from lowerkit.emit import ptd
 from lowerkit.errors import LowerkitError, LowerkitWarning
-from lowerkit.pte import ptd
 from lowerkit.report import Report
 from lowerkit.runtime.runner import Runner
-from lowerkit.simulation import Simulator
+from lowerkit.runtime.simulation import Simulator
 
 
 class Program:

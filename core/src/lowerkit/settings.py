@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.errors import LowerkitError
 
 INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"

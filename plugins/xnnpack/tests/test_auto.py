@@ -10,10 +10,10 @@ import lowerkit
 from harness import Fn, ops_on
 from lowerkit import LowerkitError, Quantize
 from lowerkit.devices.device import Lap
-from lowerkit.devices.host import Host
+from lowerkit.devices.host.host import Host
+from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.quantize import flow
 from lowerkit.quantize.accuracy import compare_logits, overall_sqnr
-from lowerkit.runtime.sandbox import RunFailed
 
 BATCHES = list(torch.randn(12, 16, 128, generator=torch.Generator().manual_seed(0)))
 UNSEEN = list(torch.randn(30, 16, 128, generator=torch.Generator().manual_seed(1)))

@@ -12,7 +12,7 @@ from harness import Fn, ops_on, partitions
 from lowerkit import Quantize, ir
 from lowerkit.driver import quantizing
 from lowerkit.ir.evaluate import run
-from lowerkit.quantize import compensate, draft, flow, judge
+from lowerkit.quantize import draft, flow, gptq, judge
 from lowerkit.quantize.accuracy import overall_sqnr
 from lowerkit.quantize.measures import Sqnr
 from lowerkit.quantize.weights import read_weight
@@ -72,10 +72,10 @@ def test_compensation_makes_int4_lose_less_in_the_same_size():
 
 def test_the_layers_take_turns_with_the_same_result(monkeypatch):
     model, batches = nn.Sequential(linear(), nn.Tanh(), linear(), nn.Tanh(), linear()).eval(), correlated_batches()
-    passes, gather = [], compensate._gather_moments
-    monkeypatch.setattr(compensate, "_gather_moments", lambda *args: [passes.append(len(args[-1])), gather(*args)])
+    passes, gather = [], gptq._gather_moments
+    monkeypatch.setattr(gptq, "_gather_moments", lambda *args: [passes.append(len(args[-1])), gather(*args)])
     at_once = lowerkit.lower(model, batches[0], quantize="int4", calibration=batches, verify=False)
-    monkeypatch.setattr(compensate, "_LEAST_BYTES_FOR_MOMENTS", 0)
+    monkeypatch.setattr(gptq, "_LEAST_BYTES_FOR_MOMENTS", 0)
     in_turns = lowerkit.lower(model, batches[0], quantize="int4", calibration=batches, verify=False)
     assert passes == [3, 1, 1, 1]
     assert in_turns.buffer == at_once.buffer

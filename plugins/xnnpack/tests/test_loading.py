@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import lowerkit
 from harness import Fn, check, ops_on, partitions, trained
-from lowerkit.pte import reading
+from lowerkit.runtime import reading
 from lowerkit.testing import assert_agrees
 from lowerkit.upstream import runtime
 from lowerkit.upstream.xnnpack import read_graph
@@ -68,7 +68,7 @@ MODELS = {
 LOAD_IN_EVERY_WAY = """
 import itertools, pickle, sys
 from pathlib import Path
-from lowerkit.runtime import worker
+from lowerkit.devices.host import worker
 from lowerkit.runtime.loaded import Methods
 
 results = {}

@@ -9,7 +9,7 @@ from torch import nn
 
 import lowerkit
 from harness import Fn, assert_agrees_in_apps, check, ops_on, trained
-from lowerkit import user_cache
+from lowerkit.files import user_cache
 from lowerkit_xnnpack.arithmetic import log, sqrt
 from lowerkit_xnnpack.ops import rule
 

@@ -12,7 +12,7 @@ import torch
 
 from lowerkit import files
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.signature.signature import as_tensor
+from lowerkit.runtime.signature.signature import as_tensor
 
 
 def read(path: Path, wanted: Collection[str] = ()) -> dict[str, torch.Tensor]:

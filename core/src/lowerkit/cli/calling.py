@@ -13,13 +13,13 @@ import torch
 from lowerkit import files
 from lowerkit.cli import arrays
 from lowerkit.errors import LowerkitError, LowerkitWarning
-from lowerkit.pte import reading
-from lowerkit.pte.stored_task import read_task
 from lowerkit.report import Report
 from lowerkit.report.reading import count_flops
+from lowerkit.runtime import reading
 from lowerkit.runtime.runner import load
-from lowerkit.signature import formulas, structure
-from lowerkit.signature.signature import Signature, Slot, dtype_name
+from lowerkit.runtime.signature import formulas, structure
+from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
+from lowerkit.tasks.stored import read_task
 
 if TYPE_CHECKING:
     from lowerkit.devices.profile import Profile

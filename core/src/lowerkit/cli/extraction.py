@@ -6,8 +6,8 @@ from pathlib import Path
 from lowerkit import files
 from lowerkit.cli.output_guard import OutputGuard
 from lowerkit.errors import LowerkitError
-from lowerkit.pte import reading
-from lowerkit.pte.stored_task import require_task
+from lowerkit.runtime import reading
+from lowerkit.tasks.stored import require_task
 
 _DESCRIPTION = "task.json"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit import files
-from lowerkit.pte import reading
-from lowerkit.pte.known_faults import describe_faults
-from lowerkit.pte.stored_task import read_task
-from lowerkit.signature import structure
-from lowerkit.signature.signature import Signature, dtype_name
+from lowerkit.runtime import reading
+from lowerkit.runtime.known_faults import describe_faults
+from lowerkit.runtime.signature import structure
+from lowerkit.runtime.signature.signature import Signature, dtype_name
+from lowerkit.tasks.stored import read_task
 from lowerkit.upstream.file_outline import DTYPES, is_a, size_in_bytes
 from lowerkit.wording import counted, in_bytes
 

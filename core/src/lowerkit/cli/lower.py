@@ -12,8 +12,9 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from lowerkit.backends import backend
+from lowerkit.backends.backend import backend
 from lowerkit.cli import arrays, examples
+from lowerkit.cli.loaded_source import Recipe
 from lowerkit.cli.output_guard import OutputGuard
 from lowerkit.cli.sources import is_code_or_archive, load_file
 from lowerkit.cli.task_calibration import list_calibration_files, read_calibration
@@ -21,11 +22,10 @@ from lowerkit.errors import LowerkitError
 from lowerkit.logs import progress, quiet
 from lowerkit.lowering import lower
 from lowerkit.program import Program
-from lowerkit.recipes.hub import load_from_hub
-from lowerkit.recipes.pretrained import pretrained
-from lowerkit.recipes.recipe import Recipe
 from lowerkit.settings import AUTO, BEST, Quantize
-from lowerkit.task import Task
+from lowerkit.tasks.huggingface.bare_model import load_from_hub
+from lowerkit.tasks.pretrained import pretrained
+from lowerkit.tasks.recipe import Task
 
 
 def lower_source(

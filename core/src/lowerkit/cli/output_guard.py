@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit import files
+from lowerkit.devices.host.surroundings import list_imports
 from lowerkit.errors import LowerkitError
-from lowerkit.runtime.surroundings import list_imports
 
 
 class OutputGuard:

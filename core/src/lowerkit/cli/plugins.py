@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
-from lowerkit.backends import Backend, backend
+from lowerkit.backends.backend import Backend, backend
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime import bridge
 

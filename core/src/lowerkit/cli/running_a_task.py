@@ -13,10 +13,10 @@ import torch
 from lowerkit.cli import arrays
 from lowerkit.cli.text_files import read_argument, read_standard_input
 from lowerkit.errors import LowerkitError, LowerkitWarning
-from lowerkit.pipelines.handler import Writer
-from lowerkit.pipelines.pipeline import pipeline
-from lowerkit.pipelines.streams import Stream
-from lowerkit.pte.stored_task import CHAT_TEMPLATE
+from lowerkit.tasks.generation.streams import Stream
+from lowerkit.tasks.handler import Writer
+from lowerkit.tasks.pipeline import pipeline
+from lowerkit.tasks.stored import CHAT_TEMPLATE
 
 _VALUES_SHOWN = 4
 _EXAMPLES = {"text": '"Some text"', "image": "photo.jpg", "audio": "clip.wav"}

@@ -15,9 +15,9 @@ from torch import nn
 
 from lowerkit import files
 from lowerkit.cli.examples import sort_keywords
+from lowerkit.cli.loaded_source import Recipe
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import provenance
-from lowerkit.recipes.recipe import Recipe
 from lowerkit.settings import Method
 from lowerkit.upstream.archives import load_without_pickled_code
 

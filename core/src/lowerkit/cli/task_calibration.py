@@ -6,8 +6,8 @@ from typing import Any
 from lowerkit import files
 from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError
-from lowerkit.pipelines.pipeline import find_handler
-from lowerkit.task import Task
+from lowerkit.tasks.pipeline import find_handler
+from lowerkit.tasks.recipe import Task
 
 # Systems keep deleted files and thumbnails in folders of these names, which they hide although no dot says so.
 _SYSTEM_FOLDERS = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir", "#recycle"})

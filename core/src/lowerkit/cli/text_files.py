@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError
-from lowerkit.pipelines.text import MOST_CHARACTERS
+from lowerkit.tasks.media.text import MOST_CHARACTERS
 
 _READ_SUFFIXES = (".txt", ".md")
 # A character has up to four bytes.

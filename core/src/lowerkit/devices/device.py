@@ -8,8 +8,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Protocol
 
-from lowerkit.runtime.turns import Turns
-from lowerkit.simulation import Simulator
+from lowerkit.devices.turns import Turns
+from lowerkit.runtime.simulation import Simulator
 
 HOST = "host"
 

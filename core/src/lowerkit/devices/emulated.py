@@ -8,13 +8,13 @@ import shutil
 from functools import cached_property
 from pathlib import Path
 
-from lowerkit import temporary, user_cache
 from lowerkit.devices import toolchain
 from lowerkit.devices.device import Cpu, Unit
 from lowerkit.devices.link import POISONING_VARIABLE, Ended, Link
 from lowerkit.devices.remote import Remote
+from lowerkit.devices.turns import Turns
 from lowerkit.errors import DeviceError
-from lowerkit.runtime.turns import Turns
+from lowerkit.files import temporary, user_cache
 
 # For each core this has its name in a report, and QEMU's. Pointer authentication is slow to emulate, and is off.
 CORES = {

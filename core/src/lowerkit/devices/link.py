@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from lowerkit.devices import wire
+from lowerkit.devices.host.connection import read_end_of_log
+from lowerkit.devices.turns import Turns
 from lowerkit.devices.wire import Request
 from lowerkit.errors import DeviceError
-from lowerkit.runtime.connection import read_end_of_log
-from lowerkit.runtime.turns import Turns
 
 # glibc does not poison the small blocks that it keeps in a thread's cache, so the runner is started without one.
 POISONING_VARIABLE = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0"

@@ -5,7 +5,7 @@ from typing import Any
 
 from lowerkit.devices.device import HOST, Device
 from lowerkit.devices.emulated import CORES, Emulated
-from lowerkit.devices.host import Host
+from lowerkit.devices.host.host import Host
 from lowerkit.devices.ssh import Board
 from lowerkit.errors import LowerkitError, one_of
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from lowerkit.backends import PORTABLE
+from lowerkit.backends.backend import PORTABLE
 from lowerkit.devices.device import HOST, Loadable, Unit
+from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
-from lowerkit.pte import reading
 from lowerkit.report.paths import hide_folders
 from lowerkit.report.profiles import fit_steps_to_call
 from lowerkit.report.reading import describe_call_cost, read_unit
+from lowerkit.runtime import reading
 from lowerkit.runtime.runner import Runner
-from lowerkit.runtime.sandbox import RunFailed
-from lowerkit.signature import formulas
+from lowerkit.runtime.signature import formulas
 from lowerkit.upstream.file_format import read_trace
 from lowerkit.upstream.refusals import without_refusals
 from lowerkit.wording import cost, counted, in_bytes, name_modules, place, why_not

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from importlib import metadata, util
 from pathlib import Path
 
-from lowerkit import temporary, user_cache
 from lowerkit.errors import DeviceError
+from lowerkit.files import temporary, user_cache
 from lowerkit.logs import progress
 from lowerkit.upstream import runtime
 

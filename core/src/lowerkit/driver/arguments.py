@@ -12,15 +12,15 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lowerkit import files
-from lowerkit.backends import Backend, resolve
+from lowerkit.backends.backend import Backend, resolve
+from lowerkit.driver.stock_partitioner import as_plugin
 from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.frontend.torchscript import ScriptedModel
+from lowerkit.model_state.user_code import read_items
+from lowerkit.runtime.signature.mappings import with_plain_dicts, with_stand_ins
+from lowerkit.runtime.signature.signature import as_tensor
 from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
-from lowerkit.signature.mappings import with_plain_dicts, with_stand_ins
-from lowerkit.signature.signature import as_tensor
-from lowerkit.stock_partitioner import as_plugin
 from lowerkit.upstream.pytorch import as_overloads, pytree
-from lowerkit.user_code import read_items
 
 
 class _Constant(nn.Module):

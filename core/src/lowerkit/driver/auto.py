@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 
 from lowerkit import ir
 from lowerkit.devices.device import Device, Loadable
+from lowerkit.devices.host import sandbox
+from lowerkit.devices.turns import Turns
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared, make_restrictions
 from lowerkit.driver.quantizing import quantize_in_mode
@@ -25,8 +27,6 @@ from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.roles import list_modes
 from lowerkit.report.quantization import describe_trial
-from lowerkit.runtime import sandbox
-from lowerkit.runtime.turns import Turns
 from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
 from lowerkit.wording import in_bytes
 

@@ -5,7 +5,7 @@ A backend may serve several methods, so its options are held against all of thos
 
 from collections.abc import Sequence
 
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.driver.method import Prepared
 from lowerkit.errors import LowerkitError
 from lowerkit.ir.quantized import DEQUANTIZE

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.driver.trial import Trial
 from lowerkit.frontend.export import Exported
 from lowerkit.ir import MethodGraph
@@ -14,8 +14,8 @@ from lowerkit.passes.preserve import Preservation
 from lowerkit.placement.place import Placement, place
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.quantize.result import Quantization
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import Request
-from lowerkit.signature.signature import Signature
 from lowerkit.targets.limits import require_sizes_fit
 from lowerkit.verify.reference import Reference
 

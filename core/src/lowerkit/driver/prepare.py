@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from lowerkit.borrowing.loan import list_parts_in_training_mode
 from lowerkit.devices.device import Device
 from lowerkit.driver.auto import choose_fastest
 from lowerkit.driver.backend_options import check_backend_options
@@ -24,12 +23,13 @@ from lowerkit.frontend.read_signature import enumerate_sizes, flatten_example, r
 from lowerkit.ir import OpId
 from lowerkit.ir.weights import memory
 from lowerkit.logs import progress
+from lowerkit.model_state.restore import list_parts_in_training_mode
 from lowerkit.passes import preserve
 from lowerkit.passes.context import PassContext
 from lowerkit.quantize.job import Job, find_ops_that_share_weights
 from lowerkit.quantize.layers import require_patterns_match
+from lowerkit.runtime.signature import formulas
 from lowerkit.settings import AUTO, Request
-from lowerkit.signature import formulas
 from lowerkit.targets.limits import require_sizes_fit
 
 

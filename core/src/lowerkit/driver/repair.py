@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends import PORTABLE
+from lowerkit.backends.backend import PORTABLE
 from lowerkit.devices.device import Device
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared

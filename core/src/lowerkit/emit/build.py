@@ -8,16 +8,16 @@ from enum import Enum
 import torch
 from torch.fx import Node
 
+from lowerkit.backends.hookspecs import Compiled
+from lowerkit.emit import container
 from lowerkit.emit.compile import Compilation
 from lowerkit.emit.edge import emit_skeletons
 from lowerkit.emit.skeleton import Reordered, write_skeleton
-from lowerkit.hookspecs import Compiled
 from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
-from lowerkit.pte import container
 from lowerkit.runtime import bridge
-from lowerkit.signature.signature import Signature
-from lowerkit.simulation import Simulator
+from lowerkit.runtime.signature.signature import Signature
+from lowerkit.runtime.simulation import Simulator
 
 
 class RunsOn(Enum):

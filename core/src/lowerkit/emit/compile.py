@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
+from lowerkit.backends.hookspecs import Compiled, Decline, Partition
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.float16.analysis import Float32Ops
-from lowerkit.hookspecs import Compiled, Decline, Partition
 from lowerkit.ir import weights
 from lowerkit.logs import progress
 from lowerkit.placement.partition import Step

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from lowerkit.emit.container import Emitted
 from lowerkit.emit.entry_checks import check_sizes, check_state_is_shared
 from lowerkit.emit.skeleton import Skeleton
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir.conditions import answer_as_for_any_size
-from lowerkit.pte.container import Emitted
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.upstream import emitter
 from lowerkit.upstream.plans import correct_plan
 from lowerkit.upstream.refusals import Prologue, finish_refusals

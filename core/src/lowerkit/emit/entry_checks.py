@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from lowerkit.signature import formulas
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature import formulas
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.upstream.file_format import schema
 from lowerkit.upstream.refusals import Prologue, Variable, make_tensor
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from lowerkit import ir
+from lowerkit.backends.hookspecs import Compiled
 from lowerkit.emit.size_nodes import SizeNodes
-from lowerkit.hookspecs import Compiled
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.types import Order, type_of
 from lowerkit.placement.partition import Step

@@ -21,8 +21,8 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from lowerkit import ir
+from lowerkit.backends.hookspecs import Compiled
 from lowerkit.emit.graph_writer import GraphWriter, Reordered, Shared
-from lowerkit.hookspecs import Compiled
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.types import channels_last, contiguous
 from lowerkit.ir.weights import row_major

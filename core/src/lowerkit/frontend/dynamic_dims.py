@@ -12,8 +12,8 @@ from torch.export import Dim
 
 from lowerkit import ir
 from lowerkit.ir.conditions import find_smallest_size, is_about_size_one, list_assumptions, list_outcomes
+from lowerkit.runtime.signature.mappings import with_plain_dicts
 from lowerkit.settings import Request
-from lowerkit.signature.mappings import with_plain_dicts
 from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import MODULO, PythonPrinter, map_dim_specs, pytree
 

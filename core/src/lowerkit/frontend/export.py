@@ -14,9 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lowerkit import ir
-from lowerkit.borrowing.loan import borrowed_for_tracing
 from lowerkit.errors import ExportError, LowerkitError, summary
-from lowerkit.frontend.assistant import Assistant
 from lowerkit.frontend.dynamic_dims import (
     Axes,
     are_still_dynamic,
@@ -31,8 +29,10 @@ from lowerkit.frontend.python_numbers import sizes_kept_symbolic, values_kept_sy
 from lowerkit.frontend.questions import Questions
 from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
 from lowerkit.frontend.torchscript import replace_scripted_modules
+from lowerkit.frontend.tracing_mode import Assistant
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
+from lowerkit.model_state.restore import borrowed_for_tracing
 from lowerkit.settings import FP16, Request
 from lowerkit.upstream.exporting import (
     lenient_export,

@@ -9,15 +9,15 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.errors import LowerkitError
 from lowerkit.frontend.empty_inputs import allow_empty_inputs
 from lowerkit.frontend.export import Exported
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.dims import Dims
-from lowerkit.signature import formulas, structure
-from lowerkit.signature.signature import Signature, Slot, dtype_name
-from lowerkit.signature.structure import Tree
+from lowerkit.runtime.signature import formulas, structure
+from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
+from lowerkit.runtime.signature.structure import Tree
 from lowerkit.upstream.pytorch import pytree
 
 # The runtime's tensors have at most so many dims.

@@ -16,7 +16,7 @@ from lowerkit import ir
 from lowerkit.errors import DynamicSizeError, LowerkitError
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.conditions import find_smallest_size, is_about_size_one, list_assumptions, list_outcomes
-from lowerkit.signature import formulas
+from lowerkit.runtime.signature import formulas
 from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import PythonPrinter
 

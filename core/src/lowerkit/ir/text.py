@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph
-from lowerkit.signature.signature import dtype_name
+from lowerkit.runtime.signature.signature import dtype_name
 from lowerkit.wording import place
 
 INDENT = "  "

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
+from lowerkit.backends.hookspecs import Claim, GraphPass
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.hookspecs import Claim, GraphPass
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.check import find_violations
 from lowerkit.passes.context import PassContext

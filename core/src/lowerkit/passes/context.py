@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.dims import Dims
 from lowerkit.upstream.pytorch import Op

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.export import ExportedProgram
 
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.logs import log
 from lowerkit.upstream.pytorch import Op, OpFamily, schema
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.hookspecs import GraphPass
+from lowerkit.backends.hookspecs import GraphPass
 from lowerkit.ir import op_info
 from lowerkit.ir.inline import replace_op
 from lowerkit.ir.types import type_of

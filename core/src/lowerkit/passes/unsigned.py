@@ -9,7 +9,7 @@ from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.passes.context import PassContext
-from lowerkit.signature.signature import dtype_name
+from lowerkit.runtime.signature.signature import dtype_name
 from lowerkit.upstream.pytorch import pytree
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from lowerkit import ir
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.weights import memory
 from lowerkit.passes.context import PassContext
-from lowerkit.signature.signature import dtype_name
+from lowerkit.runtime.signature.signature import dtype_name
 from lowerkit.upstream.pytorch import pytree
 
 aten = torch.ops.aten

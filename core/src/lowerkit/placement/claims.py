@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
-from lowerkit.hookspecs import Claim, Decline
+from lowerkit.backends.backend import Backend
+from lowerkit.backends.hookspecs import Claim, Decline
 from lowerkit.ir.types import Formats
 from lowerkit.placement.restrictions import Restrictions
 

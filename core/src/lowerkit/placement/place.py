@@ -8,8 +8,8 @@ import sympy
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
-from lowerkit.hookspecs import Decline, DeclineKind
+from lowerkit.backends.backend import Backend
+from lowerkit.backends.hookspecs import Decline, DeclineKind
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.types import Formats
 from lowerkit.passes.decompose import Decomposer

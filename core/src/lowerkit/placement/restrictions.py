@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lowerkit.hookspecs import Decline, DeclineKind
+from lowerkit.backends.hookspecs import Decline, DeclineKind
 from lowerkit.ir import OpId
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.hookspecs import Int8
+from lowerkit.backends.hookspecs import Int8
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, round_rows
 from lowerkit.ir.weights import memory

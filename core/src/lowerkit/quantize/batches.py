@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature.signature import Signature
 
 # These are the flat inputs of one call.
 Batch: TypeAlias = Sequence[Any]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowerkit.errors import LowerkitError
+from lowerkit.model_state.user_code import running_users_code
 from lowerkit.quantize.accuracy import Loss
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.measures import Kl, Measure, Sqnr
 from lowerkit.quantize.study import Study
 from lowerkit.settings import AUTO, FP16, Quantize
-from lowerkit.user_code import running_users_code
 
 # Without a bound of the user's, "fp16" keeps the noise under 0.6% of the signal, and "auto" under 6%.
 _SQNR_OF_FLOAT16, _SQNR_OF_AUTO = 45.0, 25.0

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
+from lowerkit.protocols import LanguageModel
 from lowerkit.quantize.batches import Batches
 from lowerkit.quantize.store import read_calibration
-from lowerkit.scripted import LanguageModel
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import AUTO, BEST, INT4, INT8, Request
-from lowerkit.signature.signature import Signature
 from lowerkit.wording import counted
 
 # Judging is repeated for each choice of layers, and rounding for each few weights, so they use samples of these sizes.

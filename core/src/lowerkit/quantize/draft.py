@@ -12,7 +12,7 @@ from lowerkit.quantize.annotate import Annotator
 from lowerkit.quantize.bounds import choose_measure
 from lowerkit.quantize.calibrate import Ranges, calibrate
 from lowerkit.quantize.channels import survey
-from lowerkit.quantize.compensate import compensate, correct_biases
+from lowerkit.quantize.gptq import compensate, correct_biases
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, is_table, list_precisions

@@ -9,7 +9,7 @@ from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, QParams
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature.signature import Signature
 
 
 def take_int8(method: MethodGraph, signature: Signature) -> tuple[Signature, dict[int, QParams]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.hookspecs import Int8
+from lowerkit.backends.hookspecs import Int8
 from lowerkit.ir import op_info
 from lowerkit.ir.quantized import QParams
 from lowerkit.quantize.calibrate import Ranges

@@ -8,17 +8,17 @@ from typing import Any
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.weights import content_key, list_weights, memory
+from lowerkit.protocols import LanguageModel
 from lowerkit.quantize.bounds import Bound, read_bound
 from lowerkit.quantize.calibrate import require_finite_layers
 from lowerkit.quantize.data import Data
 from lowerkit.quantize.roles import require_modes
 from lowerkit.quantize.study import Study
-from lowerkit.scripted import LanguageModel
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import BEST, Quantize, Request
-from lowerkit.signature.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from lowerkit.quantize.layers import Precisions
 from lowerkit.quantize.measures import Measure
 from lowerkit.quantize.sensitivity import estimate_harms
 from lowerkit.quantize.study import Study
+from lowerkit.runtime.signature import structure
 from lowerkit.settings import FP16
-from lowerkit.signature import structure
 
 # Up to so many changes are each measured by a run of their own, on the first number of batches. More are estimated
 # together, on the second.

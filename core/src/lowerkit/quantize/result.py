@@ -15,8 +15,8 @@ from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.layers import Layer, list_precisions
 from lowerkit.quantize.measures import Sqnr
 from lowerkit.quantize.ranking import Ranking, rank_by_harm
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import FLOAT, FP16
-from lowerkit.signature.signature import Signature
 
 
 @dataclass(frozen=True)

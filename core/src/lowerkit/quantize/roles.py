@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends import Backend
+from lowerkit.backends.backend import Backend
+from lowerkit.backends.hookspecs import Claim, Int8, Quantizer
 from lowerkit.errors import LowerkitError
-from lowerkit.hookspecs import Claim, Int8, Quantizer
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.quantized import QParams
 from lowerkit.settings import AUTO, FP16

@@ -9,13 +9,14 @@ from typing import IO, Any
 
 import torch
 
-from lowerkit import ir, temporary
+from lowerkit import ir
 from lowerkit.errors import LowerkitError
+from lowerkit.files import temporary
 from lowerkit.logs import show_progress
+from lowerkit.model_state.user_code import read_items
 from lowerkit.quantize.batches import Batch
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import as_call
-from lowerkit.signature.signature import Signature
-from lowerkit.user_code import read_items
 
 # The batches beyond so many bytes are kept in a temporary file.
 _MOST_BYTES_IN_MEMORY = 256 << 20

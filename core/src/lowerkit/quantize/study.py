@@ -15,8 +15,8 @@ from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.ir.types import type_of
 from lowerkit.logs import show_progress
 from lowerkit.quantize.batches import Batches
-from lowerkit.signature import structure
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature import structure
+from lowerkit.runtime.signature.signature import Signature
 
 aten = torch.ops.aten
 # The logits of a long text are too large to keep, so those of only so many of its tokens are judged.

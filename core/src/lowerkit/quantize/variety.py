@@ -8,7 +8,7 @@ import torch
 from lowerkit import ir
 from lowerkit.ir.weights import content_key
 from lowerkit.quantize.batches import Batch, Batches
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.wording import counted
 
 # A loss says something of other inputs only if it was measured in so many different calls, with so many different rows.

@@ -16,7 +16,7 @@ import torch
 
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime.bridge_library import load_library
-from lowerkit.simulation import Blob, Simulation, Simulator
+from lowerkit.runtime.simulation import Blob, Simulation, Simulator
 from lowerkit.upstream import runtime
 from lowerkit.upstream.file_outline import DTYPES
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from lowerkit import temporary, user_cache
 from lowerkit.errors import LowerkitError
+from lowerkit.files import temporary, user_cache
 from lowerkit.upstream import runtime
 
 _SOURCE = Path(__file__).with_name("bridge.cpp")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit.runtime import bridge
-from lowerkit.simulation import Simulator
+from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream import runtime
 
 

@@ -15,14 +15,13 @@ import torch
 
 from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
-from lowerkit.pte import reading
-from lowerkit.pte.known_faults import describe_faults, is_safe_with_weight_cache
-from lowerkit.runtime import bridge
+from lowerkit.runtime import bridge, reading
 from lowerkit.runtime.held_log import log_held_back
+from lowerkit.runtime.known_faults import describe_faults, is_safe_with_weight_cache
 from lowerkit.runtime.loaded import Methods
-from lowerkit.signature import structure
-from lowerkit.signature.signature import Signature
-from lowerkit.simulation import Simulator
+from lowerkit.runtime.signature import structure
+from lowerkit.runtime.signature.signature import Signature
+from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream import runtime
 
 # The runtime has one thread pool, and replacing it breaks every method that is loaded.
@@ -160,11 +159,11 @@ def _find_simulators(contents: reading.Contents, given: Mapping[str, Simulator],
     """Return a simulator for each delegate that the runtime lacks: the one that is given, or else its plugin's."""
     simulators = {}
     for delegate_id in sorted(set(contents.delegates) - bridge.native_delegates()):
-        from lowerkit import backends  # This imports the compiler, which only a simulated delegate needs.
+        from lowerkit.backends import backend  # This imports the compiler, which only a simulated delegate needs.
 
         plugin = contents.delegates[delegate_id]
         try:
-            simulators[delegate_id] = given.get(delegate_id) or backends.simulator_for(delegate_id, plugin)
+            simulators[delegate_id] = given.get(delegate_id) or backend.simulator_for(delegate_id, plugin)
         except LowerkitError as error:
             raise LowerkitError(
                 f"{name} needs the delegate {delegate_id}, which this host's runtime lacks. {error}"

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 from lowerkit.devices.device import Device, Loadable
+from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
-from lowerkit.pte import reading
-from lowerkit.runtime.sandbox import RunFailed
-from lowerkit.signature import structure
+from lowerkit.runtime import reading
+from lowerkit.runtime.signature import structure
 
 _SECONDS_PER_CALL = 600
 

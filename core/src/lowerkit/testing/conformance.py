@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, note, settings
 
-from lowerkit.backends import PORTABLE
+from lowerkit.backends.backend import PORTABLE
 from lowerkit.errors import DynamicSizeError, ExportError, LowerkitError, LowerkitWarning
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS
 from lowerkit.lowering import lower

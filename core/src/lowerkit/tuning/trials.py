@@ -8,15 +8,15 @@ import torch
 from torch.fx import Graph, Node
 
 from lowerkit import ir
+from lowerkit.backends.hookspecs import Compiled
+from lowerkit.emit import container
 from lowerkit.emit.edge import emit_skeletons
 from lowerkit.emit.skeleton import write_skeleton
-from lowerkit.hookspecs import Compiled
 from lowerkit.ir.dims import Dims
 from lowerkit.ir.weights import raw
 from lowerkit.passes.decompose import Decomposer
 from lowerkit.placement.place import place
 from lowerkit.placement.restrictions import Restrictions
-from lowerkit.pte import container
 from lowerkit.upstream.file_format import CompileSpec, scalar_type_enum, schema
 
 # Tensors lie this far apart, with room for kernels that read a little past the end.

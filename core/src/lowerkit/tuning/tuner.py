@@ -11,13 +11,13 @@ from importlib import metadata
 import torch
 from torch.fx import Node
 
-from lowerkit import user_cache
+from lowerkit.backends.hookspecs import Choice, Compiled
 from lowerkit.devices.device import Unit, get_tuning_device
-from lowerkit.devices.host import Host
+from lowerkit.devices.host.host import Host
+from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.errors import DeviceError, LowerkitError
-from lowerkit.hookspecs import Choice, Compiled
-from lowerkit.runtime.sandbox import RunFailed
-from lowerkit.tuning.race import MARGINS, find_costs
+from lowerkit.files import user_cache
+from lowerkit.tuning.benchmark import MARGINS, find_costs
 from lowerkit.verify.compare import DEFAULT_TOLERANCE
 
 # One op may use up this share of verification's tolerance.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowerkit.borrowing.loan import Loan
-from lowerkit.borrowing.snapshot import Snapshot
+from lowerkit.model_state.restore import Loan
+from lowerkit.model_state.snapshot import Snapshot
 from lowerkit.upstream.pytorch import pytree
 
 

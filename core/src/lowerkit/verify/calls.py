@@ -6,8 +6,8 @@ from enum import Enum, auto
 from typing import Any
 
 from lowerkit.errors import LowerkitError
+from lowerkit.runtime.signature import formulas
 from lowerkit.settings import as_call
-from lowerkit.signature import formulas
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.sizes import list_corner_sizes, list_enumerated_sizes, resize_example
 

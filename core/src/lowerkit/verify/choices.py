@@ -21,7 +21,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.placement.place import Placement
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature.signature import Signature
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.ties import Operand, is_decision, is_ranking
 

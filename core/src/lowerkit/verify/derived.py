@@ -8,7 +8,7 @@ import torch
 
 from lowerkit import ir
 from lowerkit.ir import op_info
-from lowerkit.signature import formulas
+from lowerkit.runtime.signature import formulas
 from lowerkit.verify.input_roles import Integers, Mask, Positions, Signal, Tokens, find_roles
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.sizes import find_sizes_for_variety, resize_example

@@ -10,7 +10,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.report.verdict import DEPENDS_ON_RANDOM_NUMBERS
-from lowerkit.signature import structure
+from lowerkit.runtime.signature import structure
 from lowerkit.verify.calls import Kind
 from lowerkit.verify.choices import Choices, Inspector
 from lowerkit.verify.compare import (
@@ -24,7 +24,7 @@ from lowerkit.verify.compare import (
     form_differs,
 )
 from lowerkit.verify.noise import Noise, rounds_activations
-from lowerkit.verify.nudges import Precision
+from lowerkit.verify.perturbation import Precision
 from lowerkit.verify.probes import Probe
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.slack import Slack

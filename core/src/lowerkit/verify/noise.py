@@ -12,7 +12,7 @@ from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.verify.choices import Choices
-from lowerkit.verify.nudges import Nudger, Precision
+from lowerkit.verify.perturbation import Nudger, Precision
 from lowerkit.verify.probes import Probe, replay
 from lowerkit.verify.slack import Slack
 from lowerkit.verify.ties import Operand, Ties

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from lowerkit.borrowing.loan import Loan, borrowed
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph, provenance
 from lowerkit.ir.evaluate import Observer, Watcher, run
-from lowerkit.scripted import Scripted
+from lowerkit.model_state.restore import Loan, borrowed
+from lowerkit.protocols import Scripted
 from lowerkit.upstream.pytorch import QUANTIZE, pytree
 from lowerkit.verify import branches
 from lowerkit.verify.attributes import find_drifting_attributes

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from lowerkit.ir import MethodGraph
 from lowerkit.quantize.result import Quantization
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)

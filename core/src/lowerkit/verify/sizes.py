@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from lowerkit.signature import formulas
-from lowerkit.signature.signature import Signature
+from lowerkit.runtime.signature import formulas
+from lowerkit.runtime.signature.signature import Signature
 
 # Beyond this many combinations of enumerated sizes, each size is tried, but not with every other.
 _MOST_COMBINATIONS = 32

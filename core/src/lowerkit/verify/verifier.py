@@ -9,14 +9,14 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.devices.device import HOST, Device, Loadable
+from lowerkit.devices.host import sandbox
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.checks import is_check
 from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
-from lowerkit.pte import reading
-from lowerkit.runtime import bridge, sandbox
+from lowerkit.runtime import bridge, reading
 from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.branches import selects_nothing
@@ -24,7 +24,7 @@ from lowerkit.verify.calls import Kind
 from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.judge import Judge, Mismatch
-from lowerkit.verify.nudges import Precision
+from lowerkit.verify.perturbation import Precision
 from lowerkit.verify.probes import Probe, ask_the_model, ask_the_quantized_graphs, replay
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.verdict import Verdict, list_doubts, sum_up_outputs

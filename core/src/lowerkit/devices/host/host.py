@@ -1,0 +1,68 @@
+"""The device that lowerkit itself runs on. It alone can simulate a delegate."""
+
+import platform
+import time
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from lowerkit.devices.device import HOST, Cpu, Lap, Loadable, Measurement, Unit
+from lowerkit.devices.host import sandbox
+from lowerkit.devices.turns import FOR_A_PROFILE, Turns, time_in_turns
+from lowerkit.errors import summary
+from lowerkit.files import temporary
+from lowerkit.logs import quiet
+from lowerkit.runtime import runner
+from lowerkit.runtime.loaded import Methods
+
+
+class Host:
+    """A `Device`. It verifies and races in the worker process, and profiles in this one."""
+
+    name = HOST
+    unit = Unit.MS
+
+    @cached_property
+    def cpu(self) -> Cpu:
+        capabilities = torch.cpu.get_capabilities()
+        name = str(capabilities.get("cpu_name") or platform.machine())
+        return Cpu(name, repr(sorted(capabilities.items())), adds_in_float16=bool(capabilities.get("fp16_arith")))
+
+    def prepare(self) -> None:
+        sandbox.start()  # The worker gets ready while this process lowers.
+
+    def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
+        return sandbox.run(program.pte, program.simulators, calls, seconds, weight_cache=program.weight_cache)
+
+    def race(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[Lap]:
+        laps = sandbox.race(ptes, inputs, threads, turns)
+        return [Lap(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in laps]
+
+    def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
+        load = partial(Methods, program.pte, program.simulators, program.weights, weight_cache=program.weight_cache)
+
+        def time_calls(methods: Methods) -> list[int]:
+            methods.call(method, inputs)  # The first call allocates memory, so it does not count.
+            [nanoseconds] = time_in_turns([partial(methods.call, method, inputs)], FOR_A_PROFILE)
+            return nanoseconds
+
+        try:
+            with runner.thread_pool(threads):
+                start = time.perf_counter_ns()
+                methods = load()
+                loading = time.perf_counter_ns() - start
+                calls = time_calls(methods)
+                del methods  # Tracing slows the calls down, so it has a load of its own.
+                traced = load(traced=True)
+                time_calls(traced)
+        except RuntimeError as error:
+            raise sandbox.RunFailed(summary(error), 0) from error
+        with quiet(), temporary.create_file() as path:
+            traced.write_trace(path)
+            trace = path.read_bytes()
+        return Measurement(self.unit.from_clock(loading), list(map(self.unit.from_clock, calls)), None, trace)
+
+    def close(self) -> None:
+        """The worker stays, since it serves later lowerings too."""

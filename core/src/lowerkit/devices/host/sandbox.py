@@ -1,0 +1,175 @@
+"""Runs programs in the `worker` process, and reports a crash or a hang there as an exception here.
+
+The caller blames the program for a `RunFailed`. So a job is done again in a fresh worker whenever the fault could be
+the worker's, and a fault that cannot be the program's is a `LowerkitError`.
+"""
+
+import atexit
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from lowerkit.devices.host import worker
+from lowerkit.devices.host.connection import Cause, Connection, StepFailed
+from lowerkit.devices.turns import Turns
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.files import temporary
+from lowerkit.runtime.simulation import Simulator
+
+_RACE_SECONDS = 600
+_MOST_KILLS = 3
+
+_Result = TypeVar("_Result")
+
+
+class RunFailed(Exception):
+    """The program did not finish the call with the index `call`. If that is None, it did not load or unload."""
+
+    def __init__(self, message: str, call: int | None) -> None:
+        super().__init__(message)
+        self.call = call
+
+
+def run(
+    pte: bytes,
+    simulators: Mapping[str, Simulator],
+    calls: Sequence[tuple[str, list[Any]]],
+    seconds: float,
+    *,
+    weight_cache: bool = True,
+) -> list[list[Any]]:
+    """Load the program as an app on a phone does, and return the results of the calls, each made within `seconds`.
+
+    An app loads from a file, so what the runtime frees is gone. Bytes in memory would stay readable, and hide that.
+    """
+    try:
+        # cloudpickle sends a simulator by value if it is in no module, as when a notebook defines it.
+        pickled = cloudpickle.dumps(dict(simulators))
+    except Exception as error:
+        raise LowerkitError(f"verification cannot send a simulator to its process: {summary(error)}") from error
+
+    def attempt(connection: Connection) -> list[list[Any]]:
+        with _write_program(pte, connection) as path:
+            job = partial(worker.run, pte=path, simulators=pickled, calls=list(calls), weight_cache=weight_cache)
+            _loaded, *results, _unloaded = _do_job(connection, job, [None, *range(len(calls)), None], seconds)
+        return results
+
+    return _repeat_while_in_doubt(attempt)
+
+
+def race(ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[tuple[list[Any], list[int]]]:
+    """Return the results of each program, and its nanoseconds in each round."""
+    job = partial(worker.race, ptes=list(ptes), inputs=list(inputs), threads=threads, turns=turns)
+    [timings] = _repeat_while_in_doubt(lambda connection: _do_job(connection, job, [None], _RACE_SECONDS))
+    return timings
+
+
+@contextmanager
+def _write_program(pte: bytes, connection: Connection) -> Iterator[Path]:
+    with ExitStack() as cleanup:
+        try:
+            path = cleanup.enter_context(temporary.create_file())
+            connection.delete_if_killed(path)
+            path.write_bytes(pte)
+        except OSError as error:
+            raise LowerkitError(
+                f"verification cannot write the program to {temporary.find_folder()}: {error.strerror}. Make room "
+                "there, or name another folder in the TMPDIR environment variable"
+            ) from error
+        yield path
+
+
+class _AttemptFailed(Exception):
+    """An attempt at a job failed. `final` is what the caller gets unless another attempt is made."""
+
+    def __init__(self, cause: Cause, final: Exception) -> None:
+        super().__init__(cause, final)
+        self.cause = cause
+        self.final = final
+
+
+def _do_job(connection: Connection, job: worker.Job, steps: Sequence[int | None], seconds: float) -> list[list[Any]]:
+    """Return the worker's answer to each step of the job. A step is given as its `RunFailed.call`."""
+    try:
+        connection.begin(job)
+    except StepFailed as failure:
+        error = LowerkitError(f"verification cannot prepare its process: {failure}")
+        raise _AttemptFailed(failure.cause, error) from None
+    answers = []
+    for call in steps:
+        try:
+            answers.append(connection.receive(seconds))
+        except StepFailed as failure:
+            raise _AttemptFailed(failure.cause, RunFailed(str(failure), call)) from None
+    return answers
+
+
+def _repeat_while_in_doubt(attempt: Callable[[Connection], _Result]) -> _Result:
+    """Make the attempt, and make it again in a fresh worker for as long as its failure could be the worker's."""
+    failures: Counter[Cause] = Counter()
+    while True:
+        connection = start()
+        is_fresh = connection.jobs_begun == 0
+        try:
+            return attempt(connection)
+        except _AttemptFailed as failure:
+            stop()  # A failed program may have left the worker's memory in any state.
+            failures[failure.cause] += 1
+            if failures[Cause.KILLED] == _MOST_KILLS:
+                raise LowerkitError(
+                    f"the process that verifies the program was killed from outside {_MOST_KILLS} times, most likely "
+                    f"for lack of memory: {failure.final}. Free some memory, or lower with smaller sizes"
+                ) from None
+            is_repeated_crash = failures[Cause.CRASH] == 2
+            if is_repeated_crash or failure.cause is Cause.HANG or (failure.cause is Cause.ERROR and is_fresh):
+                raise failure.final from None
+        except BaseException:
+            stop()  # The worker may be in the middle of the job.
+            raise
+
+
+_connection: Connection | None = None
+
+
+def start() -> Connection:
+    """Start the worker unless a usable one is running.
+
+    It takes seconds to import torch, so it is started before it is needed, and it serves later lowerings too.
+    """
+    global _connection  # noqa: PLW0603
+    if _connection is None or not _connection.is_usable():
+        stop()
+        _connection = Connection()
+    return _connection
+
+
+@atexit.register
+def stop() -> None:
+    """End the worker, if this process started one."""
+    global _connection
+    connection, _connection = _connection, None
+    if connection is not None:
+        connection.close()
+
+
+# A fork keeps these, since closing them could send the parent's worker the rest of a half-written job.
+_inherited: list[Connection] = []
+
+
+def _leave_worker_to_parent() -> None:
+    """Have a fork of this process start a worker of its own when it needs one."""
+    global _connection  # noqa: PLW0603
+    if _connection is not None:
+        _connection.disown()
+        _inherited.append(_connection)
+        _connection = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_worker_to_parent)

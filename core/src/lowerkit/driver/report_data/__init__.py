@@ -1,0 +1,1 @@
+"""Gathers what a lowering did into the JSON that is its report."""

@@ -1,1 +1,0 @@
-"""Writes and reads the files: the .pte, and the .ptd that may hold its weights."""

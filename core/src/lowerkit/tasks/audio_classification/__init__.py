@@ -1,0 +1,1 @@
+"""Audio classification, from a waveform."""

@@ -1,0 +1,1 @@
+"""Embedding: a text becomes one vector."""

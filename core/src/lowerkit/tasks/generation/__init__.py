@@ -1,0 +1,1 @@
+"""What the pipelines that write text share: chat templates, the loop of decoding, sampling and beam search."""

@@ -1,0 +1,137 @@
+"""The loop that writes one token after another, on a method with a cache."""
+
+import math
+import threading
+import time
+from collections.abc import Generator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from lowerkit.tasks.generation.beam_search import search_beams
+from lowerkit.tasks.generation.sampling import Sampler
+from lowerkit.tasks.generation.settings import read_stop_strings
+from lowerkit.tasks.generation.streams import FinishReason, Stream
+from lowerkit.tasks.generation.token_rules import TokenRules
+from lowerkit.tasks.handler import Methods
+from lowerkit.tasks.media.text import UNFINISHED, Tokenizer
+from lowerkit.tasks.stored import GENERATION_CONFIG, StoredTask
+
+
+class Decoder:
+    """Calls a method with a cache, and knows which tokens that holds.
+
+    So a conversation reads only its new turn, and two texts that are written by turns both come out right.
+
+    Attributes:
+        config: The file's settings of generation.
+        capacity: The most tokens that a text can have, with its prompt.
+    """
+
+    def __init__(self, stored: StoredTask, methods: Methods, method: str, tokenizer: Tokenizer) -> None:
+        self.config = stored.read_json(GENERATION_CONFIG)
+        self.capacity: int = stored.settings["cache_length"]
+        self._per_call: int = stored.settings["max_tokens_per_call"]
+        self._can_go_back: bool = stored.settings.get("cache_can_go_back", False)
+        self._method, self._tokenizer = methods[method], tokenizer
+        self._lock = threading.Lock()
+        self._cached: list[int] = []
+        self._encoded: torch.Tensor | None = None
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        sampler: Sampler | None,
+        encoded: torch.Tensor | None = None,
+        source: Sequence[int] = (),
+        config: Mapping[str, Any] | None = None,
+    ) -> Stream[int]:
+        """Yield new tokens up to the one that ends the text.
+
+        Args:
+            prompt: The tokens with which the text starts.
+            max_new_tokens: The text also ends when the cache is full.
+            sampler: It picks each token. Without one, they are found by beam search, and come all at the end.
+            encoded: The encoder's result, if there is one.
+            source: The tokens that the encoder has read.
+            config: The settings, if they are not the file's.
+        """
+        longest = len(prompt) + max_new_tokens
+        rules = TokenRules(config or self.config, len(prompt), min(longest, self.capacity), source)
+        ending = _Ending(rules, "length" if longest <= self.capacity else "cache_full", self._tokenizer)
+        return Stream(self._write(list(prompt), rules, ending, sampler, encoded))
+
+    def _write(
+        self,
+        tokens: list[int],
+        rules: TokenRules,
+        ending: "_Ending",
+        sampler: Sampler | None,
+        encoded: torch.Tensor | None,
+    ) -> Generator[int, None, FinishReason | None]:
+        if len(tokens) >= rules.max_length:
+            return ending.at_limit
+        if sampler is None:
+            best = search_beams(tokens, partial(self.predict, encoded=encoded), ending.find_reason, rules)
+            yield from best[len(tokens) :]
+            return ending.find_reason(best)
+        while True:
+            tokens.append(sampler.pick(rules.apply(self.predict(tokens, encoded), tokens)))
+            yield tokens[-1]
+            if reason := ending.find_reason(tokens):
+                return reason
+
+    def predict(self, tokens: list[int], encoded: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the logits of the token that follows these. `encoded` is the encoder's result, if there is one."""
+        context = [] if encoded is None else [encoded]
+        with self._lock:
+            known = self._count_known(tokens[:-1]) if encoded is self._encoded else 0
+            self._cached, self._encoded = [], encoded  # A call that is interrupted leaves the cache unknown.
+            for start in range(known, len(tokens), self._per_call):
+                ids = tokens[start : start + self._per_call]
+                logits = self._method(torch.tensor([ids]), *context, torch.arange(start, start + len(ids)))
+            self._cached = list(tokens)
+        return logits[0]
+
+    def _count_known(self, tokens: list[int]) -> int:
+        """Return how many of these need not be read again. A recurrent cache can only go on, or start anew."""
+        if tokens[: len(self._cached)] == self._cached:
+            return len(self._cached)
+        if not self._can_go_back:
+            return 0
+        pairs = zip(tokens, self._cached, strict=False)
+        return next((place for place, (new, old) in enumerate(pairs) if new != old), len(tokens))
+
+
+class _Ending:
+    """Tells whether a text ends with its last token, and why.
+
+    Attributes:
+        at_limit: The reason of a text that has reached its greatest length.
+    """
+
+    def __init__(self, rules: TokenRules, at_limit: FinishReason, tokenizer: Tokenizer) -> None:
+        self._rules, self._tokenizer = rules, tokenizer
+        self.at_limit: FinishReason = at_limit
+        self._stop_strings = read_stop_strings("stop_strings", rules.config.get("stop_strings", ()))
+        self._deadline = time.monotonic() + rules.config.get("max_time", math.inf)
+
+    def find_reason(self, tokens: list[int]) -> FinishReason | None:
+        is_at_limit = len(tokens) >= self._rules.max_length
+        # An end token that was forced at the limit does not make the text whole.
+        if tokens[-1] in self._rules.ends and not (is_at_limit and "forced_eos_token_id" in self._rules.config):
+            return "end_token"
+        if any(self._completes(tokens, text) for text in self._stop_strings):
+            return "stop_string"
+        if is_at_limit:
+            return self.at_limit
+        return "time" if time.monotonic() > self._deadline else None
+
+    def _completes(self, tokens: list[int], text: str) -> bool:
+        """Return whether the text ends in the last token. It may start in earlier ones, and in the prompt."""
+        # A token has at least one byte, and the first one that is decoded may lose a space.
+        tail = tokens[-len(text.encode()) - 1 :]
+        before, after = (self._tokenizer.backend.decode(ids, skip_special_tokens=False) for ids in (tail[:-1], tail))
+        return text in after[max(len(before.rstrip(UNFINISHED)) - len(text) + 1, 0) :]

@@ -1,0 +1,49 @@
+"""What the pipelines of all tasks have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Protocol
+
+from lowerkit.tasks.media.text import split_texts
+from lowerkit.tasks.stored import StoredTask
+
+
+class Methods(Protocol):
+    """A `Runner`, or the PyTorch modules from which its methods are made."""
+
+    def __getitem__(self, method: str, /) -> Callable[..., Any]: ...
+
+
+class Handler(ABC):
+    """Does for one task what an app does: it reads an input, calls the methods, and puts names to their results."""
+
+    # This is "text", "image" or "audio".
+    medium: ClassVar[str]
+
+    def __init__(self, stored: StoredTask, methods: Methods) -> None:
+        self.stored, self.methods = stored, methods
+
+    @abstractmethod
+    def run(self, given: Any, /) -> Any:
+        """Return the result for an input. The keyword arguments of a subclass are the options of its task."""
+
+    def split_batch(self, given: Any, /) -> list[Any] | None:
+        """Return the inputs of a batch, each of which `run` takes, or None if this is a single input."""
+        return split_texts(given) if self.medium == "text" else None
+
+
+class Writer(Handler):
+    """A handler whose result is a text that is made piece by piece."""
+
+    @abstractmethod
+    def stream(self, given: Any, /) -> Iterator[str]:
+        """Check the input and the options at once, and return the pieces to come."""
+
+    def split_batch(self, given: Any, /) -> list[Any] | None:
+        """A list of messages is one conversation. A list of texts or of conversations is a batch."""
+        if isinstance(given, list | tuple) and (not given or any(isinstance(item, Mapping) for item in given)):
+            return None
+        return super().split_batch(given)
+
+    def run(self, given: Any, /, **options: Any) -> str:
+        return "".join(self.stream(given, **options))

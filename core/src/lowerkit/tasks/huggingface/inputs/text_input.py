@@ -1,0 +1,162 @@
+"""How a task's program reads text: its tokenizer as files, its bound on the length, and its arguments."""
+
+import inspect
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from lowerkit.errors import LowerkitError
+from lowerkit.settings import Method
+from lowerkit.tasks.huggingface.checkpoint import Checkpoint
+from lowerkit.tasks.huggingface.positions import count_positions
+from lowerkit.tasks.huggingface.samples import SENTENCE, TEXTS
+from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.media.extras import import_extra
+from lowerkit.tasks.stored import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+
+DEFAULT_LENGTH = 512
+# These settings change how a text is split, and tokenizer.json has no place for them.
+_SWITCHES = ("split_special_tokens", "sanitize_control_tokens")
+# A checkpoint has its vocabulary in one of these files, or in one that its tokenizer's class names.
+_VOCABULARY_FILES = (TOKENIZER, "tekken.json")
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    tokenizer = checkpoint.load_part("AutoTokenizer", "a tokenizer")
+    # For a folder with no such file, transformers makes up a tokenizer that knows only its special tokens.
+    names = [*_VOCABULARY_FILES, *tokenizer.vocab_files_names.values()]
+    if not any(map(checkpoint.find_file, names)) and tokenizer.vocab_files_names:
+        raise LowerkitError(f"{checkpoint.name} has no tokenizer. Save it beside the model, with save_pretrained")
+    return tokenizer
+
+
+def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
+    """Return the files that lowerkit's pipelines and ExecuTorch's runners read."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise LowerkitError(f"{type(tokenizer).__name__} has no form as a tokenizer.json, so no file can hold it")
+    plain = _copy_backend(tokenizer)
+    config = tokenizer.special_tokens_map | {name: True for name in _SWITCHES if getattr(tokenizer, name, False)}
+    if getattr(tokenizer, "chat_control_tokens", None) is not None:
+        config["chat_control_tokens"] = list(tokenizer.chat_control_tokens)
+    files = {TOKENIZER: plain.to_str().encode()}
+    default = templates = tokenizer.chat_template
+    if isinstance(templates, dict):
+        default = templates.get("default")
+        templates = [{"name": name, "template": template} for name, template in templates.items()]
+    if templates:  # Some runtimes look for the template here, and others in a file of its own.
+        config["chat_template"] = templates
+    files[TOKENIZER_CONFIG] = json.dumps(config).encode()
+    if default:
+        files[CHAT_TEMPLATE] = default.encode()
+    return files
+
+
+def _copy_backend(tokenizer: Any) -> Any:
+    """Return what tokenizer.json holds of a tokenizer, once that is seen to split texts as the whole of it does.
+
+    transformers has by now applied the settings of the checkpoint's other files, such as `add_prefix_space`. But a
+    tokenizer's class may also do some of its work in Python.
+    """
+    probes = [*TEXTS.values(), " Two  spaces,\ta tab\nand a line. ", f"a {tokenizer.eos_token or ''} b"]
+    # This comes first, since a call also puts the token of `src_lang` into the backend.
+    wanted = [tokenizer(probe)["input_ids"] for probe in probes]
+    plain = import_extra("tokenizers").Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    plain.no_truncation()
+    plain.no_padding()
+    plain.encode_special_tokens = tokenizer.split_special_tokens
+    if getattr(plain.model, "dropout", None):
+        raise LowerkitError("the tokenizer has a dropout, so it splits a text at random. Set that to null")
+    for probe, ids in zip(probes, wanted, strict=True):
+        if plain.encode(probe).ids != ids:
+            raise LowerkitError(
+                f"{type(tokenizer).__name__} splits {probe!r} otherwise than its tokenizer.json, so no file can hold it"
+            )
+    return plain
+
+
+def describe_decoding(tokenizer: Any) -> dict[str, Any]:
+    """Return the settings for turning tokens into text. Whether spaces are tidied is found by trying."""
+    ids = tokenizer.encode("Yes , it is .", add_special_tokens=False)
+    plain = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return {"tidy_spaces": tokenizer.decode(ids) != plain}
+
+
+class TextInput:
+    """The tokens that one method takes.
+
+    Attributes:
+        names: The method's arguments. Each is int64, of [texts, length].
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        limits: Limits,
+        *,
+        tokenizer: Any = None,
+        own_limit: int | None = None,
+        takes_pairs: bool = False,
+    ) -> None:
+        """`own_limit` is the default of `max_length`, in the place of the tokenizer's limit up to `DEFAULT_LENGTH`."""
+        self.tokenizer = load_tokenizer(checkpoint) if tokenizer is None else tokenizer
+        default = own_limit or min(self.tokenizer.model_max_length, DEFAULT_LENGTH)
+        self.max_length, self.max_batch = limits.choose_length(count_positions(model), default), 1
+        if self.max_length <= self.tokenizer.num_special_tokens_to_add():
+            raise LowerkitError(f"a max_length of {self.max_length} leaves no room beside the special tokens")
+        types = self.tokenizer(SENTENCE, SENTENCE if takes_pairs else None).get("token_type_ids", ())
+        # A model takes types of 0 for granted, and a single text has no padding to mask.
+        if any(types) and "token_type_ids" in inspect.signature(model.forward).parameters:
+            self.names = ["input_ids", "attention_mask", "token_type_ids"]
+        else:
+            self.names = ["input_ids"]
+
+    def add_masks(self, *further: str) -> None:
+        """Have the method take the attention mask, and these further masks right after it."""
+        self.names = ["input_ids", "attention_mask", *further, *self.names[2:]]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        return {
+            "inputs": self.names,
+            "max_length": self.max_length,
+            "max_batch": self.max_batch,
+            "truncation_side": tokenizer.truncation_side,
+            "pad_token_id": next(id for id in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if id is not None),
+        }
+
+    def tokenize(self, text: str, second: str | None = None) -> dict[str, Tensor]:
+        """Return what transformers gives a model for a text or a pair."""
+        # In a list, since the tokenizer would take an empty second text for none.
+        pair = None if second is None else [second]
+        return dict(self.tokenizer([text], pair, truncation=True, max_length=self.max_length, return_tensors="pt"))
+
+    def make_method(self, module: "TextModel") -> Method:
+        dims = {1: Dim("length", max=self.max_length)}
+        if self.max_batch > 1:
+            dims[0] = Dim("batch", max=self.max_batch)
+        return Method(module.eval(), self._make_example(), dynamic_shapes=dict.fromkeys(self.names, dims))
+
+    def _make_example(self) -> dict[str, Tensor]:
+        tokens = self.tokenize(SENTENCE)
+        # What the tokenizer does not give is a mask.
+        return {name: tokens.get(name, torch.ones_like(tokens["input_ids"])) for name in self.names}
+
+
+class TextModel(nn.Module):
+    """Returns one output of a model that reads tokens."""
+
+    def __init__(self, model: Any, output: str) -> None:
+        super().__init__()
+        self.model, self._output = model, output
+        model.config.use_cache = False
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types)[self._output]

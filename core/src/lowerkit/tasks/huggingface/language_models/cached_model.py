@@ -1,0 +1,194 @@
+"""A transformers language model together with its cache, whose call takes only tokens and their positions."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.model_state.restore import borrowed
+from lowerkit.tasks.huggingface.checkpoint import import_transformers
+from lowerkit.tasks.huggingface.language_models.cache_buffers import CacheBuffers, make_empty_cache, trimmed
+from lowerkit.tasks.huggingface.language_models.cache_checks import CacheChecks
+from lowerkit.tasks.huggingface.language_models.recurrent_mixers import Mixer, token_by_token, watching_for_mixers
+from lowerkit.tasks.huggingface.language_models.rope import find_original_context, original_frequencies
+from lowerkit.upstream.pytorch import EagerMode, Op
+
+# transformers has had these names for the argument, by version and by model.
+CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
+# The calls of a trial end after so many tokens. No cache is shorter than that.
+_TRIAL_ENDS = (2, 3)
+# Logits that are off by this share of the largest are wrong. In half precision rounding alone does more.
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-2
+
+
+class _Way(Enum):
+    """How a model is called. The ways are tried in this order."""
+
+    # It works out its mask and its positions from the cache.
+    PLAIN = auto()
+    # It is given its positions.
+    POSITIONED = auto()
+    # It is given both.
+    GUIDED = auto()
+    # It takes the length of the keys for the length of the text, so it is shown only the part that has been written.
+    TRIMMED = auto()
+
+
+@dataclass(frozen=True)
+class _Trial:
+    way: _Way
+    cache: Any
+    mixers: list[Mixer]
+    is_right: bool
+    # The model has turned its position into a Python number, which export may not be able to follow.
+    reads_position: bool
+
+
+class CachedModel(nn.Module):
+    """Adds tokens to the cache, and returns the logits of each."""
+
+    def __init__(self, model: Any, max_length: int, **context: Any) -> None:
+        """Try the model on a few tokens, to learn what its cache holds and how it must be called.
+
+        `context` has typical values for any further arguments that the model needs, here as in `forward`.
+        """
+        super().__init__()
+        self.model, self.max_length = model, max_length
+        self._parameter_names = list(inspect.signature(model.forward).parameters)
+        self._tolerance = _HALF_TOLERANCE if model.dtype.itemsize < 4 else _TOLERANCE
+        self.vocabulary_size: int = model.config.get_text_config().vocab_size
+        if max_length > (longest := find_original_context(model)):
+            raise LowerkitError(
+                f"max_length is {max_length}, but past its original context of {longest} tokens the model's rope has "
+                f"other rotary frequencies, also for the keys that are in the cache already. Give max_length={longest} "
+                "or less"
+            )
+        try:
+            with borrowed([model]), original_frequencies(model):
+                is_causal = self._is_causal(context)
+                trial = self._choose_how_to_call(context)
+        except Exception as error:
+            raise LowerkitError(f"{type(model).__name__} does not run with a static cache: {summary(error)}") from error
+        if not is_causal:
+            raise LowerkitError(
+                f"{type(model).__name__} is not causal: a token attends to later ones, so no cache can hold it. See "
+                "is_causal, is_decoder and use_bidirectional_attention in its configuration"
+            )
+        self._way, self._mixers, self.cache = trial.way, trial.mixers, CacheBuffers(trial.cache)
+        # A call may start inside the text that the cache holds and replace the rest, unless some state sums that up.
+        self.can_go_back = not any(slot.is_running_state for slot in self.cache.slots)
+        self.checks = CacheChecks(max_length, self.vocabulary_size, can_go_back=self.can_go_back)
+        self.training = self.cache.training = self.checks.training = model.training
+
+    def forward(self, input_ids: Tensor, cache_position: Tensor, **context: Any) -> Tensor:
+        self.checks(input_ids, cache_position)
+        cache = self.cache.open(cache_position[0])
+        mixers = self._mixers if torch.compiler.is_exporting() else []
+        with original_frequencies(self.model), token_by_token(self.model, mixers, cache, self.cache.slots):
+            logits = self._call_model(self._way, input_ids, cache_position, cache, context)
+        self.cache.close(cache)
+        return logits
+
+    def predict_without_cache(self, ids: Tensor, **context: Any) -> Tensor:
+        """Return the logits that the model itself gives for the token after these."""
+        logits: Tensor = self.model(input_ids=ids, use_cache=False, **self._ask_for_last_logits(context)).logits
+        return logits[:, -1].clone()
+
+    def predict_with_own_cache(self, ids: Tensor, spans: Sequence[range], **context: Any) -> Iterator[Tensor]:
+        """Yield the logits after each span of a text, from the cache with which transformers itself generates."""
+        if self._mixers and not self._continues_with_several_tokens(context):
+            tokens = [range(position, position + 1) for position in range(spans[-1].stop)]
+            lasts = {span[-1] for span in spans}
+            return (logits for at, logits in enumerate(self._read(ids, tokens, context)) if at in lasts)
+        return self._read(ids, spans, context)
+
+    def _continues_with_several_tokens(self, context: Mapping[str, Any]) -> bool:
+        """Return whether such a call is right with the model's own cache. Mamba takes it for the start of a text."""
+        ids = torch.arange(3, 7).unsqueeze(0) % self.vocabulary_size
+        *_, logits = self._read(ids, [range(2), range(2, 4)], context)
+        return _measure_error(logits, self.predict_without_cache(ids, **context)) <= _TOLERANCE
+
+    def _read(self, ids: Tensor, spans: Sequence[range], context: Mapping[str, Any]) -> Iterator[Tensor]:
+        cache = import_transformers().DynamicCache(config=self.model.config)
+        way = _Way.POSITIONED if self._way in (_Way.POSITIONED, _Way.GUIDED) else _Way.PLAIN
+        for positions in map(torch.tensor, spans):
+            logits = self._call_model(way, ids[:, positions], positions, cache, self._ask_for_last_logits(context))
+            yield logits[:, -1].clone()
+
+    def _ask_for_last_logits(self, context: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Add the argument with which the model leaves out the other logits, which could take gigabytes."""
+        return {**context, "logits_to_keep": 1} if "logits_to_keep" in self._parameter_names else context
+
+    def _call_model(
+        self, way: _Way, input_ids: Tensor, cache_position: Tensor, cache: Any, context: Mapping[str, Any]
+    ) -> Tensor:
+        keyword = next((name for name in CACHE_KEYWORDS if name in self._parameter_names), CACHE_KEYWORDS[-1])
+        arguments = {"input_ids": input_ids, "use_cache": True, keyword: cache, **context}
+        if "cache_position" in self._parameter_names:
+            arguments["cache_position"] = cache_position
+        if way is _Way.GUIDED:
+            arguments["attention_mask"] = (torch.arange(self.max_length) <= cache_position[-1]).long().unsqueeze(0)
+        if way in (_Way.POSITIONED, _Way.GUIDED) and "position_ids" in self._parameter_names:
+            arguments["position_ids"] = cache_position.unsqueeze(0)
+        with trimmed(cache, cache_position, self.max_length) if way is _Way.TRIMMED else nullcontext():
+            logits: Tensor = self.model(**arguments).logits
+        return logits
+
+    def _is_causal(self, context: Mapping[str, Any]) -> bool:
+        """Return whether the logits of a token stay as they are when the token after it is another."""
+        first, second = (
+            self.model(input_ids=torch.tensor([[3, last]]) % self.vocabulary_size, use_cache=False, **context).logits
+            for last in (4, 5)
+        )
+        return not _measure_error(first[:, 0], second[:, 0]) > self._tolerance
+
+    def _choose_how_to_call(self, context: Mapping[str, Any]) -> _Trial:
+        """Return the first way that gives the logits which the model has without a cache, or else one that runs."""
+        ids = torch.arange(3, 3 + _TRIAL_ENDS[-1]).unsqueeze(0) % self.vocabulary_size
+        wanted = self.predict_without_cache(ids, **context)
+        trials, errors = [], []
+        for way in _Way:
+            try:
+                trials.append(self._try(way, ids, wanted, context))
+            except Exception as error:
+                errors.append(error)
+                continue
+            if trials[-1].is_right and not trials[-1].reads_position:
+                return trials[-1]
+        if not trials:
+            raise errors[0]
+        return next((trial for trial in trials if trial.is_right), trials[0])  # Verification tells of a wrong one.
+
+    def _try(self, way: _Way, ids: Tensor, wanted: Tensor, context: Mapping[str, Any]) -> _Trial:
+        cache = make_empty_cache(self.model.config, self.max_length)
+        with _WatchingForReads() as watcher:
+            for start, end in itertools.pairwise((0, *_TRIAL_ENDS)):
+                with watching_for_mixers(self.model, cache) as mixers:
+                    logits = self._call_model(way, ids[:, start:end], torch.arange(start, end), cache, context)
+        is_right = _measure_error(logits[:, -1], wanted) <= self._tolerance
+        return _Trial(way, cache, mixers, is_right, watcher.has_read_a_position and way is not _Way.TRIMMED)
+
+
+def _measure_error(logits: Tensor, wanted: Tensor) -> float:
+    """Return the greatest difference, as a share of the largest logit."""
+    return float((logits - wanted).abs().max() / wanted.abs().max().clamp(min=torch.finfo(wanted.dtype).tiny))
+
+
+class _WatchingForReads(EagerMode):
+    """Notes whether the model turns an integer that is kept in a tensor into a Python number."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_read_a_position = False
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.int64:
+            self.has_read_a_position = True
+        return op(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Reads the embedders and cross-encoders that sentence-transformers saves."""

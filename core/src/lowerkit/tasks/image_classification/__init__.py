@@ -1,0 +1,1 @@
+"""Image classification, from the pixels of an image of any size."""

@@ -1,0 +1,209 @@
+"""Lowers a task: its texts, images or clips become calls to its methods, and its result is held to transformers'."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowerkit.emit.build import Build, RunsOn
+from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
+from lowerkit.logs import progress
+from lowerkit.model_state.user_code import read_items
+from lowerkit.quantize.batches import spread_out
+from lowerkit.runtime.runner import Runner
+from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
+from lowerkit.tasks.pipeline import find_handler, make_handler
+from lowerkit.tasks.recipe import Call, Difference, Task
+from lowerkit.verify.verdict import Verdict
+
+# The result is verified on so many inputs from across the calibration data. The methods' loss is measured on all.
+_CALIBRATION_INPUTS_VERIFIED = 8
+_LONGEST_LABEL = 48
+_PLURALS = {"text": "texts", "image": "images", "audio": "clips"}
+
+
+class TaskLowering:
+    """Stands between `lower`'s arguments, which speak of the task's inputs, and the stages, which know only tensors."""
+
+    def __init__(self, task: Task, given: Method, verify: Any) -> None:
+        """`given` holds `lower`'s own arguments."""
+        self._task, self._verify = task, verify
+        self.model, self.named_data = task.stored.model, task.stored.to_named_data()
+        self._inputs_name = _PLURALS[find_handler(task.stored).medium]
+        self._quantize = read_quantize(given.quantize)
+        self._calibration = self._read_inputs(given.calibration, "calibration")
+        self._chosen = self._read_inputs(verify.inputs, "Verify.inputs") if isinstance(verify, Verify) else []
+        if given.inputs is not None or given.dynamic_shapes is not None:
+            raise LowerkitError(
+                "a task has its own inputs and dynamic shapes, and pretrained() sets their bounds. Give "
+                f"{self._inputs_name} to try as verify=Verify(inputs=[...])"
+            )
+        if self._quantize and (self._quantize.int8_inputs or self._quantize.int8_outputs):
+            raise LowerkitError("a task's methods take and return what its pipeline expects, and never int8")
+        if given.calibration is not None and not self._calibration:
+            raise LowerkitError(f"calibration is empty: give some typical {self._inputs_name}")
+        is_static = self._quantize is not None and INT8 in self._quantize.modes
+        if is_static and not self._calibration and task.name != "text-generation":  # That model writes its own.
+            raise LowerkitError(f"int8 needs calibration: give some typical {self._inputs_name}")
+
+    def make_methods(self) -> dict[str, Any]:
+        """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
+        # What a quantized method loses is measured on its example too, so that should be as typical as can be.
+        typical, chosen = (self._calibration, self._chosen) if self._quantize else ([], [])
+        with _cuts_ignored():
+            examples = self._record(next(iter(self._task.samples.values())))
+        if typical or chosen:
+            examples |= self._record((typical or chosen)[0], "calibration input 0" if typical else "Verify.inputs[0]")
+        methods, settings = dict(self._task.methods), self._spare_processing()
+        for name, method in methods.items():
+            if isinstance(method, Method):
+                methods[name] = replace(
+                    method,
+                    inputs=examples[name][0] if method.inputs is None else method.inputs,
+                    quantize=settings if method.quantize is None else method.quantize,
+                    calibration=self._list_calls(name, typical, "calibration input") if typical else None,
+                )
+        return methods
+
+    def make_verify(self) -> Any:
+        """Return `verify` with the calls that the user's inputs lead to, in the place of those."""
+        if not isinstance(self._verify, Verify):
+            return self._verify
+        calls: dict[str, list[Call]] = defaultdict(list)
+        for number, given in enumerate(self._chosen):
+            for name, made in self._record(given, f"Verify.inputs[{number}]").items():
+                calls[name] += made
+        return replace(self._verify, inputs=dict(calls))
+
+    def verify_result(self, build: Build, verdict: Verdict) -> dict[str, Any]:
+        """Run the pipeline on a program whose methods have passed, and return the report's `task`."""
+        task = self._task
+        facts: dict[str, Any] = {
+            "name": task.name,
+            "model": task.stored.model,
+            "reference": task.reference,
+            "measure": task.measure,
+            "checks": [],
+            "warning": "",
+            "file_bytes": {name: len(data) for name, data in task.stored.files.items()},
+        }
+        if verdict.skipped or RunsOn.NOTHING in build.runners.values():  # A device may run what this host cannot.
+            return facts
+        progress.debug("Verifying the task")
+        is_lossy = bool(self._quantize) or any(build.precision(name) != torch.float32 for name in task.methods)
+        handler = make_handler(task.stored, Runner(build.host_pte, "the program", simulators=build.simulators))
+        # What rounding or a tie was seen to do to a method, or what the user allows it, is not held against the result.
+        allowed = max((output.bound or 0 for output in verdict.outputs), default=0)
+        # If a tie or rounding alone has decided a part of an output, another result shows no fault.
+        is_open = not is_lossy and any(output.reason or output.excused for output in verdict.outputs)
+        checks, warning = [], ""
+        for label, given in self._choose_inputs(is_lossy=is_lossy):
+            with torch.no_grad(), blamed_on(f"{task.reference}, on {label},"), _cuts_ignored():
+                difference = task.compare(handler, given)
+            bound = task.lossy_bound if is_lossy else max(difference.bound, allowed)
+            if bound is not None and not difference.size <= bound:
+                if is_open:
+                    bound = None
+                elif is_lossy:
+                    warning = warning or self._explain(label, difference, bound)
+                else:
+                    raise LowerkitError(self._explain(label, difference, bound))
+            checks.append({"input": label, "difference": difference.size, "bound": bound})
+        return facts | {"checks": checks, "warning": warning}
+
+    def _explain(self, label: str, difference: Difference, bound: float) -> str:
+        message = (
+            f"on {label}, the program's result differs from that of {self._task.reference}: the "
+            f"{self._task.measure} is {difference.size:.2g}, where {bound:.2g} is allowed"
+        )
+        return f"{message}. It gives {difference.got}, and not {difference.wanted}" if difference.got else message
+
+    def _choose_inputs(self, *, is_lossy: bool) -> Iterator[tuple[str, Any]]:
+        """Yield inputs with their labels. The samples are made up, so they say little of what fewer bits lose."""
+        users = [(_make_label(given, f"Verify.inputs[{number}]"), given) for number, given in enumerate(self._chosen)]
+        for number in spread_out(len(self._calibration), _CALIBRATION_INPUTS_VERIFIED):
+            given = self._calibration[number]
+            users.append((_make_label(given, f"calibration input {number}"), given))
+        if not (is_lossy and users):
+            yield from self._task.samples.items()
+        yield from users
+
+    def _read_inputs(self, given: Any, what: str) -> list[Any]:
+        if given is None:
+            return []
+        if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+            raise LowerkitError(
+                f"for this task, {what} must be a list of {self._inputs_name}, not {type(given).__name__}"
+            )
+        # Arrays are copied, since a loader may fill one buffer again and again.
+        return [_copy_array(item) for item in read_items(given, what)]
+
+    def _spare_processing(self) -> Quantize | None:
+        """Return the settings with which whatever prepares an input or finishes a result stays in float."""
+        if (settings := self._quantize) is None:
+            return None
+        skipped = settings.skip if isinstance(settings.skip, list | tuple | set | frozenset) else [settings.skip]
+        return replace(settings, skip=[*skipped, *self._task.in_float])
+
+    def _list_calls(self, method: str, inputs: Sequence[Any], what: str) -> Iterator[Call]:
+        """Yield the calls only when they are asked for, since the pixels of many photographs would fill the memory."""
+        for number, given in enumerate(inputs):
+            yield from self._record(given, f"{what} {number}").get(method, ())
+
+    def _record(self, given: Any, label: str = "a sample") -> dict[str, list[Call]]:
+        """Run the pipeline in PyTorch, and return the calls that each method gets."""
+        recorder = _Recorder(self._task.methods)
+        try:
+            with torch.no_grad(), blamed_on("the model"):
+                self._task.exercise(make_handler(self._task.stored, recorder), given)
+        except LowerkitError as error:
+            raise LowerkitError(f"on {label}: {error}") from error
+        finally:
+            recorder.restore_state()
+        return {name: self._task.join_calls(name, calls) for name, calls in recorder.calls.items()}
+
+
+class _Recorder:
+    """Takes the place of a runner. It calls the PyTorch modules, and keeps their arguments."""
+
+    def __init__(self, methods: Mapping[str, Any]) -> None:
+        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self._modules: dict[str, Any] = {name: one.module for name, one in methods.items() if isinstance(one, Method)}
+        self._buffers = [(buffer, buffer.clone()) for module in self._modules.values() for buffer in module.buffers()]
+
+    def __getitem__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+    def restore_state(self) -> None:
+        for buffer, value in self._buffers:
+            if not torch.equal(buffer, value):
+                buffer.copy_(value)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        self.calls[method].append(args)
+        return self._modules[method](*args)
+
+
+def _cuts_ignored() -> AbstractContextManager[object]:
+    """A sample may be too long, and the user has been told of their own inputs when those were recorded."""
+    return warnings.catch_warnings(action="ignore", category=LowerkitWarning)
+
+
+def _copy_array(item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.detach().clone()
+    return item.copy() if isinstance(item, np.ndarray) else item
+
+
+def _make_label(given: Any, place: str) -> str:
+    """Return what the report calls an input. A report is passed around, so it has no text or folder of the user's."""
+    is_file = isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given))  # noqa: PTH113
+    return f"{place} ({PurePath(given).name[:_LONGEST_LABEL]})" if is_file else place

@@ -1,0 +1,1 @@
+"""Object detection by DETR and its kin."""

@@ -1,0 +1,1 @@
+"""Speech recognition, by Whisper or by a model with a CTC head."""

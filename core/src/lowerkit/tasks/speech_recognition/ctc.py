@@ -1,0 +1,68 @@
+"""Speech recognition by a model with a CTC head, such as wav2vec2, for a clip of any length up to a bound."""
+
+from typing import Any
+
+from lowerkit.errors import LowerkitError
+from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
+from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
+from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
+from lowerkit.tasks.huggingface.labels import store_labels
+from lowerkit.tasks.huggingface.transcripts import TEXT_MEASURE, compare_texts, is_near_tie
+from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.stored import StoredTask
+
+
+class CtcRecognition(Task):
+    name, limits, measure = "speech-recognition", ("max_seconds",), TEXT_MEASURE
+
+    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+        self._model = model = checkpoint.load_model(import_transformers().AutoModelForCTC)
+        self._audio = audio = AudioInput(checkpoint, limits)
+        self._tokenizer = tokenizer = load_tokenizer(checkpoint)
+        if type(tokenizer).__name__ != "Wav2Vec2CTCTokenizer":
+            raise LowerkitError(f"lowerkit reads a CTC head by its letters, and not with a {type(tokenizer).__name__}")
+        _refuse_language_model(checkpoint)
+        settings = {**audio.settings, "decoder": "ctc", "tidy_spaces": bool(tokenizer.clean_up_tokenization_spaces)}
+        if language := tokenizer.target_lang:
+            _load_adapter(checkpoint, model, language)
+            settings["languages"] = {language.lower().replace("_", "-"): None}
+        files = store_labels(_spell(tokenizer, index) for index in range(model.config.vocab_size))
+        self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
+        self.methods = {"forward": audio.make_method(AudioModel(audio.preprocess, model))}
+        self.samples, self.in_float = audio.samples, [audio.preprocess]
+
+    def compare(self, handler: Any, given: Any) -> Difference:
+        window = self._audio.read_first_window(given)
+        logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
+        wanted = self._tokenizer.decode(logits.argmax(-1))
+        # A frame in a near tie may give another label, and may part two letters that were one.
+        letters_in_doubt = 2 * int(is_near_tie(logits).sum()) * max(map(len, self.stored.read_labels()))
+        return compare_texts(handler.run(window), wanted, min(letters_in_doubt / max(len(wanted), 1), 1))
+
+
+def _refuse_language_model(checkpoint: Checkpoint) -> None:
+    processor = (checkpoint.read_json("preprocessor_config.json") or {}).get("processor_class") or ""
+    if processor.endswith("WithLM"):
+        raise LowerkitError(
+            f"{checkpoint.name} is decoded with an n-gram language model (processor_class={processor!r}), which a "
+            "program cannot do. To go without it, take that setting out of a copy of its preprocessor_config.json"
+        )
+
+
+def _load_adapter(checkpoint: Checkpoint, model: Any, language: str) -> None:
+    """Give the model the weights that belong to the tokenizer's letters, if each language has its own, as in MMS."""
+    files = (f"adapter.{language}.{suffix}" for suffix in ("safetensors", "bin"))
+    if getattr(model.config, "adapter_attn_dim", None) and any(map(checkpoint.find_file, files)):
+        model.load_adapter(language)
+        model.eval().requires_grad_(False)
+
+
+def _spell(tokenizer: Any, index: int) -> str:
+    """Return what a label adds to the text."""
+    token: str = tokenizer.convert_ids_to_tokens(index)
+    if token == tokenizer.pad_token:  # That is the blank.
+        return ""
+    if token == tokenizer.word_delimiter_token:
+        return str(tokenizer.replace_word_delimiter_char)
+    return token.lower() if tokenizer.do_lower_case else token

@@ -1,0 +1,55 @@
+"""Translation, summaries and the like, by an encoder-decoder such as T5 or BART."""
+
+from typing import Any
+
+import torch
+
+from lowerkit.errors import LowerkitError
+from lowerkit.tasks.generation.token_rules import as_list
+from lowerkit.tasks.huggingface import samples
+from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
+from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation
+from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, describe_decoding, store_tokenizer
+from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
+from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.recipe import Difference
+from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.text_to_text.translation import set_up_languages
+
+
+class TextToText(Generation):
+    name, limits = "text2text-generation", ("max_length",)
+
+    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+        self._model = model = checkpoint.load_model(import_transformers().AutoModelForSeq2SeqLM)
+        self._text = text = TextInput(checkpoint, model, limits)
+        self._tokenizer, config = text.tokenizer, model.generation_config
+        languages = set_up_languages(text.tokenizer, config)
+        if (start := next(iter(as_list(config.decoder_start_token_id) + as_list(config.bos_token_id)), None)) is None:
+            raise LowerkitError(f"{checkpoint.name} does not say with which token its decoder starts")
+        config.decoder_start_token_id = start
+        encoder = text.make_method(TextModel(model.get_encoder(), "last_hidden_state"))
+        encoded = encoder.module(**encoder.inputs)
+        decoder = CachedDecoder(model, text.max_length, encoded, max_source=text.max_length)
+        settings = {
+            **text.settings,
+            **describe_decoding(text.tokenizer),
+            **self._describe_decoder(decoder),
+            **languages,
+        }
+        files = store_tokenizer(text.tokenizer) | self._store_generation_config()
+        self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
+        self.methods = {"encoder": encoder, **self._make_decoder_methods(decoder)}
+        self.samples = samples.make_texts(text.max_length)
+
+    def exercise(self, handler: Any, given: Any) -> None:
+        handler.write_briefly(given, TOKENS_TO_CALIBRATE)
+
+    def compare(self, handler: Any, given: Any) -> Difference:
+        count = min(TOKENS_TO_VERIFY, self._text.max_length - 1)
+        prompt, got = handler.write_briefly(given, count)
+        if isinstance(given, str):
+            ids = self._text.tokenize(given)["input_ids"]
+        else:
+            ids = torch.tensor([self._apply_chat_template(given) if prompt.is_whole else prompt.ids])
+        return self._compare_with_generate(got, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, count)

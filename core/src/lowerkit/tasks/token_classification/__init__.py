@@ -1,0 +1,1 @@
+"""Token classification, which finds the entities in a text."""
