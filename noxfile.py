@@ -129,19 +129,19 @@ def fuzz(session: nox.Session) -> None:
 def architectures(session: nox.Session) -> None:
     """Lower a tiny model of each architecture, and write the manual's table: `nox -s architectures -- llama vit`."""
     install(session, "pytest", "transformers", projects=("core", *PLUGINS))
-    session.run("python", "integration_tests/architectures/sweep.py", *session.posargs)
+    session.run("python", "benchmarks/architectures/sweep.py", *session.posargs)
 
 
 @nox.session
 def speech(session: nox.Session) -> None:
     """Transcribe clips of 1 to 30 seconds with a pretrained wav2vec2. The program espeak-ng must be installed."""
     install(session, "transformers", projects=("core", "plugins/xnnpack"))
-    session.run("python", "integration_tests/architectures/pretrained_speech.py")
+    session.run("python", "benchmarks/architectures/pretrained_speech.py")
 
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """One of integration_tests/benchmarks, with its flags: `nox -s benchmark -- compare --tune`."""
+    """One of benchmarks, with its flags: `nox -s benchmark -- compare --tune`."""
     install(
         session,
         "faster-whisper",
@@ -155,7 +155,7 @@ def benchmark(session: nox.Session) -> None:
         projects=("core", *PLUGINS),
     )
     script, *flags = session.posargs or ["compare"]
-    session.run("python", f"integration_tests/benchmarks/{script}.py", *flags, env={"PYTHONPATH": "testing"})
+    session.run("python", f"benchmarks/{script}.py", *flags, env={"PYTHONPATH": "test_support"})
 
 
 @nox.session

@@ -21,7 +21,7 @@ from lowerkit import ir
 from lowerkit.ir import op_info
 from lowerkit.testing.random_graphs import examples
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "testing"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "test_support"))
 from planted import FAULTS, Planted
 
 MODES = ("float32", "int8", "int8-dynamic")
