@@ -125,7 +125,7 @@ def test_the_bare_runtime_runs_the_file(program):
 
 def test_format_1_still_opens():
     """Written by lowerkit 0.1: a running total of `x * scale`, with a dynamic batch and a dict for its output."""
-    runner = lowerkit.load(Path(__file__).with_name("released") / "format1.pte")
+    runner = lowerkit.load(Path(__file__).parents[1] / "released" / "format1.pte")
     assert runner(torch.ones(3, 2), scale=2.0)["total"].tolist() == [7, 7]
     assert runner(x=torch.ones(1, 2), scale=2.0)["total"].tolist() == [9, 9]
 
@@ -137,7 +137,7 @@ def test_threads_must_be_a_count(program, threads):
 
 
 def test_a_report_of_version_1_still_opens():
-    stored = json.loads((Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8"))
+    stored = json.loads((Path(__file__).parents[1] / "released/report1.json").read_text(encoding="utf-8"))
     report = lowerkit.Report(stored)
     assert report.to_dict() == stored
     assert str(report).startswith("Ready to ship.\nVerified") and "<h1>Ready to ship" in report.to_html()

@@ -17,7 +17,7 @@ from lowerkit.plugin import hookimpl
 from planted import Planted, wrong_sign
 from toy import Toy
 
-STORED = (Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8")
+STORED = (Path(__file__).parents[1] / "released/report1.json").read_text(encoding="utf-8")
 SOURCE = "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n        return x.tanh().sin()\n"
 X = torch.linspace(-1, 1, 4)
 

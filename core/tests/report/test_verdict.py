@@ -12,7 +12,7 @@ from harness import Fn
 from lowerkit import LowerkitError
 from lowerkit.wording import in_percent, name_modules
 
-STORED = (Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8")
+STORED = (Path(__file__).parents[1] / "released/report1.json").read_text(encoding="utf-8")
 
 
 def changed(verification=None, quantization=None, **fields):

@@ -7,7 +7,7 @@ from pathlib import Path
 from lowerkit import plugin, testing
 from lowerkit.backends import hookspecs
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def names_that_head_rows(page):

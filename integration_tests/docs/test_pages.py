@@ -22,7 +22,7 @@ from lowerkit_xnnpack.ops import rule
 pytestmark = pytest.mark.slow
 
 REAL_CACHE = user_cache.locate("")
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BLOCKS = {
     page.name: blocks
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

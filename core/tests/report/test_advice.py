@@ -15,8 +15,8 @@ from lowerkit.plugin import Decline, hookimpl
 from lowerkit.report.advice import advise
 from toy import Scaler, Toy
 
-ROOT = Path(__file__).parents[2]
-STORED = (Path(__file__).parent / "released/report1.json").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[3]
+STORED = (Path(__file__).parents[1] / "released/report1.json").read_text(encoding="utf-8")
 MISLEADING = "no rule for a dynamic torch.int64 in float, since it would only move data"
 aten = torch.ops.aten
 
