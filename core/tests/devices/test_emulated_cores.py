@@ -140,15 +140,15 @@ def test_a_missing_tool_gets_the_command_that_installs_it(tmp_path, monkeypatch,
         lowerkit.lower(nn.ReLU(), X, [], device=A76)
 
 
-def test_a_cached_folder_is_made_once_and_again_when_it_is_damaged(empty_cache):
+def test_a_cached_folder_is_made_once_and_not_left_half_filled(empty_cache):
     fills = []
 
     def provide():
         return user_cache.provide_folder("tools/one", lambda folder: fills.append((folder / "a").write_text("whole")))
 
+    with pytest.raises(LowerkitError, match="cannot write tools/one"):
+        user_cache.provide_folder("tools/one", lambda folder: (folder / "missing").read_text())
     assert (provide(), provide(), len(fills)) == (empty_cache / "tools/one", empty_cache / "tools/one", 1)
-    (provide() / "a").write_text("who")
-    assert ((provide() / "a").read_text(), len(fills)) == ("whole", 2)
 
 
 def test_a_folder_is_provided_even_if_the_cache_cannot_be_written(empty_cache):

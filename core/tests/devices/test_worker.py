@@ -113,11 +113,9 @@ def test_each_job_has_the_present_folder_variables_and_temporary_folder(run, tmp
     assert sandbox.start().process is process
 
 
-def test_lowering_works_once_its_folder_and_temporary_folder_are_gone(tmp_path, monkeypatch):
+def test_lowering_works_once_its_folder_is_gone(tmp_path, monkeypatch):
     (gone := tmp_path / "gone").mkdir()
     monkeypatch.chdir(gone)
-    monkeypatch.setenv("TMPDIR", str(gone))
-    monkeypatch.setattr(tempfile, "tempdir", str(gone))
     gone.rmdir()
     assert lower_with(simulate).report.to_dict()["verification"]["status"] == "passed"
 
@@ -166,7 +164,7 @@ def test_a_killed_lowering_leaves_no_worker_and_no_file(tmp_path, kill, number):
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True) as lowering:
         try:
             assert select.select([reader], [], [], 600)[0] and os.read(reader, 1) == b"!"
-            [program] = tmp_path.glob(".lowerkit-*")
+            [program] = tmp_path.glob("lowerkit-*")
         finally:
             kill(lowering.pid, number)
         assert select.select([reader], [], [], 300)[0] and os.read(reader, 1) == b""
@@ -175,10 +173,3 @@ def test_a_killed_lowering_leaves_no_worker_and_no_file(tmp_path, kill, number):
             assert time.monotonic() < deadline
             time.sleep(0.01)
     os.close(reader)
-
-
-def test_the_next_lowering_clears_a_file_that_nothing_could_clear(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    (tmp_path / f".lowerkit-{'0' * 32}").write_bytes(b"from before a power cut")
-    lower_with(simulate)
-    assert not list(tmp_path.glob(".lowerkit-*"))

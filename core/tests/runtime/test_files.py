@@ -214,10 +214,7 @@ def test_a_path_that_leads_nowhere_is_refused(program, tmp_path, monkeypatch, na
         program.save(name)
 
 
-@pytest.mark.parametrize("has_unnamed_files", [True, False])
-def test_a_save_keeps_links_and_permissions(program, tmp_path, monkeypatch, has_unnamed_files):
-    if not has_unnamed_files:
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+def test_a_save_keeps_links_and_permissions(program, tmp_path):
     (target := tmp_path / "model.pte").touch(0o600)
     (tmp_path / "link").symlink_to(target)
     program.save(tmp_path / "link")
@@ -225,30 +222,39 @@ def test_a_save_keeps_links_and_permissions(program, tmp_path, monkeypatch, has_
     assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "model.pte"]
 
 
+def test_a_new_file_has_the_permissions_of_any_other(tmp_path):
+    (tmp_path / "plain").touch()
+    files.write({tmp_path / "saved": b""})
+    assert (tmp_path / "saved").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_no_file_is_replaced_unless_all_are_written(tmp_path, monkeypatch):
+    def fill_the_disk(descriptor):
+        if os.fstat(descriptor).st_size > 3:
+            raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "model.pte").write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(LowerkitError, match=r"model\.ptd: No space"):
+        files.write({path: b"new", tmp_path / "model.ptd": b"weights"})
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
 STALLED_SAVE = """
 import os, sys
 from lowerkit import files
-if sys.argv[2] == "False":
-    vars(os).pop("O_TMPFILE", None)
 os.fsync = lambda descriptor: input("stalled\\n")
 files.write({sys.argv[1]: b"new"})
 """
 
 
-@pytest.mark.parametrize("has_unnamed_files", [hasattr(os, "O_TMPFILE"), False])
-def test_what_a_killed_save_leaves_is_cleared_by_the_next_and_a_live_one_is_spared(tmp_path, has_unnamed_files):
+def test_a_killed_save_leaves_the_old_file(tmp_path):
     (path := tmp_path / "model.pte").write_bytes(b"old")
-    (tmp_path / ".lowerkit-notes").touch()
-    drafts = lambda: len(list(tmp_path.glob(".lowerkit-" + "?" * 32)))
-    command = [sys.executable, "-c", STALLED_SAVE, path, str(has_unnamed_files)]
+    command = [sys.executable, "-c", STALLED_SAVE, path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as saving:
         assert saving.stdout.readline() == b"stalled\n"
-        files.write({tmp_path / "other": b""})
         saving.kill()
-    assert drafts() == (0 if has_unnamed_files else 1)
-    files.write({tmp_path / "other": b""})
-    assert (drafts(), path.read_bytes()) == (0, b"old")
-    assert (tmp_path / ".lowerkit-notes").exists()
+    assert path.read_bytes() == b"old"
 
 
 def test_dumps_and_reproducers_go_where_they_were_asked_for_though_the_model_changes_folder(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import platform
 import re
 import shlex
 import shutil
+import tempfile
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from lowerkit.devices.link import POISONING_VARIABLE, Ended, Link
 from lowerkit.devices.remote import Remote
 from lowerkit.devices.turns import Turns
 from lowerkit.errors import DeviceError
-from lowerkit.files import temporary, user_cache
+from lowerkit.files import user_cache
 
 # For each core this has its name in a report, and QEMU's. Pointer authentication is slow to emulate, and is off.
 CORES = {
@@ -69,7 +70,7 @@ class Emulated(Remote):
         return [
             *(qemu, "-cpu", self._qemu_cpu, "-L", str(Path(loader).parent.resolve().parent)),
             *("-plugin", f"file={counter}", "-E", POISONING_VARIABLE, "-U", "LD_LIBRARY_PATH", "-U", "LD_PRELOAD"),
-            *(str(toolchain.build_runner(_MACHINE) / "runner"), str(temporary.find_folder())),
+            *(str(toolchain.build_runner(_MACHINE) / "runner"), tempfile.gettempdir()),
         ]
 
 

@@ -14,7 +14,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 from lowerkit.errors import DeviceError
-from lowerkit.files import temporary, user_cache
+from lowerkit.files import user_cache
 from lowerkit.logs import progress
 from lowerkit.upstream import runtime
 
@@ -49,7 +49,7 @@ def fetch_runtime(machine: str) -> Path:
     """Return a folder with the runtime's `include` and `lib` for Linux on that machine."""
 
     def fill(folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=temporary.find_folder()) as scratch:
+        with tempfile.TemporaryDirectory() as scratch:
             home = runtime.HOME if _is_this_host(machine) else _download_wheel(machine, Path(scratch))
             shutil.copytree(home / "include", folder / "include")
             (folder / "lib").mkdir()

@@ -11,7 +11,6 @@ import torch
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
-from lowerkit.files import temporary
 from lowerkit.logs import show_progress
 from lowerkit.model_state.user_code import read_items
 from lowerkit.quantize.batches import Batch
@@ -84,6 +83,6 @@ class _Store(Sequence[Batch]):
             return slice(start, self._file.tell())
         except OSError as error:
             raise LowerkitError(
-                f"the calibration data cannot be kept in {temporary.find_folder()}: {error.strerror}. Give fewer "
+                f"the calibration data cannot be kept in {tempfile.gettempdir()}: {error.strerror}. Give fewer "
                 "batches, or name another folder in the TMPDIR environment variable"
             ) from error

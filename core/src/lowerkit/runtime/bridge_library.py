@@ -55,7 +55,7 @@ def _load(code: bytes, cached_name: str) -> ctypes.CDLL:
 def _compile() -> bytes:
     include, libraries = runtime.HOME / "include", runtime.HOME / "lib"
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    with tempfile.TemporaryDirectory(dir=temporary.find_folder()) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "bridge.so")
         command = [
             *compiler,

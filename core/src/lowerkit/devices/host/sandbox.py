@@ -6,6 +6,7 @@ the worker's, and a fault that cannot be the program's is a `LowerkitError`.
 
 import atexit
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -79,7 +80,7 @@ def _write_program(pte: bytes, connection: Connection) -> Iterator[Path]:
             path.write_bytes(pte)
         except OSError as error:
             raise LowerkitError(
-                f"verification cannot write the program to {temporary.find_folder()}: {error.strerror}. Make room "
+                f"verification cannot write the program to {tempfile.gettempdir()}: {error.strerror}. Make room "
                 "there, or name another folder in the TMPDIR environment variable"
             ) from error
         yield path

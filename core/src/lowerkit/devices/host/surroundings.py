@@ -11,8 +11,6 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from lowerkit.files import temporary
-
 # Between jobs the worker is in this folder, which nobody will delete.
 ROOT = Path(sys.executable).anchor
 
@@ -34,7 +32,7 @@ class Surroundings:
         # A module may have come from a folder that has left the search path since, or that was never on it.
         entries = [*(entry for entry in sys.path if entry and isinstance(entry, str)), *_list_module_folders()]
         search_path = [str(Path(folder, entry)) for entry in dict.fromkeys(entries)]
-        return cls(folder, str(temporary.find_folder()), dict(os.environ), search_path)
+        return cls(folder, tempfile.gettempdir(), dict(os.environ), search_path)
 
     @contextmanager
     def adopt(self) -> Iterator[None]:
