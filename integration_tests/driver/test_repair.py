@@ -14,7 +14,7 @@ from lowerkit.plugin import BackendInfo, HostRunner, hookimpl, in_order
 from lowerkit.testing import assert_agrees
 from lowerkit_xnnpack import contraction
 from lowerkit_xnnpack.arithmetic import clamp, tanh
-from lowerkit_xnnpack.graph import Graph
+from lowerkit_xnnpack.graph import XnnGraph
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.serialize import serialize
 
@@ -53,7 +53,7 @@ class Planted:
         return HostRunner()
 
     def compile(self, partition):
-        graph = Graph()
+        graph = XnnGraph()
         outputs = [value.node for value in self.rule.emit(partition, graph)]
         for node in in_order(outputs):
             self.spoil({op.target for op in partition.nodes}, node)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import lowerkit
 from harness import Fn, ops_on, partitions, reasons, trained
-from lowerkit_nxp.graph import Graph
+from lowerkit_nxp.graph import TfliteGraph
 from neutron import assert_micro_agrees, lowered, operators
 
 IMAGE, ROWS = [(2, 4, 7, 6)], [(3, 8)]
@@ -115,7 +115,7 @@ def test_delegated(name):
 
 @pytest.mark.parametrize("factor", [1.1, 1.03, 0.97])
 def test_a_mean_that_is_a_little_off_fails_its_row(factor, monkeypatch):
-    emit = Graph.op
+    emit = TfliteGraph.op
 
     def emit_with_a_wrong_mean(graph, kind, *args, **options):
         result = emit(graph, kind, *args, **options)
@@ -124,7 +124,7 @@ def test_a_mean_that_is_a_little_off_fails_its_row(factor, monkeypatch):
         constant = graph.quantized(graph.full((), factor, torch.float32))
         return emit(graph, "MUL", [result, constant], result.shape, result.order, result.grid)
 
-    monkeypatch.setattr(Graph, "op", emit_with_a_wrong_mean)
+    monkeypatch.setattr(TfliteGraph, "op", emit_with_a_wrong_mean)
     with pytest.raises(AssertionError, match="not close"):
         test_delegated("mean")
 

@@ -15,16 +15,18 @@ from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
 
 from lowerkit.plugin import Compiled, Partition, constant, content_key
 from lowerkit_coreml import flexibility, package
-from lowerkit_coreml.graph import Graph
+from lowerkit_coreml.graph import MilGraph
 from lowerkit_coreml.ops import rule
-from lowerkit_coreml.options import MACOS, USUAL_TARGET, Options, specification
+from lowerkit_coreml.options import MACOS, USUAL_TARGET, CoreMLOptions, specification
 
 # The core has simplified the graph already, and the device's compiler fuses it.
 _PASSES = ["const_elimination", "add_conv_transpose_output_shape", "dead_code_elimination"]
 _MULTIFUNCTION = 18
 
 
-def compile_partitions(partitions: Mapping[str, Sequence[Partition]], options: Options) -> dict[str, list[Compiled]]:
+def compile_partitions(
+    partitions: Mapping[str, Sequence[Partition]], options: CoreMLOptions
+) -> dict[str, list[Compiled]]:
     """Compile the partitions of all methods.
 
     The runtime finds a function by its method's name, so one model can hold the nth partition of each method.
@@ -47,7 +49,7 @@ def _share_weights(partitions: Sequence[Partition]) -> bool:
     return len(set().union(*weights)) < sum(map(len, weights))
 
 
-def _compile(partitions: Mapping[str, Partition], options: Options) -> dict[str, Compiled]:
+def _compile(partitions: Mapping[str, Partition], options: CoreMLOptions) -> dict[str, Compiled]:
     is_multifunction = len(partitions) > 1
     names = {method: f"function{index}" if is_multifunction else "main" for index, method in enumerate(partitions)}
     shapes = {method: flexibility.enumerate_shapes(partition, options) for method, partition in partitions.items()}
@@ -104,11 +106,13 @@ def _compile(partitions: Mapping[str, Partition], options: Options) -> dict[str,
     }
 
 
-def _build_functions(partitions: Sequence[Partition], options: Options, needed: int) -> tuple[int, list[Graph]]:
+def _build_functions(
+    partitions: Sequence[Partition], options: CoreMLOptions, needed: int
+) -> tuple[int, list[MilGraph]]:
     """Return the version of iOS to write for, which is at least `needed`, and the partitions' graphs for it."""
 
-    def build_for(target: int) -> list[Graph]:
-        graphs = [Graph(options.precision, target) for _ in partitions]
+    def build_for(target: int) -> list[MilGraph]:
+        graphs = [MilGraph(options.precision, target) for _ in partitions]
         for partition, graph in zip(partitions, graphs, strict=True):
             rule.emit(partition, graph)
         return graphs

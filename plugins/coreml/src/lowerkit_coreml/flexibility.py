@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from lowerkit import LowerkitError
 from lowerkit.plugin import Partition, Size, example, largest_shape, tensor_types
-from lowerkit_coreml.options import Options
+from lowerkit_coreml.options import CoreMLOptions
 
 MOST_SHAPES = 128
 # The version of iOS from which more than one input may have enumerated shapes.
@@ -27,7 +27,7 @@ class Enumeration:
     rows: tuple[tuple[tuple[int, ...], ...], ...]
 
 
-def enumerate_shapes(partition: Partition, options: Options) -> Enumeration | None:
+def enumerate_shapes(partition: Partition, options: CoreMLOptions) -> Enumeration | None:
     """List the partition's shapes. It has no list if it is static, or if the options leave one of its dims open."""
     symbols = _symbols(partition)
     if not symbols or _open_dims(partition, options):
@@ -53,7 +53,7 @@ def enumerate_shapes(partition: Partition, options: Options) -> Enumeration | No
     return Enumeration(tuple(shapes), tuple(sorted(dict.fromkeys(listed), key=lambda row: row != traced)))
 
 
-def needed_target(enumeration: Enumeration | None, options: Options) -> int:
+def needed_target(enumeration: Enumeration | None, options: CoreMLOptions) -> int:
     """Return the oldest version of iOS that takes these shapes, or 0 if any does."""
     if not enumeration or len(enumeration.inputs) == 1 or len(enumeration.rows) == 1:
         return 0
@@ -95,7 +95,7 @@ def write_shapes(description: Any, enumeration: Enumeration | None) -> None:
             description.input[index].type.multiArrayType.enumeratedShapes.shapes.add(shape=shape)
 
 
-def neural_engine_notes(partition: Partition, options: Options) -> list[str]:
+def neural_engine_notes(partition: Partition, options: CoreMLOptions) -> list[str]:
     """Say which dynamic dims keep the partition off the Neural Engine, and what to do about them."""
     dims = _open_dims(partition, options)
     if not dims or options.compute_units not in ("all", "cpu_and_ne"):
@@ -123,7 +123,7 @@ def _symbols(partition: Partition) -> set[Any]:
     return {symbol for size in sizes if not isinstance(size, int) for symbol in size.expr.free_symbols}
 
 
-def _open_dims(partition: Partition, options: Options) -> set[str | None]:
+def _open_dims(partition: Partition, options: CoreMLOptions) -> set[str | None]:
     """Name the partition's dims whose sizes are not listed. None stands for a size that no argument decides."""
     listed = {name for names in options.enumerated_shapes for name in names}
     return {partition.dim_names.get(symbol) for symbol in _symbols(partition)} - listed

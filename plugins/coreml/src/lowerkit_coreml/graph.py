@@ -41,8 +41,8 @@ _ONLY_READ = (torch.uint8, torch.int16)
 
 
 @dataclass(frozen=True, eq=False)
-class Value(TensorType):
-    graph: "Graph"
+class MilValue(TensorType):
+    graph: "MilGraph"
     # A variable, or for a constant its data, which becomes a variable in the type that each user needs.
     source: Any
     # A constant that is a quantized weight has its integers here.
@@ -57,10 +57,10 @@ class Value(TensorType):
         return self.graph.operand(self, self.dtype)
 
 
-Operand: TypeAlias = Value | float
+Operand: TypeAlias = MilValue | float
 
 
-class Graph:
+class MilGraph:
     def __init__(self, precision: str = "float16", target: int = max(MACOS)) -> None:
         self.usual_float = "fp16" if precision == "float16" else "fp32"
         # What the op at hand computes in.
@@ -95,29 +95,29 @@ class Graph:
         with self.function:
             yield
 
-    def set_outputs(self, results: Sequence[Value]) -> None:
+    def set_outputs(self, results: Sequence[MilValue]) -> None:
         """The runtime converts between these types and those of its own tensors."""
         outputs = [self.cast(result.source, _at_the_border(result.dtype)) for result in results]
         self.function.set_outputs([mb.identity(x=var, name=f"output{index}") for index, var in enumerate(outputs)])
 
-    def input(self, tensor: TensorType) -> Value:
+    def input(self, tensor: TensorType) -> MilValue:
         return self.value(next(self._unread), tensor)
 
-    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> Value:  # noqa: ARG002
-        return Value(tuple(data.shape), data.dtype, contiguous(data.dim()), self, data)
+    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> MilValue:  # noqa: ARG002
+        return MilValue(tuple(data.shape), data.dtype, contiguous(data.dim()), self, data)
 
-    def quantized_constant(self, data: torch.Tensor, weight: QuantizedWeight, *, shared: bool = False) -> Value:
+    def quantized_constant(self, data: torch.Tensor, weight: QuantizedWeight, *, shared: bool = False) -> MilValue:
         return replace(self.constant(data, shared=shared), quantized=weight)
 
-    def arrange(self, x: Value, _order: Order) -> Value:
+    def arrange(self, x: MilValue, _order: Order) -> MilValue:
         """Core ML chooses layouts on the device, so every value here is contiguous."""
         return x
 
-    def value(self, var: Var, tensor: TensorType) -> Value:
+    def value(self, var: Var, tensor: TensorType) -> MilValue:
         for axis, size in enumerate(tensor.shape):
             if not isinstance(size, int):
                 self._sizes.setdefault(size.expr, (var, axis))
-        return Value(tensor.shape, tensor.dtype, tensor.order, self, var)
+        return MilValue(tensor.shape, tensor.dtype, tensor.order, self, var)
 
     def check(self, shape: Shape) -> None:
         require(len(shape) <= MAX_RANK, f"it needs {len(shape)} dimensions, and Core ML holds {MAX_RANK}")
@@ -133,7 +133,7 @@ class Graph:
 
     def keep_precision(self, *operands: Operand | None) -> None:
         """For an op that moves or compares values: those that are still in fp32 are not rounded for it."""
-        held = [x.source for x in operands if isinstance(x, Value) and x.data is None and x.dtype == torch.float32]
+        held = [x.source for x in operands if isinstance(x, MilValue) and x.data is None and x.dtype == torch.float32]
         if held and all(type_name(var) == "fp32" for var in held):
             self.float = "fp32"
 
@@ -144,7 +144,7 @@ class Graph:
     def operand(self, x: Operand, dtype: torch.dtype) -> Var:
         """A tensor or a number, converted to `dtype`."""
         name = self.type_for(dtype)
-        if not isinstance(x, Value):
+        if not isinstance(x, MilValue):
             require(name != "int32" or abs(x) < 2**31, f"{x} does not fit in Core ML's int32")
             return _NUMPY[name](x)
         self.check(x.shape)

@@ -27,18 +27,18 @@ from lowerkit.plugin import (
     hookimpl,
     reduce_ranks,
 )
-from lowerkit_coreml.options import Options
+from lowerkit_coreml.options import CoreMLOptions
 
 DELEGATE_ID = "CoreMLBackend"
 
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("coreml", DELEGATE_ID, Options)
+    return BackendInfo("coreml", DELEGATE_ID, CoreMLOptions)
 
 
 @hookimpl
-def lowerkit_enumerated_sizes(options: Options) -> Mapping[tuple[str, ...], Sequence[tuple[int, ...]]]:
+def lowerkit_enumerated_sizes(options: CoreMLOptions) -> Mapping[tuple[str, ...], Sequence[tuple[int, ...]]]:
     return options.enumerated_shapes
 
 
@@ -58,18 +58,18 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 
 
 @hookimpl
-def lowerkit_quantizer(options: Options) -> Quantizer:
+def lowerkit_quantizer(options: CoreMLOptions) -> Quantizer:
     float16 = ("fp16",) if options.precision == "float16" else ()
     return Quantizer(("int8", "int8-dynamic", "int4", *float16), _find_int8_role)
 
 
 @hookimpl
-def lowerkit_op_support(node: Node, options: Options) -> Claim | Decline:
+def lowerkit_op_support(node: Node, options: CoreMLOptions) -> Claim | Decline:
     from lowerkit_coreml import integers
-    from lowerkit_coreml.graph import Graph
+    from lowerkit_coreml.graph import MilGraph
     from lowerkit_coreml.ops import rule
 
-    answer = rule.support(node, {}, lambda: Graph(options.precision, options.newest_target))
+    answer = rule.support(node, {}, lambda: MilGraph(options.precision, options.newest_target))
     if isinstance(answer, Claim) and node.target is QUANTIZE:  # int8 cannot cross the border.
         paired = all(user.target is DEQUANTIZE and user.args[1:] == node.args[1:] for user in node.users)
         return Claim((node, *node.users)) if paired else Decline("Core ML cannot return int8", kind="conversion")
@@ -80,7 +80,7 @@ def lowerkit_op_support(node: Node, options: Options) -> Claim | Decline:
 
 @hookimpl
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: Options
+    partitions: Mapping[str, Sequence[Partition]], options: CoreMLOptions
 ) -> Mapping[str, Sequence[Compiled | Decline]]:
     from lowerkit_coreml.compile import compile_partitions
 

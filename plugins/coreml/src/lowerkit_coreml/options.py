@@ -20,7 +20,7 @@ _PRECISIONS = {"fp16": "float16", "fp32": "float32", "float16": "float16", "floa
 
 
 @dataclass(frozen=True)
-class Options:
+class CoreMLOptions:
     """Each of the first three takes a name in any letter case, or the value of coremltools' own enum."""
 
     compute_units: Any = "all"

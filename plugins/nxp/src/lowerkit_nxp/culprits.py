@@ -8,14 +8,14 @@ from torch.fx import Node
 
 from lowerkit.plugin import DEQUANTIZE, QUANTIZE, Int8, Partition, Stored, in_order, qparams_of
 from lowerkit_nxp import sdk, tflite
-from lowerkit_nxp.graph import Graph
+from lowerkit_nxp.graph import TfliteGraph
 from lowerkit_nxp.ops import rule
 
 
 def find(
     refusal: sdk.NotConverted,
     partition: Partition,
-    graph: Graph,
+    graph: TfliteGraph,
     outputs: Sequence[Stored],
     convert: Callable[[bytes, int], object],
 ) -> tuple[Node, ...]:
@@ -30,12 +30,12 @@ def find(
     left = [node for node in owners if names[node] in refusal.left_tensors]
     if left:
         # A move may have been left only because the operator beside it was.
-        computing = [node for node in left if node.kind not in (Graph.RESHAPE, Graph.TRANSPOSE)]
+        computing = [node for node in left if node.kind not in (TfliteGraph.RESHAPE, TfliteGraph.TRANSPOSE)]
         return tuple(dict.fromkeys(owners[node] for node in computing or left))
 
     def is_refused(ops: Sequence[Node]) -> bool:
         chosen = {node for node, owner in owners.items() if owner in ops}
-        if all(node.kind == Graph.RESHAPE for node in chosen):
+        if all(node.kind == TfliteGraph.RESHAPE for node in chosen):
             return False  # The converter rejects every model that computes nothing.
         part_inputs, part_outputs = _cut_out(chosen, outputs)
         try:
@@ -70,7 +70,7 @@ def _search(ops: Sequence[Node], is_refused: Callable[[Sequence[Node]], bool]) -
     return [op for half in refused for op in _search(half, is_refused)]
 
 
-def _find_owners(partition: Partition, graph: Graph, outputs: Sequence[Stored]) -> Mapping[Stored, Node]:
+def _find_owners(partition: Partition, graph: TfliteGraph, outputs: Sequence[Stored]) -> Mapping[Stored, Node]:
     """Map each TensorFlow Lite operator to the op of the model that needs it."""
     operators = [node for node in in_order(outputs) if node.inputs]
     owners = {node: _op_behind(graph.emitted_by[node], partition) for node in operators if node in graph.emitted_by}

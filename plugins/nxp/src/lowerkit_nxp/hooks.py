@@ -25,9 +25,9 @@ from lowerkit.plugin import (
     reduce_ranks,
 )
 from lowerkit_nxp import culprits, memory, payload, sdk, simulator, tflite
-from lowerkit_nxp.graph import MAX_RANK, Graph
+from lowerkit_nxp.graph import MAX_RANK, TfliteGraph
 from lowerkit_nxp.ops import rule
-from lowerkit_nxp.options import Options
+from lowerkit_nxp.options import NxpOptions
 from lowerkit_nxp.targets import TARGETS
 
 _REASONS_SHOWN = 5
@@ -35,7 +35,7 @@ _REASONS_SHOWN = 5
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("nxp", delegate_id="NeutronBackend", options=Options)
+    return BackendInfo("nxp", delegate_id="NeutronBackend", options=NxpOptions)
 
 
 @hookimpl
@@ -49,7 +49,7 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 
 
 @hookimpl
-def lowerkit_quantizer(options: Options) -> Quantizer:
+def lowerkit_quantizer(options: NxpOptions) -> Quantizer:
     return rule.quantizer(_builder(options))
 
 
@@ -59,13 +59,13 @@ def lowerkit_format_passes() -> list[FormatPass]:
 
 
 @hookimpl
-def lowerkit_op_support(node: Node, formats: Formats, options: Options) -> Claim | Decline:
+def lowerkit_op_support(node: Node, formats: Formats, options: NxpOptions) -> Claim | Decline:
     return rule.support(node, formats, _builder(options))
 
 
 @hookimpl
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: Options
+    partitions: Mapping[str, Sequence[Partition]], options: NxpOptions
 ) -> dict[str, list[Compiled | Decline]]:
     answers = {method: [_compile(partition, options) for partition in listed] for method, listed in partitions.items()}
     compiled = [answer for listed in answers.values() for answer in listed if isinstance(answer, Compiled)]
@@ -81,7 +81,7 @@ def lowerkit_compile(
 
 @hookimpl
 def lowerkit_check_placement(
-    partitions: Mapping[str, Sequence[Partition]], declined: Sequence[str], options: Options
+    partitions: Mapping[str, Sequence[Partition]], declined: Sequence[str], options: NxpOptions
 ) -> None:
     if options.sdk != "require" or any(partitions.values()):
         return
@@ -103,16 +103,16 @@ def lowerkit_runner() -> HostRunner:
     return HostRunner({simulator.DELEGATE_ID: simulator.load})
 
 
-def _builder(options: Options) -> Callable[[], Graph]:
-    return partial(Graph, TARGETS[options.target])
+def _builder(options: NxpOptions) -> Callable[[], TfliteGraph]:
+    return partial(TfliteGraph, TARGETS[options.target])
 
 
-def _compile(partition: Partition, options: Options) -> Compiled | Decline:
+def _compile(partition: Partition, options: NxpOptions) -> Compiled | Decline:
     graph = _builder(options)()
-    outputs = own_outputs([value.node for value in rule.emit(partition, graph)], Graph.RESHAPE)
+    outputs = own_outputs([value.node for value in rule.emit(partition, graph)], TfliteGraph.RESHAPE)
     nodes = list(in_order(outputs))
     weight_bytes = sum(node.data.nbytes for node in nodes if node.data is not None)
-    if all(not node.inputs or node.kind == Graph.RESHAPE for node in nodes):
+    if all(not node.inputs or node.kind == TfliteGraph.RESHAPE for node in nodes):
         return Decline(
             "its partition would compute nothing, and Neutron's converter rejects an empty graph", kind="no_gain"
         )
@@ -136,7 +136,7 @@ def _compile(partition: Partition, options: Options) -> Compiled | Decline:
             "target": options.target.encode(),
             "fetch_constants_to_sram": str(options.fetch_constants_to_sram).encode(),
         },
-        transposes=sum(node.kind == Graph.TRANSPOSE for node in nodes),
+        transposes=sum(node.kind == TfliteGraph.TRANSPOSE for node in nodes),
         weight_bytes=weight_bytes,
         arena_bytes=arena_bytes,
         artifacts={".tflite": model},
@@ -165,7 +165,7 @@ def _compile(partition: Partition, options: Options) -> Compiled | Decline:
     )
 
 
-def _convert(options: Options, model: bytes, inputs: int) -> payload.Payload:
+def _convert(options: NxpOptions, model: bytes, inputs: int) -> payload.Payload:
     converted = sdk.convert(model, options.target, options.fetch_constants_to_sram, options.sdk_seconds)
     return payload.from_converted(converted, inputs)
 

@@ -9,7 +9,7 @@ from lowerkit_nxp.targets import TARGETS
 
 
 @dataclass(frozen=True)
-class Options:
+class NxpOptions:
     target: str = "imxrt700"
     # "auto" uses NXP's converter where it is installed, "require" insists on it, and "off" never does.
     sdk: str = "auto"

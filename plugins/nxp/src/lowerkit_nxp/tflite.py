@@ -10,7 +10,7 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 
 from lowerkit.plugin import Stored, in_order, qparams_of
-from lowerkit_nxp.graph import Graph
+from lowerkit_nxp.graph import TfliteGraph
 
 # A flatbuffer ends at 2 GB, and the rest of the model needs room too.
 MAX_WEIGHT_BYTES = 2**31 - 2**26
@@ -111,7 +111,7 @@ def packed(model: Any) -> bytes:
 
 def _make_extra_operands(node: Stored) -> list[Stored]:
     """Return the operand in which TensorFlow Lite wants the permutation of a transpose, or the shape of a reshape."""
-    if node.kind not in (Graph.TRANSPOSE, Graph.RESHAPE):
+    if node.kind not in (TfliteGraph.TRANSPOSE, TfliteGraph.RESHAPE):
         return []
     numbers = torch.tensor(node.params.get("perm", node.shape), dtype=torch.int32)
     return [replace(node, kind="Constant", shape=(len(numbers),), inputs=(), data=numbers)]

@@ -5,10 +5,12 @@ from dataclasses import replace
 import torch
 
 from lowerkit.plugin import QParams, QuantizedWeight, Stored, int32_bias, per_channel, refuse, require
-from lowerkit_nxp.graph import Value
+from lowerkit_nxp.graph import TfliteValue
 
 
-def to_integers(x: Value, weight: Value, bias: Value | None, result: QParams | None) -> tuple[Value, Value]:
+def to_integers(
+    x: TfliteValue, weight: TfliteValue, bias: TfliteValue | None, result: QParams | None
+) -> tuple[TfliteValue, TfliteValue]:
     """Return the int8 weight and the int32 bias of a layer. `weight` lies in memory with its output channels first."""
     require(
         weight.data is not None,
@@ -32,10 +34,10 @@ def to_integers(x: Value, weight: Value, bias: Value | None, result: QParams | N
         "its scales in and out are too far apart",
         kind="quantization",
     )
-    return replace(weight, node=int8), Value(int32.shape, torch.int32, (0,), x.graph, int32)
+    return replace(weight, node=int8), TfliteValue(int32.shape, torch.int32, (0,), x.graph, int32)
 
 
-def make_depthwise_weight(x: Value, factors: torch.Tensor, offsets: torch.Tensor) -> Value:
+def make_depthwise_weight(x: TfliteValue, factors: torch.Tensor, offsets: torch.Tensor) -> TfliteValue:
     """Return a weight of one tap that multiplies each channel of `x` by its factor, for a bias of `offsets`.
 
     With a scale for each channel, int8 holds the factors almost exactly.

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from lowerkit.plugin import UNBOUNDED, require
-from lowerkit_xnnpack.graph import FLOATS, Operand, Value, binary, require_float
+from lowerkit_xnnpack.graph import FLOATS, Operand, XnnValue, binary, require_float
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FLOAT_MAX = torch.finfo(torch.float32).max
@@ -17,12 +17,12 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 _CONSISTENT_ARITHMETIC = 0x2000
 
 
-def unary(kind: str, x: Value, fold: Callable[..., torch.Tensor] | None = None, **params: Any) -> Value:
+def unary(kind: str, x: XnnValue, fold: Callable[..., torch.Tensor] | None = None, **params: Any) -> XnnValue:
     require_float(x)
     return x.graph.emit(kind, [x], x.shape, x.order, fold=fold, **params)
 
 
-def _make_unary(kind: str, fold: Callable[..., torch.Tensor], flags: int = 0) -> Callable[[Value], Value]:
+def _make_unary(kind: str, fold: Callable[..., torch.Tensor], flags: int = 0) -> Callable[[XnnValue], XnnValue]:
     return lambda x: unary(kind, x, fold, flags=flags)
 
 
@@ -43,15 +43,15 @@ gelu = _make_unary("Gelu", F.gelu)
 hardswish = _make_unary("Hardswish", F.hardswish)
 
 
-def minimum(a: Value, b: Operand) -> Value:
+def minimum(a: XnnValue, b: Operand) -> XnnValue:
     return binary("Minimum", a, b)
 
 
-def maximum(a: Value, b: Operand) -> Value:
+def maximum(a: XnnValue, b: Operand) -> XnnValue:
     return binary("Maximum", a, b)
 
 
-def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+def clamp(x: XnnValue, low: float = -math.inf, high: float = math.inf) -> XnnValue:
     """Clamp to two numbers. As in PyTorch, `high` wins if the bounds cross."""
     require_float(x)
     require(not math.isnan(low) and not math.isnan(high), "a bound is NaN")
@@ -61,7 +61,7 @@ def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     return x.graph.emit("Clamp", [x], x.shape, x.order, bounds=(low, high), fold=lambda data: data.clamp(low, high))
 
 
-def trunc(x: Value) -> Value:
+def trunc(x: XnnValue) -> XnnValue:
     return floor(clamp(x, low=0)) + ceil(clamp(x, high=0))
 
 
@@ -74,15 +74,15 @@ def in_float32(rule: Rule) -> Rule:
     def widen(argument: Any) -> Any:
         if isinstance(argument, list):
             return [widen(item) for item in argument]
-        return argument.to(torch.float32) if isinstance(argument, Value) and argument.dtype in FLOATS else argument
+        return argument.to(torch.float32) if isinstance(argument, XnnValue) and argument.dtype in FLOATS else argument
 
     @wraps(rule)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        first = next(argument for argument in args if isinstance(argument, Value))
+        first = next(argument for argument in args if isinstance(argument, XnnValue))
         require_float(first)
         dtype = kwargs["out"].dtype if "out" in kwargs else first.dtype
         with first.graph.marking_for_float16(False):
             result = rule(*map(widen, args), **kwargs)
-        return result.to(dtype) if isinstance(result, Value) else [item and item.to(dtype) for item in result]
+        return result.to(dtype) if isinstance(result, XnnValue) else [item and item.to(dtype) for item in result]
 
     return cast(Rule, wrapper)

@@ -9,22 +9,22 @@ from lowerkit.plugin import Compiled, Decline, Partition, Tuner
 from lowerkit_xnnpack import tune
 from lowerkit_xnnpack.float16 import use_float16
 from lowerkit_xnnpack.fuse import fuse
-from lowerkit_xnnpack.graph import Graph
+from lowerkit_xnnpack.graph import XnnGraph
 from lowerkit_xnnpack.integers import protect_added_dims, use_integer_kernels
 from lowerkit_xnnpack.ops import rule
-from lowerkit_xnnpack.options import Options
+from lowerkit_xnnpack.options import XnnpackOptions
 from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
 from lowerkit_xnnpack.weights import compress_weights
 
 
-def compile_partition(partition: Partition, options: Options, weight_bytes: int) -> Compiled | Decline:
+def compile_partition(partition: Partition, options: XnnpackOptions, weight_bytes: int) -> Compiled | Decline:
     """`weight_bytes` are those of the whole program, which tuning allows for."""
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
         return Decline(
             f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses", kind="partition"
         )
     tuner = Tuner(options.threads, weight_bytes) if options.tune else None
-    graph = Graph(partial(tune.choose, tuner) if tuner else None, partition.in_float16)
+    graph = XnnGraph(partial(tune.choose, tuner) if tuner else None, partition.in_float16)
     outputs = fuse([value.node for value in rule.emit(partition, graph)])
     outputs = use_integer_kernels(outputs)
     outputs, notes = compress_weights(outputs)

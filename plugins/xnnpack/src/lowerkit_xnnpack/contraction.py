@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from lowerkit.plugin import Shape, broadcast, contiguous, dynamic_dims, narrow, product, require
 from lowerkit_xnnpack.arithmetic import clamp, negate, square
-from lowerkit_xnnpack.graph import Value, require_float
+from lowerkit_xnnpack.graph import XnnValue, require_float
 from lowerkit_xnnpack.movement import squeeze, unsqueeze
 
 TRANSPOSE_B = 0x1
@@ -20,7 +20,7 @@ _LANES = 16
 _FEW_ROWS = 8
 
 
-def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+def linear(x: XnnValue, weight: XnnValue, bias: XnnValue | None = None) -> XnnValue:
     """Multiply by a `weight` of [outputs, inputs]. XNNPACK packs a constant one once, when the program loads."""
     require_float(x, weight)
     if weight.data is None:
@@ -35,7 +35,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return x.graph.emit("FullyConnected", inputs, (*x.shape[:-1], weight.shape[0]), x.order, fold=F.linear)
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: XnnValue, b: XnnValue) -> XnnValue:
     """Multiply as `torch.matmul` does, with its broadcasting and its rules for vectors."""
     require_float(a, b)
     if b.rank == 1:
@@ -54,12 +54,12 @@ def matmul(a: Value, b: Value) -> Value:
     return a.graph.emit("BatchMatrixMultiply", [a, b], shape, order, flags=TRANSPOSE_B if transposed else 0)
 
 
-def along(x: Value, dim: int, matrix: Value) -> Value:
+def along(x: XnnValue, dim: int, matrix: XnnValue) -> XnnValue:
     """Apply `matrix`, which is [outputs, inputs], to each vector along `dim`."""
     return linear(x.transpose(dim, -1), matrix).transpose(dim, -1)
 
 
-def total(x: Value, dims: Sequence[int]) -> Value:
+def total(x: XnnValue, dims: Sequence[int]) -> XnnValue:
     """Sum over `dims`, if possible by a product with ones, which unlike a scaled mean counts a mask exactly."""
     for dim in sorted(_longer_than_one(x, dims), key=x.axis, reverse=True):
         size = x.shape[dim]
@@ -74,13 +74,13 @@ def total(x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-def mean(x: Value, dims: Sequence[int]) -> Value:
+def mean(x: XnnValue, dims: Sequence[int]) -> XnnValue:
     if x.node.kind == "Square":  # As in a norm that a model writes out.
         return mean_square(replace(x, node=x.node.inputs[0], unexpanded=None), dims)
     return _mean_of(lambda values: values, x, dims, fits_float16=True)
 
 
-def mean_square(x: Value, dims: Sequence[int]) -> Value:
+def mean_square(x: XnnValue, dims: Sequence[int]) -> XnnValue:
     """XNNPACK squares and averages in one pass, if no reshape stands between the two."""
     size, rows = x.stored_shape[-1] if x.rank else 1, product(x.stored_shape[:-1])
     may_be_few_rows = not isinstance(rows, int) or rows < _FEW_ROWS
@@ -95,7 +95,9 @@ def mean_square(x: Value, dims: Sequence[int]) -> Value:
     return _mean_of(square, x, dims, fits_float16=False)
 
 
-def _mean_of(function: Callable[[Value], Value], x: Value, dims: Sequence[int], *, fits_float16: bool) -> Value:
+def _mean_of(
+    function: Callable[[XnnValue], XnnValue], x: XnnValue, dims: Sequence[int], *, fits_float16: bool
+) -> XnnValue:
     require_float(x)
     dims = _longer_than_one(x, dims)
     if not dims:
@@ -120,22 +122,22 @@ def _mean_of(function: Callable[[Value], Value], x: Value, dims: Sequence[int], 
     return x.graph.reinterpret(_average_image(function(image)), shape, x.order)
 
 
-def _average_image(image: Value) -> Value:
+def _average_image(image: XnnValue) -> XnnValue:
     return image.graph.emit(
         "GlobalAvgPooling2d", [image], _reduce_shape(image.shape, [2]), image.order, flags=_KEEP_DIMS
     )
 
 
-def count(x: Value, dims: Sequence[int]) -> Value | int:
+def count(x: XnnValue, dims: Sequence[int]) -> XnnValue | int:
     """Return how many elements a reduction over `dims` takes in. A delegate has to count a dynamic size."""
-    result: Value | int = 1
+    result: XnnValue | int = 1
     for dim in dims:
         size = x.shape[dim]
         result *= size if isinstance(size, int) else total(_ones_along(x.transpose(dim, -1)), [-1])
     return result
 
 
-def largest(x: Value, dims: Sequence[int]) -> Value:
+def largest(x: XnnValue, dims: Sequence[int]) -> XnnValue:
     require_float(x)
     dims = _longer_than_one(x, dims)
     if not dims:
@@ -158,11 +160,11 @@ def largest(x: Value, dims: Sequence[int]) -> Value:
     return x.graph.reinterpret(pooled, _reduce_shape(x.shape, dims), x.order)
 
 
-def smallest(x: Value, dims: Sequence[int]) -> Value:
+def smallest(x: XnnValue, dims: Sequence[int]) -> XnnValue:
     return negate(largest(negate(x), dims))
 
 
-def _as_image(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+def _as_image(x: XnnValue, dims: Sequence[int]) -> tuple[XnnValue, XnnValue]:
     """Return `x` with `dims` side by side in memory, and the same bytes as [before, 1, dims, after]."""
     axes = sorted(map(x.axis, dims))
     if product(x.stored_shape[axes[0] : axes[-1] + 1]) != product([x.shape[dim] for dim in dims]):
@@ -173,14 +175,14 @@ def _as_image(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     return x, x.graph.reinterpret(x, shape, contiguous(4))
 
 
-def _ones_along(x: Value) -> Value:
+def _ones_along(x: XnnValue) -> XnnValue:
     """Return as many ones as the last dim of `x` is long, with every other dim of size 1."""
     for dim in range(x.rank - 1):
         x = narrow(x, dim, 0, 1)
     return clamp(x, 1, 1)
 
 
-def _longer_than_one(x: Value, dims: Sequence[int]) -> list[int]:
+def _longer_than_one(x: XnnValue, dims: Sequence[int]) -> list[int]:
     return [dim % x.rank for dim in dims if x.rank and x.shape[dim] != 1]
 
 

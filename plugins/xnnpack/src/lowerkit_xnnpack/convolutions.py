@@ -5,7 +5,7 @@ from typing import Any
 
 from lowerkit.plugin import Size, Stored, Window, channels_last, concat, narrow, pad
 from lowerkit_xnnpack.contraction import linear
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import reshape, subsample
 
 NHWC = channels_last(4)
@@ -13,27 +13,31 @@ NHWC = channels_last(4)
 POINT = Window(kernel=1, stride=1, dilation=1, before=0, after=0)
 
 
-def convolve(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int = 1) -> Value:
+def convolve(
+    x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window], groups: int = 1
+) -> XnnValue:
     """Convolve an image, whose dims are in PyTorch's order."""
     sizes = [window.output_size(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     return emit_convolution("Conv2d", x, weight, bias, windows, groups, sizes)
 
 
-def convolve_nhwc(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int = 1) -> Value:
+def convolve_nhwc(
+    x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window], groups: int = 1
+) -> XnnValue:
     """Convolve an image whose channels are its last dim, as they are in the weight and the result."""
     return convolve(x.permute((0, 3, 1, 2)), weight.permute((0, 3, 1, 2)), bias, windows, groups).permute(NHWC)
 
 
 def emit_convolution(
     kind: str,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
+    x: XnnValue,
+    weight: XnnValue,
+    bias: XnnValue | None,
     windows: Sequence[Window],
     groups: int,
     sizes: Sequence[Size],
     **params: Any,
-) -> Value:
+) -> XnnValue:
     height, width = windows
     inputs = [x.arranged(NHWC), weight.arranged(NHWC)]
     if bias:
@@ -76,7 +80,7 @@ def read_windows(convolution: Stored) -> list[Window]:
     ]
 
 
-def im2col(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window]) -> Value:
+def im2col(x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window]) -> XnnValue:
     """Do what `convolve_nhwc` does: lay the values under each window side by side, and multiply them by the weights."""
     sizes = [window.output_size(size) for window, size in zip(windows, x.shape[1:3], strict=True)]
     x = pad(x, {dim: (window.before, window.after) for dim, window in enumerate(windows, 1)}, 0)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from lowerkit.plugin import Size, Window, pad
 from lowerkit_xnnpack.convolutions import convolve
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import take
 
 # XNNPACK has depthwise kernels for so many taps, and pads a smaller window to the next of them. Beyond the last it uses
@@ -20,7 +20,9 @@ _TAPS_FOR_A_PART = 4
 _Part: TypeAlias = tuple[range, range]
 
 
-def split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int) -> Value:
+def split_depthwise(
+    x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window], groups: int
+) -> XnnValue:
     """Do what `convolve` does, in parts. If the input cannot be cropped as the parts need, the kernel stays whole."""
     whole = (range(windows[0].kernel), range(windows[1].kernel))
     for parts in (_cut_into_blocks(*whole), _interleave(*whole)):
@@ -28,7 +30,7 @@ def split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Sequen
             break
     else:
         return convolve(x, weight, bias, windows, groups)
-    results: list[Value] = []
+    results: list[XnnValue] = []
     for rows, columns in parts:
         own = list(map(_restrict, windows, (rows, columns)))
         cropped = pad(x, {dim: (min(w.before, 0), min(w.after, 0)) for dim, w in enumerate(own, 2)}, 0)
@@ -36,7 +38,7 @@ def split_depthwise(x: Value, weight: Value, bias: Value | None, windows: Sequen
         results.append(
             convolve(cropped, take(take(weight, 2, rows), 3, columns), None if results else bias, padded, groups)
         )
-    return reduce(Value.__add__, results)
+    return reduce(XnnValue.__add__, results)
 
 
 def _cut_into_blocks(rows: range, columns: range) -> list[_Part]:

@@ -13,7 +13,7 @@ import torch
 
 from lowerkit.plugin import Stored, in_order, rewrite_nodes
 from lowerkit_xnnpack.fuse import WEIGHTED
-from lowerkit_xnnpack.graph import Graph, may_be_float16
+from lowerkit_xnnpack.graph import XnnGraph, may_be_float16
 from lowerkit_xnnpack.long_sums import LONGEST_SUM, count_channels_in_a_part, shorten_sums
 
 _PRODUCTS = (*WEIGHTED, "BatchMatrixMultiply")
@@ -25,7 +25,7 @@ def use_float16(outputs: Sequence[Stored]) -> tuple[list[Stored], list[str]]:
     """Return the outputs of a copy of the graph that computes in float16, and notes on what stays in float32."""
     if not any(may_be_float16(node) or node.dtype == torch.float16 for node in in_order(outputs)):
         return list(outputs), []
-    graphs = {torch.float16: Graph(), torch.float32: Graph(in_float16=True)}
+    graphs = {torch.float16: XnnGraph(), torch.float32: XnnGraph(in_float16=True)}
 
     def shorten(node: Stored) -> Stored | None:
         """The products of a model that is in float16 itself get short sums too."""
@@ -78,7 +78,7 @@ def _can_narrow(node: Stored) -> bool:
 
 def _choose_narrow_nodes(nodes: Sequence[Stored], outputs: Sequence[Stored]) -> set[Stored]:
     """Return the nodes to be in float16. One that only moves data is among them where that rounds nothing more."""
-    moves = {x for x in nodes if Graph.only_moves(x.kind) and x.dtype == torch.float32}
+    moves = {x for x in nodes if XnnGraph.only_moves(x.kind) and x.dtype == torch.float32}
     moves -= {x for x in moves if x.params.get("padding_value")}  # See `_shield_pad`.
     narrow: set[Stored] = set()
     readers: dict[Stored, list[Stored]] = defaultdict(list)

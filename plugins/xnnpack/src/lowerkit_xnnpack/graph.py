@@ -33,18 +33,18 @@ _TO_THE_END = 1 << 30
 # This key among a node's `params` lets `use_float16` give it that type. The schema has no such field.
 _MAY_BE_FLOAT16 = "may_be_float16"
 
-Operand: TypeAlias = "Value | float"
+Operand: TypeAlias = "XnnValue | float"
 
 
 @dataclass(frozen=True)
-class Value(Ordered):
+class XnnValue(Ordered):
     """A tensor of the graph. Python's arithmetic on it emits nodes."""
 
-    graph: "Graph"
+    graph: "XnnGraph"
     # A broadcast has its smaller source here. An op that broadcasts anyway can use that instead.
-    unexpanded: "Value | None" = None
+    unexpanded: "XnnValue | None" = None
 
-    def to(self, dtype: torch.dtype) -> "Value":
+    def to(self, dtype: torch.dtype) -> "XnnValue":
         """Return the tensor in another dtype. Only a constant can become anything but a float."""
         if dtype == self.dtype:
             return self
@@ -56,7 +56,7 @@ class Value(Ordered):
         source = self.to(torch.float32) if self.dtype in BYTES and dtype != torch.float32 else self
         return self.graph.emit("Convert", [source], self.shape, self.order, dtype=dtype)
 
-    def dequantized(self, qparams: QParams) -> "Value":
+    def dequantized(self, qparams: QParams) -> "XnnValue":
         """Return the floats that an int8 tensor stands for.
 
         XNNPACK ties qparams to the tensor. If it has others already, the difference is made up in float.
@@ -70,28 +70,28 @@ class Value(Ordered):
         floats = self.graph.emit("Convert", [self], self.shape, self.order, dtype=torch.float32)
         return floats * (qparams.scale / held.scale) + (held.zero_point - qparams.zero_point) * qparams.scale
 
-    def __add__(self, other: Operand) -> "Value":
+    def __add__(self, other: Operand) -> "XnnValue":
         return binary("Add", self, other)
 
-    def __sub__(self, other: Operand) -> "Value":
+    def __sub__(self, other: Operand) -> "XnnValue":
         return binary("Subtract", self, other)
 
-    def __rsub__(self, other: Operand) -> "Value":
+    def __rsub__(self, other: Operand) -> "XnnValue":
         return binary("Subtract", other, self)
 
-    def __mul__(self, other: Operand) -> "Value":
+    def __mul__(self, other: Operand) -> "XnnValue":
         return binary("Multiply", self, other)
 
-    def __truediv__(self, other: Operand) -> "Value":
+    def __truediv__(self, other: Operand) -> "XnnValue":
         return binary("Div", self, other)
 
-    def __rtruediv__(self, other: Operand) -> "Value":
+    def __rtruediv__(self, other: Operand) -> "XnnValue":
         return binary("Div", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
 
 
-class Graph(SlicingDataflow[Value]):
+class XnnGraph(SlicingDataflow[XnnValue]):
     """A node's kind is "RoundRows", or a node type of the schema without its "XNN"."""
 
     NAME = "XNNPACK"
@@ -104,7 +104,7 @@ class Graph(SlicingDataflow[Value]):
         self, tuner: Callable[..., str] | None = None, float16_ops: Container[Node] = (), *, in_float16: bool = False
     ) -> None:
         """`float16_ops` are those that the core has chosen. `in_float16` marks all nodes, where there are no ops."""
-        super().__init__(Value)
+        super().__init__(XnnValue)
         self.tuner, self.float16_ops = tuner, float16_ops
         # This is the op that is being emitted.
         self.op: Node | None = None
@@ -124,18 +124,18 @@ class Graph(SlicingDataflow[Value]):
         finally:
             self.is_marking = before
 
-    def emit(self, kind: str, inputs: Sequence[Value], shape: Shape, order: Order, **settings: Any) -> Value:
+    def emit(self, kind: str, inputs: Sequence[XnnValue], shape: Shape, order: Order, **settings: Any) -> XnnValue:
         if self.is_marking and not self.only_moves(kind) and kind not in ("Convert", "RoundRows"):
             settings[_MAY_BE_FLOAT16] = True
         return super().emit(kind, inputs, shape, order, **settings)
 
-    def adopt(self, node: Stored) -> Value:
+    def adopt(self, node: Stored) -> XnnValue:
         """Return a node of a finished graph as a value of this one, with its dims as they lie in memory."""
         if node.factors:
             node = replace(node, data=node.scaled(), factors=())
-        return Value(node.shape, node.dtype, contiguous(len(node.shape)), self, node)
+        return XnnValue(node.shape, node.dtype, contiguous(len(node.shape)), self, node)
 
-    def choose(self, what: str, forms: Mapping[str, Callable[..., Value]], *operands: Value | None) -> Value:
+    def choose(self, what: str, forms: Mapping[str, Callable[..., XnnValue]], *operands: XnnValue | None) -> XnnValue:
         """Emit one of several equal forms of an op: the first, or when tuning the fastest."""
         name = self.tuner(what, forms, operands) if self.tuner and len(forms) > 1 else next(iter(forms))
         return forms[name](*operands)
@@ -149,7 +149,7 @@ class Graph(SlicingDataflow[Value]):
                 dynamic_dims(node.shape) <= 1, "XNNPACK can reshape to only one dynamic dimension", kind="dynamic_size"
             )
 
-    def emit_slice(self, x: Value, dim: int, start: int, shape: Shape) -> Value:
+    def emit_slice(self, x: XnnValue, dim: int, start: int, shape: Shape) -> XnnValue:
         return self.emit(
             "StaticSlice",
             [x],
@@ -160,7 +160,7 @@ class Graph(SlicingDataflow[Value]):
             sizes=[shape[stored] if isinstance(shape[stored], int) else _TO_THE_END for stored in x.order],
         )
 
-    def emit_concat(self, parts: Sequence[Value], dim: int, shape: Shape, _qparams: QParams | None) -> Value:
+    def emit_concat(self, parts: Sequence[XnnValue], dim: int, shape: Shape, _qparams: QParams | None) -> XnnValue:
         first, axis = parts[0], parts[0].axis(dim)
         if len(parts) == 1:
             return first
@@ -168,7 +168,7 @@ class Graph(SlicingDataflow[Value]):
         kind = f"Concatenate{len(parts)}"
         return self.emit(kind, parts, shape, first.order, fold=lambda *data: torch.cat(data, axis), axis=axis)
 
-    def emit_pad(self, x: Value, amounts: Sequence[tuple[int, int]], fill: float, shape: Shape) -> Value:
+    def emit_pad(self, x: XnnValue, amounts: Sequence[tuple[int, int]], fill: float, shape: Shape) -> XnnValue:
         require_float(x)
         if x.dtype == torch.float16 and fill:  # See `_shield_pad` in float16.py.
             return self.emit_pad(x.to(torch.float32), amounts, fill, shape).to(torch.float16)
@@ -200,11 +200,11 @@ _BINARY: dict[str, Callable[..., torch.Tensor]] = {
 _NEUTRAL = {"Add": 0, "Subtract": 0, "Multiply": 1, "Div": 1, "Minimum": math.inf, "Maximum": -math.inf}
 
 
-def binary(kind: str, left: Operand, right: Operand) -> Value:
+def binary(kind: str, left: Operand, right: Operand) -> XnnValue:
     """Emit a function of two operands with PyTorch's broadcasting, in the order that the larger operand has."""
-    like = left if isinstance(left, Value) else right
-    assert isinstance(like, Value)
-    a, b = (x if isinstance(x, Value) else like.graph.full((), x, like.dtype) for x in (left, right))
+    like = left if isinstance(left, XnnValue) else right
+    assert isinstance(like, XnnValue)
+    a, b = (x if isinstance(x, XnnValue) else like.graph.full((), x, like.dtype) for x in (left, right))
     require_float(a, b)
     require(a.dtype == b.dtype, f"its operands are {a.dtype} and {b.dtype}", kind="dtype")
     if kind in ("Add", "Multiply", "Minimum", "Maximum") and a.node.data is not None:
@@ -221,7 +221,7 @@ def binary(kind: str, left: Operand, right: Operand) -> Value:
     return like.graph.emit(kind, [_align(a, order), _align(b, order)], shape, order, fold=_BINARY[kind])
 
 
-def with_rank(x: Value, rank: int) -> Value:
+def with_rank(x: XnnValue, rank: int) -> XnnValue:
     """Return `x` with as many dims of size 1 put in front as give it this rank."""
     extra = rank - x.rank
     if not extra:
@@ -235,12 +235,12 @@ def with_rank(x: Value, rank: int) -> Value:
     return x.graph.emit("Multiply", [x, x.graph.full((1,) * rank, 1, x.dtype)], shape, order)
 
 
-def require_float(*values: Value) -> None:
+def require_float(*values: XnnValue) -> None:
     for value in values:
         require(value.dtype in FLOATS, f"XNNPACK does not compute in {value.dtype}", kind="dtype")
 
 
-def _align(x: Value, order: Order) -> Value:
+def _align(x: XnnValue, order: Order) -> XnnValue:
     """Arrange an operand for a result in `order`. XNNPACK lines operands up by their innermost dims in memory."""
     extra = len(order) - x.rank
     if all(size == 1 for size in x.shape):

@@ -30,12 +30,12 @@ from lowerkit_xnnpack.cached_attention import share_work_of_masks
 from lowerkit_xnnpack.graph import DELEGATE_ID, MAX_RANK
 from lowerkit_xnnpack.long_sums import LONGEST_SUM
 from lowerkit_xnnpack.ops import rule
-from lowerkit_xnnpack.options import Options
+from lowerkit_xnnpack.options import XnnpackOptions
 
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("xnnpack", DELEGATE_ID, Options, takes_sizes_from_data=True, copies_weights=True)
+    return BackendInfo("xnnpack", DELEGATE_ID, XnnpackOptions, takes_sizes_from_data=True, copies_weights=True)
 
 
 @hookimpl
@@ -59,7 +59,7 @@ def lowerkit_format_passes() -> list[FormatPass]:
 
 
 @hookimpl
-def lowerkit_op_support(node: Node, formats: Formats, options: Options) -> Claim | Decline:
+def lowerkit_op_support(node: Node, formats: Formats, options: XnnpackOptions) -> Claim | Decline:
     answer = rule.support(node, formats)
     # Tuning may find the portable kernel faster, but that needs its tensors contiguous.
     if options.tune and isinstance(answer, Claim) and node not in formats:
@@ -72,7 +72,7 @@ def lowerkit_op_support(node: Node, formats: Formats, options: Options) -> Claim
 
 @hookimpl
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: Options
+    partitions: Mapping[str, Sequence[Partition]], options: XnnpackOptions
 ) -> dict[str, list[Compiled | Decline]]:
     from lowerkit_xnnpack.compile import compile_partition
 

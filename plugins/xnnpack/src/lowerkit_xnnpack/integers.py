@@ -25,7 +25,7 @@ from lowerkit.plugin import (
 )
 from lowerkit_xnnpack import unsigned
 from lowerkit_xnnpack.fuse import WEIGHTED
-from lowerkit_xnnpack.graph import Graph
+from lowerkit_xnnpack.graph import XnnGraph
 
 Bounds: TypeAlias = tuple[float, float]
 # XNNPACK runs these on int8 by looking the results up in a table.
@@ -148,7 +148,7 @@ def _is_dequantize(node: Stored) -> bool:
 
 def _commutes_with_rounding(node: Stored) -> bool:
     """Return whether the node only selects among its inputs' values, so that rounding before or after is the same."""
-    return Graph.only_moves(node.kind) or node.kind == "MaxPooling2d"
+    return XnnGraph.only_moves(node.kind) or node.kind == "MaxPooling2d"
 
 
 def _exact_qparams(node: Stored) -> QParams | None:

@@ -14,7 +14,7 @@ from lowerkit_xnnpack.arithmetic import clamp
 from lowerkit_xnnpack.contraction import linear
 from lowerkit_xnnpack.convolutions import POINT, im2col, read_windows
 from lowerkit_xnnpack.fuse import WEIGHTED
-from lowerkit_xnnpack.graph import Graph, Value, may_be_float16
+from lowerkit_xnnpack.graph import XnnGraph, XnnValue, may_be_float16
 from lowerkit_xnnpack.winograd import suits_winograd, winograd, winograd_along
 
 # A form takes the node that a group of layers reads, and returns the nodes of their results.
@@ -47,14 +47,14 @@ def list_forms(group: Sequence[Stored]) -> dict[str, Form]:
         return {}
     windows = read_windows(layer)
 
-    def convolve_by(function: Callable[..., Value], x: Stored) -> list[Stored]:
+    def convolve_by(function: Callable[..., XnnValue], x: Stored) -> list[Stored]:
         image, weight, *bias = _to_values(layer, [x, *layer.inputs[1:]])
         y = function(image, weight, bias[0] if bias else None, windows)
         if y.node.kind in ("Add", "FullyConnected"):
             return [replace(y.node, bounds=layer.bounds)]
         return [clamp(y, *layer.bounds).node]
 
-    functions: dict[str, Callable[..., Value]] = {} if windows == [POINT, POINT] else {"im2col": im2col}
+    functions: dict[str, Callable[..., XnnValue]] = {} if windows == [POINT, POINT] else {"im2col": im2col}
     dims = [] if dynamic_dims(layer.shape) else [dim for dim, w in enumerate(windows, 1) if suits_winograd(w)]
     # Larger tiles err two to four times as much as the direct form, which float16 cannot afford.
     steps = (2,) if may_be_float16(layer) else (2, 4)
@@ -96,6 +96,6 @@ def _is_plain(layer: Stored) -> bool:
     return all(x.dtype == torch.float32 and x.scales is None and x.kind != "RoundRows" for x in (layer, *layer.inputs))
 
 
-def _to_values(layer: Stored, nodes: Sequence[Stored]) -> list[Value]:
+def _to_values(layer: Stored, nodes: Sequence[Stored]) -> list[XnnValue]:
     """Return the nodes as values of a new graph, which computes in the layer's precision."""
-    return list(map(Graph(in_float16=may_be_float16(layer)).adopt, nodes))
+    return list(map(XnnGraph(in_float16=may_be_float16(layer)).adopt, nodes))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from lowerkit.plugin import UNBOUNDED, Stored, example, narrow
 from lowerkit_xnnpack.contraction import TRANSPOSE_B
-from lowerkit_xnnpack.graph import Graph, Value
+from lowerkit_xnnpack.graph import XnnGraph, XnnValue
 
 # No float16 sum has more terms than this. The core's estimate of the error relies on it.
 LONGEST_SUM = 400
@@ -34,7 +34,7 @@ def count_channels_in_a_part(product: Stored) -> int:
     return math.ceil(channels / parts / _CHANNELS_AT_ONCE) * _CHANNELS_AT_ONCE
 
 
-def shorten_sums(product: Stored, graph: Graph) -> Stored | None:
+def shorten_sums(product: Stored, graph: XnnGraph) -> Stored | None:
     """Return the sum of the product's parts, or None if it stays whole. `graph` shares slices among products."""
     width = count_channels_in_a_part(product)
     channels = example(product.inputs[0].shape[-1])
@@ -52,6 +52,6 @@ def shorten_sums(product: Stored, graph: Graph) -> Stored | None:
     return replace(_add_in_pairs(parts).node, bounds=product.bounds)
 
 
-def _add_in_pairs(parts: list[Value]) -> Value:
+def _add_in_pairs(parts: list[XnnValue]) -> XnnValue:
     half = len(parts) // 2
     return _add_in_pairs(parts[:half]) + _add_in_pairs(parts[half:]) if half else parts[0]

@@ -4,29 +4,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lowerkit.plugin import Shape, Size, concat, dynamic_dims, narrow, pad, refuse, regrouping, require
-from lowerkit_xnnpack.graph import Value, require_float, with_rank
+from lowerkit_xnnpack.graph import XnnValue, require_float, with_rank
 
 # A dim is split or merged by slices only up to this many.
 _MAX_SLICES = 64
 
 
-def reshape(x: Value, shape: Sequence[Size]) -> Value:
+def reshape(x: XnnValue, shape: Sequence[Size]) -> XnnValue:
     shape = tuple(shape)
     if shape == x.shape:
         return x
     return _reshape_by_slices(x, shape) if dynamic_dims(shape) > 1 else x.reshaped(shape)
 
 
-def unsqueeze(x: Value, dim: int) -> Value:
+def unsqueeze(x: XnnValue, dim: int) -> XnnValue:
     return reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
 
 
-def squeeze(x: Value, *dims: int) -> Value:
+def squeeze(x: XnnValue, *dims: int) -> XnnValue:
     dropped = {dim % x.rank for dim in dims}
     return reshape(x, [size for dim, size in enumerate(x.shape) if dim not in dropped])
 
 
-def subsample(x: Value, dim: int, step: int) -> Value:
+def subsample(x: XnnValue, dim: int, step: int) -> XnnValue:
     """Return each `step`th element along `dim`, from the first."""
     size = x.shape[dim]
     if step == 1 or size == 1:
@@ -39,7 +39,7 @@ def subsample(x: Value, dim: int, step: int) -> Value:
     return squeeze(narrow(rows, axis + 1, 0, 1), axis + 1).permute([x.axis(d) for d in range(x.rank)])
 
 
-def expand(x: Value, shape: Sequence[Size]) -> Value:
+def expand(x: XnnValue, shape: Sequence[Size]) -> XnnValue:
     """Broadcast by a multiplication with ones, which is left out if every user broadcasts anyway."""
     x = with_rank(x, len(shape))
     source = x
@@ -51,7 +51,7 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     return x if x is source else replace(x, unexpanded=source)
 
 
-def take(x: Value, dim: int, indices: Sequence[int]) -> Value:
+def take(x: XnnValue, dim: int, indices: Sequence[int]) -> XnnValue:
     """Return the elements at these indices along `dim`. Each run of neighbours takes one slice."""
     runs: list[range] = []
     for index in indices:
@@ -63,7 +63,7 @@ def take(x: Value, dim: int, indices: Sequence[int]) -> Value:
     return concat([narrow(x, dim, run.start, len(run)) for run in runs], dim)
 
 
-def _reshape_by_slices(x: Value, shape: Shape) -> Value:
+def _reshape_by_slices(x: XnnValue, shape: Shape) -> XnnValue:
     """Reshape to several dynamic dims, which XNNPACK's own reshape cannot do.
 
     Slices and broadcasts leave dynamic dims alone. So each group of fixed dims is merged into its last one by cutting
@@ -92,7 +92,7 @@ def _reshape_by_slices(x: Value, shape: Shape) -> Value:
     return _drop_leading_dims(x.permute([*spare, *kept]), len(spare))
 
 
-def _restack(x: Value, dim: int, onto: int, count: Size) -> Value:
+def _restack(x: XnnValue, dim: int, onto: int, count: Size) -> XnnValue:
     """Cut `dim` into `count` pieces, and join them along another."""
     assert isinstance(count, int)
     require(count <= _MAX_SLICES, f"beside two dynamic dimensions it would take {count} slices", kind="dynamic_size")
@@ -101,7 +101,7 @@ def _restack(x: Value, dim: int, onto: int, count: Size) -> Value:
     return concat([narrow(x, dim, index * size, size) for index in range(count)], onto)
 
 
-def _drop_leading_dims(x: Value, count: int) -> Value:
+def _drop_leading_dims(x: XnnValue, count: int) -> XnnValue:
     """Drop leading dims of size 1. A global average is the one node that lowers the rank of any shape, by two."""
     if count % 2:
         x, count = with_rank(x, x.rank + 1), count + 1

@@ -6,7 +6,7 @@ from lowerkit import LowerkitError
 
 
 @dataclass(frozen=True)
-class Options:
+class XnnpackOptions:
     tune: bool = False
     # Tuning assumes that the program runs on so many threads.
     threads: int = 1

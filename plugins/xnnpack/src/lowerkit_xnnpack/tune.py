@@ -1,6 +1,6 @@
 """`tune=True`: gives each costly op the form that is fastest on the device.
 
-A rule offers forms through `Graph.choose`. Convolutions and matrix products get theirs from `layer_forms`.
+A rule offers forms through `XnnGraph.choose`. Convolutions and matrix products get theirs from `layer_forms`.
 """
 
 import math
@@ -26,7 +26,7 @@ from lowerkit.plugin import (
 )
 from lowerkit_xnnpack.float16 import use_float16
 from lowerkit_xnnpack.fuse import fuse
-from lowerkit_xnnpack.graph import DELEGATE_ID, Graph, Value, may_be_float16
+from lowerkit_xnnpack.graph import DELEGATE_ID, XnnGraph, XnnValue, may_be_float16
 from lowerkit_xnnpack.layer_forms import Form, group_layers, list_forms
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.serialize import serialize
@@ -44,18 +44,20 @@ _TWO_STEPS = 2 / 127
 _FLOAT16_ERROR = 8e-3
 
 
-def choose(tuner: Tuner, what: str, forms: Mapping[str, Callable[..., Value]], operands: Sequence[Value | None]) -> str:
-    """Return the name of the fastest form of an op, for `Graph.choose`."""
+def choose(
+    tuner: Tuner, what: str, forms: Mapping[str, Callable[..., XnnValue]], operands: Sequence[XnnValue | None]
+) -> str:
+    """Return the name of the fastest form of an op, for `XnnGraph.choose`."""
     usual_name, usual_form = next(iter(forms.items()))
     computed = [x for x in operands if x and x.data is None]
     if not computed or max(math.prod(map(example, x.shape)) for x in computed) < _MANY_ELEMENTS:
         return usual_name
     in_float16 = computed[0].graph.is_marking
     # Every form must leave its result in this order, so that the results can be compared.
-    order = usual_form(*_copy_operands(operands, Graph())).order
+    order = usual_form(*_copy_operands(operands, XnnGraph())).order
 
-    def make_trial(form: Callable[..., Value]) -> Trial:
-        graph = Graph(in_float16=in_float16)
+    def make_trial(form: Callable[..., XnnValue]) -> Trial:
+        graph = XnnGraph(in_float16=in_float16)
         result = form(*_copy_operands(operands, graph))
         return _make_trial(graph.inputs, fuse([result.arranged(order).node]))
 
@@ -65,9 +67,9 @@ def choose(tuner: Tuner, what: str, forms: Mapping[str, Callable[..., Value]], o
     return tuner.fastest(f"{what} of {_format_shape(computed[0].shape)}", trials, blanks, key=key, **error)
 
 
-def _copy_operands(operands: Sequence[Value | None], graph: Graph) -> list[Value | None]:
+def _copy_operands(operands: Sequence[XnnValue | None], graph: XnnGraph) -> list[XnnValue | None]:
     """Return the operands in another graph, where each that is no constant is an input."""
-    copies: list[Value | None] = []
+    copies: list[XnnValue | None] = []
     for operand in operands:
         if operand is None:
             copies.append(None)
@@ -89,7 +91,7 @@ def why_portable(node: Node, tuner: Tuner) -> str:
         return ""
 
     def delegated() -> Trial:
-        graph = Graph()
+        graph = XnnGraph()
         getitems = tuple(node.users) if len(tensor_types(node)) > 1 else ()
         results = rule.emit(Partition((node, *getitems), inputs, getitems or (node,), {}), graph)
         return _make_trial(graph.inputs, fuse([result.node for result in results]))

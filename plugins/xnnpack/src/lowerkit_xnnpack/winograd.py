@@ -18,7 +18,7 @@ from numpy.polynomial import polynomial
 from lowerkit.plugin import Window, concat, contiguous, example, narrow, pad
 from lowerkit_xnnpack.contraction import matmul
 from lowerkit_xnnpack.convolutions import POINT, convolve_nhwc
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import reshape
 
 # Where the polynomials are evaluated, by the outputs in a tile. These keep the rounding error small, and give
@@ -37,8 +37,8 @@ def suits_winograd(window: Window) -> bool:
 
 
 def winograd_along(
-    dim: int, step: int, x: Value, weight: Value, bias: Value | None, windows: Sequence[Window]
-) -> Value:
+    dim: int, step: int, x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window]
+) -> XnnValue:
     """Use tiles along one dim, which is 1 or 2, and convolve directly along the other."""
     assert weight.data is not None
     transforms, window = _make_transforms(step), windows[dim - 1]
@@ -52,7 +52,7 @@ def winograd_along(
     return narrow(y, dim, 0, window.output_size(x.shape[dim])) + (bias or 0)
 
 
-def winograd(step: int, x: Value, weight: Value, bias: Value | None, windows: Sequence[Window]) -> Value:
+def winograd(step: int, x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window]) -> XnnValue:
     """Use tiles of `step` x `step` outputs."""
     assert weight.data is not None
     transforms, places = _make_transforms(step), step + 2
@@ -81,7 +81,7 @@ def winograd(step: int, x: Value, weight: Value, bias: Value | None, windows: Se
     return narrow(narrow(y, 1, 0, sizes[0]), 2, 0, sizes[1]) + (bias or 0)
 
 
-def _transform_inputs(x: Value, dim: int, step: int, window: Window) -> list[Value]:
+def _transform_inputs(x: XnnValue, dim: int, step: int, window: Window) -> list[XnnValue]:
     """Return each place of the tiles along `dim`, as an image that has the tiles in that dim."""
     size, channels = example(x.shape[dim]), example(x.shape[3])
     tiles = math.ceil(example(window.output_size(size)) / step)
@@ -100,12 +100,12 @@ def _transform_inputs(x: Value, dim: int, step: int, window: Window) -> list[Val
     return places
 
 
-def _transform_outputs(places: Sequence[Value], dim: int, step: int) -> Value:
+def _transform_outputs(places: Sequence[XnnValue], dim: int, step: int) -> XnnValue:
     """Return the image whose tiles along `dim` have these places."""
     shape = list(map(example, places[0].shape))
     row_shape = (math.prod(shape[: dim + 1]), 1, math.prod(shape[dim + 1 :]))
 
-    def stack(parts: Sequence[Value]) -> Value:
+    def stack(parts: Sequence[XnnValue]) -> XnnValue:
         return concat([reshape(part, row_shape) for part in parts], 1)
 
     if step == 2:  # These are the rows of the transform, in which each entry is 0, 1 or -1.

@@ -8,7 +8,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import DEQUANTIZE, QUANTIZE, ROUND_ROWS, Int8, Op, TensorType, require
-from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.graph import MilGraph, MilValue, Var
 from lowerkit_coreml.movement import per_channel
 from lowerkit_coreml.ops.table import aten, rule
 
@@ -17,26 +17,26 @@ def trunc(x: Var) -> Var:
     return mb.mul(x=mb.sign(x=x), y=mb.floor(x=mb.abs(x=x)))
 
 
-def _log(graph: Graph, x: Var, base: float = math.e) -> Var:
+def _log(graph: MilGraph, x: Var, base: float = math.e) -> Var:
     y = mb.log(x=x, epsilon=graph.number(0))
     return y if base == math.e else mb.mul(x=y, y=graph.number(1 / math.log(base)))
 
 
-def _hardsigmoid(graph: Graph, x: Var) -> Var:
+def _hardsigmoid(graph: MilGraph, x: Var) -> Var:
     return mb.sigmoid_hard(x=x, alpha=graph.number(1 / 6), beta=graph.number(0.5))
 
 
-def _softplus(graph: Graph, x: Var) -> Var:
+def _softplus(graph: MilGraph, x: Var) -> Var:
     """Core ML's own softplus overflows in fp16 from about 11 on."""
     return mb.add(x=mb.relu(x=x), y=mb.softplus(x=mb.mul(x=mb.abs(x=x), y=graph.number(-1))))
 
 
-def _same(name: str) -> Callable[[Graph, Var], Var]:
+def _same(name: str) -> Callable[[MilGraph, Var], Var]:
     return lambda _graph, x: getattr(mb, name)(x=x)
 
 
 _SMOOTH = "abs acos asin atan cos cosh erf exp sigmoid silu sin sinh sqrt tan tanh".split()
-_FUNCTIONS: dict[Op, Callable[[Graph, Var], Var]] = {
+_FUNCTIONS: dict[Op, Callable[[MilGraph, Var], Var]] = {
     **{getattr(aten, name).default: _same(name) for name in _SMOOTH},
     aten.hardsigmoid.default: _hardsigmoid,
     aten.hardswish.default: lambda graph, x: mb.mul(x=x, y=_hardsigmoid(graph, x)),
@@ -47,15 +47,15 @@ _FUNCTIONS: dict[Op, Callable[[Graph, Var], Var]] = {
     aten.reciprocal.default: lambda graph, x: mb.real_div(x=graph.number(1), y=x),
     aten.rsqrt.default: lambda graph, x: mb.rsqrt(x=x, epsilon=graph.number(0)),
 }
-_STEPS: dict[Op, Callable[[Graph, Var], Var]] = {
+_STEPS: dict[Op, Callable[[MilGraph, Var], Var]] = {
     **{getattr(aten, name).default: _same(name) for name in ("ceil", "floor", "sign")},
     aten.trunc.default: lambda _graph, x: trunc(x),
 }
 
 
-def _register(op: Op, function: Callable[[Graph, Var], Var]) -> None:
+def _register(op: Op, function: Callable[[MilGraph, Var], Var]) -> None:
     @rule(op)
-    def elementwise(graph: Graph, x: Value, *, out: TensorType) -> Var:
+    def elementwise(graph: MilGraph, x: MilValue, *, out: TensorType) -> Var:
         if op in _STEPS:
             graph.keep_precision(x)
         return function(graph, graph.operand(x, out.dtype))
@@ -66,17 +66,17 @@ for _op, _function in (_FUNCTIONS | _STEPS).items():
 
 
 @rule(aten.neg.default)
-def negate(graph: Graph, x: Value) -> Var:
+def negate(graph: MilGraph, x: MilValue) -> Var:
     return mb.mul(x=x.var, y=graph.operand(-1, x.dtype))
 
 
 @rule(aten.relu.default, int8=Int8.ACTIVATION)
-def relu(x: Value) -> Var:
+def relu(x: MilValue) -> Var:
     return mb.relu(x=x.var)
 
 
 @rule(aten.hardtanh.default, aten.clamp.default, int8=Int8.ACTIVATION)
-def clamp(graph: Graph, x: Value, low: float | None, high: float | None, *, out: TensorType) -> Var:
+def clamp(graph: MilGraph, x: MilValue, low: float | None, high: float | None, *, out: TensorType) -> Var:
     y = graph.operand(x, out.dtype)
     alpha, beta = (None if bound is None else graph.operand(bound, out.dtype) for bound in (low, high))
     if alpha is not None and beta is not None and alpha < beta and out.dtype.is_floating_point:
@@ -86,17 +86,17 @@ def clamp(graph: Graph, x: Value, low: float | None, high: float | None, *, out:
 
 
 @rule(aten.gelu.default)
-def gelu(x: Value, approximate: str) -> Var:
+def gelu(x: MilValue, approximate: str) -> Var:
     return mb.gelu(x=x.var, mode="EXACT" if approximate == "none" else "TANH_APPROXIMATION")
 
 
 @rule(aten.leaky_relu.default)
-def leaky_relu(graph: Graph, x: Value, slope: float) -> Var:
+def leaky_relu(graph: MilGraph, x: MilValue, slope: float) -> Var:
     return mb.leaky_relu(x=x.var, alpha=graph.number(slope))
 
 
 @rule(aten.elu.default)
-def elu(graph: Graph, x: Value, alpha: float, scale: float, input_scale: float) -> Var:
+def elu(graph: MilGraph, x: MilValue, alpha: float, scale: float, input_scale: float) -> Var:
     require(input_scale > 0, f"input_scale={input_scale}: Core ML's ELU bends only below zero")
     y = x.var if input_scale == 1 else mb.leaky_relu(x=x.var, alpha=graph.number(input_scale))
     y = mb.elu(x=y, alpha=graph.number(alpha))
@@ -104,7 +104,7 @@ def elu(graph: Graph, x: Value, alpha: float, scale: float, input_scale: float) 
 
 
 @rule(aten.softplus.default)
-def softplus(graph: Graph, x: Value, beta: float, threshold: float) -> Var:
+def softplus(graph: MilGraph, x: MilValue, beta: float, threshold: float) -> Var:
     require(threshold >= 15, f"threshold={threshold}: Core ML cannot switch to x where the two still differ")
     if beta == 1:
         return _softplus(graph, x.var)
@@ -112,7 +112,7 @@ def softplus(graph: Graph, x: Value, beta: float, threshold: float) -> Var:
 
 
 @rule(aten.prelu.default)
-def prelu(graph: Graph, x: Value, slope: Value) -> Var:
+def prelu(graph: MilGraph, x: MilValue, slope: MilValue) -> Var:
     """Core ML's own PReLU takes only images."""
     if x.rank == 4 and slope.data is not None and isinstance(x.shape[1], int):
         return mb.prelu(x=x.var, alpha=graph.floats(slope.data.reshape(-1).expand(x.shape[1])))
@@ -121,7 +121,7 @@ def prelu(graph: Graph, x: Value, slope: Value) -> Var:
 
 
 @rule(aten._to_copy.default)
-def convert(graph: Graph, x: Value, _dtype: torch.dtype | None, *, out: TensorType) -> Var:
+def convert(graph: MilGraph, x: MilValue, _dtype: torch.dtype | None, *, out: TensorType) -> Var:
     if not out.dtype.is_floating_point:
         graph.keep_precision(x)
     elif not x.dtype.is_floating_point and x.dtype not in (torch.bool, torch.uint8):
@@ -132,7 +132,7 @@ def convert(graph: Graph, x: Value, _dtype: torch.dtype | None, *, out: TensorTy
 
 
 @rule(QUANTIZE)
-def quantize(graph: Graph, x: Value, scale: float, zero: int, low: int, high: int, dtype: torch.dtype) -> Var:
+def quantize(graph: MilGraph, x: MilValue, scale: float, zero: int, low: int, high: int, dtype: torch.dtype) -> Var:
     graph.needs(17, "an int8 activation")
     require(
         (low, high, dtype) == (-128, 127, torch.int8),
@@ -144,17 +144,19 @@ def quantize(graph: Graph, x: Value, scale: float, zero: int, low: int, high: in
 
 
 @rule(DEQUANTIZE)
-def dequantize(graph: Graph, x: Value, scale: float, zero: int, _low: int, _high: int, _dtype: torch.dtype) -> Var:
+def dequantize(
+    graph: MilGraph, x: MilValue, scale: float, zero: int, _low: int, _high: int, _dtype: torch.dtype
+) -> Var:
     _widen_for_scale(graph, scale)
     return mb.dequantize(input=x.source, scale=graph.number(scale), zero_point=np.int8(zero))
 
 
-def _widen_for_scale(graph: Graph, scale: float) -> None:
+def _widen_for_scale(graph: MilGraph, scale: float) -> None:
     if not 1e-4 < scale < 250:
         graph.float = "fp32"
 
 
 @rule(ROUND_ROWS)
-def round_rows(x: Value) -> Var:
+def round_rows(x: MilValue) -> Var:
     """Core ML has no dynamic quantization. It keeps the weight small, and computes in float."""
     return x.var

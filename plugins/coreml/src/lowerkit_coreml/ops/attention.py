@@ -7,7 +7,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import require, static
-from lowerkit_coreml.graph import Graph, Value, Var, type_name
+from lowerkit_coreml.graph import MilGraph, MilValue, Var, type_name
 from lowerkit_coreml.movement import take, with_rank
 from lowerkit_coreml.ops.table import aten, rule
 
@@ -19,11 +19,11 @@ _SWALLOWS_SCORES = -(2.0**24)
 
 @rule(aten.scaled_dot_product_attention.default)
 def attention(
-    graph: Graph,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
+    graph: MilGraph,
+    query: MilValue,
+    key: MilValue,
+    value: MilValue,
+    mask: MilValue | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -51,12 +51,12 @@ def attention(
     return y if attends is None else mb.mul(x=y, y=attends)
 
 
-def _for_each_head(graph: Graph, x: Value, query: Value) -> Var:
+def _for_each_head(graph: MilGraph, x: MilValue, query: MilValue) -> Var:
     heads, groups = (static(one.shape[-3], "its head count is dynamic") for one in (query, x))
     return x.var if heads == groups else take(graph, x.var, x.rank - 3, [n * groups // heads for n in range(heads)])
 
 
-def _bias(graph: Graph, mask: Value) -> tuple[Var, Var, Var | None]:
+def _bias(graph: MilGraph, mask: MilValue) -> tuple[Var, Var, Var | None]:
     """Return what to add to the scores, and two factors for each row.
 
     The first is 0 if the row is fully masked, as PyTorch gives zeros for those. The second, if there is one, is 0 if
@@ -80,7 +80,7 @@ def _bias(graph: Graph, mask: Value) -> tuple[Var, Var, Var | None]:
     return bias, mb.reduce_max(x=kept, axes=[-1], keep_dims=True), has_scores
 
 
-def _causal(graph: Graph, query: Value, key: Value) -> Var:
+def _causal(graph: MilGraph, query: MilValue, key: MilValue) -> Var:
     """Places are counted with `cumsum`, since `range_1d` is suspected of failing with a dynamic end."""
     rows, columns = (mb.cumsum(x=graph.ones(x.shape[-2], "int32"), axis=0) for x in (query, key))
     ahead = mb.greater(x=columns, y=mb.expand_dims(x=rows, axes=[1]))

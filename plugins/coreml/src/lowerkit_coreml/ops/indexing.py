@@ -4,7 +4,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import Size, TensorType, refuse, require
-from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.graph import MilGraph, MilValue, Var
 from lowerkit_coreml.movement import gather, sliced
 from lowerkit_coreml.ops.table import aten, rule
 from lowerkit_coreml.ops.views import unrounded
@@ -14,18 +14,20 @@ _KEEP_VALUES = ("cast", "expand_dims", "reshape", "slice_by_index", "squeeze", "
 
 
 @rule(aten.embedding.default)
-def embedding(graph: Graph, table: Value, ids: Value, _padding: int, _scale_gradients: bool, _sparse: bool) -> Var:
+def embedding(
+    graph: MilGraph, table: MilValue, ids: MilValue, _padding: int, _scale_gradients: bool, _sparse: bool
+) -> Var:
     rows = gather(graph, "gather", unrounded(table), _clamp_to_range(graph, ids, ids.var, table.shape[0]), axis=0)
     return rows if ids.rank else mb.squeeze(x=rows, axes=[0])
 
 
 @rule(aten.index_select.default)
-def index_select(graph: Graph, x: Value, dim: int, index: Value) -> Var:
+def index_select(graph: MilGraph, x: MilValue, dim: int, index: MilValue) -> Var:
     return gather(graph, "gather", unrounded(x), _clamp_to_range(graph, index, index.var, x.shape[dim]), axis=dim)
 
 
 @rule(aten.gather.default)
-def gather_along(graph: Graph, x: Value, dim: int, index: Value) -> Var:
+def gather_along(graph: MilGraph, x: MilValue, dim: int, index: MilValue) -> Var:
     y = unrounded(x)
     for axis, (have, want) in enumerate(zip(x.shape, index.shape, strict=False)):
         y = y if axis == dim or have == want else sliced(graph, y, axis, 0, want)
@@ -33,7 +35,7 @@ def gather_along(graph: Graph, x: Value, dim: int, index: Value) -> Var:
 
 
 @rule(aten.index.Tensor)
-def index(graph: Graph, x: Value, indices: list[Value | None], *, out: TensorType) -> Var:
+def index(graph: MilGraph, x: MilValue, indices: list[MilValue | None], *, out: TensorType) -> Var:
     dims = {dim: _count_from_front(graph, one, x.shape[dim]) for dim, one in enumerate(indices) if one}
     if len(dims) == 1:
         [(dim, places)] = dims.items()
@@ -48,7 +50,7 @@ def index(graph: Graph, x: Value, indices: list[Value | None], *, out: TensorTyp
 
 
 @rule(aten.index_put.default)
-def index_put(graph: Graph, x: Value, indices: list[Value | None], new: Value, accumulate: bool) -> Var:
+def index_put(graph: MilGraph, x: MilValue, indices: list[MilValue | None], new: MilValue, accumulate: bool) -> Var:
     """Write whole rows by one vector of indices, as a cache is written."""
     (dim, places), *others = [(dim, one) for dim, one in enumerate(indices) if one]
     rows = (*x.shape[:dim], *places.shape, *x.shape[dim + 1 :])
@@ -58,7 +60,7 @@ def index_put(graph: Graph, x: Value, indices: list[Value | None], new: Value, a
     return mb.scatter(data=x.var, indices=at, updates=graph.operand(new, x.dtype), axis=dim, mode=mode)
 
 
-def _count_from_front(graph: Graph, index: Value, size: Size) -> Var:
+def _count_from_front(graph: MilGraph, index: MilValue, size: Size) -> Var:
     """Return the indices counted from the front. From iOS 17 on, a negative one reads outside the tensor."""
     if index.dtype in (torch.bool, torch.uint8):
         refuse("it indexes with a mask", kind="missing_op")
@@ -68,7 +70,7 @@ def _count_from_front(graph: Graph, index: Value, size: Size) -> Var:
     return _clamp_to_range(graph, index, places, size)
 
 
-def _clamp_to_range(graph: Graph, index: Value, places: Var, size: Size) -> Var:
+def _clamp_to_range(graph: MilGraph, index: MilValue, places: Var, size: Size) -> Var:
     """Clamp the `places` that come from an `index` which the partition computes.
 
     The runtime warms a model up on zeros as it loads it. An index such as `length - 1` is then out of range, and

@@ -5,13 +5,13 @@ from dataclasses import replace
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import Convolution, Int8, QuantizedWeight, require
-from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.graph import MilGraph, MilValue, Var
 from lowerkit_coreml.movement import pad, per_channel
 from lowerkit_coreml.ops.table import aten, rule
 
 
 @rule(aten.linear.default, int8=Int8.WEIGHTED)
-def linear(x: Value, weight: Value, bias: Value | None) -> Var:
+def linear(x: MilValue, weight: MilValue, bias: MilValue | None) -> Var:
     require(x.dtype.is_floating_point, "Core ML multiplies matrices of integers in float", kind="dtype")
     takes_bias = bias is None or (bias.data is not None and bias.shape == weight.shape[:1])
     if weight.data is not None and weight.rank == 2:
@@ -22,20 +22,20 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Var:
 
 
 @rule(aten.matmul.default, aten.mm.default, aten.bmm.default, int8=Int8.WEIGHTED)
-def matmul(a: Value, b: Value) -> Var:
+def matmul(a: MilValue, b: MilValue) -> Var:
     require(a.dtype.is_floating_point, "Core ML multiplies matrices of integers in float", kind="dtype")
     return linear(a, _transpose_constant(b), None) if b.data is not None and b.rank == 2 else _product(a, b)
 
 
 @rule(aten.addmm.default, int8=Int8.WEIGHTED)
-def addmm(graph: Graph, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Var:
+def addmm(graph: MilGraph, bias: MilValue, a: MilValue, b: MilValue, beta: float, alpha: float) -> Var:
     if alpha == beta == 1 and b.data is not None:
         return linear(a, _transpose_constant(b), bias)
     y = mb.mul(x=matmul(a, b), y=graph.number(alpha))
     return mb.add(x=y, y=mb.mul(x=bias.var, y=graph.number(beta))) if beta else y
 
 
-def _transpose_constant(weight: Value) -> Value:
+def _transpose_constant(weight: MilValue) -> MilValue:
     """Return a constant matrix transposed now, so that Core ML gets it as the weight of a linear layer."""
     quantized = weight.quantized
     if quantized:
@@ -44,7 +44,7 @@ def _transpose_constant(weight: Value) -> Value:
     return replace(weight, shape=weight.shape[::-1], source=weight.source.T, quantized=quantized)
 
 
-def _product(a: Value, b: Value, *, transposed: bool = False) -> Var:
+def _product(a: MilValue, b: MilValue, *, transposed: bool = False) -> Var:
     """Vectors become matrices here, since MIL's own rule for them fails beside a batch."""
     left = mb.expand_dims(x=a.var, axes=[0]) if a.rank == 1 else a.var
     right = mb.expand_dims(x=b.var, axes=[1]) if b.rank == 1 else b.var
@@ -59,10 +59,10 @@ def _product(a: Value, b: Value, *, transposed: bool = False) -> Var:
 
 @rule(aten.convolution.default, int8=Int8.WEIGHTED)
 def convolution(
-    graph: Graph,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
+    graph: MilGraph,
+    x: MilValue,
+    weight: MilValue,
+    bias: MilValue | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],

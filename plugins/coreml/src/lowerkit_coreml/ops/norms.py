@@ -7,7 +7,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import Size, batch_norm_factors, require
-from lowerkit_coreml.graph import Graph, Value, Var, fits_float16
+from lowerkit_coreml.graph import MilGraph, MilValue, Var, fits_float16
 from lowerkit_coreml.movement import per_channel, reshape
 from lowerkit_coreml.ops.table import aten, rule
 
@@ -17,12 +17,12 @@ _SMALLEST_HALF = 2.0**-24
 
 @rule(aten._native_batch_norm_legit_no_training.default)
 def batch_norm(
-    graph: Graph,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    average: Value,
-    variance: Value,
+    graph: MilGraph,
+    x: MilValue,
+    weight: MilValue | None,
+    bias: MilValue | None,
+    average: MilValue,
+    variance: MilValue,
     _momentum: float,
     eps: float,
 ) -> Outputs:
@@ -41,7 +41,13 @@ def batch_norm(
 
 @rule(aten._native_batch_norm_legit.no_stats)
 def batch_norm_by_the_batch(
-    graph: Graph, x: Value, weight: Value | None, bias: Value | None, training: bool, _momentum: float, eps: float
+    graph: MilGraph,
+    x: MilValue,
+    weight: MilValue | None,
+    bias: MilValue | None,
+    training: bool,
+    _momentum: float,
+    eps: float,
 ) -> Outputs:
     require(training, "it has neither running statistics nor leave to use the batch's")
     axes = [0, *range(2, x.rank)]
@@ -51,7 +57,7 @@ def batch_norm_by_the_batch(
 
 @rule(aten.native_layer_norm.default)
 def layer_norm(
-    graph: Graph, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
+    graph: MilGraph, x: MilValue, shape: list[int], weight: MilValue | None, bias: MilValue | None, eps: float
 ) -> Outputs:
     axes, epsilon = list(range(-len(shape), 0)), _epsilon(graph, eps)
     if any(part and part.data is None for part in (weight, bias)):
@@ -63,10 +69,10 @@ def layer_norm(
 
 @rule(aten.native_group_norm.default, symbolic=["N", "HxW"])
 def group_norm(
-    graph: Graph,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
+    graph: MilGraph,
+    x: MilValue,
+    weight: MilValue | None,
+    bias: MilValue | None,
     _batch: Size,
     channels: int,
     _area: Size,
@@ -79,12 +85,12 @@ def group_norm(
 
 
 @rule(aten.rms_norm.default)
-def rms_norm(graph: Graph, x: Value, shape: list[int], weight: Value | None, eps: float | None) -> Var:
+def rms_norm(graph: MilGraph, x: MilValue, shape: list[int], weight: MilValue | None, eps: float | None) -> Var:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _affine(graph, _unit_rms(graph, x.var, range(x.rank - len(shape), x.rank), eps), weight, None, 0)
 
 
-def _unit_rms(graph: Graph, x: Var, axes: Sequence[int], eps: float) -> Var:
+def _unit_rms(graph: MilGraph, x: Var, axes: Sequence[int], eps: float) -> Var:
     """Divide by the root mean square. This counts in units of the largest value, so that no square leaves fp16."""
     over, floor = {"axes": list(axes), "keep_dims": True}, _epsilon(graph, math.sqrt(eps))
     unit = mb.maximum(x=mb.reduce_max(x=mb.abs(x=x), **over), y=floor)
@@ -93,11 +99,11 @@ def _unit_rms(graph: Graph, x: Var, axes: Sequence[int], eps: float) -> Var:
     return mb.mul(x=y, y=mb.rsqrt(x=power, epsilon=graph.number(0)))
 
 
-def _affine(graph: Graph, x: Var, weight: Value | None, bias: Value | None, rank: int) -> Var:
+def _affine(graph: MilGraph, x: Var, weight: MilValue | None, bias: MilValue | None, rank: int) -> Var:
     x = mb.mul(x=x, y=per_channel(graph, weight.var, rank)) if weight else x
     return mb.add(x=x, y=per_channel(graph, bias.var, rank)) if bias else x
 
 
-def _epsilon(graph: Graph, eps: float) -> Var:
+def _epsilon(graph: MilGraph, eps: float) -> Var:
     """Return an epsilon that does not round to 0, which would let a constant row give NaN."""
     return graph.number(max(eps, _SMALLEST_HALF) if eps and graph.float == "fp16" else eps)

@@ -8,7 +8,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import Op, TensorType, Window, pool_windows, resize_matrices, whole_factors
-from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.graph import MilGraph, MilValue, Var
 from lowerkit_coreml.movement import pad, sliced, with_rank
 from lowerkit_coreml.ops.table import aten, rule
 
@@ -17,8 +17,8 @@ Scales = list[float] | None
 
 @rule(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 def max_pool(
-    graph: Graph,
-    x: Value,
+    graph: MilGraph,
+    x: MilValue,
     kernel: list[int],
     stride: list[int],
     padding: list[int],
@@ -39,8 +39,8 @@ def max_pool(
 
 @rule(aten.avg_pool2d.default, aten.avg_pool3d.default)
 def avg_pool(
-    graph: Graph,
-    x: Value,
+    graph: MilGraph,
+    x: MilValue,
     kernel: list[int],
     stride: list[int],
     padding: list[int],
@@ -72,7 +72,7 @@ def _pool(name: str, x: Var, windows: Sequence[Window], **options: bool) -> Var:
 
 
 @rule(aten._adaptive_avg_pool2d.default)
-def adaptive_avg_pool(graph: Graph, x: Value, size: list[int], *, out: TensorType) -> Var:
+def adaptive_avg_pool(graph: MilGraph, x: MilValue, size: list[int], *, out: TensorType) -> Var:
     if out.shape[-2:] == (1, 1):
         return mb.reduce_mean(x=x.var, axes=[-2, -1], keep_dims=True)
     steps = [old // new for old, new in zip(x.shape[-2:], size, strict=True) if isinstance(old, int) and not old % new]
@@ -82,7 +82,7 @@ def adaptive_avg_pool(graph: Graph, x: Value, size: list[int], *, out: TensorTyp
 
 
 @rule(aten.upsample_nearest2d.vec, symbolic=["output_size"])
-def nearest(graph: Graph, x: Value, _size: list[int] | None, scales: Scales, *, out: TensorType) -> Var:
+def nearest(graph: MilGraph, x: MilValue, _size: list[int] | None, scales: Scales, *, out: TensorType) -> Var:
     if factors := whole_factors(x, out, scales):
         return mb.upsample_nearest_neighbor(x=x.var, scale_factor_height=factors[0], scale_factor_width=factors[1])
     return _multiply_by_matrices(graph, x.var, resize_matrices(aten.upsample_nearest2d.default, x, out, scales=scales))
@@ -91,7 +91,7 @@ def nearest(graph: Graph, x: Value, _size: list[int] | None, scales: Scales, *, 
 def _register(op: Op) -> None:
     @rule(op.overloadpacket.vec, symbolic=["output_size"])
     def resize(
-        graph: Graph, x: Value, _size: list[int] | None, corners: bool, scales: Scales, *, out: TensorType
+        graph: MilGraph, x: MilValue, _size: list[int] | None, corners: bool, scales: Scales, *, out: TensorType
     ) -> Var:
         """At other factors Core ML places its samples differently from PyTorch."""
         if op is aten.upsample_bilinear2d.default and (factors := whole_factors(x, out, scales)):
@@ -111,7 +111,7 @@ for _op in (
     _register(_op.default)
 
 
-def _multiply_by_matrices(graph: Graph, x: Var, matrices: Iterable[tuple[int, torch.Tensor]]) -> Var:
+def _multiply_by_matrices(graph: MilGraph, x: Var, matrices: Iterable[tuple[int, torch.Tensor]]) -> Var:
     for dim, matrix in matrices:
         x = mb.linear(x=x, weight=graph.floats(matrix)) if dim == -1 else mb.matmul(x=graph.floats(matrix), y=x)
     return x

@@ -4,17 +4,17 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import require
-from lowerkit_coreml.graph import Graph, Value, Var
+from lowerkit_coreml.graph import MilGraph, MilValue, Var
 from lowerkit_coreml.movement import sliced
 from lowerkit_coreml.ops.table import aten, rule
 
 
 @rule(aten.lstm.input)
 def lstm(
-    graph: Graph,
-    x: Value,
-    start: list[Value],
-    params: list[Value],
+    graph: MilGraph,
+    x: MilValue,
+    start: list[MilValue],
+    params: list[MilValue],
     has_biases: bool,
     depth: int,
     dropout: float,

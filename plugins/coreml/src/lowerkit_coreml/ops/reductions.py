@@ -4,7 +4,7 @@ import torch
 from coremltools.converters.mil import Builder as mb
 
 from lowerkit.plugin import Op, Size, TensorType, product, refuse, require
-from lowerkit_coreml.graph import Graph, Value, Var, type_name
+from lowerkit_coreml.graph import MilGraph, MilValue, Var, type_name
 from lowerkit_coreml.ops.table import aten, rule
 
 Dims = list[int] | int | None
@@ -17,7 +17,7 @@ def _reduce(name: str, x: Var, dims: Dims, keepdim: bool) -> Var:
 
 def _register(name: str, *ops: Op) -> None:
     @rule(*ops)
-    def reduction(graph: Graph, x: Value, dims: Dims = None, keepdim: bool = False, *, out: TensorType) -> Var:
+    def reduction(graph: MilGraph, x: MilValue, dims: Dims = None, keepdim: bool = False, *, out: TensorType) -> Var:
         y = graph.operand(x, out.dtype)
         if out.dtype == torch.bool:  # Bools are reduced as numbers.
             y = graph.cast(y, graph.float)
@@ -31,7 +31,7 @@ _register("min", aten.amin.default, aten.min.default)
 
 
 @rule(aten.sum.dim_IntList)
-def total(graph: Graph, x: Value, dims: list[int] | None, keepdim: bool, *, out: TensorType) -> Var:
+def total(graph: MilGraph, x: MilValue, dims: list[int] | None, keepdim: bool, *, out: TensorType) -> Var:
     """Along a dynamic dim, floats are summed by a matrix product, as attention sums them.
 
     Masked mean pooling with `reduce_sum` along such a dim is reported to crash on the GPU and the Neural Engine.
@@ -48,7 +48,7 @@ def total(graph: Graph, x: Value, dims: list[int] | None, keepdim: bool, *, out:
     return y if keepdim or not out.rank else mb.squeeze(x=y, axes=dims)
 
 
-def _multiply_by_ones(graph: Graph, x: Var, dim: int, size: Size) -> Var:
+def _multiply_by_ones(graph: MilGraph, x: Var, dim: int, size: Size) -> Var:
     """Sum along `dim`, which stays with size 1."""
     ones, last = graph.ones(size, type_name(x)), x.rank - 1
     if dim == last:
@@ -62,20 +62,20 @@ def _multiply_by_ones(graph: Graph, x: Var, dim: int, size: Size) -> Var:
 
 
 @rule(aten.mean.default)
-def mean_of_all(x: Value) -> Var:
+def mean_of_all(x: MilValue) -> Var:
     return _reduce("mean", x.var, None, False)
 
 
 def _register_extreme(name: str) -> None:
     @rule(getattr(aten, f"arg{name}").default)
-    def place(graph: Graph, x: Value, dim: int | None, keepdim: bool) -> Var:
+    def place(graph: MilGraph, x: MilValue, dim: int | None, keepdim: bool) -> Var:
         if dim is None:
             refuse("dim=None: over all dims it is reported to crash Core ML")
         graph.keep_precision(x)
         return getattr(mb, f"reduce_arg{name}")(x=x.var, axis=dim, keep_dims=keepdim or x.rank < 2)
 
     @rule(getattr(aten, name).dim)
-    def value_and_place(graph: Graph, x: Value, dim: int, keepdim: bool) -> tuple[Var, Var]:
+    def value_and_place(graph: MilGraph, x: MilValue, dim: int, keepdim: bool) -> tuple[Var, Var]:
         indices = place(graph, x, dim, keepdim)
         return _reduce(name, x.var, dim, keepdim), indices
 
@@ -85,7 +85,7 @@ _register_extreme("min")
 
 
 @rule(aten.var.correction)
-def variance(graph: Graph, x: Value, dims: Dims, correction: float | None, keepdim: bool) -> Var:
+def variance(graph: MilGraph, x: MilValue, dims: Dims, correction: float | None, keepdim: bool) -> Var:
     count = product([x.shape[dim] for dim in dims] if isinstance(dims, list) and dims and x.rank else x.shape)
     lost = 1 if correction is None else correction
     centred = mb.sub(x=x.var, y=_reduce("mean", x.var, dims, True))
@@ -100,13 +100,13 @@ def variance(graph: Graph, x: Value, dims: Dims, correction: float | None, keepd
 
 
 @rule(aten._softmax.default)
-def softmax(x: Value, dim: int, half_to_float: bool) -> Var:
+def softmax(x: MilValue, dim: int, half_to_float: bool) -> Var:
     require(not half_to_float, "half_to_float=True", kind="dtype")
     return mb.softmax(x=x.var, axis=dim)
 
 
 @rule(aten._log_softmax.default)
-def log_softmax(graph: Graph, x: Value, dim: int, half_to_float: bool) -> Var:
+def log_softmax(graph: MilGraph, x: MilValue, dim: int, half_to_float: bool) -> Var:
     """The logarithm of a softmax would be -inf wherever that underflows."""
     require(not half_to_float, "half_to_float=True", kind="dtype")
     shifted = mb.sub(x=x.var, y=_reduce("max", x.var, dim, True))
@@ -114,5 +114,5 @@ def log_softmax(graph: Graph, x: Value, dim: int, half_to_float: bool) -> Var:
 
 
 @rule(aten.cumsum.default)
-def cumsum(graph: Graph, x: Value, dim: int, _dtype: torch.dtype | None, *, out: TensorType) -> Var:
+def cumsum(graph: MilGraph, x: MilValue, dim: int, _dtype: torch.dtype | None, *, out: TensorType) -> Var:
     return mb.cumsum(x=graph.operand(x, out.dtype), axis=dim)

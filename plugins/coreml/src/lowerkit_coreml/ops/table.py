@@ -20,7 +20,7 @@ from lowerkit.plugin import (
     require,
     tensor_types,
 )
-from lowerkit_coreml.graph import Graph, Value, Var, fits_float16, type_name
+from lowerkit_coreml.graph import MilGraph, MilValue, Var, fits_float16, type_name
 from lowerkit_coreml.movement import reshape
 
 aten = torch.ops.aten
@@ -28,8 +28,8 @@ aten = torch.ops.aten
 _SETTINGS = ("eps", "dim", "end", "start", "size", "attn_mask", "running_var", "momentum", "threshold")
 
 
-class _MilRules(Rules[Value]):
-    def emit(self, partition: Partition, builder: Any) -> list[Value]:
+class _MilRules(Rules[MilValue]):
+    def emit(self, partition: Partition, builder: Any) -> list[MilValue]:
         with builder.building(partition):
             results = super().emit(partition, builder)
             builder.set_outputs(results)
@@ -57,7 +57,7 @@ class _MilRules(Rules[Value]):
             refuse(f"Core ML rejects it: {' '.join(str(error).split())[:200]}")
 
 
-def _value(graph: Graph, var: Var, wanted: TensorType) -> Value:
+def _value(graph: MilGraph, var: Var, wanted: TensorType) -> MilValue:
     if not wanted.rank and var.shape != (1,):
         var = mb.reshape(x=var, shape=[1])
     pairs = zip(var.shape, wanted.shape or (1,), strict=False)
@@ -72,4 +72,4 @@ def _value(graph: Graph, var: Var, wanted: TensorType) -> Value:
     return graph.value(var, wanted)
 
 
-rule: Rules[Value] = _MilRules(Graph)
+rule: Rules[MilValue] = _MilRules(MilGraph)

@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowerkit.plugin import INHERITED, Int8, Op, QParams, TensorType, require
-from lowerkit_nxp.graph import Value
+from lowerkit_nxp.graph import TfliteValue
 from lowerkit_nxp.ops.binary import binary, multiply
 from lowerkit_nxp.ops.table import aten, rule
 
@@ -15,7 +15,7 @@ _RELUS: dict[tuple[float, float], str] = {(0, math.inf): "RELU", (0, 6): "RELU6"
 
 def _register(op: Op, kind: str, role: Int8 | QParams = Int8.RESCALES) -> None:
     @rule(op, layout=INHERITED, int8=role, preserve=op is aten.hardswish.default)
-    def function(x: Value, *, out: TensorType) -> Value:
+    def function(x: TfliteValue, *, out: TensorType) -> TfliteValue:
         return x.graph.op(kind, [x], x.shape, x.order, role if isinstance(role, QParams) else out.qparams)
 
 
@@ -28,23 +28,23 @@ _register(aten.tanh.default, "TANH", QParams(1 / 128, 0))
 
 
 @rule(aten.rsqrt.default, layout=INHERITED, int8=Int8.RESCALES)
-def rsqrt(x: Value, *, out: TensorType) -> Value:
+def rsqrt(x: TfliteValue, *, out: TensorType) -> TfliteValue:
     """The kernel stops the program at a negative value."""
     return x.graph.op("RSQRT", [relu(x)], x.shape, x.order, out.qparams)
 
 
 @rule(aten.neg.default, layout=INHERITED, int8=Int8.RESCALES)
-def negate(x: Value, *, out: TensorType) -> Value:
+def negate(x: TfliteValue, *, out: TensorType) -> TfliteValue:
     return multiply(x, -1, out=out)
 
 
 @rule(aten.relu.default, layout=INHERITED, int8=Int8.ACTIVATION)
-def relu(x: Value) -> Value:
+def relu(x: TfliteValue) -> TfliteValue:
     return clamp(x, 0, None)
 
 
 @rule(aten.hardtanh.default, aten.clamp.default, layout=INHERITED, int8=Int8.ACTIVATION)
-def clamp(x: Value, low: float | None, high: float | None) -> Value:
+def clamp(x: TfliteValue, low: float | None, high: float | None) -> TfliteValue:
     """Behind a layer it is usually nothing at all: the range of int8 ends where it would clamp."""
     bounds = -math.inf if low is None else low, math.inf if high is None else high
     require(not any(map(math.isnan, bounds)), "a bound is NaN")
@@ -59,13 +59,13 @@ def clamp(x: Value, low: float | None, high: float | None) -> Value:
 
 
 @rule(aten.leaky_relu.default, layout=INHERITED, int8=Int8.RESCALES)
-def leaky_relu(x: Value, slope: float, *, out: TensorType) -> Value:
+def leaky_relu(x: TfliteValue, slope: float, *, out: TensorType) -> TfliteValue:
     require(0 <= slope < math.inf, f"negative_slope={slope}: Neutron's is not below 0")
     return x.graph.op("LEAKY_RELU", [x], x.shape, x.order, out.qparams, alpha=float(slope))
 
 
 @rule(aten.prelu.default, layout=INHERITED, int8=Int8.RESCALES, preserve=True)
-def prelu(x: Value, slope: Value, *, out: TensorType) -> Value:
+def prelu(x: TfliteValue, slope: TfliteValue, *, out: TensorType) -> TfliteValue:
     require(slope.data is not None, "its slope is computed at run time", kind="not_constant")
     require(x.rank <= 4, f"it has {x.rank} dimensions, and Neutron's PReLU takes 4")
     per_channel = (slope.shape[0], *[1] * (x.rank - 2)) if slope.rank and x.rank > 1 else ()

@@ -3,15 +3,15 @@
 import torch
 
 from lowerkit.plugin import INHERITED, Int8, QParams, TensorType, broadcast, contiguous, heaviest, refuse, require
-from lowerkit_nxp.graph import Value, with_rank
+from lowerkit_nxp.graph import TfliteValue, with_rank
 from lowerkit_nxp.ops.table import aten, rule
 
-Operand = Value | float
+Operand = TfliteValue | float
 
 
-def binary(kind: str, left: Operand, right: Operand, qparams: QParams | None) -> Value:
-    graph = next(x.graph for x in (left, right) if isinstance(x, Value))
-    a, b = (x if isinstance(x, Value) else graph.full((), x, torch.float32) for x in (left, right))
+def binary(kind: str, left: Operand, right: Operand, qparams: QParams | None) -> TfliteValue:
+    graph = next(x.graph for x in (left, right) if isinstance(x, TfliteValue))
+    a, b = (x if isinstance(x, TfliteValue) else graph.full((), x, torch.float32) for x in (left, right))
     shape = broadcast(a.shape, b.shape)
     a, b = (with_rank(x, len(shape)) for x in (a, b))
     whole = [x for x in (a, b) if x.shape == shape]
@@ -32,7 +32,7 @@ def binary(kind: str, left: Operand, right: Operand, qparams: QParams | None) ->
     return graph.op(kind, [a, b], shape, order, qparams)
 
 
-def _merge_two_dims(a: Value, b: Value) -> tuple[Value, Value]:
+def _merge_two_dims(a: TfliteValue, b: TfliteValue) -> tuple[TfliteValue, TfliteValue]:
     """Return the operands with two neighbouring dims merged that broadcast alike."""
     shapes = a.stored_shape, b.stored_shape
     for axis in range(a.rank - 1):
@@ -44,40 +44,40 @@ def _merge_two_dims(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _apply_alpha(y: Operand, alpha: float) -> Operand:
-    if isinstance(y, Value) and y.data is not None:
+    if isinstance(y, TfliteValue) and y.data is not None:
         return y.graph.constant(y.data * alpha)
-    require(alpha == 1 or not isinstance(y, Value), f"alpha={alpha}: Neutron adds tensors as they are")
-    return y if isinstance(y, Value) else y * alpha
+    require(alpha == 1 or not isinstance(y, TfliteValue), f"alpha={alpha}: Neutron adds tensors as they are")
+    return y if isinstance(y, TfliteValue) else y * alpha
 
 
 @rule(aten.add.Tensor, aten.add.Scalar, layout=INHERITED, int8=Int8.RESCALES)
-def add(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
+def add(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> TfliteValue:
     return binary("ADD", x, _apply_alpha(y, alpha), out.qparams)
 
 
 @rule(aten.sub.Tensor, aten.sub.Scalar, layout=INHERITED, int8=Int8.RESCALES)
-def subtract(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> Value:
+def subtract(x: Operand, y: Operand, alpha: float, *, out: TensorType) -> TfliteValue:
     return binary("SUB", x, _apply_alpha(y, alpha), out.qparams)
 
 
 @rule(aten.mul.Tensor, aten.mul.Scalar, layout=INHERITED, int8=Int8.RESCALES)
-def multiply(x: Operand, y: Operand, *, out: TensorType) -> Value:
+def multiply(x: Operand, y: Operand, *, out: TensorType) -> TfliteValue:
     return binary("MUL", x, y, out.qparams)
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, layout=INHERITED, int8=Int8.RESCALES)
-def divide(x: Operand, y: Operand, *, out: TensorType) -> Value:
-    divisor = y.data if isinstance(y, Value) else torch.tensor(y)
-    if divisor is None or divisor.numel() > 1 or not isinstance(x, Value):
+def divide(x: Operand, y: Operand, *, out: TensorType) -> TfliteValue:
+    divisor = y.data if isinstance(y, TfliteValue) else torch.tensor(y)
+    if divisor is None or divisor.numel() > 1 or not isinstance(x, TfliteValue):
         refuse("Neutron has no division, so the divisor must be one fixed number", kind="not_constant")
     return multiply(x, x.graph.constant(1 / divisor), out=out)
 
 
 @rule(aten.maximum.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
-def larger(x: Value, y: Value, *, out: TensorType) -> Value:
+def larger(x: TfliteValue, y: TfliteValue, *, out: TensorType) -> TfliteValue:
     return binary("MAXIMUM", x, y, out.qparams)
 
 
 @rule(aten.minimum.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
-def smaller(x: Value, y: Value, *, out: TensorType) -> Value:
+def smaller(x: TfliteValue, y: TfliteValue, *, out: TensorType) -> TfliteValue:
     return binary("MINIMUM", x, y, out.qparams)

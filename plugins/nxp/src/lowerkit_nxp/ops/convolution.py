@@ -21,7 +21,7 @@ from lowerkit.plugin import (
     require,
 )
 from lowerkit_nxp import weights
-from lowerkit_nxp.graph import Value
+from lowerkit_nxp.graph import TfliteValue
 from lowerkit_nxp.ops.table import aten, rule
 
 NHWC = channels_last(4)
@@ -33,9 +33,9 @@ _MAX_GROUPS = 64
 
 @rule(aten.convolution.default, layout=CHANNELS_LAST, int8=Int8.WEIGHTED)
 def convolution(
-    x: Value,
-    weight: Value,
-    bias: Value | None,
+    x: TfliteValue,
+    weight: TfliteValue,
+    bias: TfliteValue | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
@@ -44,7 +44,7 @@ def convolution(
     groups: int,
     *,
     out: TensorType,
-) -> Value:
+) -> TfliteValue:
     require(x.rank in (3, 4), f"Neutron has no convolution in {x.rank - 2} dimensions")
     require(
         x.data is None and weight.data is not None,
@@ -65,8 +65,13 @@ def convolution(
 
 
 def convolve(
-    x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int, qparams: QParams | None
-) -> Value:
+    x: TfliteValue,
+    weight: TfliteValue,
+    bias: TfliteValue | None,
+    windows: Sequence[Window],
+    groups: int,
+    qparams: QParams | None,
+) -> TfliteValue:
     depthwise = 1 < groups == x.shape[1]
     if groups > 1 and not depthwise:
         require(groups <= _MAX_GROUPS, f"groups={groups}: Neutron has none, and over {_MAX_GROUPS} are not split up")
@@ -95,14 +100,14 @@ def convolve(
     return x.graph.op(kind, [x, weight, bias], shape, NHWC, qparams, **strides(windows), **options)
 
 
-def _repeat_channels(x: Value, times: int) -> Value:
+def _repeat_channels(x: TfliteValue, times: int) -> TfliteValue:
     """Repeat each channel in place. Neutron's depthwise convolution is only known to give one output for each."""
     graph, (batch, channels, height, width) = x.graph, x.sizes
     column = graph.reinterpret(x.arranged(NHWC), (batch, height * width, channels, 1), contiguous(4))
     return graph.reinterpret(concat([column] * times, 3, x.grid), (batch, channels * times, height, width), NHWC)
 
 
-def pad_for_windows(x: Value, windows: Sequence[Window], fill: float) -> Value:
+def pad_for_windows(x: TfliteValue, windows: Sequence[Window], fill: float) -> TfliteValue:
     """Pad an image with an operator of its own, as ExecuTorch's Neutron backend does.
 
     An operator that pads by itself (the mode SAME) has tighter limits on Neutron, such as a stride of 32 in a max pool.
@@ -114,14 +119,14 @@ def strides(windows: Sequence[Window]) -> dict[str, int]:
     return {"padding": _VALID, "strideH": windows[0].stride, "strideW": windows[1].stride}
 
 
-def require_window(x: Value, windows: Sequence[Window]) -> None:
+def require_window(x: TfliteValue, windows: Sequence[Window]) -> None:
     limit = x.graph.target.max_window
     for name in ("kernel", "stride", "dilation"):
         sizes = tuple(getattr(window, name) for window in windows)
         require(max(sizes) <= limit, f"{name} {sizes}: the most on {x.graph.target.name} is {limit}")
 
 
-def _require_fits(x: Value, weight: Value, windows: Sequence[Window]) -> None:
+def _require_fits(x: TfliteValue, weight: TfliteValue, windows: Sequence[Window]) -> None:
     require_window(x, windows)
     target = x.graph.target
     count = math.prod(weight.sizes[2:]) * math.ceil(x.sizes[1] / target.macs) * target.macs
@@ -131,7 +136,9 @@ def _require_fits(x: Value, weight: Value, windows: Sequence[Window]) -> None:
     )
 
 
-def _transposed(x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], out: TensorType) -> Value:
+def _transposed(
+    x: TfliteValue, weight: TfliteValue, bias: TfliteValue | None, windows: Sequence[Window], out: TensorType
+) -> TfliteValue:
     """The kernel writes all that the windows reach, with the bias alone beyond. Padding is cropped off after."""
     _require_fits(x, weight, windows)
     limit, steps = x.graph.target.max_transposed_stride, tuple(window.stride for window in windows)
@@ -152,16 +159,16 @@ def _transposed(x: Value, weight: Value, bias: Value | None, windows: Sequence[W
 
 @rule(aten._native_batch_norm_legit_no_training.default, layout=CHANNELS_LAST, int8=Int8.RESCALES)
 def batch_norm(
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    average: Value,
-    variance: Value,
+    x: TfliteValue,
+    weight: TfliteValue | None,
+    bias: TfliteValue | None,
+    average: TfliteValue,
+    variance: TfliteValue,
     _momentum: float,
     eps: float,
     *,
     out: TensorType,
-) -> tuple[Value, None, None]:
+) -> tuple[TfliteValue, None, None]:
     """With no layer before it to fold into, it is a depthwise convolution of one tap."""
     factors, offsets = batch_norm_factors(weight, bias, average, variance, eps)
     require(offsets.isfinite().all(), "its statistics are not finite")

@@ -3,13 +3,13 @@
 import math
 
 from lowerkit.plugin import ROWS, Int8, QParams, TensorType, Window, contiguous, require
-from lowerkit_nxp.graph import Value
+from lowerkit_nxp.graph import TfliteValue
 from lowerkit_nxp.ops.convolution import NHWC, convolve
 from lowerkit_nxp.ops.table import aten, rule
 
 
 @rule(aten.linear.default, layout=ROWS, preserve=True, int8=Int8.WEIGHTED)
-def linear(x: Value, weight: Value, bias: Value | None, *, out: TensorType) -> Value:
+def linear(x: TfliteValue, weight: TfliteValue, bias: TfliteValue | None, *, out: TensorType) -> TfliteValue:
     """This is a convolution of one tap, which is where Neutron is known to take a scale for each output."""
     require(
         weight.rank == 2 and weight.data is not None,
@@ -28,17 +28,17 @@ def linear(x: Value, weight: Value, bias: Value | None, *, out: TensorType) -> V
 
 
 @rule(aten.mm.default, int8=Int8.WEIGHTED)
-def product(x: Value, weight: Value, *, out: TensorType) -> Value:
+def product(x: TfliteValue, weight: TfliteValue, *, out: TensorType) -> TfliteValue:
     return linear(x, weight.transpose(0, 1), None, out=out)
 
 
 @rule(aten.addmm.default, int8=Int8.WEIGHTED)
-def product_with_bias(bias: Value, x: Value, weight: Value, *, out: TensorType) -> Value:
+def product_with_bias(bias: TfliteValue, x: TfliteValue, weight: TfliteValue, *, out: TensorType) -> TfliteValue:
     return linear(x, weight.transpose(0, 1), bias, out=out)
 
 
 @rule(aten.bmm.default, int8=Int8.SYMMETRIC)
-def batched_product(a: Value, b: Value, *, out: TensorType) -> Value:
+def batched_product(a: TfliteValue, b: TfliteValue, *, out: TensorType) -> TfliteValue:
     """Neutron's batched product takes only zero points of 0."""
     a, b = (x.arranged(contiguous(3)) for x in (a, b))
     a, b = (x.graph.quantized(x, QParams.symmetric(*x.grid.range) if x.grid.zero_point else None) for x in (a, b))

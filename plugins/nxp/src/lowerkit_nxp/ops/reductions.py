@@ -3,14 +3,16 @@
 import math
 
 from lowerkit.plugin import INHERITED, REDUCED, Int8, Op, TensorType, require
-from lowerkit_nxp.graph import Value
+from lowerkit_nxp.graph import TfliteValue
 from lowerkit_nxp.ops.activations import PROBABILITY
 from lowerkit_nxp.ops.table import aten, rule
 
 
 def _register(op: Op, kind: str) -> None:
     @rule(op, layout=REDUCED, int8=Int8.SHARES_QPARAMS)
-    def reduce(x: Value, dims: list[int] | None = None, _keepdim: bool = False, *, out: TensorType) -> Value:
+    def reduce(
+        x: TfliteValue, dims: list[int] | None = None, _keepdim: bool = False, *, out: TensorType
+    ) -> TfliteValue:
         require(x.rank <= 4, f"it has {x.rank} dimensions, and Neutron reduces up to 4")
         over = [dim for dim in (dims if dims and x.rank else range(x.rank)) if x.shape[dim] != 1]
         if over:
@@ -27,7 +29,7 @@ _register(aten.sum.dim_IntList, "SUM")
 
 
 @rule(aten._softmax.default, layout=INHERITED, int8=PROBABILITY)
-def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
+def softmax(x: TfliteValue, dim: int, half_to_float: bool) -> TfliteValue:
     require(x.rank and not half_to_float, "Neutron's softmax takes an int8 vector")
     target, channels, values = x.graph.target, x.sizes[dim], math.prod(x.sizes)
     require(

@@ -7,13 +7,13 @@ import torch
 from torch.fx import Node
 
 from lowerkit.plugin import Builder, Int8Rules
-from lowerkit_nxp.graph import Graph, Value
+from lowerkit_nxp.graph import TfliteGraph, TfliteValue
 
 
-class _Rules(Int8Rules[Value]):
-    def around_rule(self, node: Node, builder: Builder[Value], run: Callable[[], Any]) -> Any:
+class _NxpRules(Int8Rules[TfliteValue]):
+    def around_rule(self, node: Node, builder: Builder[TfliteValue], run: Callable[[], Any]) -> Any:
         """Tell the graph which op it is emitting, so that an operator that the converter refuses leads back to it."""
-        assert isinstance(builder, Graph)
+        assert isinstance(builder, TfliteGraph)
         builder.current_op = node
         try:
             return run()
@@ -22,4 +22,4 @@ class _Rules(Int8Rules[Value]):
 
 
 aten = torch.ops.aten
-rule: Int8Rules[Value] = _Rules(Graph)
+rule: Int8Rules[TfliteValue] = _NxpRules(TfliteGraph)

@@ -23,7 +23,7 @@ from lowerkit.plugin import (
     refuse,
     require,
 )
-from lowerkit_nxp.graph import Value
+from lowerkit_nxp.graph import TfliteValue
 from lowerkit_nxp.ops.table import aten, rule
 
 SHARES = Int8.SHARES_QPARAMS
@@ -40,18 +40,18 @@ def _after_permute(node: Node, operands: Sequence[TensorType], shape: Shape) -> 
 
 @rule(aten.view.default, int8=SHARES)
 @rule(aten.squeeze.dims, aten.squeeze.dim, aten.unsqueeze.default, layout=RESHAPED, int8=SHARES)
-def view(x: Value, _how: object, *, out: TensorType) -> Value:
+def view(x: TfliteValue, _how: object, *, out: TensorType) -> TfliteValue:
     """A format ends at a view, unless that only adds or drops dims of size 1."""
     return x.reshaped(out.shape)
 
 
 @rule(aten.permute.default, layout=_after_permute, int8=SHARES)
-def permute(x: Value, dims: list[int]) -> Value:
+def permute(x: TfliteValue, dims: list[int]) -> TfliteValue:
     return x.permute(dims)
 
 
 @rule(aten.index_select.default, layout=INHERITED, int8=SHARES)
-def index_select(x: Value, dim: int, index: Value) -> Value:
+def index_select(x: TfliteValue, dim: int, index: TfliteValue) -> TfliteValue:
     if index.data is None or not x.rank or not 0 < index.data.numel() <= _MAX_SLICES:
         refuse(
             f"Neutron has no gather, and slices stand in only for up to {_MAX_SLICES} fixed indices", kind="missing_op"
@@ -60,18 +60,18 @@ def index_select(x: Value, dim: int, index: Value) -> Value:
 
 
 @rule(aten.cat.default, layout=INHERITED, int8=SHARES)
-def cat(parts: list[Value], dim: int, *, out: TensorType) -> Value:
+def cat(parts: list[TfliteValue], dim: int, *, out: TensorType) -> TfliteValue:
     require(all(part.rank == out.rank and example(part.shape[dim]) for part in parts), "a tensor is empty")
     return concat(parts, dim, out.qparams)
 
 
 @rule(aten.constant_pad_nd.default, layout=INHERITED, int8=SHARES)
-def constant_pad(x: Value, amounts: list[int], value: float, *, out: TensorType) -> Value:
+def constant_pad(x: TfliteValue, amounts: list[int], value: float, *, out: TensorType) -> TfliteValue:
     return pad(x.graph.quantized(x, out.qparams), pad_amounts(x.rank, amounts), float(value))
 
 
 @rule(aten.reflection_pad1d.default, aten.reflection_pad2d.default, layout=INHERITED, int8=SHARES, preserve=True)
-def reflection_pad(x: Value, amounts: list[int], *, out: TensorType) -> Value:
+def reflection_pad(x: TfliteValue, amounts: list[int], *, out: TensorType) -> TfliteValue:
     require(min(amounts) >= 0, "it crops as well as reflects")
     if not any(amounts):
         return x

@@ -8,7 +8,7 @@ import torch
 from lowerkit.plugin import INHERITED, Int8, Op, TensorType, narrow, require, static
 from lowerkit_xnnpack import arithmetic
 from lowerkit_xnnpack.arithmetic import clamp, exp, in_float32, log, rsqrt, sigmoid, sqrt, square, unary
-from lowerkit_xnnpack.graph import Value, binary
+from lowerkit_xnnpack.graph import XnnValue, binary
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
@@ -17,12 +17,12 @@ _log, _sqrt, _rsqrt = map(in_float32, (log, sqrt, rsqrt))
 
 
 @in_float32
-def _exp(x: Value) -> Value:
+def _exp(x: XnnValue) -> XnnValue:
     """XNNPACK's own exp overflows a little sooner than the true value does."""
     return square(exp(x * 0.5))
 
 
-_PLAIN: dict[Op, Callable[[Value], Value]] = {
+_PLAIN: dict[Op, Callable[[XnnValue], XnnValue]] = {
     aten.abs.default: arithmetic.absolute,
     aten.ceil.default: arithmetic.ceil,
     aten.cos.default: arithmetic.cos,
@@ -49,35 +49,35 @@ for _op, _function in _PLAIN.items():
 
 
 @rule(aten.relu.default, layout=INHERITED, int8=Int8.ACTIVATION)
-def relu(x: Value) -> Value:
+def relu(x: XnnValue) -> XnnValue:
     return clamp(x, low=0)
 
 
 @rule(aten.hardtanh.default, aten.clamp.default, layout=INHERITED, int8=Int8.ACTIVATION)
-def clamp_to_numbers(x: Value, low: float | None, high: float | None) -> Value:
+def clamp_to_numbers(x: XnnValue, low: float | None, high: float | None) -> XnnValue:
     return clamp(x, -math.inf if low is None else low, math.inf if high is None else high)
 
 
 @rule(aten.gelu.default, layout=INHERITED)
-def gelu(x: Value, approximate: str) -> Value:
+def gelu(x: XnnValue, approximate: str) -> XnnValue:
     return arithmetic.gelu(x) if approximate == "none" else _tanh_gelu(x)
 
 
 @in_float32
-def _tanh_gelu(x: Value) -> Value:
+def _tanh_gelu(x: XnnValue) -> XnnValue:
     """XNNPACK's own GELU is the exact one. (1 + tanh(u)) / 2 is sigmoid(2u)."""
     slope = 2 * math.sqrt(2 / math.pi)
     return x * sigmoid(x * (square(x) * (0.044715 * slope) + slope))
 
 
 @rule(aten.leaky_relu.default, layout=INHERITED)
-def leaky_relu(x: Value, slope: float) -> Value:
+def leaky_relu(x: XnnValue, slope: float) -> XnnValue:
     require(math.isfinite(slope), f"negative_slope={slope}")
     return unary("LeakyReLU", x, negative_slope=float(slope))
 
 
 @rule(aten.elu.default, layout=INHERITED, preserve=True)
-def elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+def elu(x: XnnValue, alpha: float, scale: float, input_scale: float) -> XnnValue:
     if input_scale == 1 and 1e-4 < alpha < 1e4:
         return unary("ELU", x, alpha=float(alpha)) * scale
     require(input_scale > 0, f"input_scale={input_scale}: XNNPACK's ELU bends only below zero")
@@ -85,25 +85,25 @@ def elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
 
 
 @rule(aten.celu.default, layout=INHERITED, preserve=True)
-def celu(x: Value, alpha: float) -> Value:
+def celu(x: XnnValue, alpha: float) -> XnnValue:
     return elu(x, alpha, 1, 1 / alpha)
 
 
 @rule(aten.prelu.default, layout=INHERITED, preserve=True)
-def prelu(x: Value, slope: Value) -> Value:
+def prelu(x: XnnValue, slope: XnnValue) -> XnnValue:
     per_channel = (slope.shape[0], *[1] * (x.rank - 2)) if slope.rank and x.rank > 1 else ()
     return binary("PReLU", x, reshape(slope, per_channel))
 
 
 @rule(aten.glu.default, layout=INHERITED, preserve=True)
-def glu(x: Value, dim: int) -> Value:
+def glu(x: XnnValue, dim: int) -> XnnValue:
     half = static(x.shape[dim], "it halves a dynamic dimension") // 2
     return narrow(x, dim, 0, half) * sigmoid(narrow(x, dim, half, half))
 
 
 @rule(aten.softplus.default, layout=INHERITED, preserve=True)
 @in_float32
-def softplus(x: Value, beta: float, threshold: float) -> Value:
+def softplus(x: XnnValue, beta: float, threshold: float) -> XnnValue:
     # From 15 on, softplus(x) and x are the same float.
     require(threshold >= 15, f"threshold={threshold}: XNNPACK cannot switch to x where the two still differ")
     return _softplus(x * beta) / beta
@@ -111,7 +111,7 @@ def softplus(x: Value, beta: float, threshold: float) -> Value:
 
 @rule(aten.mish.default, layout=INHERITED, preserve=True)
 @in_float32
-def mish(x: Value) -> Value:
+def mish(x: XnnValue) -> XnnValue:
     """The factor tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2)."""
     e = exp(clamp(x, high=20))
     n = e * (e + 2)
@@ -120,11 +120,11 @@ def mish(x: Value) -> Value:
 
 @rule(aten.log_sigmoid.default, layout=INHERITED, preserve=True)
 @in_float32
-def log_sigmoid(x: Value) -> Value:
+def log_sigmoid(x: XnnValue) -> XnnValue:
     return arithmetic.negate(_softplus(arithmetic.negate(x)))
 
 
-def _softplus(x: Value) -> Value:
+def _softplus(x: XnnValue) -> XnnValue:
     """Computing log(1 + e) loses a small e, so what the addition rounded away is put back."""
     e = exp(arithmetic.negate(arithmetic.absolute(x)))
     rounded = e + 1
@@ -133,7 +133,7 @@ def _softplus(x: Value) -> Value:
 
 @rule(aten.pow.Tensor_Scalar, layout=INHERITED)
 @in_float32
-def power(x: Value, exponent: float) -> Value:
+def power(x: XnnValue, exponent: float) -> XnnValue:
     require(exponent and math.isfinite(exponent), f"exponent {exponent}")
     if 2 * exponent not in range(-32, 33):
         require(exponent % 1, f"exponent {exponent} would take too many multiplications")
@@ -151,11 +151,11 @@ def power(x: Value, exponent: float) -> Value:
 
 @rule(aten.pow.Scalar, layout=INHERITED)
 @in_float32
-def power_of_a_number(base: float, x: Value) -> Value:
+def power_of_a_number(base: float, x: XnnValue) -> XnnValue:
     require(0 < base < math.inf, f"base {base}: XNNPACK computes this as exp(x * log(base))")
     return _exp(x * math.log(base))
 
 
 @rule(aten._to_copy.default, layout=INHERITED)
-def convert(x: Value, _dtype: torch.dtype | None, *, out: TensorType) -> Value:
+def convert(x: XnnValue, _dtype: torch.dtype | None, *, out: TensorType) -> XnnValue:
     return x.to(out.dtype)

@@ -11,7 +11,7 @@ from torch.fx import Node
 from lowerkit.plugin import arguments, concat, example, narrow, require, static
 from lowerkit_xnnpack.arithmetic import FLOAT_MAX, clamp, in_float32, maximum
 from lowerkit_xnnpack.contraction import matmul, total
-from lowerkit_xnnpack.graph import Value, with_rank
+from lowerkit_xnnpack.graph import XnnValue, with_rank
 from lowerkit_xnnpack.movement import reshape, unsqueeze
 from lowerkit_xnnpack.ops.reductions import softmax_along
 from lowerkit_xnnpack.ops.table import aten, rule
@@ -29,15 +29,15 @@ _ROWS_AT_ONCE = 256
 @rule(aten.scaled_dot_product_attention.default, preserve=True)
 @in_float32
 def attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
+    query: XnnValue,
+    key: XnnValue,
+    value: XnnValue,
+    mask: XnnValue | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-) -> Value:
+) -> XnnValue:
     require(not dropout_p, f"dropout_p={dropout_p}: XNNPACK has no random numbers")
     if scale is None:
         scale = 1 / math.sqrt(static(query.shape[-1], "its scale depends on a dynamic size"))
@@ -56,11 +56,11 @@ def attention(
         return y * ((attends or 1) / gain)
 
 
-def _attend(query: Value, key: Value, value: Value, bias: Value | None) -> Value:
-    def whole(query: Value, key: Value, value: Value, bias: Value | None) -> Value:
+def _attend(query: XnnValue, key: XnnValue, value: XnnValue, bias: XnnValue | None) -> XnnValue:
+    def whole(query: XnnValue, key: XnnValue, value: XnnValue, bias: XnnValue | None) -> XnnValue:
         return matmul(softmax_along(matmul(query, key.transpose(-2, -1)) + (bias or 0), -1), value)
 
-    def by_head(rows: int, *operands: Any) -> Value:
+    def by_head(rows: int, *operands: Any) -> XnnValue:
         """Attend by heads and blocks of rows, so that the scores are still in the CPU's cache when they are used."""
         blocks = [(start, min(rows, length - start)) for start in range(0, length, rows)]
         results = []
@@ -73,7 +73,7 @@ def _attend(query: Value, key: Value, value: Value, bias: Value | None) -> Value
             results.append(concat(parts, -2))
         return concat(results, -3)
 
-    forms: dict[str, Callable[..., Value]] = {"whole": whole}
+    forms: dict[str, Callable[..., XnnValue]] = {"whole": whole}
     if query.rank == key.rank == value.rank == 4 and query.is_static(1, 2):
         heads, length = map(example, query.shape[1:3])
         forms["by head"] = partial(by_head, length)
@@ -82,7 +82,7 @@ def _attend(query: Value, key: Value, value: Value, bias: Value | None) -> Value
     return query.graph.choose("attention", forms, query, key, value, bias)
 
 
-def _narrow_unless_broadcast(x: Value, dim: int, start: int, size: int) -> Value:
+def _narrow_unless_broadcast(x: XnnValue, dim: int, start: int, size: int) -> XnnValue:
     """Narrow `x`, unless it only broadcasts along that dim."""
     return x if x.rank < -dim or x.shape[dim] == 1 else narrow(x, dim, start, size)
 
@@ -96,7 +96,7 @@ def _has_finite_mask(op: Node | None) -> bool:
     return isinstance(low, int | float) and low >= LEFT_OUT
 
 
-def _read_mask(mask: Value) -> tuple[Value, Value]:
+def _read_mask(mask: XnnValue) -> tuple[XnnValue, XnnValue]:
     """Return what to add to the scores, and a factor for each row.
 
     The factor is 1, or 0 for a row that is fully masked, for which PyTorch gives zeros.
@@ -109,7 +109,7 @@ def _read_mask(mask: Value) -> tuple[Value, Value]:
     return maximum(mask, 1 - 1 / (1 - attends)), attends
 
 
-def _make_causal_bias(query: Value, key: Value) -> Value:
+def _make_causal_bias(query: XnnValue, key: XnnValue) -> XnnValue:
     sizes = [
         static(size, "is_causal needs a mask of dynamic size, which a delegate cannot make")
         for size in (query.shape[-2], key.shape[-2])
@@ -118,13 +118,13 @@ def _make_causal_bias(query: Value, key: Value) -> Value:
     return clamp(column - unsqueeze(row, 1), 0, 1) * LEFT_OUT
 
 
-def _attend_in_groups(query: Value, key: Value, value: Value, bias: Value | None) -> Value:
+def _attend_in_groups(query: XnnValue, key: XnnValue, value: XnnValue, bias: XnnValue | None) -> XnnValue:
     """The queries of a group get a dim of their own, over which keys and values broadcast without a copy."""
     *batch, heads, length, _ = query.shape
     groups = static(key.shape[-3], "its head count is dynamic")
     require(groups == value.shape[-3] and query.is_static(-3), "its keys and values have different head counts")
 
-    def split(x: Value) -> Value:
+    def split(x: XnnValue) -> XnnValue:
         x = with_rank(x, max(x.rank, 3))
         outer = groups if x.shape[-3] != 1 else 1
         return reshape(x, (*x.shape[:-3], outer, x.shape[-3] // outer, *x.shape[-2:]))

@@ -8,23 +8,23 @@ from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import linear
 from lowerkit_xnnpack.convolutions import NHWC, convolve, emit_convolution
 from lowerkit_xnnpack.depthwise import KERNEL_TAPS, split_depthwise
-from lowerkit_xnnpack.graph import Value, require_float
+from lowerkit_xnnpack.graph import XnnValue, require_float
 from lowerkit_xnnpack.movement import reshape, squeeze, unsqueeze
 from lowerkit_xnnpack.ops.table import aten, rule
 
 
 @rule(aten.convolution.default, layout=CHANNELS_LAST, int8=Int8.WEIGHTED)
 def convolution(
-    x: Value,
-    weight: Value,
-    bias: Value | None,
+    x: XnnValue,
+    weight: XnnValue,
+    bias: XnnValue | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
     transposed: bool,
     output_padding: list[int],
     groups: int,
-) -> Value:
+) -> XnnValue:
     require_float(x, weight)
     require(
         weight.data is not None,
@@ -44,7 +44,7 @@ def convolution(
     return y
 
 
-def _regular(x: Value, weight: Value, bias: Value | None, geometry: Convolution, groups: int) -> Value:
+def _regular(x: XnnValue, weight: XnnValue, bias: XnnValue | None, geometry: Convolution, groups: int) -> XnnValue:
     height, width = windows = geometry.windows
     forms = {}
     is_depthwise = 1 < groups == x.shape[1] == weight.shape[0]
@@ -55,8 +55,10 @@ def _regular(x: Value, weight: Value, bias: Value | None, geometry: Convolution,
     return x.graph.choose(what, forms, x, weight, bias)
 
 
-def _transposed(x: Value, weight: Value, bias: Value | None, geometry: Convolution, groups: int) -> Value:
-    forms: dict[str, Callable[..., Value]] = {"direct": partial(_transposed_directly, geometry=geometry, groups=groups)}
+def _transposed(x: XnnValue, weight: XnnValue, bias: XnnValue | None, geometry: Convolution, groups: int) -> XnnValue:
+    forms: dict[str, Callable[..., XnnValue]] = {
+        "direct": partial(_transposed_directly, geometry=geometry, groups=groups)
+    }
     has_own_patches = all(window == Window(window.stride, window.stride, 1, 0, 0) for window in geometry.windows)
     # The product has the weight in another order, in which integers are lost, and a shared one is stored again.
     may_reorder = weight.node.quantized is None and not weight.node.shared
@@ -65,7 +67,7 @@ def _transposed(x: Value, weight: Value, bias: Value | None, geometry: Convoluti
     return x.graph.choose("transposed convolution", forms, x, weight, bias)
 
 
-def _transposed_by_product(x: Value, weight: Value, bias: Value | None) -> Value:
+def _transposed_by_product(x: XnnValue, weight: XnnValue, bias: XnnValue | None) -> XnnValue:
     """Where each pixel becomes a patch that overlaps no other, one matrix product makes them all."""
     batch, inputs, height, width = x.shape
     _, outputs, rows, columns = weight.shape
@@ -78,7 +80,9 @@ def _transposed_by_product(x: Value, weight: Value, bias: Value | None) -> Value
 
 
 @in_float32  # XNNPACK refuses most of them in float16.
-def _transposed_directly(x: Value, weight: Value, bias: Value | None, geometry: Convolution, groups: int) -> Value:
+def _transposed_directly(
+    x: XnnValue, weight: XnnValue, bias: XnnValue | None, geometry: Convolution, groups: int
+) -> XnnValue:
     # The weight goes from [groups * inputs, outputs, ...] to [groups * outputs, inputs, ...]
     inputs, outputs, *kernel = weight.shape
     weight = reshape(

@@ -2,12 +2,12 @@
 
 from lowerkit.plugin import ROWS, Int8
 from lowerkit_xnnpack import contraction
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.ops.table import aten, rule
 
 
 @rule(aten.linear.default, layout=ROWS, preserve=True, int8=Int8.WEIGHTED)
-def linear(x: Value, weight: Value, bias: Value | None) -> Value:
+def linear(x: XnnValue, weight: XnnValue, bias: XnnValue | None) -> XnnValue:
     if weight.rank == 2:
         return contraction.linear(x, weight, bias)
     y = contraction.matmul(x, weight)
@@ -16,11 +16,11 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
 
 @rule(aten.matmul.default, preserve=True, int8=Int8.WEIGHTED)
 @rule(aten.mm.default, aten.bmm.default, int8=Int8.WEIGHTED)
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: XnnValue, b: XnnValue) -> XnnValue:
     return contraction.matmul(a, b)
 
 
 @rule(aten.addmm.default, int8=Int8.WEIGHTED)
-def addmm(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+def addmm(bias: XnnValue, a: XnnValue, b: XnnValue, beta: float, alpha: float) -> XnnValue:
     y = contraction.matmul(a, b) * alpha
     return y + bias * beta if beta else y  # With beta 0 not even a NaN in the bias counts.

@@ -7,18 +7,24 @@ import torch
 from lowerkit.plugin import INHERITED, Size, require
 from lowerkit_xnnpack.arithmetic import in_float32, rsqrt
 from lowerkit_xnnpack.contraction import mean, mean_square
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
-Outputs = tuple[Value, None, None]  # The statistics are needed only for training.
+Outputs = tuple[XnnValue, None, None]  # The statistics are needed only for training.
 _LONG_RUN = 128
 
 
 @rule(aten._native_batch_norm_legit_no_training.default, layout=INHERITED)
 @in_float32
 def batch_norm(
-    x: Value, weight: Value | None, bias: Value | None, average: Value, variance: Value, _momentum: float, eps: float
+    x: XnnValue,
+    weight: XnnValue | None,
+    bias: XnnValue | None,
+    average: XnnValue,
+    variance: XnnValue,
+    _momentum: float,
+    eps: float,
 ) -> Outputs:
     """This is a multiply and an add, which `fuse` folds into a convolution before them if it can."""
     scale = rsqrt(variance + eps) * (weight or 1)
@@ -28,7 +34,7 @@ def batch_norm(
 @rule(aten._native_batch_norm_legit.no_stats, layout=INHERITED)
 @in_float32
 def batch_norm_by_the_batch(
-    x: Value, weight: Value | None, bias: Value | None, training: bool, _momentum: float, eps: float
+    x: XnnValue, weight: XnnValue | None, bias: XnnValue | None, training: bool, _momentum: float, eps: float
 ) -> Outputs:
     require(training, "it has neither running statistics nor leave to use the batch's")
     scale, shift = (part and _per_channel(part, x) for part in (weight, bias))
@@ -37,13 +43,13 @@ def batch_norm_by_the_batch(
 
 @rule(aten.native_layer_norm.default, layout=INHERITED)
 @in_float32
-def layer_norm(x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float) -> Outputs:
+def layer_norm(x: XnnValue, shape: list[int], weight: XnnValue | None, bias: XnnValue | None, eps: float) -> Outputs:
     return _standardize(x, range(x.rank - len(shape), x.rank), eps, weight, bias), None, None
 
 
 @rule(aten.rms_norm.default, layout=INHERITED, preserve=True)
 @in_float32
-def rms_norm(x: Value, shape: list[int], weight: Value | None, eps: float | None) -> Value:
+def rms_norm(x: XnnValue, shape: list[int], weight: XnnValue | None, eps: float | None) -> XnnValue:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return x * rsqrt(mean_square(x, range(x.rank - len(shape), x.rank)) + eps) * (weight or 1)
 
@@ -51,16 +57,23 @@ def rms_norm(x: Value, shape: list[int], weight: Value | None, eps: float | None
 @rule(aten.native_group_norm.default, layout=INHERITED, symbolic=["N", "HxW"])
 @in_float32
 def group_norm(
-    x: Value, weight: Value | None, bias: Value | None, _n: Size, channels: int, _area: Size, groups: int, eps: float
+    x: XnnValue,
+    weight: XnnValue | None,
+    bias: XnnValue | None,
+    _n: Size,
+    channels: int,
+    _area: Size,
+    groups: int,
+    eps: float,
 ) -> Outputs:
     """Average each channel over its positions, which is fast in any order, and then the few channels of a group."""
 
-    def group_mean(per_channel: Value) -> Value:
+    def group_mean(per_channel: XnnValue) -> XnnValue:
         grouped = reshape(per_channel, (x.shape[0], groups, channels // groups))
         spread = mean(grouped, [2]) * x.graph.full((channels // groups,), 1, x.dtype)
         return reshape(spread, per_channel.shape)
 
-    def repeat_for_row(vector: Value) -> Value:
+    def repeat_for_row(vector: XnnValue) -> XnnValue:
         """Repeat a vector of channels for a whole row of the image, where that makes an op with it faster.
 
         XNNPACK calls its kernel for each run that both operands have, and a few channels make a short one.
@@ -82,10 +95,12 @@ def group_norm(
         return scaled + (repeat_for_row(_per_channel(bias, x)) if bias else 0), None, None
 
 
-def _standardize(x: Value, dims: Sequence[int], eps: float, weight: Value | None, bias: Value | None) -> Value:
+def _standardize(
+    x: XnnValue, dims: Sequence[int], eps: float, weight: XnnValue | None, bias: XnnValue | None
+) -> XnnValue:
     centred = x - mean(x, dims)
     return centred * rsqrt(mean_square(centred, dims) + eps) * (weight or 1) + (bias or 0)
 
 
-def _per_channel(vector: Value, x: Value) -> Value:
+def _per_channel(vector: XnnValue, x: XnnValue) -> XnnValue:
     return reshape(vector, (*vector.shape, *[1] * (x.rank - 2)))

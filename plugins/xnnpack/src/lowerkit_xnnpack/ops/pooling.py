@@ -7,7 +7,7 @@ from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, Window, pad, pool_w
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import mean
 from lowerkit_xnnpack.convolutions import NHWC, spacing
-from lowerkit_xnnpack.graph import Value, require_float, with_rank
+from lowerkit_xnnpack.graph import XnnValue, require_float, with_rank
 from lowerkit_xnnpack.movement import squeeze, subsample
 from lowerkit_xnnpack.ops.resizing import resize_by_matrices
 from lowerkit_xnnpack.ops.table import aten, rule
@@ -15,8 +15,8 @@ from lowerkit_xnnpack.ops.table import aten, rule
 
 @rule(aten.max_pool2d_with_indices.default, layout=CHANNELS_LAST, int8=Int8.SHARES_QPARAMS)
 def max_pool(
-    x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
-) -> tuple[Value, None]:
+    x: XnnValue, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> tuple[XnnValue, None]:
     windows = pool_windows(x.shape[-2:], kernel, stride, padding, dilation, ceil_mode)
     # XNNPACK pads by repeating the edge, which a dilated window may otherwise have stepped over.
     if any(window.dilation > 1 for window in windows):
@@ -27,14 +27,14 @@ def max_pool(
 @rule(aten.avg_pool2d.default, layout=CHANNELS_LAST)
 @in_float32
 def avg_pool(
-    x: Value,
+    x: XnnValue,
     kernel: list[int],
     stride: list[int],
     padding: list[int],
     ceil_mode: bool,
     count_include_pad: bool,
     divisor: int | None,
-) -> Value:
+) -> XnnValue:
     """XNNPACK does not count its own padding, so what must count is padded beforehand."""
     windows = pool_windows(x.shape[-2:], kernel, stride, padding, [1, 1], ceil_mode)
     if divisor:
@@ -47,7 +47,7 @@ def avg_pool(
 
 @rule(aten._adaptive_avg_pool2d.default, layout=CHANNELS_LAST)
 @in_float32
-def adaptive_avg_pool(x: Value, size: list[int], *, out: TensorType) -> Value:
+def adaptive_avg_pool(x: XnnValue, size: list[int], *, out: TensorType) -> XnnValue:
     if out.shape[-2:] == (1, 1):
         return mean(x, [-2, -1])
     olds = [static(old, "its windows depend on a dynamic height or width") for old in x.shape[-2:]]
@@ -58,15 +58,15 @@ def adaptive_avg_pool(x: Value, size: list[int], *, out: TensorType) -> Value:
 
 
 def _pad_beforehand(
-    x: Value, windows: Sequence[Window], amounts: Sequence[tuple[int, int]], value: float
-) -> tuple[Value, list[Window]]:
+    x: XnnValue, windows: Sequence[Window], amounts: Sequence[tuple[int, int]], value: float
+) -> tuple[XnnValue, list[Window]]:
     """Move some of the windows' padding into the tensor."""
     pairs = zip(windows, amounts, strict=True)
     rest = [window._replace(before=window.before - a, after=window.after - b) for window, (a, b) in pairs]
     return pad(x, dict(enumerate(amounts, x.rank - 2)), value), rest
 
 
-def _pool(kind: str, x: Value, windows: Sequence[Window]) -> Value:
+def _pool(kind: str, x: XnnValue, windows: Sequence[Window]) -> XnnValue:
     require_float(x)
     if x.rank == 3:
         return squeeze(_pool(kind, with_rank(x, 4), windows), 0)

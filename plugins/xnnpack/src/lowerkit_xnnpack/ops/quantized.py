@@ -4,12 +4,12 @@ import torch
 
 from lowerkit.plugin import DEQUANTIZE, INHERITED, QUANTIZE, ROUND_ROWS, ROWS, checked_qparams
 from lowerkit_xnnpack.arithmetic import clamp, unary
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.ops.table import rule
 
 
 @rule(QUANTIZE, layout=INHERITED)
-def quantize(x: Value, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype) -> Value:
+def quantize(x: XnnValue, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype) -> XnnValue:
     qparams, x = checked_qparams(scale, zero_point, dtype), x.to(torch.float32)
     if (low, high) != (-128, 127):
         x = clamp(x, (low - zero_point) * scale, (high - zero_point) * scale)
@@ -18,11 +18,11 @@ def quantize(x: Value, scale: float, zero_point: int, low: int, high: int, dtype
 
 @rule(DEQUANTIZE, layout=INHERITED)
 def dequantize(
-    x: Value, scale: float, zero_point: int, _low: int, _high: int, dtype: torch.dtype, result: torch.dtype | None
-) -> Value:
+    x: XnnValue, scale: float, zero_point: int, _low: int, _high: int, dtype: torch.dtype, result: torch.dtype | None
+) -> XnnValue:
     return x.dequantized(checked_qparams(scale, zero_point, dtype)).to(result or torch.float32)
 
 
 @rule(ROUND_ROWS, layout=ROWS)
-def round_rows(x: Value) -> Value:
+def round_rows(x: XnnValue) -> XnnValue:
     return unary("RoundRows", x.innermost(-1))

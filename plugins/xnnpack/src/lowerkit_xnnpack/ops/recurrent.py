@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from lowerkit.plugin import Op, concat, contiguous, example, narrow, require, static
 from lowerkit_xnnpack.arithmetic import clamp, in_float32, sigmoid, tanh
 from lowerkit_xnnpack.contraction import linear
-from lowerkit_xnnpack.graph import Value
+from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
 # A cell returns the next state from the projected input, the projected hidden state and the state.
 # The hidden tensor comes first in a state.
-Cell = Callable[[Value, Value, Sequence[Value]], Sequence[Value]]
+Cell = Callable[[XnnValue, XnnValue, Sequence[XnnValue]], Sequence[XnnValue]]
 
 
-def _split_gates(x: Value, count: int) -> list[Value]:
+def _split_gates(x: XnnValue, count: int) -> list[XnnValue]:
     width = static(x.shape[-1], "its hidden size is dynamic") // count
     return [narrow(x, -1, index * width, width) for index in range(count)]
 
 
-def _lstm(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
+def _lstm(x: XnnValue, hidden: XnnValue, state: Sequence[XnnValue]) -> Sequence[XnnValue]:
     """The cell, in which errors would pile up, is never in float16."""
     with x.graph.marking_for_float16(True):
         gates = hidden + x
@@ -30,7 +30,7 @@ def _lstm(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
         return read * tanh(cell), cell
 
 
-def _gru(x: Value, hidden: Value, state: Sequence[Value]) -> Sequence[Value]:
+def _gru(x: XnnValue, hidden: XnnValue, state: Sequence[XnnValue]) -> Sequence[XnnValue]:
     reset, keep, _ = _split_gates(sigmoid(hidden + x), 3)
     candidate = tanh(_split_gates(x, 3)[2] + reset * _split_gates(hidden, 3)[2])
     return [candidate + keep * (state[0] - candidate)]
@@ -40,16 +40,16 @@ def _register(op: Op, cell: Cell) -> None:
     @rule(op, preserve=True)
     @in_float32
     def layers(
-        x: Value,
-        start: Value | list[Value],
-        params: list[Value],
+        x: XnnValue,
+        start: XnnValue | list[XnnValue],
+        params: list[XnnValue],
         has_biases: bool,
         depth: int,
         dropout: float,
         train: bool,
         bidirectional: bool,
         batch_first: bool,
-    ) -> list[Value]:
+    ) -> list[XnnValue]:
         require(not (train and dropout), f"dropout={dropout} in training mode: XNNPACK has no random numbers")
         starts = start if isinstance(start, list) else [start]
         directions = 2 if bidirectional else 1
@@ -68,14 +68,20 @@ def _register(op: Op, cell: Cell) -> None:
         return [x.transpose(0, 1) if batch_first else x, *(concat(parts, 0) for parts in zip(*ends, strict=True))]
 
 
-def _multiply(x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _multiply(x: XnnValue, weight: XnnValue, bias: XnnValue | None = None) -> XnnValue:
     with x.graph.marking_for_float16(True):
         return linear(x, weight, bias)
 
 
 def _unroll(
-    cell: Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], has_biases: bool, *, backwards: bool
-) -> tuple[Value, Sequence[Value]]:
+    cell: Cell,
+    x: XnnValue,
+    state: Sequence[XnnValue],
+    weights: Sequence[XnnValue],
+    has_biases: bool,
+    *,
+    backwards: bool,
+) -> tuple[XnnValue, Sequence[XnnValue]]:
     length = static(x.shape[0], "its sequence length is dynamic, and a delegate cannot loop")
     input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
     projection = weights[-1] if len(weights) % 2 else None

@@ -21,7 +21,7 @@ from lowerkit.plugin import (
 from lowerkit_xnnpack.arithmetic import clamp, in_float32
 from lowerkit_xnnpack.contraction import along
 from lowerkit_xnnpack.convolutions import NHWC
-from lowerkit_xnnpack.graph import Value, require_float
+from lowerkit_xnnpack.graph import XnnValue, require_float
 from lowerkit_xnnpack.ops.convolution import convolution
 from lowerkit_xnnpack.ops.table import aten, rule
 
@@ -29,13 +29,13 @@ _ALIGN_CORNERS = 0x8
 Scales = list[float] | None
 
 
-def resize_by_matrices(x: Value, out: TensorType, op: Op, *options: bool, scales: Scales = None) -> Value:
+def resize_by_matrices(x: XnnValue, out: TensorType, op: Op, *options: bool, scales: Scales = None) -> XnnValue:
     for dim, matrix in resize_matrices(op, x, out, *options, scales=scales):
         x = along(x, dim, x.graph.constant(matrix.to(x.dtype)))
     return x
 
 
-def _upsample_by_convolution(x: Value, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -> Value:
+def _upsample_by_convolution(x: XnnValue, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -> XnnValue:
     """Upsample each channel by a transposed convolution, which unlike XNNPACK's resize takes dynamic sizes."""
     channels = static(x.shape[1], "its channel count is dynamic")
     weight = x.graph.constant(torch.outer(*kernels).to(x.dtype).expand(channels, 1, -1, -1))
@@ -44,7 +44,7 @@ def _upsample_by_convolution(x: Value, factors: Sequence[int], kernels: Sequence
 
 
 @rule(aten.upsample_nearest2d.vec, layout=CHANNELS_LAST, symbolic=["output_size"], preserve=True)
-def nearest(x: Value, _size: list[int] | None, scales: Scales, *, out: TensorType) -> Value:
+def nearest(x: XnnValue, _size: list[int] | None, scales: Scales, *, out: TensorType) -> XnnValue:
     require_float(x)
     factors = whole_factors(x, out, scales)
     if not factors:
@@ -59,7 +59,7 @@ def nearest(x: Value, _size: list[int] | None, scales: Scales, *, out: TensorTyp
 
 @rule(aten.upsample_bilinear2d.vec, layout=CHANNELS_LAST, symbolic=["output_size"], preserve=True)
 @in_float32
-def bilinear(x: Value, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> Value:
+def bilinear(x: XnnValue, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> XnnValue:
     if not out.is_static(2, 3):
         factors = whole_factors(x, out, scales)
         if not factors or align_corners:
@@ -92,7 +92,9 @@ def _tent(factor: int) -> torch.Tensor:
 def _register_by_matrices(op: Op) -> None:
     @rule(op.overloadpacket.vec, layout=CHANNELS_LAST, preserve=True)
     @in_float32
-    def resize(x: Value, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType) -> Value:
+    def resize(
+        x: XnnValue, _size: list[int] | None, align_corners: bool, scales: Scales, *, out: TensorType
+    ) -> XnnValue:
         return resize_by_matrices(x, out, op, align_corners, scales=scales)
 
 

@@ -20,7 +20,7 @@ from lowerkit.plugin import (
     static,
 )
 from lowerkit_xnnpack import movement
-from lowerkit_xnnpack.graph import Value, with_rank
+from lowerkit_xnnpack.graph import XnnValue, with_rank
 from lowerkit_xnnpack.movement import reshape, subsample, take, unsqueeze
 from lowerkit_xnnpack.ops.table import aten, rule
 
@@ -36,22 +36,22 @@ add_slicing_rules(rule, reshape=reshape, subsample=subsample)
     symbolic=["size"],
     int8=Int8.SHARES_QPARAMS,
 )
-def view(x: Value, _how: object, *, out: TensorType) -> Value:
+def view(x: XnnValue, _how: object, *, out: TensorType) -> XnnValue:
     return reshape(x, out.shape)
 
 
 @rule(aten.permute.default, layout=PERMUTED, int8=Int8.SHARES_QPARAMS)
-def permute(x: Value, dims: list[int]) -> Value:
+def permute(x: XnnValue, dims: list[int]) -> XnnValue:
     return x.permute(dims)
 
 
 @rule(aten.expand.default, layout=INHERITED, symbolic=["size"])
-def expand(x: Value, _size: list[Size], _implicit: bool, *, out: TensorType) -> Value:
+def expand(x: XnnValue, _size: list[Size], _implicit: bool, *, out: TensorType) -> XnnValue:
     return movement.expand(x, out.shape)
 
 
 @rule(aten.repeat.default, layout=INHERITED)
-def repeat(x: Value, repeats: list[int]) -> Value:
+def repeat(x: XnnValue, repeats: list[int]) -> XnnValue:
     require(all(repeats), "a tensor is empty")
     x = with_rank(x, len(repeats))
     for dim, count in enumerate(repeats):
@@ -63,13 +63,13 @@ def repeat(x: Value, repeats: list[int]) -> Value:
 
 
 @rule(aten.cat.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
-def cat(parts: list[Value], dim: int, *, out: TensorType) -> Value:
+def cat(parts: list[XnnValue], dim: int, *, out: TensorType) -> XnnValue:
     require(all(part.rank == out.rank for part in parts), "a tensor is empty")
     return concat([part.to(out.dtype) for part in parts], dim)
 
 
 @rule(aten.slice_scatter.default, layout=INHERITED)
-def overwrite(x: Value, new: Value, dim: int, start: int | None, _end: int | None, step: int) -> Value:
+def overwrite(x: XnnValue, new: XnnValue, dim: int, start: int | None, _end: int | None, step: int) -> XnnValue:
     require(step == 1, f"step={step}: XNNPACK has no scatter")
     first = start or 0
     if first < 0:
@@ -85,23 +85,23 @@ def overwrite(x: Value, new: Value, dim: int, start: int | None, _end: int | Non
 
 
 @rule(aten.select_scatter.default, layout=INHERITED, preserve=True)
-def overwrite_one(x: Value, new: Value, dim: int, index: int) -> Value:
+def overwrite_one(x: XnnValue, new: XnnValue, dim: int, index: int) -> XnnValue:
     return overwrite(x, unsqueeze(new, dim), dim, index, None, 1)
 
 
 @rule(aten.copy.default, layout=INHERITED)
-def copy(_old: Value, new: Value, *, out: TensorType) -> Value:
+def copy(_old: XnnValue, new: XnnValue, *, out: TensorType) -> XnnValue:
     return movement.expand(new.to(out.dtype), out.shape)
 
 
 @rule(aten.constant_pad_nd.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
-def constant_pad(x: Value, amounts: list[int], value: float) -> Value:
+def constant_pad(x: XnnValue, amounts: list[int], value: float) -> XnnValue:
     return pad(x, pad_amounts(x.rank, amounts), float(value))
 
 
 @rule(aten.reflection_pad1d.default, aten.reflection_pad2d.default, layout=INHERITED, preserve=True)
 @rule(aten.reflection_pad3d.default, layout=INHERITED, preserve=True)
-def reflection_pad(x: Value, amounts: list[int]) -> Value:
+def reflection_pad(x: XnnValue, amounts: list[int]) -> XnnValue:
     for dim, (before, after) in pad_amounts(x.rank, amounts).items():
         last = _length(x, dim) - 1 if after else 0
         require(min(before, after) >= 0, "it crops as well as pads")
@@ -111,7 +111,7 @@ def reflection_pad(x: Value, amounts: list[int]) -> Value:
 
 @rule(aten.replication_pad1d.default, aten.replication_pad2d.default, layout=INHERITED, preserve=True)
 @rule(aten.replication_pad3d.default, layout=INHERITED, preserve=True)
-def replication_pad(x: Value, amounts: list[int]) -> Value:
+def replication_pad(x: XnnValue, amounts: list[int]) -> XnnValue:
     for dim, (before, after) in pad_amounts(x.rank, amounts).items():
         last = _length(x, dim) - 1 if after else 0
         require(min(before, after) >= 0, "it crops as well as pads")
@@ -120,14 +120,14 @@ def replication_pad(x: Value, amounts: list[int]) -> Value:
 
 
 @rule(aten.flip.default, layout=INHERITED)
-def flip(x: Value, dims: list[int]) -> Value:
+def flip(x: XnnValue, dims: list[int]) -> XnnValue:
     for dim in dims if x.rank else ():
         x = take(x, dim, range(_length(x, dim))[::-1])
     return x
 
 
 @rule(aten.roll.default, layout=INHERITED, preserve=True)
-def roll(x: Value, shifts: list[int], dims: list[int]) -> Value:
+def roll(x: XnnValue, shifts: list[int], dims: list[int]) -> XnnValue:
     if not dims or not x.rank:
         return reshape(roll(reshape(x, [product(x.shape)]), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -137,17 +137,17 @@ def roll(x: Value, shifts: list[int], dims: list[int]) -> Value:
 
 
 @rule(aten.index_select.default, layout=INHERITED, int8=Int8.SHARES_QPARAMS)
-def index_select(x: Value, dim: int, index: Value) -> Value:
+def index_select(x: XnnValue, dim: int, index: XnnValue) -> XnnValue:
     if index.data is None or not x.rank:
         refuse("XNNPACK has no gather", kind="missing_op")
     return take(x, dim, index.data.reshape(-1).tolist())
 
 
-def _length(x: Value, dim: int) -> int:
+def _length(x: XnnValue, dim: int) -> int:
     return static(x.shape[dim], "XNNPACK cannot count back from a dynamic size")
 
 
-def _add_borders(x: Value, dim: int, before: Sequence[int], after: Sequence[int]) -> Value:
+def _add_borders(x: XnnValue, dim: int, before: Sequence[int], after: Sequence[int]) -> XnnValue:
     """Return `x` between copies of its own elements at these indices along `dim`."""
     parts = [x]
     if before:
