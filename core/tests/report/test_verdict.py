@@ -28,6 +28,7 @@ TASK = {
     "name": "embedding",
     "model": "m",
     "measure": "distance",
+    "file_bytes": {},
     "warning": "on a sentence, the program's result differs",
 }
 TASK["checks"] = [{"input": "a sentence", "difference": 0.5, "bound": 0.25}]

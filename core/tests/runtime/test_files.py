@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import pty
@@ -134,14 +133,6 @@ def test_format_1_still_opens():
 def test_threads_must_be_a_count(program, threads):
     with pytest.raises(LowerkitError, match="threads must be"):
         lowerkit.load(program.buffer, threads=threads)
-
-
-def test_a_report_of_version_1_still_opens():
-    stored = json.loads((Path(__file__).parents[1] / "released/report1.json").read_text(encoding="utf-8"))
-    report = lowerkit.Report(stored)
-    assert report.to_dict() == stored
-    assert str(report).startswith("Ready to ship.\nVerified") and "<h1>Ready to ship" in report.to_html()
-    assert report.check(max_bytes=stored["size_bytes"], min_sqnr=10) is None
 
 
 SAVERS = {

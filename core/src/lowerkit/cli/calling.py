@@ -82,8 +82,9 @@ class Call:
     def _read_report(self, path: Path) -> dict[str, Any]:
         data = files.read(path)
         try:
-            facts = json.loads(data)
-            str(Report(facts))  # Printing reads nearly every field.
+            report = Report(json.loads(data))
+            str(report)  # Printing reads nearly every field.
+            facts = report.to_dict()
             is_ours = _is_report_of(facts, self._runner._data)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise LowerkitError(f"{path} is not a report of lowerkit in JSON") from error
@@ -115,7 +116,7 @@ def has_task(program: Path) -> bool:
 
 def _is_report_of(facts: Mapping[str, Any], pte: bytes) -> bool:
     contents = reading.read(pte, "the program")
-    if "sha256" in facts:
+    if facts["sha256"]:
         return facts["sha256"] == (contents.split_from or reading.digest(pte))
     # The first release recorded no digest, so its reports are held to what else they say of the file.
     reported = {

@@ -216,7 +216,7 @@ def _describe_instructions(report: Mapping[str, Any], method: str) -> dict[int, 
                 "name": op["op"],
                 "module": op["module"],
                 "source": op["source"],
-                **({} if op.get("serves_check") else {"reason": why_not(op)}),
+                **({} if op["serves_check"] else {"reason": why_not(op)}),
             }
     for index, flops_by_module in flops_by_partition.items():
         partition = report["partitions"][index]

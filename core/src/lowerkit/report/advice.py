@@ -28,8 +28,8 @@ _ADVICE = {
     "neighbour": "Act on the op beside it that {backend} does not run",
     "no_gain": "Nothing can be gained here",
 }
-# A report may have no kinds. Its faults still matter, and those are reasons that lowerkit itself wrote.
-_FAULTS = {"demoted": "demoted by verification", "bug": "a bug in the backend"}
+# These kinds matter however cheap the op is.
+_FAULTS = ("demoted", "bug")
 
 
 def advise(op: Mapping[str, Any], name: str) -> str:
@@ -47,8 +47,6 @@ def is_backends_fault(op: Mapping[str, Any]) -> bool:
 
 
 def _read_kinds(op: Mapping[str, Any]) -> dict[str, str]:
-    """Return the kind of each backend's decline. One that a later release has added counts as the default."""
-    kinds = op.get("kinds") or {
-        backend: kind for backend, reason in op["reasons"].items() for kind, words in _FAULTS.items() if words in reason
-    }
+    """Return the kind of each backend's decline. One that is not known counts as the default."""
+    kinds = op["kinds"]
     return {backend: kinds[backend] if kinds.get(backend) in _ADVICE else _DEFAULT_KIND for backend in op["reasons"]}

@@ -10,12 +10,12 @@ from lowerkit.wording import counted
 def describe_agreement(facts: Facts, method: str | None = None) -> str:
     """Without a `method`, the line is about them all."""
     verification = facts["verification"]
-    if method and not verification.get("outputs"):  # Nothing was run, or the report does not tell methods apart.
+    if method and not verification["outputs"]:  # Nothing was run, or the report does not tell methods apart.
         line = describe_agreement(facts)
         return line if verification["status"] == "skipped" else f"All methods together: {line}"
 
     methods = [method] if method else list(facts["methods"])
-    outputs = [output for output in verification.get("outputs", ()) if output["method"] in methods]
+    outputs = [output for output in verification["outputs"] if output["method"] in methods]
     compared = [output for output in outputs if not output["reason"]]
     reason = _explain_uncompared(outputs) if method else verification["reason"]
     if verification["status"] == "skipped" or (outputs and not compared):
@@ -23,7 +23,7 @@ def describe_agreement(facts: Facts, method: str | None = None) -> str:
 
     calls = sum(call["method"] in methods for call in verification["inputs"])
     agreement = f"with {name_reference(facts, methods)} on {counted(calls, 'call')}"
-    if demoted := sum(not method or op.get("method") == method for op in verification["demoted"]):
+    if demoted := sum(not method or op["method"] == method for op in verification["demoted"]):
         agreement += f", after demoting {counted(demoted, 'op')}"
     # Each output has a bound of its own, so the largest error must not stand beside another output's.
     worst = max(compared, key=lambda output: (output["error"], output["bound"]), default=None)
@@ -46,21 +46,16 @@ def name_reference(facts: Facts, methods: Collection[str]) -> str:
     return "the quantized model in PyTorch"
 
 
-def name_task_reference(task: Mapping[str, Any]) -> str:
-    """Return what a task's result was compared with."""
-    return str(task.get("reference", "transformers"))
-
-
 def was_compared(facts: Facts, method: str) -> bool:
     """Return whether the error of any of the method's outputs was measured."""
     verification = facts["verification"]
-    reasons = [output["reason"] for output in verification.get("outputs", ()) if output["method"] == method]
+    reasons = [output["reason"] for output in verification["outputs"] if output["method"] == method]
     return not all(reasons) if reasons else bool(verification["status"] != "skipped")
 
 
 def find_other_device(facts: Facts) -> str | None:
     """Return the device on which the program was verified, unless that was the host."""
-    device: str | None = facts["verification"].get("device")
+    device: str | None = facts["verification"]["device"]
     return None if device == HOST else device
 
 

@@ -11,9 +11,9 @@ from lowerkit.report.reading import (
     PORTABLE,
     Facts,
     count_flops,
-    find_profile,
     is_conversion,
     name_users_op,
+    read_profiles,
     read_unit,
     shorten_op,
 )
@@ -21,7 +21,9 @@ from lowerkit.wording import counted, in_percent, list_places, why_not
 
 # Portable kernels are tens of times slower than a delegate's, so this little of the arithmetic is felt.
 _SHARE_ON_PORTABLE = 0.001
+# An op that only went to a later backend in the list matters from this share of the arithmetic.
 _SHARE_ON_A_LATER_BACKEND = 0.05
+# With a profile, an op on the portable kernels matters from this share of the time.
 _SHARE_OF_TIME = 0.02
 _CHECK = "aten._assert_async.msg"
 
@@ -62,14 +64,12 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
     ops = facts["ops"]
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     delegated = {
-        (op.get("first_piece"), shorten_op(op["op"]))
-        for op in ops
-        if not _has_fallen_back(op) and not is_conversion(op)
+        (op["first_piece"], shorten_op(op["op"])) for op in ops if not _has_fallen_back(op) and not is_conversion(op)
     }
     for index, op in enumerate(ops):
         if _has_fallen_back(op):
             # If the user's op itself is delegated, this one only helps it, as one that prepares a mask does.
-            is_helper = (op.get("first_piece", index), name_users_op(op)) in delegated
+            is_helper = (op["first_piece"], name_users_op(op)) in delegated
             name = shorten_op(op["op"]) if is_helper else name_users_op(op)
             groups[op["method"], name, op["backend"], op["source"]].append(index)
     between, flops = _find_ops_between_delegates(ops), count_flops(facts)
@@ -96,7 +96,7 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
             why_not(main),
             advise(main, name),
             modules=list(dict.fromkeys(ops[index]["module"] for index in indices)),
-            count=len({ops[index].get("first_piece", index) for index in indices}),
+            count=len({ops[index]["first_piece"] for index in indices}),
             indices=indices,
             share=share,
             is_timed=is_timed,
@@ -116,7 +116,7 @@ def sum_up_harmless(fallbacks: Sequence[Fallback]) -> str:
 def describe_checks(facts: Facts, method: str | None = None) -> str:
     """Return a line on the checks of a call that one method, or the program, makes. Their ops are no fallbacks."""
     ops = [op for op in facts["ops"] if method in (None, op["method"])]
-    if not (checking := [op for op in ops if op.get("serves_check")]):
+    if not (checking := [op for op in ops if op["serves_check"]]):
         return ""
     count = sum(op["op"] == _CHECK for op in checking)
     share = sum(op["flops"] for op in checking) / (sum(op["flops"] for op in ops) or 1)
@@ -127,16 +127,17 @@ def describe_checks(facts: Facts, method: str | None = None) -> str:
 
 
 def _has_fallen_back(op: Mapping[str, Any]) -> bool:
-    return (op["backend"] == PORTABLE or bool(op["reasons"])) and not op.get("serves_check")
+    return (op["backend"] == PORTABLE or bool(op["reasons"])) and not op["serves_check"]
 
 
 def _gives_floats(op: Mapping[str, Any]) -> bool:
-    return any("float" in result["dtype"] for result in op["results"]) if "results" in op else True
+    """An op whose results are not recorded is taken to give floats."""
+    return not op["results"] or any("float" in result["dtype"] for result in op["results"])
 
 
 def _find_ops_between_delegates(ops: Sequence[Mapping[str, Any]]) -> set[int]:
     """Return the ops that fell back, and that lie on a path from one op on its first backend to another."""
-    stays = [not _has_fallen_back(op) and not op.get("serves_check") for op in ops]
+    stays = [not _has_fallen_back(op) and not op["serves_check"] for op in ops]
     after: set[int] = set()
     before: set[int] = set()
     for index, op in enumerate(ops):
@@ -150,7 +151,7 @@ def _find_ops_between_delegates(ops: Sequence[Mapping[str, Any]]) -> set[int]:
 
 def _read_shares_of_time(facts: Facts, method: str) -> dict[int, float]:
     """Return each instruction's share, unless there is no profile or a simulator's time would swamp it."""
-    profile = find_profile(facts, method)
+    profile = read_profiles(facts).get(method)
     if not profile or profile["simulated"]:
         return {}
     unit = read_unit(profile)

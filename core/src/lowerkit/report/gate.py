@@ -25,7 +25,7 @@ def list_breaches(facts: Mapping[str, Any], allowed: Any, bounds: Mapping[str, A
 
 def _check_fallbacks(facts: Mapping[str, Any], allowed: Iterable[Any]) -> Iterator[str]:
     patterns = [str(pattern).lower() for pattern in allowed]
-    fallbacks = [op for op in facts["ops"] if op["backend"] == "portable" and not op.get("serves_check")]
+    fallbacks = [op for op in facts["ops"] if op["backend"] == "portable" and not op["serves_check"]]
     if ops := [op for op in fallbacks if not _matches(op, patterns)]:
         listed = [f"{op['op']} {place(op['module'], op['source'])}" for op in ops[:_SHOWN]]
         if len(ops) > _SHOWN:
@@ -37,7 +37,7 @@ def _check_accuracy(facts: Mapping[str, Any], max_error: float | None, min_sqnr:
     verification = facts["verification"]
     if verification["status"] != "passed":
         yield f"its error is unknown, since it was not verified: {verification['reason']}"
-    for warning in verification.get("warnings", ()):
+    for warning in verification["warnings"]:
         yield f"its error is unknown, since {warning}"
     error = verification["max_error"]
     if max_error is not None and error is not None and error > max_error:

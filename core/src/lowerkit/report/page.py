@@ -10,7 +10,6 @@ import jinja2
 from lowerkit.report import text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks, sum_up_harmless
-from lowerkit.report.profiles import fit_steps_to_call
 from lowerkit.report.reading import (
     HOST,
     PORTABLE,
@@ -19,14 +18,14 @@ from lowerkit.report.reading import (
     describe_call_cost,
     describe_sizes,
     describe_tensor,
-    find_profile,
     name_users_op,
+    read_profiles,
     read_unit,
     shorten_op,
 )
 from lowerkit.report.tables.checks import list_checks, list_demotions
 from lowerkit.report.tables.fallbacks import tabulate_fallbacks
-from lowerkit.report.tables.harms import list_harms, list_widened
+from lowerkit.report.tables.sensitivity import list_sensitivities, list_widened
 from lowerkit.report.tables.sizes import list_sizes
 from lowerkit.report.tables.times import list_times
 from lowerkit.report.verdict import judge
@@ -49,9 +48,6 @@ def choose_colour(backend: str) -> str:
 
 
 def make_page(facts: Facts) -> str:
-    # An earlier release stored the steps as they were traced.
-    profiles = {method: fit_steps_to_call(profile) for method, profile in facts.get("profiles", {}).items()}
-    facts = {**facts, "profiles": profiles}
     methods, fallbacks = list(count_flops(facts)), list_fallbacks(facts)
     harmless = [one for one in fallbacks if not one.matters]
     # Some lines are worded for each choice of the switch, with None for all methods.
@@ -60,7 +56,7 @@ def make_page(facts: Facts) -> str:
     return _PAGES.get_template("report.html").render(
         facts=facts,
         verdict=judge(facts),
-        model=facts.get("model") or "A model",
+        model=facts["model"] or "A model",
         methods=methods,
         choices=choices,
         figures=list(_list_figures(facts)),
@@ -71,10 +67,10 @@ def make_page(facts: Facts) -> str:
         calls=Counter((call["method"], call["label"]) for call in facts["verification"]["inputs"]),
         checks=list_checks(facts),
         demotions=list_demotions(facts),
-        profiles={method: _describe_profile(profile) for method, profile in profiles.items()},
+        profiles={method: _describe_profile(profile) for method, profile in read_profiles(facts).items()},
         times=list_times(facts),
         sizes=list_sizes(facts),
-        harms=list_harms(facts),
+        sensitivities=list_sensitivities(facts),
         widened=list_widened(facts),
         costly=tabulate_fallbacks([one for one in fallbacks if one.matters], has_next_steps=True),
         harmless=tabulate_fallbacks(harmless, has_next_steps=False),
@@ -101,7 +97,7 @@ def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:
     methods = count_flops(facts)
     for method, flops in methods.items():
         of_method = f" of {method}" if len(methods) > 1 else ""
-        if profile := facts.get("profiles", {}).get(method):
+        if profile := read_profiles(facts).get(method):
             yield method, f"A call{of_method}{describe_sizes(profile)}{_qualify(profile)}", describe_call_cost(profile)
         else:
             yield method, f"Arithmetic{of_method}", in_flops(flops)
@@ -136,7 +132,7 @@ def _describe_profile(profile: Mapping[str, Any]) -> str:
 
 def _describe_time(facts: Facts, op: Mapping[str, Any]) -> str:
     """A delegate's ops are timed only together."""
-    if not (profile := find_profile(facts, op["method"])):
+    if not (profile := read_profiles(facts).get(op["method"])):
         return ""
     is_alone, unit = op["partition"] is None, read_unit(profile)
     instruction = (op if is_alone else facts["partitions"][op["partition"]])["instruction"]
@@ -157,9 +153,9 @@ def _describe_op(op: Mapping[str, Any], methods: list[str], time: str) -> dict[s
         "source": op["source"],
         "backend": op["backend"],
         "why": why_not(op) if op["backend"] == PORTABLE or op["reasons"] else "",
-        "precision": op.get("precision", ""),
-        "results": ", ".join(map(describe_tensor, op.get("results", ()))),
-        "operands": [f"{one['name']} {describe_tensor(one)}" for one in op.get("operands", ())],
+        "precision": op["precision"],
+        "results": ", ".join(map(describe_tensor, op["results"])),
+        "operands": [f"{one['name']} {describe_tensor(one)}" for one in op["operands"]],
         "time": time,
         "flops": op["flops"],
         "bytes": op["weight_bytes"],

@@ -1,9 +1,10 @@
 """Makes the numbers of a profile and of its report fit together."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from lowerkit.report.reading import PORTABLE, Facts, read_call_cost, read_unit
+from lowerkit.report.reading import PORTABLE, Facts, read_call_cost, read_profiles, read_unit
 
 
 def fit_steps_to_call(profile: Mapping[str, Any]) -> dict[str, Any]:
@@ -13,7 +14,7 @@ def fit_steps_to_call(profile: Mapping[str, Any]) -> dict[str, Any]:
     """
     unit, call, kernels = read_unit(profile), read_call_cost(profile), profile["delegate_kernels"]
     traced = max(sum(step[unit] for step in profile["steps"]), sum(kernels.values()))
-    if traced <= call:
+    if traced <= call or math.isclose(traced, call):
         return dict(profile)
 
     def fit(amount: float) -> float:
@@ -25,7 +26,7 @@ def fit_steps_to_call(profile: Mapping[str, Any]) -> dict[str, Any]:
 
 def add_profile(facts: Facts, profile: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields that the profile changes. Its method's arithmetic becomes that of the call that was timed."""
-    fields: dict[str, Any] = {"profiles": {**facts.get("profiles", {}), profile["method"]: profile}}
+    fields: dict[str, Any] = {"profiles": {**read_profiles(facts), profile["method"]: profile}}
     if "flops" in profile:
         counts = iter(profile["flops"])
         ops = [{**op, "flops": next(counts)} if op["method"] == profile["method"] else op for op in facts["ops"]]

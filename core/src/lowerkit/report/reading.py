@@ -1,4 +1,4 @@
-"""What the parts of a report all read from its JSON. That of an earlier release lacks some of the fields."""
+"""What the parts of a report all read from its JSON."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ def shorten_op(name: str) -> str:
 
 def name_users_op(op: Mapping[str, Any]) -> str:
     """Return the op that the user wrote, of which this one may be a piece."""
-    return shorten_op(next(iter(op.get("part_of", ())), op["op"]))
+    return shorten_op(next(iter(op["part_of"]), op["op"]))
 
 
 def is_conversion(op: Mapping[str, Any]) -> bool:
     """Return whether quantization added the op, to convert between floats and integers."""
-    return next(iter(op.get("part_of", ())), op["op"]).startswith(("quantized_decomposed.", "lowerkit.round_rows"))
+    return next(iter(op["part_of"]), op["op"]).startswith(("quantized_decomposed.", "lowerkit.round_rows"))
 
 
 def count_flops(facts: Facts) -> Counter[str]:
@@ -35,8 +35,10 @@ def count_flops(facts: Facts) -> Counter[str]:
     return flops
 
 
-def find_profile(facts: Facts, method: str) -> Mapping[str, Any] | None:
-    return facts.get("profiles", {}).get(method)
+def read_profiles(facts: Facts) -> Mapping[str, Mapping[str, Any]]:
+    """Return the profile of each method that has one. The field is there only after `with_profile`."""
+    profiles: Mapping[str, Mapping[str, Any]] = facts.get("profiles", {})
+    return profiles
 
 
 def read_unit(profile: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from lowerkit.report.gate import list_breaches
 from lowerkit.report.page import make_page
 from lowerkit.report.paths import hide_folders
 from lowerkit.report.profiles import add_profile
-from lowerkit.report.stored import require_readable
+from lowerkit.report.stored import upgrade
 from lowerkit.report.text import make_text
 from lowerkit.report.verdict import judge
 
@@ -26,8 +26,7 @@ class Report:
     """
 
     def __init__(self, facts: dict[str, Any]) -> None:
-        require_readable(facts)
-        self._facts: dict[str, Any] = hide_folders(facts)
+        self._facts: dict[str, Any] = hide_folders(upgrade(facts))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole report as JSON. docs/report.md describes the fields."""
@@ -45,7 +44,7 @@ class Report:
         measured = profile.to_dict() if hasattr(profile, "latency_ms") else None
         if measured is None:
             raise LowerkitError(f"with_profile takes what program.profile returns, not {type(profile).__name__}")
-        if measured["sha256"] != self._facts.get("sha256", measured["sha256"]):
+        if self._facts["sha256"] not in (None, measured["sha256"]):
             raise LowerkitError("the profile is of another program than the report")
         return self._amend(**add_profile(self._facts, measured))
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lowerkit.report import quantization
-from lowerkit.report.agreement import describe_agreement, name_task_reference
+from lowerkit.report.agreement import describe_agreement
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks
-from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost, describe_sizes
-from lowerkit.report.verdict import judge, list_requirements
+from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost, describe_sizes, read_profiles
+from lowerkit.report.verdict import judge
 from lowerkit.wording import cost, counted, in_bytes, list_places
 
 _CALLS_SHOWN = 16
@@ -30,9 +30,9 @@ def _agreement(facts: Facts) -> Iterator[str]:
 
 
 def _task(facts: Facts) -> Iterator[str]:
-    if not (task := facts.get("task")):
+    if not (task := facts["task"]):
         return
-    line, reference = f"Task: {task['name']} with {task['model']}", name_task_reference(task)
+    line, reference = f"Task: {task['name']} with {task['model']}", task["reference"]
     if not (checks := task["checks"]):
         yield f"{line}. Its result was NOT compared with {reference}"
         return
@@ -55,7 +55,7 @@ def _calls(facts: Facts) -> Iterator[str]:
         if len(shown) > _CALLS_SHOWN:
             shown[_CALLS_SHOWN - 1 : -1] = [f"{len(shown) - _CALLS_SHOWN} more"]
         yield f"Tried{'' if names == methods else ' on ' + ', '.join(names)}: {'; '.join(shown)}"
-    for output in verification.get("outputs", ()):
+    for output in verification["outputs"]:
         if output["excused"]:
             name = f"{output['name']} of {output['method']}" if len(methods) > 1 else output["name"]
             yield f"Excused: {counted(output['excused'], 'value')} of {name}, which rounding or a near tie decides"
@@ -84,7 +84,7 @@ def _size(facts: Facts) -> Iterator[str]:
 
 
 def _profiles(facts: Facts) -> Iterator[str]:
-    for method, profile in facts.get("profiles", {}).items():
+    for method, profile in read_profiles(facts).items():
         simulated = ", with a simulated delegate, which says nothing of a device" if profile["simulated"] else ""
         call = describe_call_cost(profile) + describe_sizes(profile)
         yield f"Profile of {method}: {call} on {profile['device']}{simulated}"
@@ -179,7 +179,7 @@ def _methods(facts: Facts) -> Iterator[str]:
 
 
 def _notes(facts: Facts) -> Iterator[str]:
-    in_the_verdict = {*list_requirements(facts), *facts.get("warnings", ())}
+    in_the_verdict = {*facts["requirements"], *facts["warnings"]}
     return (f"Note: {note}" for note in facts["notes"] if note not in in_the_verdict)
 
 

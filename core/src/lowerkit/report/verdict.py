@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowerkit.report.agreement import name_task_reference
 from lowerkit.report.fallbacks import list_fallbacks
 from lowerkit.report.reading import PORTABLE, Facts, count_flops, name_users_op
 from lowerkit.wording import counted, in_percent, list_places, name_modules
 
 # With less, the noise is over 3% of the signal, and only the user's own data can tell whether that is acceptable.
-SQNR_WITHOUT_CAVEAT, _ERROR_WITHOUT_CAVEAT = 30.0, 0.03
+SQNR_WITHOUT_CAVEAT = 30.0
+# This is the same limit for the error of a float method.
+_ERROR_WITHOUT_CAVEAT = 0.03
 # A language model's logits may share a large offset, which hides their noise from the SQNR.
 KL_WITHOUT_CAVEAT = 0.05
 # With less, the noise is over a third of the signal.
@@ -20,12 +21,11 @@ USELESS_SQNR = 9.0
 USELESS_KL = 0.5
 # This is one of the reasons for which an output is not verified.
 DEPENDS_ON_RANDOM_NUMBERS = "it depends on random numbers"
-# Fallbacks that make up so much of a method's time or arithmetic make it slow.
+# Fallbacks with this share of a method's time or arithmetic make it slow.
 _SLOW_SHARE = 0.1
+# A layer with more than this share of the quantization loss is named in the advice.
 _SHARE_OF_A_CULPRIT = 0.5
 _NAMES_SHOWN = 3
-# A report of the first release has what a device needs only among its notes.
-_REQUIREMENT = re.compile(r"[\w. ]+ needs ")
 
 
 @dataclass(frozen=True)
@@ -68,28 +68,15 @@ def judge(facts: Facts) -> Verdict:
     return Verdict(sorted(findings, key=lambda finding: not finding.blocks))
 
 
-def list_requirements(facts: Facts) -> list[str]:
-    if "requirements" in facts:
-        return list(facts["requirements"])
-    return [note for note in facts["notes"] if _REQUIREMENT.match(note)]
-
-
-def is_noise(quantization: Mapping[str, Any]) -> bool:
-    """Return whether a quantized method has lost too much to be of use."""
-    if "is_noise" in quantization:
-        return bool(quantization["is_noise"])
-    return bool(min(quantization["sqnr_db"].values(), default=USELESS_SQNR) < USELESS_SQNR)
-
-
 def find_certain_logits(quantization: Mapping[str, Any], output: str) -> Mapping[str, Any] | None:
     """Return the output's figures as logits, unless it only might be such, as any linear layer's result might."""
-    logits = quantization.get("logits", {}).get(output)
-    return logits if logits and logits.get("is_certain") else None
+    logits = quantization["logits"].get(output)
+    return logits if logits and logits["is_certain"] else None
 
 
 def is_caveat(quantization: Mapping[str, Any], output: str) -> bool:
     logits = find_certain_logits(quantization, output)
-    have_moved = logits and (logits["kl"] > KL_WITHOUT_CAVEAT or logits.get("worst_kl", 0) > USELESS_KL)
+    have_moved = logits and (logits["kl"] > KL_WITHOUT_CAVEAT or (logits["worst_kl"] or 0) > USELESS_KL)
     return bool(quantization["sqnr_db"][output] < SQNR_WITHOUT_CAVEAT or have_moved)
 
 
@@ -105,7 +92,7 @@ def _on_a_device(facts: Facts, step: str) -> str:
 def _verification(facts: Facts) -> Iterator[Finding]:
     verification = facts["verification"]
     reason = verification["reason"].rstrip(".")
-    unverified = [output["reason"] for output in verification.get("outputs", ()) if output["reason"]]
+    unverified = [output["reason"] for output in verification["outputs"] if output["reason"]]
     if unverified and set(unverified) == {DEPENDS_ON_RANDOM_NUMBERS}:
         step = "To have them compared, pass the random numbers in as an input."
     elif unverified or verification["status"] == "partial":
@@ -118,13 +105,13 @@ def _verification(facts: Facts) -> Iterator[Finding]:
         yield Finding(f"It was not verified: {reason}.", step, blocks=True)
     elif verification["status"] == "partial":
         yield Finding(f"It was only partly verified: {reason}.", step)
-    for warning in verification.get("warnings", ()):
+    for warning in verification["warnings"]:
         yield Finding(_quote_warning(warning), "Check whether such inputs can occur.")
 
 
 def _large_errors(facts: Facts) -> Iterator[Finding]:
     """A float method passes with a large error if the user's tolerance allows that, or rounding explains it."""
-    for output in facts["verification"].get("outputs", ()):
+    for output in facts["verification"]["outputs"]:
         if output["method"] not in facts["quantization"] and (output["error"] or 0) > _ERROR_WITHOUT_CAVEAT:
             yield Finding(
                 f"{output['name']} of {output['method']} differs from PyTorch's by up to "
@@ -134,11 +121,10 @@ def _large_errors(facts: Facts) -> Iterator[Finding]:
 
 
 def _task(facts: Facts) -> Iterator[Finding]:
-    task = facts.get("task")
+    task = facts["task"]
     if task and not task["checks"] and facts["verification"]["status"] != "skipped":
-        reference = name_task_reference(task)
         yield Finding(
-            f"The task's result was not compared with that of {reference}.",
+            f"The task's result was not compared with that of {task['reference']}.",
             _on_a_device(facts, "Try it on the device."),
         )
     if task and task["warning"]:
@@ -149,7 +135,7 @@ def _task(facts: Facts) -> Iterator[Finding]:
     if task and unjudged and not _are_all_outputs_logits(facts):
         worst = max(unjudged, key=lambda check: check["difference"])
         yield Finding(
-            f"On {worst['input']}, the task's result differs from that of {task.get('reference', 'transformers')}: "
+            f"On {worst['input']}, the task's result differs from that of {task['reference']}: "
             f"the {task['measure']} is {worst['difference']:.2g}.",
             "Try it on your own data, or use more bits." if facts["quantization"] else "Try it on your own data.",
         )
@@ -168,9 +154,9 @@ def _loss(facts: Facts) -> Iterator[Finding]:
             yield Finding(f"What quantization costs the outputs{of_method} was not measured.", "Try it on your data.")
         elif doubtful := [output for output in sorted(ratios, key=ratios.get) if is_caveat(quantization, output)]:
             described = _describe_loss(quantization, doubtful[0], f"{doubtful[0]}{of_method}")
-            is_useless = is_noise(quantization)
+            is_useless = quantization["is_noise"]
             yield Finding(described, _advise_on_loss(quantization), blocks=is_useless, is_wrong=is_useless)
-        if ratios and (data := quantization.get("too_little_data")):
+        if ratios and (data := quantization["too_little_data"]):
             yield Finding(
                 f"What quantization costs the outputs{of_method} was measured only on {data}.",
                 "Give several typical batches as calibration, or in Verify(inputs=...).",
@@ -185,7 +171,7 @@ def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> s
     ratio, logits = quantization["sqnr_db"][output], find_certain_logits(quantization, output)
     sentences = []
     if ratio < SQNR_WITHOUT_CAVEAT:
-        where = f" on {call}" if (call := quantization.get("worst_on", {}).get(output)) else ""
+        where = f" on {call}" if (call := quantization["worst_on"].get(output)) else ""
         sentences.append(
             f"Against the float model, quantization adds noise of {in_percent(10 ** (-ratio / 20))} to {name}: its "
             f"SQNR is {ratio:.1f} dB{where}, where {SQNR_WITHOUT_CAVEAT:g} dB would need no caveat."
@@ -196,7 +182,7 @@ def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> s
             f"{KL_WITHOUT_CAVEAT:g} would need no caveat, and the same top choice in {logits['same_top_choice']:.0%} "
             f"of {counted(logits['rows'], 'row')}."
         )
-        if logits.get("worst_kl", 0) > max(USELESS_KL, logits["kl"]):
+        if (logits["worst_kl"] or 0) > max(USELESS_KL, logits["kl"]):
             sentences.append(f"In the worst call the divergence is {logits['worst_kl']:.2g}.")
     return " ".join(sentences)
 
@@ -204,15 +190,15 @@ def _describe_loss(quantization: Mapping[str, Any], output: str, name: str) -> s
 def _advise_on_loss(quantization: Mapping[str, Any]) -> str:
     has_logits = any(find_certain_logits(quantization, name) for name in quantization["sqnr_db"])
     remedy = f"set a bound with Quantize({'max_kl' if has_logits else 'min_sqnr'}=...)."
-    if quantization.get("bound"):
+    if quantization["bound"]:
         advice = f"You asked for {quantization['bound']}. Try it on your own data."
-    elif is_noise(quantization):
+    elif quantization["is_noise"]:
         advice = f"Check that the example and all the calibration data are typical, or {remedy}"
     else:
         advice = f"Try it on your own data, or {remedy}"
-    harms = quantization.get("harms")
-    if harms and len(harms) > 1 and harms[0]["share"] > _SHARE_OF_A_CULPRIT:
-        return f"Most of it comes from the layer {name_modules(harms[0]['modules'])}. {advice}"
+    ranked = quantization["harms"]
+    if len(ranked) > 1 and ranked[0]["share"] > _SHARE_OF_A_CULPRIT:
+        return f"Most of it comes from the layer {name_modules(ranked[0]['modules'])}. {advice}"
     return advice
 
 
@@ -241,13 +227,13 @@ def _demotions(facts: Facts) -> Iterator[Finding]:
 
 
 def _state(facts: Facts) -> Iterator[Finding]:
-    if (names := facts.get("share_state")) and facts.get("checks_shared_state"):
+    if (names := facts["share_state"]) and facts["checks_shared_state"]:
         yield Finding(
             f"WARNING: the methods {', '.join(names)} share state, so they run only from C++, with "
             "share_memory_arenas. From Kotlin or Swift, and in ExecuTorch's LLM runners, each call is refused.",
             "For those, make them one method.",
         )
-    elif names:  # A program of an earlier release makes no such check.
+    elif names:
         yield Finding(
             f"WARNING: the methods {', '.join(names)} share state, which cannot work from Kotlin or Swift, nor in "
             "ExecuTorch's LLM runners. There each method has its own copy, and gives wrong results with no error.",
@@ -256,11 +242,11 @@ def _state(facts: Facts) -> Iterator[Finding]:
 
 
 def _requirements(facts: Facts) -> Iterator[Finding]:
-    return map(Finding, list_requirements(facts))
+    return map(Finding, facts["requirements"])
 
 
 def _warnings(facts: Facts) -> Iterator[Finding]:
-    return (Finding(_quote_warning(warning)) for warning in facts.get("warnings", ()))
+    return (Finding(_quote_warning(warning)) for warning in facts["warnings"])
 
 
 def _speed(facts: Facts) -> Iterator[Finding]:

@@ -36,11 +36,11 @@ def list_sizes(facts: Facts) -> list[Table]:
     def describe(layers: _Layers) -> Row:
         first, count = layers.copies[0], len(layers.copies)
         name, op = describe_layer(facts, layers.name, first, "weight_bytes")
-        note = f"in each of {count} modules" if count > 1 else op.get("precision", "")
+        note = f"in each of {count} modules" if count > 1 else op["precision"]
         cells = [name, Cell(_describe_weights([ops[index] for index in first]), note=note)]
         return make_row(layers.method, cells, count * sum(ops[index]["weight_bytes"] for index in first))
 
-    files = (facts.get("task") or {}).get("file_bytes", {})
+    files = facts["task"]["file_bytes"] if facts["task"] else {}
     parts = [make_row(method, [Cell("weights")], count) for method, count in weights.items() if count]
     parts += [make_row(None, [Cell(name)], count) for name, count in files.items()]
     rest = Cell("everything else", note="graphs, starting state, padding, and what a backend adds to its weights")
@@ -73,7 +73,7 @@ def _join_repeated(ops: Sequence[Mapping[str, Any]], layers: Sequence[_Layers]) 
 
 
 def _list_constants(op: Mapping[str, Any]) -> list[str]:
-    return [describe_tensor(operand) for operand in op.get("operands", ()) if operand["name"] == "constant"]
+    return [describe_tensor(operand) for operand in op["operands"] if operand["name"] == "constant"]
 
 
 def _describe_weights(ops: Sequence[Mapping[str, Any]]) -> str:

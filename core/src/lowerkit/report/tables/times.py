@@ -4,22 +4,31 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_tensor, name_users_op, read_unit, shorten_op
+from lowerkit.report.reading import (
+    PORTABLE,
+    Facts,
+    count_flops,
+    describe_tensor,
+    name_users_op,
+    read_profiles,
+    read_unit,
+    shorten_op,
+)
 from lowerkit.report.tables.table import Cell, Row, Table, describe_layer, group_ops, make_share
 from lowerkit.wording import cost, counted, in_flops, name_module, name_modules
 
 
 def list_times(facts: Facts) -> list[Table]:
     """What was measured, if there is a profile, and the layers by their arithmetic."""
-    profiles = facts.get("profiles", {})
+    profiles = read_profiles(facts)
     steps = [row for profile in profiles.values() for row in _list_steps(facts, profile)]
     kernels = [row for profile in profiles.values() for row in _list_kernels(profile)]
     flops, rows = count_flops(facts), []
     for (method, module), indices in group_ops(facts, "flops").items():
         layer, op = describe_layer(facts, module, indices, "flops")
         amount = sum(facts["ops"][index]["flops"] for index in indices)
-        shape = Cell(", ".join(map(describe_tensor, op.get("results", ()))) or "not recorded")
-        runs_on = Cell(op["backend"], backend=op["backend"], note=op.get("precision", ""))
+        shape = Cell(", ".join(map(describe_tensor, op["results"])) or "not recorded")
+        runs_on = Cell(op["backend"], backend=op["backend"], note=op["precision"])
         rows.append(
             Row(method, [layer, shape, runs_on, Cell(in_flops(amount), amount), make_share(amount / flops[method])])
         )

@@ -7,25 +7,25 @@ from lowerkit.report.tables.table import Cell, Row, Table, make_share
 from lowerkit.wording import in_percent, name_module, name_modules
 
 
-def list_harms(facts: Facts) -> list[Table]:
-    """The layers by what each alone costs the outputs, and those for which that is not known."""
+def list_sensitivities(facts: Facts) -> list[Table]:
+    """Rank the layers by their sensitivity, which is what the outputs lose if that layer alone is quantized."""
     places = {(op["method"], op["module"], op["op"]): index for index, op in reversed(list(enumerate(facts["ops"])))}
     ranked, others = [], []
     for method, quantization in facts["quantization"].items():
-        harms = quantization.get("harms") or []
-        for harm in harms:
+        sensitivities = quantization["harms"]
+        for one in sensitivities:
             layer = Cell(
-                name_modules(harm["modules"]),
-                op=places.get((method, harm["modules"][0], harm["op"])),
-                note=shorten_op(harm["op"]),
+                name_modules(one["modules"]),
+                op=places.get((method, one["modules"][0], one["op"])),
+                note=shorten_op(one["op"]),
             )
-            if "kl" in harm:
-                alone = Cell(f"KL {harm['kl']:.2g}", harm["kl"])
+            if "kl" in one:
+                alone = Cell(f"KL {one['kl']:.2g}", one["kl"])
             else:
-                noise = 10 ** (-harm["sqnr_db"] / 20)
-                alone = Cell(f"SQNR {harm['sqnr_db']:.1f} dB", noise, note=f"noise of {in_percent(noise)}")
-            ranked.append(Row(method, [layer, Cell(harm["precision"]), alone, make_share(harm["share"])]))
-        known = {module for harm in harms for module in harm["modules"]}
+                noise = 10 ** (-one["sqnr_db"] / 20)
+                alone = Cell(f"SQNR {one['sqnr_db']:.1f} dB", noise, note=f"noise of {in_percent(noise)}")
+            ranked.append(Row(method, [layer, Cell(one["precision"]), alone, make_share(one["share"])]))
+        known = {module for one in sensitivities for module in one["modules"]}
         for layer in quantization["layers"]:
             if layer["module"] not in known or layer["precision"] == "float32":
                 name = Cell(
@@ -41,7 +41,7 @@ def list_harms(facts: Facts) -> list[Table]:
                 others.append(Row(method, [name, Cell(layer["precision"], note=layer["reason"]), ratio]))
     tables = [
         Table.ranked(
-            "Layers by what each alone costs",
+            "Layers by sensitivity",
             ["Layer", "Precision", "Outputs with it alone", "Share of the loss"],
             ranked,
             "Share of the loss",
@@ -58,7 +58,7 @@ def list_harms(facts: Facts) -> list[Table]:
 def list_widened(facts: Facts) -> Table:
     groups = defaultdict(list)
     for op in facts["verification"]["widened"]:
-        groups[op.get("method"), op["reason"]].append(op["module"])
+        groups[op["method"], op["reason"]].append(op["module"])
     rows = [
         Row(method, [Cell(name_modules(modules)), Cell(str(len(modules)), len(modules)), Cell(reason)])
         for (method, reason), modules in groups.items()
