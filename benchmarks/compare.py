@@ -23,7 +23,7 @@ from models import MODELS
 import lowerkit
 from lowerkit.devices import toolchain
 from lowerkit.devices.link import Link
-from lowerkit.runtime.loaded import Methods
+from lowerkit.runtime.loaded import LoadedProgram
 
 
 def stock_recipe(exported, path):
@@ -55,7 +55,7 @@ def convert(tool, name, path, threads):
 
 def loaded(path):
     """Load a file on the bare runtime as a phone does, with XNNPACK's weight cache on."""
-    methods = Methods(path, {}, weight_cache=True)
+    methods = LoadedProgram(path, {}, weight_cache=True)
     return lambda *inputs: methods.call("forward", inputs)[0]
 
 

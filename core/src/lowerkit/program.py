@@ -72,8 +72,8 @@ class Program:
     def profile(self, /, *args: Any, method: str | None = None, device: Any = None, **kwargs: Any) -> Profile:
         """Measure calls with these inputs, on this host or on a `device` of `lower`. The state is left as it is."""
         runner = self._load()
-        method = method or runner._main
-        signature = runner._signature(method)
+        method = method or runner.contents.main_method
+        signature = runner.contents.signature(method)
         if "device" in signature.arguments and "device" not in signature.positional[: len(args)]:
             device, kwargs["device"] = None, device  # The model's own argument of that name comes first.
         return take_profile(runner, method, signature.flatten(args, kwargs), self._report.to_dict(), device)

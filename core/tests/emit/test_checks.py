@@ -186,7 +186,7 @@ def test_an_interrupt_does_not_reset_the_state(monkeypatch):
     program = lowerkit.lower(Fn(lambda m: m.calls.add_(1) * 1, calls=nn.Buffer(T(0))), (), [], verify=False)
     assert program() == 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("lowerkit.runtime.loaded.Methods.call", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("lowerkit.runtime.loaded.LoadedProgram.call", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         program()
     assert program() == 2
 

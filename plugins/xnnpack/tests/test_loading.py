@@ -69,7 +69,7 @@ LOAD_IN_EVERY_WAY = """
 import itertools, pickle, sys
 from pathlib import Path
 from lowerkit.devices.host import worker
-from lowerkit.runtime.loaded import Methods
+from lowerkit.runtime.loaded import LoadedProgram
 
 results = {}
 for folder, cache, mapped, apart in itertools.product(Path(sys.argv[1]).iterdir(), *[(True, False)] * 3):
@@ -77,7 +77,8 @@ for folder, cache, mapped, apart in itertools.product(Path(sys.argv[1]).iterdir(
     path, weights = (folder / "apart.pte", folder / "apart.ptd") if apart else (folder / "whole.pte", None)
     x = pickle.loads((folder / "input").read_bytes())
     with worker._poisoned_heap():
-        first, second = (Methods(path if mapped else path.read_bytes(), {}, weights, weight_cache=cache) for _ in "ab")
+        source = path if mapped else path.read_bytes()
+        first, second = (LoadedProgram(source, {}, weights, weight_cache=cache) for _ in "ab")
         results[way] = [first.call("forward", [x]), second.call("forward", [x])]
         del first  # The second shares its packed weights, if the cache is on.
         results[way].append(second.call("forward", [x]))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import metadata
 from typing import Any
 
 import pluggy
@@ -29,8 +28,8 @@ from lowerkit.errors import DeviceError, LowerkitError, LowerkitWarning, blamed_
 from lowerkit.ir.op_info import family
 from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.types import Formats
-from lowerkit.logs import log, quiet
-from lowerkit.runtime.simulation import Simulator
+from lowerkit.logs import log
+from lowerkit.runtime.plugins import load_backend
 from lowerkit.upstream.pytorch import Op
 
 # The name under which a report lists the ops that run on ExecuTorch's own kernels.
@@ -71,7 +70,7 @@ class Backend:
     """
 
     def __init__(self, choice: BackendChoice) -> None:
-        plugin = _load_plugin(choice.plugin) if isinstance(choice.plugin, str) else choice.plugin
+        plugin = load_backend(choice.plugin) if isinstance(choice.plugin, str) else choice.plugin
         self._hook = _register(plugin, choice.plugin)
         with blamed_on(f"the hook lowerkit_backend of the plugin {choice.plugin!r}"):
             self.info: BackendInfo = self._hook.lowerkit_backend()
@@ -214,36 +213,6 @@ def resolve(choices: Any, adapt: Callable[[Any], Any]) -> tuple[Backend, ...]:
     if len(set(names)) < len(names):
         raise LowerkitError(f"backends={names} names a backend twice")
     return backends
-
-
-def simulator_for(delegate_id: str, name: str | None) -> Simulator:
-    """Return the simulator of the installed plugin `name`, or without a name that of the plugin the id suggests."""
-    name = name or delegate_id.lower().removesuffix("backend")
-    if name not in metadata.entry_points(group="lowerkit").names:
-        raise LowerkitError(f"If a plugin can simulate it, install that: by convention its package is lowerkit-{name}")
-    runner = Backend(backend(name)).runner()
-    if not runner or delegate_id not in runner.simulators:
-        raise LowerkitError(f"The plugin {name!r} cannot simulate it either: it runs only on the device")
-    return runner.simulators[delegate_id]
-
-
-def _load_plugin(name: str) -> object:
-    entries = {entry.name: entry for entry in metadata.entry_points(group="lowerkit")}
-    name = name.strip().lower()
-    if name not in entries:
-        close = difflib.get_close_matches(name, entries, n=1)
-        advice = f"Did you mean {close[0]!r}? Otherwise install" if close else "Install"
-        raise LowerkitError(
-            f"no backend named {name!r}. Installed backends: {', '.join(sorted(entries)) or 'none'}. "
-            f"{advice} its package, which by convention is lowerkit-{name}; backends=[] needs none."
-        )
-    try:
-        with quiet():
-            return entries[name].load()
-    except LowerkitError:
-        raise  # The plugin says why it cannot work here.
-    except Exception as error:
-        raise LowerkitError(f"backend {name!r} is installed but fails to import: {summary(error)}") from error
 
 
 def _register(plugin: object, given: object) -> Any:

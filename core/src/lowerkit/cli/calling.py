@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _VALUES_SHOWN = 6
 
 
-class Call:
+class MethodCall:
     """This holds a loaded program, one of its methods, and the flat inputs for that."""
 
     def __init__(
@@ -44,13 +44,13 @@ class Call:
         self._runner = load(program, threads, weights=weights)
         methods = self._runner.methods
         self._method = method or ("forward" if "forward" in methods else methods[0])
-        self._signature = self._runner._signature(self._method)
+        self._signature = self._runner.contents.signature(self._method)
         self._is_made_up = inputs is None
         self._leaves = _read_inputs(self._signature, inputs) if inputs else _make_up_inputs(self._signature, sizes)
 
     def run(self, output: Path | None) -> tuple[dict[str, Any], str]:
         """Make the call, and return what it gave as JSON and as text."""
-        results = self._runner._call_flat(self._method, self._leaves)[len(self._signature.written) :]
+        results = self._runner.call_flat(self._method, self._leaves)[len(self._signature.written) :]
         names = structure.leaf_names(self._signature.outputs, "output")
         tensors = {
             name: torch.as_tensor(x) for name, x in zip(names, results, strict=True) if not isinstance(x, str | None)
@@ -61,7 +61,7 @@ class Call:
             {"name": name, "dtype": dtype_name(x.dtype), "shape": list(x.shape), "first": _list_first_values(x)}
             for name, x in tensors.items()
         ]
-        simulated = bool(self._runner._simulators)
+        simulated = bool(self._runner.loadable.simulators)
         headline = f"Ran {self._method}"
         if self._is_made_up:
             headline += " on made-up inputs"
@@ -85,7 +85,7 @@ class Call:
             report = Report(json.loads(data))
             str(report)  # Printing reads nearly every field.
             facts = report.to_dict()
-            is_ours = _is_report_of(facts, self._runner._data)
+            is_ours = _is_report_of(facts, self._runner.contents)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise LowerkitError(f"{path} is not a report of lowerkit in JSON") from error
         except LowerkitError as error:
@@ -103,7 +103,7 @@ def add_profiles(program: "Program", device: str | None) -> Report:
     for method in count_flops(facts):
         try:
             runner = program._load()
-            leaves = _make_up_inputs(runner._signature(method), ())
+            leaves = _make_up_inputs(runner.contents.signature(method), ())
             report = report.with_profile(take_profile(runner, method, leaves, facts, device))
         except LowerkitError as error:  # The program is worth saving all the same.
             warnings.warn(f"{method} was not profiled: {error}", LowerkitWarning, stacklevel=1)
@@ -114,10 +114,9 @@ def has_task(program: Path) -> bool:
     return read_task(files.read(program), str(program)) is not None
 
 
-def _is_report_of(facts: Mapping[str, Any], pte: bytes) -> bool:
-    contents = reading.read(pte, "the program")
+def _is_report_of(facts: Mapping[str, Any], contents: reading.Contents) -> bool:
     if facts["sha256"]:
-        return facts["sha256"] == (contents.split_from or reading.digest(pte))
+        return facts["sha256"] == contents.sha256
     # The first release recorded no digest, so its reports are held to what else they say of the file.
     reported = {
         name: [(value["name"], value["shape"]) for value in method["inputs"]]
@@ -127,7 +126,7 @@ def _is_report_of(facts: Mapping[str, Any], pte: bytes) -> bool:
         name: [(slot.name, list(slot.shape)) for slot in signature.inputs if slot.reaches_runtime]
         for name, signature in contents.signatures.items()
     }
-    return reported == stored and (bool(contents.external) or facts["size_bytes"] == len(pte))
+    return reported == stored and (bool(contents.external) or facts["size_bytes"] == len(contents.data))
 
 
 def _read_inputs(signature: Signature, path: Path) -> list[Any]:

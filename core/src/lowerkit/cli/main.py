@@ -252,7 +252,7 @@ def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) 
         raise LowerkitError(
             "--method, --inputs and --size call a method on tensors, and go with no INPUT or its options"
         )
-    from lowerkit.cli.calling import Call, has_task
+    from lowerkit.cli.calling import MethodCall, has_task
 
     text: str | None
     with _divert_prints(as_json or guard.takes_stdout):
@@ -262,7 +262,7 @@ def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) 
             call = TaskCall(flags["program"], flags["threads"], flags["weights"], options)
             facts, text = call.run(given, output, as_json=as_json)
         else:
-            facts, text = Call(**flags).run(output)
+            facts, text = MethodCall(**flags).run(output)
     if as_json or text is not None:
         _show(facts, text, as_json, on_stderr=guard.takes_stdout)
 
@@ -291,10 +291,10 @@ def bench(as_json: bool, report: Path | None, html: Path | None, device: str | N
         raise LowerkitError("--html needs the program's report: give its .json as --report")
     guard = OutputGuard([html])
     guard.protect(flags["program"], flags["weights"], flags["inputs"], report)
-    from lowerkit.cli.calling import Call
+    from lowerkit.cli.calling import MethodCall
 
     with _divert_prints(as_json or guard.takes_stdout):
-        profile = Call(**flags).profile(report, device, html)
+        profile = MethodCall(**flags).profile(report, device, html)
     _show(profile.to_dict(), profile, as_json, on_stderr=guard.takes_stdout)
 
 

@@ -1,15 +1,14 @@
 """What the rest of lowerkit asks of a device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 from typing import Any, Protocol
 
 from lowerkit.devices.turns import Turns
-from lowerkit.runtime.simulation import Simulator
+from lowerkit.runtime.loaded import Loadable
 
 HOST = "host"
 
@@ -32,17 +31,6 @@ class Cpu:
     features: str
     # Arm's float16 kernels also add in float16. Other CPUs convert to float32, and err far less.
     adds_in_float16: bool
-
-
-@dataclass(frozen=True)
-class Loadable:
-    """A program, with all that it takes to load it."""
-
-    pte: bytes
-    weights: Path | None = None
-    simulators: Mapping[str, Simulator] = field(default_factory=dict)
-    # Android and Apple builds have XNNPACK's weight cache on.
-    weight_cache: bool = True
 
 
 @dataclass(frozen=True)

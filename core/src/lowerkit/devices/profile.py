@@ -4,12 +4,12 @@ import copy
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 from lowerkit.backends.backend import PORTABLE
-from lowerkit.devices.device import HOST, Loadable, Unit
+from lowerkit.devices.device import HOST, Unit
 from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
@@ -17,6 +17,7 @@ from lowerkit.report.paths import hide_folders
 from lowerkit.report.profiles import fit_steps_to_call
 from lowerkit.report.reading import describe_call_cost, read_unit
 from lowerkit.runtime import reading
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.signature import formulas
 from lowerkit.upstream.file_format import read_trace
@@ -120,14 +121,15 @@ def take_profile(
     The program is loaded anew for the purpose, so that the runner's state is left as it is. Its checks are lifted,
     since a cache that has just been loaded would refuse a late position.
     """
-    signature = runner._signature(method)
+    contents, program = runner.contents, runner.loadable
+    signature = contents.signature(method)
     checked = signature.checked(leaves)
     inputs, sizes = signature.for_runtime(checked), signature.sizes(checked)
+    if method in contents.checks:
+        program = replace(program, pte=without_refusals(program.pte))
     with open_device(device_name) as device:
-        # On another device a program is loaded as a phone loads it, whoever wrote it.
-        weight_cache = runner._weight_cache or device.name != HOST
-        pte = without_refusals(runner._data) if method in runner._checks else runner._data
-        program = Loadable(pte, runner._weights, runner._simulators, weight_cache)
+        if device.name != HOST:  # There a program is loaded as a phone loads it, whoever wrote it.
+            program = Loadable(program.pte, program.weights, program.simulators)
         try:
             measurement = device.measure(program, method, inputs, threads)
         except RunFailed as failure:
@@ -152,7 +154,7 @@ def take_profile(
     return Profile(
         {
             "method": method,
-            "sha256": reading.read(runner._data, runner._name).split_from or reading.digest(runner._data),
+            "sha256": contents.sha256,
             "sizes": sizes,
             **(_count_flops(report, method, sizes) if report and sizes else {}),
             "device": device.name,
@@ -178,11 +180,11 @@ def _count_flops(report: Mapping[str, Any], method: str, sizes: Mapping[str, int
 
 
 def _has_simulated_delegate(runner: Runner, method: str) -> bool:
-    if not runner._simulators:
+    if not runner.loadable.simulators:
         return False
-    program, _ = reading.parse(runner._data, runner._name)
+    program, _ = reading.parse(runner.contents.data)
     delegates = [delegate for plan in program.execution_plan if plan.name == method for delegate in plan.delegates]
-    return any(delegate.id in runner._simulators for delegate in delegates)
+    return any(delegate.id in runner.loadable.simulators for delegate in delegates)
 
 
 def _sum_events(entries: Sequence[Any]) -> _Trace:

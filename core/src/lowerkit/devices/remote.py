@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from lowerkit import files
 from lowerkit.devices import wire
-from lowerkit.devices.device import Cpu, Lap, Loadable, Measurement, Unit
+from lowerkit.devices.device import Cpu, Lap, Measurement, Unit
 from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.devices.link import Ended, Link
 from lowerkit.devices.turns import FOR_A_PROFILE, Turns
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.runtime import reading
+from lowerkit.runtime.loaded import Loadable
 
 _SECONDS_TO_MEASURE = 600
 # A faulty program raises these signals. The numbers are Linux's, whatever system lowerkit runs on.

@@ -1,6 +1,7 @@
 """A program's methods, loaded into this process's runtime."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,18 @@ from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream import runtime
 
 
-class Methods:
+@dataclass(frozen=True)
+class Loadable:
+    """A program, with all that it takes to load it."""
+
+    pte: bytes = field(repr=False)
+    weights: Path | None = None
+    simulators: Mapping[str, Simulator] = field(default_factory=dict)
+    # Android and Apple builds have XNNPACK's weight cache on.
+    weight_cache: bool = True
+
+
+class LoadedProgram:
     """This loads all the methods at once, since loading one sets the state that it shares with the others.
 
     A failure is the runtime's RuntimeError, or a LowerkitError from a simulator.

@@ -3,8 +3,8 @@
 import hashlib
 import io
 import json
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,14 @@ REVISION = 1
 
 @dataclass(frozen=True)
 class Contents:
-    signatures: dict[str, Signature]
+    """A .pte, with what it offers and needs."""
+
+    data: bytes = field(repr=False)
+    # This is what to call the file in a message.
+    name: str
+    signatures: Mapping[str, Signature]
     # For each delegate id, this names the plugin behind it, if the file says.
-    delegates: dict[str, str | None]
+    delegates: Mapping[str, str | None]
     kernels: frozenset[str]
     # These are the keys of the weights that are in a .ptd, as far as the file says.
     external: frozenset[str]
@@ -33,8 +38,24 @@ class Contents:
     # If the weights went to a .ptd, this is the `digest` of the file that held them, where that was recorded.
     split_from: str | None
     # For each method that can refuse a call, this says why, by the number of the instruction that then fails.
-    checks: dict[str, dict[int, str]]
+    checks: Mapping[str, Mapping[int, str]]
     has_checksum: bool
+
+    @property
+    def main_method(self) -> str:
+        """The method that is called if none is named: the only one, or else `forward`."""
+        return next(iter(self.signatures)) if len(self.signatures) == 1 else "forward"
+
+    @property
+    def sha256(self) -> str:
+        """The digest by which its report names it, even if its weights have since gone to a .ptd."""
+        return self.split_from or digest(self.data)
+
+    def signature(self, method: str) -> Signature:
+        if method not in self.signatures:
+            methods = list(self.signatures)
+            raise LowerkitError(f"the program has no method {method!r}. Call one as runner[name](...): {methods}")
+        return self.signatures[method]
 
 
 def is_ours(key: str) -> bool:
@@ -50,7 +71,7 @@ def digest(data: bytes) -> str:
 def read(data: bytes, name: str) -> Contents:
     """Return what a .pte offers and needs. `name` is what to call the file in a message."""
     try:
-        return _read_contents(*parse(data, name), name)
+        return _read_contents(data, name)
     except (ValueError, TypeError, LookupError) as error:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
 
@@ -106,7 +127,8 @@ def unwrap_scalar(value: Any) -> Any:
     return next(iter(vars(value).values()), None)
 
 
-def _read_contents(program: Any, segments: memoryview, name: str) -> Contents:
+def _read_contents(data: bytes, name: str) -> Contents:
+    program, segments = parse(data, name)
     plans = program.execution_plan
     signatures = {plan.name: _infer_signature(plan) for plan in plans}
     plugins, revision, split_from, checks = {}, 0, None, {}
@@ -126,7 +148,9 @@ def _read_contents(program: Any, segments: memoryview, name: str) -> Contents:
     delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
     has_checksum = any(entry.key == checksums.PROGRAM_KEY for entry in program.named_data or ())
-    return Contents(signatures, delegates, kernels, frozenset(external), revision, split_from, checks, has_checksum)
+    return Contents(
+        data, name, signatures, delegates, kernels, frozenset(external), revision, split_from, checks, has_checksum
+    )
 
 
 def _infer_signature(plan: Any) -> Signature:

@@ -15,10 +15,10 @@ import torch
 
 from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
-from lowerkit.runtime import bridge, reading
+from lowerkit.runtime import bridge, plugins, reading
 from lowerkit.runtime.held_log import log_held_back
 from lowerkit.runtime.known_faults import describe_faults, is_safe_with_weight_cache
-from lowerkit.runtime.loaded import Methods
+from lowerkit.runtime.loaded import Loadable, LoadedProgram
 from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.runtime.simulation import Simulator
@@ -45,18 +45,16 @@ class Runner:
             reading.check_weights(weights, contents.external)
         elif contents.external:
             raise LowerkitError(f"{name} has its weights in a .ptd file: give its path as weights")
-        self._simulators = _find_simulators(contents, simulators, name)
+        simulators = {
+            delegate_id: simulators.get(delegate_id) or _find_simulator(contents, delegate_id)
+            for delegate_id in sorted(set(contents.delegates) - bridge.native_delegates())
+        }
         if missing := sorted(contents.kernels - runtime.kernels()):
             raise LowerkitError(f"{name} needs kernels that this host's runtime lacks: {', '.join(missing)}")
-        self._data = data
-        self._name = name
-        self._weights = weights
-        self._signatures = contents.signatures
-        self._checks = contents.checks
-        self._faults = describe_faults(data, contents, name)
-        self._weight_cache = is_safe_with_weight_cache(contents)
+        self._contents = contents
+        self._loadable = Loadable(data, weights, simulators, is_safe_with_weight_cache(contents))
         self._lock = threading.RLock()
-        self._methods: Methods | None = None
+        self._loaded: LoadedProgram | None = None
         self._has_state = False
         with thread_pool(threads):
             self.reset()
@@ -65,57 +63,61 @@ class Runner:
     @property
     def methods(self) -> list[str]:
         """The names of the program's methods."""
-        return list(self._signatures)
+        return list(self._contents.signatures)
+
+    @property
+    def contents(self) -> reading.Contents:
+        """The file's bytes, the signature of each method, and the delegates and kernels that it needs."""
+        return self._contents
+
+    @property
+    def loadable(self) -> Loadable:
+        """The program as this runner loads it, which a device can load too."""
+        return self._loadable
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call `forward`, or the only method."""
-        return self[self._main](*args, **kwargs)
+        return self[self._contents.main_method](*args, **kwargs)
 
     def __getitem__(self, method: str) -> Callable[..., Any]:
-        return partial(self._call, method, self._signature(method))
+        return partial(self._call, method, self._contents.signature(method))
 
     def reset(self) -> None:
         """Put the state back to the values with which it was saved."""
         with self._lock:
-            self._methods = None
+            self._loaded, program = None, self._loadable
             try:
-                self._methods = Methods(self._data, self._simulators, self._weights, weight_cache=self._weight_cache)
+                self._loaded = LoadedProgram(
+                    program.pte, program.simulators, program.weights, weight_cache=program.weight_cache
+                )
             except RuntimeError as error:
-                raise LowerkitError(f"the runtime cannot load {self._name}: {summary(error)}") from error
+                raise LowerkitError(f"the runtime cannot load {self._contents.name}: {summary(error)}") from error
             self._has_state = False
 
-    @property
-    def _main(self) -> str:
-        return self.methods[0] if len(self._signatures) == 1 else "forward"
-
-    def _signature(self, method: str) -> Signature:
-        if method not in self._signatures:
-            raise LowerkitError(f"the program has no method {method!r}. Call one as runner[name](...): {self.methods}")
-        return self._signatures[method]
-
-    def _call(self, method: str, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
-        results = self._call_flat(method, signature.flatten(args, kwargs))
-        return structure.build(signature.outputs, iter(results[len(signature.written) :]))
-
-    def _call_flat(self, method: str, leaves: Sequence[Any]) -> list[Any]:
-        signature = self._signatures[method]
+    def call_flat(self, method: str, leaves: Sequence[Any]) -> list[Any]:
+        """Call a method with one value for each input of its signature, and return the runtime's flat results."""
+        signature = self._contents.signature(method)
         inputs = signature.for_runtime(signature.checked(leaves))
         with self._lock:
-            if self._methods is None:
+            if self._loaded is None:
                 self.reset()
             self._has_state |= signature.stateful
             results = self._run(method, inputs)
         _write_back([leaves[index] for index in signature.written], results)
         return results
 
+    def _call(self, method: str, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+        results = self.call_flat(method, signature.flatten(args, kwargs))
+        return structure.build(signature.outputs, iter(results[len(signature.written) :]))
+
     def _run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Make the call. After a failure or an interrupt the methods stay loaded with their state, as in an app."""
-        assert self._methods
-        checks = self._checks.get(method, {})
+        assert self._loaded
+        checks = self._contents.checks.get(method, {})
         holding: AbstractContextManager[list[str]] = log_held_back() if checks else nullcontext([])
         with holding as log:
             try:
-                return self._methods.call(method, inputs)
+                return self._loaded.call(method, inputs)
             except RuntimeError as error:
                 if (place := runtime.find_failed_instruction("".join(log))) in checks:
                     log.clear()
@@ -124,7 +126,7 @@ class Runner:
                 raise LowerkitError(
                     f"the runtime failed in {method!r}, and its log says where. The usual cause is an index out of "
                     "range, or a size from the data that is above its bound."
-                    f"{state if self._signatures[method].stateful else ''} ({summary(error)})"
+                    f"{state if self._contents.signatures[method].stateful else ''} ({summary(error)})"
                 ) from error
 
 
@@ -150,25 +152,18 @@ def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: 
         runner = Runner(files.read(source), str(source), threads, weights=weights_path)
     else:
         raise LowerkitError(f"load takes the path or the bytes of a .pte, not {type(source).__name__}")
-    for fault in runner._faults:
+    for fault in describe_faults(runner.contents.data, runner.contents, runner.contents.name):
         warnings.warn(fault, LowerkitWarning, stacklevel=2)
     return runner
 
 
-def _find_simulators(contents: reading.Contents, given: Mapping[str, Simulator], name: str) -> dict[str, Simulator]:
-    """Return a simulator for each delegate that the runtime lacks: the one that is given, or else its plugin's."""
-    simulators = {}
-    for delegate_id in sorted(set(contents.delegates) - bridge.native_delegates()):
-        from lowerkit.backends import backend  # This imports the compiler, which only a simulated delegate needs.
-
-        plugin = contents.delegates[delegate_id]
-        try:
-            simulators[delegate_id] = given.get(delegate_id) or backend.simulator_for(delegate_id, plugin)
-        except LowerkitError as error:
-            raise LowerkitError(
-                f"{name} needs the delegate {delegate_id}, which this host's runtime lacks. {error}"
-            ) from error
-    return simulators
+def _find_simulator(contents: reading.Contents, delegate_id: str) -> Simulator:
+    try:
+        return plugins.find_simulator(delegate_id, contents.delegates[delegate_id])
+    except LowerkitError as error:
+        raise LowerkitError(
+            f"{contents.name} needs the delegate {delegate_id}, which this host's runtime lacks. {error}"
+        ) from error
 
 
 def _write_back(inputs: Sequence[Any], results: Sequence[Any]) -> None:
@@ -202,5 +197,5 @@ def _resize_pool(threads: int) -> None:
                 "state. Reset or delete that runner, or load both with the same number of threads."
             )
         for runner in runners:
-            runner._methods = None
+            runner._loaded = None
         runtime.set_threads(threads)

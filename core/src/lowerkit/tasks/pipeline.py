@@ -100,8 +100,10 @@ def pipeline(
         LowerkitError: If the file has no task.
     """
     runner = load(source, threads, weights=weights)
-    stored = require_task(runner._data, runner._name)
+    stored = require_task(runner.contents.data, runner.contents.name)
     try:
         return Pipeline(make_handler(stored, runner))
     except (ValueError, LookupError, AttributeError) as error:
-        raise LowerkitError(f"{runner._name} has a damaged description of its task: {summary(error)}") from error
+        raise LowerkitError(
+            f"{runner.contents.name} has a damaged description of its task: {summary(error)}"
+        ) from error

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from lowerkit.devices.device import Device, Loadable
+from lowerkit.devices.device import Device
 from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.devices.names import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
 from lowerkit.runtime import reading
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.signature import structure
 
 _SECONDS_PER_CALL = 600

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from lowerkit.devices.device import HOST, Cpu, Lap, Loadable, Measurement, Unit
+from lowerkit.devices.device import HOST, Cpu, Lap, Measurement, Unit
 from lowerkit.devices.host import sandbox
 from lowerkit.devices.turns import FOR_A_PROFILE, Turns, time_in_turns
 from lowerkit.errors import summary
 from lowerkit.files import temporary
 from lowerkit.logs import quiet
 from lowerkit.runtime import runner
-from lowerkit.runtime.loaded import Methods
+from lowerkit.runtime.loaded import Loadable, LoadedProgram
 
 
 class Host:
@@ -41,9 +41,11 @@ class Host:
         return [Lap(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in laps]
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
-        load = partial(Methods, program.pte, program.simulators, program.weights, weight_cache=program.weight_cache)
+        load = partial(
+            LoadedProgram, program.pte, program.simulators, program.weights, weight_cache=program.weight_cache
+        )
 
-        def time_calls(methods: Methods) -> list[int]:
+        def time_calls(methods: LoadedProgram) -> list[int]:
             methods.call(method, inputs)  # The first call allocates memory, so it does not count.
             [nanoseconds] = time_in_turns([partial(methods.call, method, inputs)], FOR_A_PROFILE)
             return nanoseconds

@@ -98,7 +98,7 @@ def _import_runtime() -> None:
 def run(send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list[Any]]], weight_cache: bool) -> None:
     """Load a file as an app does, make the calls, and unload it. Each of these steps gets an answer."""
     from lowerkit.runtime import bridge
-    from lowerkit.runtime.loaded import Methods
+    from lowerkit.runtime.loaded import LoadedProgram
 
     forwarding = {
         delegate_id: partial(_load_simulation, send, simulator)
@@ -107,7 +107,7 @@ def run(send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list
     bridge.register(forwarding)
     send([])
     with _poisoned_heap():
-        methods = Methods(pte, forwarding, weight_cache=weight_cache)
+        methods = LoadedProgram(pte, forwarding, weight_cache=weight_cache)
         send([])
         for name, inputs in calls:
             send(methods.call(name, inputs))
@@ -171,14 +171,14 @@ def race(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, turn
     """Time the programs against each other, and answer with the results of each and its nanoseconds in each round."""
     import torch
 
-    from lowerkit.runtime.loaded import Methods
+    from lowerkit.runtime.loaded import LoadedProgram
     from lowerkit.upstream import runtime
 
     send([])
     runtime_threads, torch_threads = runtime.threads(), torch.get_num_threads()
     runtime.set_threads(threads)
     torch.set_num_threads(1)
-    calls = [partial(Methods(pte, {}, weight_cache=True).call, "forward", inputs) for pte in ptes]
+    calls = [partial(LoadedProgram(pte, {}, weight_cache=True).call, "forward", inputs) for pte in ptes]
     results = [call() for call in calls]
     nanoseconds = time_in_turns(calls, turns)
     calls.clear()  # The programs point to the thread pool that is about to be freed.
