@@ -14,14 +14,13 @@ from lowerkit.devices.device import tuning_on
 from lowerkit.devices.names import open_device
 from lowerkit.driver.arguments import add_decompositions, pin_reproducers, read_requests, read_verify
 from lowerkit.driver.auto import require_size
+from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
-from lowerkit.driver.method import make_restrictions
 from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair import Failure, Repairer
 from lowerkit.driver.report_data.gather import gather_facts, list_warnings
-from lowerkit.emit.build import emit_program
-from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, check_placement, compile_partitions
+from lowerkit.emit.compile import BackendFailed, check_placement
 from lowerkit.errors import LowerkitWarning
 from lowerkit.files import temporary
 from lowerkit.logs import quiet
@@ -90,10 +89,8 @@ def lower(
             target.prepare()
 
         methods, state = prepare(requests, debugger, target)  # This exports, runs the passes, and quantizes.
-        signatures = {method.name: method.stored_signature for method in methods}
-        restrictions = make_restrictions(methods)
         # Placement refuses what is too large, so it comes before the verifier runs the model at its largest sizes.
-        placements = [method.place(restrictions) for method in methods]
+        builder = ProgramBuilder(methods, debugger=debugger)
         verifier = repairer = None
         if settings:
             references = [method.reference for method in methods]
@@ -101,22 +98,17 @@ def lower(
             repairer = Repairer(methods, verifier, settings)
 
         while True:
-            for placement in placements:
-                debugger.observe_placement(placement)
             try:
-                compilation = compile_partitions(placements, restrictions)
-                build = emit_program(compilation, signatures, task.named_data if task else {})
+                build = builder.build(task.named_data if task else {})  # This compiles and emits.
                 verdict = verifier.verify(build) if verifier else Verdict(skipped="verify=False")
                 break
-            except PartitionsDeclined as declined:
-                declined.restrict(restrictions)
             except (BackendFailed, VerificationFailed) as error:
                 if not repairer:
                     raise
-                repairer.repair(Failure.from_error(error, placements), restrictions)
-            placements = [method.place(restrictions) for method in methods]
+                repairer.repair(Failure.from_error(error, builder.placements), builder.restrictions)
+            builder.place()
 
-        check_placement(compilation)
+        check_placement(build.compilation)
         require_size(methods, build)
         facts = gather_facts(methods, build, verdict, repairer)
         facts |= {"model": task.model, "task": task.verify_result(build, verdict)} if task else {"task": None}

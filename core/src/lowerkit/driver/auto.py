@@ -13,12 +13,13 @@ from lowerkit import ir
 from lowerkit.devices.device import Device, Loadable
 from lowerkit.devices.host import sandbox
 from lowerkit.devices.turns import Turns
+from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.debugging import Debugger
-from lowerkit.driver.method import Prepared, make_restrictions
+from lowerkit.driver.method import Prepared
 from lowerkit.driver.quantizing import quantize_in_mode
 from lowerkit.driver.trial import CHOSEN, Trial
-from lowerkit.emit.build import Build, RunsOn, emit_program
-from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, compile_partitions
+from lowerkit.emit.build import Build, RunsOn
+from lowerkit.emit.compile import BackendFailed
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import op_info
 from lowerkit.logs import progress
@@ -182,14 +183,7 @@ class _Contest:
 
 def _build_alone(method: Prepared) -> Build:
     """Return an unverified program of just this method, under the name that a race calls."""
-    alone = replace(method, graph=replace(method.graph, name="forward"))
-    restrictions = make_restrictions([alone])
-    while True:
-        try:
-            compilation = compile_partitions([alone.place(restrictions)], restrictions)
-            return emit_program(compilation, {"forward": alone.stored_signature})
-        except PartitionsDeclined as declined:
-            declined.restrict(restrictions)
+    return ProgramBuilder([replace(method, graph=replace(method.graph, name="forward"))]).build()
 
 
 def _estimate(candidate: _Candidate) -> float:

@@ -10,12 +10,13 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends.backend import PORTABLE
 from lowerkit.devices.device import Device
+from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair_budget import Budget, BudgetSpent
-from lowerkit.emit.build import Build, emit_program
-from lowerkit.emit.compile import BackendFailed, PartitionsDeclined, compile_partitions
+from lowerkit.emit.build import Build
+from lowerkit.emit.compile import BackendFailed
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.passes.decompositions.matrix_factors import gives_vectors_of_either_sign
@@ -29,8 +30,9 @@ from lowerkit.verify.probes import Probe
 from lowerkit.verify.verifier import VerificationFailed, Verifier
 from lowerkit.wording import counted
 
-# A backend that has got so many ops of one kind wrong is not trusted with the others.
+# After this number of wrong ops of one kind, a backend is not trusted with the others of that kind.
 _FAULTS_OF_A_KIND = 3
+# A message names at most this number of ops.
 _OPS_NAMED = 5
 
 
@@ -260,17 +262,12 @@ def _attempt(
     methods: Sequence[Prepared], verifier: Verifier, restrictions: Restrictions, call: Probe | None = None
 ) -> Failure | None:
     """Build a program only to learn whether it fails, on this call or on any. One that cannot run here passes."""
-    restrictions = restrictions.copy()
-    signatures = {method.name: method.stored_signature for method in methods}
-    while True:
-        placements = [method.place(restrictions) for method in methods]
-        try:
-            verifier.verify(emit_program(compile_partitions(placements, restrictions), signatures), call)
-            return None
-        except PartitionsDeclined as declined:
-            declined.restrict(restrictions)
-        except (BackendFailed, VerificationFailed) as error:
-            return Failure.from_error(error, placements)
+    builder = ProgramBuilder(methods, restrictions)
+    try:
+        verifier.verify(builder.build(), call)
+    except (BackendFailed, VerificationFailed) as error:
+        return Failure.from_error(error, builder.placements)
+    return None
 
 
 def _with_float32(restrictions: Restrictions, nodes: Iterable[Node]) -> Restrictions:

@@ -1,0 +1,44 @@
+"""The loop of place, compile and emit, through which every program is built."""
+
+from collections.abc import Mapping, Sequence
+
+from lowerkit.driver.debugging import Debugger
+from lowerkit.driver.method import Prepared, make_restrictions
+from lowerkit.emit.build import Build, emit_program
+from lowerkit.emit.compile import PartitionsDeclined, compile_partitions
+from lowerkit.placement.restrictions import Restrictions
+
+
+class ProgramBuilder:
+    """Places the methods at once, which refuses one that is too large, and builds their program on request.
+
+    Attributes:
+        restrictions: What placement may not do. Whoever adds to them calls `place` afterwards.
+        placements: Where each op of each method runs.
+    """
+
+    def __init__(
+        self, methods: Sequence[Prepared], restrictions: Restrictions | None = None, debugger: Debugger | None = None
+    ) -> None:
+        self._methods, self._debugger = methods, debugger or Debugger()
+        self.restrictions = make_restrictions(methods) if restrictions is None else restrictions.copy()
+        self.place()
+
+    def place(self) -> None:
+        self.placements = [method.place(self.restrictions) for method in self._methods]
+        for placement in self.placements:
+            self._debugger.observe_placement(placement)
+
+    def build(self, attachments: Mapping[str, bytes] = {}) -> Build:
+        """Return an unverified program. Ops that a backend gives back while it compiles are placed elsewhere.
+
+        Raises:
+            BackendFailed: If a backend raises an exception on ops that it has claimed.
+        """
+        signatures = {method.graph.name: method.stored_signature for method in self._methods}
+        while True:
+            try:
+                return emit_program(compile_partitions(self.placements, self.restrictions), signatures, attachments)
+            except PartitionsDeclined as declined:
+                declined.restrict(self.restrictions)
+            self.place()
