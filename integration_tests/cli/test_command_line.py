@@ -193,13 +193,18 @@ WHISPER = {
     "encoder_layers": 1,
     "decoder_layers": 1,
 }
+T5 = {"vocab_size": 99, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
 KINDS = {
     "classifier": (lambda: hf.BertForSequenceClassification(hf.BertConfig(**SMALL, vocab_size=99)), {"forward"}),
     "vision": (lambda: hf.ViTForImageClassification(hf.ViTConfig(**SMALL, image_size=32)), {"forward"}),
     "causal": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2)), {"forward", "get_eos_ids"}),
     "whisper": (
         lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)),
-        {"encoder", "decoder", "text_decoder"},
+        {"encoder", "text_decoder"},
+    ),
+    "t5": (
+        lambda: hf.T5ForConditionalGeneration(hf.T5Config(**T5, decoder_start_token_id=0)),
+        {"encoder", "text_decoder", "get_eos_ids"},
     ),
 }
 

@@ -104,7 +104,7 @@ def test_a_decoder_keeps_its_source_through_the_calls_that_it_refuses():
     config = hf.T5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     model, (source, other) = hf.T5ForConditionalGeneration(config).eval(), torch.randn(2, 1, 8, 16)
     with torch.no_grad():
-        method = CachedDecoder(model, 16, source, max_source=8).as_method()
+        method = CachedDecoder(model, 16, source, max_source=8).make_methods()["text_decoder"]
     program = lowerkit.lower({"forward": replace(method, inputs=(TEXT[:, :2], source, torch.arange(2)))}, verify=False)
     program(EARLIER, other, torch.arange(16))
     program(TEXT[:, :3], source[:, :5], torch.arange(3))

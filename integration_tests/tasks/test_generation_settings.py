@@ -17,10 +17,11 @@ from lowerkit.tasks.generation.decoding import Decoder
 from lowerkit.tasks.generation.sampling import Sampler
 from lowerkit.tasks.generation.settings import SETTINGS, choose_settings
 from lowerkit.tasks.generation.token_rules import TokenRules
+from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.huggingface import generation_config
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.media import text
-from lowerkit.tasks.pipeline import Pipeline, make_handler
+from lowerkit.tasks.pipeline import Pipeline
 from lowerkit.tasks.stored import GENERATION_CONFIG, StoredTask
 
 

@@ -13,7 +13,7 @@ import checkpoints
 import lowerkit
 from checkpoints import photo
 from lowerkit import LowerkitError
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint
+from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.inputs.image_input import ImageInput
 from lowerkit.tasks.huggingface.inputs.resizing import FILTERS, Geometry, Resize
 from lowerkit.tasks.limits import Limits

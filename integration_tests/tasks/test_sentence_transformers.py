@@ -13,8 +13,9 @@ from torch import nn
 
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
+from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.huggingface.sentences.pooling import Dense
-from lowerkit.tasks.pipeline import Pipeline, make_handler
+from lowerkit.tasks.pipeline import Pipeline
 
 TEXTS = ["The cat sat.", "A dog, a fox!", "cat"]
 PAIRS = [("the cat?", text) for text in TEXTS]

@@ -14,8 +14,9 @@ import checkpoints
 import lowerkit
 from checkpoints import sound
 from lowerkit import LowerkitError, LowerkitWarning
+from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.media.audio import read_windows
-from lowerkit.tasks.pipeline import Pipeline, make_handler
+from lowerkit.tasks.pipeline import Pipeline
 from lowerkit.tasks.speech_recognition.whisper_decoding import Attempt
 
 RATE, CLIP = 16_000, sound(1.5)

@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,9 +12,9 @@ from torch.export import ExportedProgram
 
 from lowerkit.devices.device import tuning_on
 from lowerkit.devices.names import open_device
-from lowerkit.driver.arguments import add_decompositions, pin_reproducers, read_requests, read_verify
+from lowerkit.driver.arguments import add_decompositions, make_plan, read_requests, read_verify
 from lowerkit.driver.auto import require_size
-from lowerkit.driver.building import ProgramBuilder
+from lowerkit.driver.building import ProgramBuilder, describe_finished
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.prepare import prepare
@@ -22,20 +22,18 @@ from lowerkit.driver.repair import Failure, Repairer
 from lowerkit.driver.report_data.gather import gather_facts, list_warnings
 from lowerkit.emit.compile import BackendFailed, check_placement
 from lowerkit.errors import LowerkitWarning
-from lowerkit.files import temporary
 from lowerkit.logs import quiet
 from lowerkit.program import Program
+from lowerkit.protocols import Lowerable
 from lowerkit.report import Report
 from lowerkit.settings import Method, Quantize, Verify
-from lowerkit.tasks.lowering import TaskLowering
-from lowerkit.tasks.recipe import Task
 from lowerkit.upstream.random_numbers import random_state_kept
 from lowerkit.verify.verdict import Verdict
 from lowerkit.verify.verifier import VerificationFailed, Verifier
 
 
 def lower(
-    model: nn.Module | ExportedProgram | Mapping[str, Method | float | Sequence[float]] | Task,
+    model: nn.Module | ExportedProgram | Mapping[str, Method | float | Sequence[float]] | Lowerable,
     inputs: Any = None,
     backends: Any = ("xnnpack",),
     dynamic_shapes: Any = None,
@@ -76,15 +74,10 @@ def lower(
         open_device(device) as target,
         tuning_on(target),
     ):
-        # Paths are made absolute before any of the user's code runs, since that may change folder.
-        debugger, verify = Debugger.from_environment(), pin_reproducers(verify)
-        temporary.tidy_up()
-        defaults = Method(nn.Module(), inputs, backends, dynamic_shapes, quantize, calibration)
-        task = TaskLowering(model, defaults, verify) if isinstance(model, Task) else None
-        if task:
-            model, defaults, verify = task.make_methods(), Method(nn.Module(), backends=backends), task.make_verify()
-        requests = add_decompositions(read_requests(model, defaults), decompositions)
-        settings, more_calls = read_verify(verify, [request.name for request in requests])
+        debugger = Debugger.from_environment()
+        plan = make_plan(Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration), verify)
+        requests = add_decompositions(read_requests(plan.arguments), decompositions)
+        settings, more_calls = read_verify(plan.verify, [request.name for request in requests])
         if settings:
             target.prepare()
 
@@ -99,7 +92,7 @@ def lower(
 
         while True:
             try:
-                build = builder.build(task.named_data if task else {})  # This compiles and emits.
+                build = builder.build(plan.attachments)  # This compiles and emits.
                 verdict = verifier.verify(build) if verifier else Verdict(skipped="verify=False")
                 break
             except (BackendFailed, VerificationFailed) as error:
@@ -110,9 +103,9 @@ def lower(
 
         check_placement(build.compilation)
         require_size(methods, build)
-        facts = gather_facts(methods, build, verdict, repairer)
-        facts |= {"model": task.model, "task": task.verify_result(build, verdict)} if task else {"task": None}
-        messages = list(list_warnings(methods, facts, is_verifying=settings is not None))
+        findings = plan.check(describe_finished(methods, build, verdict))
+        facts = gather_facts(methods, build, verdict, repairer) | dict(findings.facts)
+        messages = [*list_warnings(methods, facts, is_verifying=settings is not None), *findings.warnings]
         program = Program(build.pte, Report(facts)._amend(), build.artifacts, build.simulators)
 
     for message in messages:

@@ -14,18 +14,19 @@ from tqdm import tqdm
 
 from lowerkit.backends.backend import backend
 from lowerkit.cli import arrays, examples
-from lowerkit.cli.loaded_source import Recipe
 from lowerkit.cli.output_guard import OutputGuard
-from lowerkit.cli.sources import is_code_or_archive, load_file
+from lowerkit.cli.sources import Source, is_code_or_archive, load_file
 from lowerkit.cli.task_calibration import list_calibration_files, read_calibration
 from lowerkit.errors import LowerkitError
 from lowerkit.logs import progress, quiet
 from lowerkit.lowering import lower
 from lowerkit.program import Program
+from lowerkit.protocols import Lowerable
 from lowerkit.settings import AUTO, BEST, Quantize
-from lowerkit.tasks.huggingface.bare_model import load_from_hub
+from lowerkit.tasks.huggingface.bare_model import load_bare_model
 from lowerkit.tasks.pretrained import pretrained
-from lowerkit.tasks.recipe import Task
+from lowerkit.tasks.recipe import Checkpoint
+from lowerkit.tasks.registry import find_task
 
 
 def lower_source(
@@ -56,16 +57,16 @@ def lower_source(
     guard.protect(inputs, calibration)
     with _show_stages():
         if task is None:
-            recipe, batches = _load_bare_model(
+            loaded, batches = _load_bare_model(
                 source, guard, inputs, dynamic, calibration, max_length, static=static, allows_pickle=allow_pickle
             )
         else:
             limits = {"max_length": max_length, "max_side": max_side, "max_seconds": max_seconds}
-            recipe, batches = _load_task(source, guard, task, calibration, limits)
+            loaded, batches = _load_task(source, guard, task, calibration, limits)
         with guard.watch():
             plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
-            shapes = recipe.dynamic_shapes
-            return lower(recipe.model, recipe.inputs, plugins, shapes, settings, batches, verify, device=device)
+            shapes = loaded.dynamic_shapes
+            return lower(loaded.model, loaded.inputs, plugins, shapes, settings, batches, verify, device=device)
 
 
 def _read_quantize(
@@ -97,38 +98,42 @@ def _load_bare_model(
     *,
     static: bool,
     allows_pickle: bool,
-) -> tuple[Recipe, Any]:
+) -> tuple[Source, Any]:
     """Return the model with the inputs and shapes that the flags give it, and its calibration data."""
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
     with _loading(guard):
-        recipe = load_file(source, allows_pickle=allows_pickle)
-        recipe = recipe or load_from_hub(source, max_length, static=static or bool(dynamic or inputs))
-    _protect_model(guard, recipe.folder)
-    model = recipe.model
-    if isinstance(model, Task) and (inputs or calibration or dynamic):
+        loaded, folder = load_file(source, allows_pickle=allows_pickle), None
+        if loaded is None:
+            checkpoint = Checkpoint(source)
+            loaded = Source(*load_bare_model(checkpoint, max_length, static=static or bool(dynamic or inputs)))
+            folder = checkpoint.folder
+    _protect_model(guard, folder)
+    model = loaded.model
+    if isinstance(model, Lowerable) and (inputs or calibration or dynamic):
         raise LowerkitError(f"{source} gives a task: name its checkpoint with --task, or call lowerkit.lower in Python")
     if isinstance(model, Mapping) and (inputs or calibration or dynamic):
         raise LowerkitError(f"{source} has several methods: give them their inputs in FILE.py:FUNCTION instead")
-    if isinstance(model, nn.Module) and recipe.inputs is None and not inputs:
+    if isinstance(model, nn.Module) and loaded.inputs is None and not inputs:
         raise LowerkitError(f"{source} gives no example inputs: return (model, inputs), or pass --inputs")
-    example = examples.make_example(model, given, inputs) if given and inputs else recipe.inputs
+    example = examples.make_example(model, given, inputs) if given and inputs else loaded.inputs
     named = examples.name_inputs(model, example) if dynamic or calibration else {}
-    shapes = examples.read_dynamic_shapes(named, dynamic) if dynamic else recipe.dynamic_shapes
-    return Recipe(model, example, shapes), examples.split_batches(named, samples, calibration) if calibration else None
+    shapes = examples.read_dynamic_shapes(named, dynamic) if dynamic else loaded.dynamic_shapes
+    return Source(model, example, shapes), examples.split_batches(named, samples, calibration) if calibration else None
 
 
 def _load_task(
     source: str, guard: OutputGuard, name: str, calibration: Path | None, limits: Mapping[str, Any]
-) -> tuple[Recipe, Any]:
+) -> tuple[Source, Any]:
     if is_code_or_archive(source):
         raise LowerkitError(f"--task takes a Hugging Face name or folder, and not {source}")
     with _loading(guard):
-        task = pretrained(source, name, **limits)
-    _protect_model(guard, task.folder)
+        recipe = pretrained(source, name, **limits)
+    _protect_model(guard, recipe.folder)
+    task = find_task(recipe.stored.name)
     paths = list_calibration_files(calibration, task) if calibration else []
     guard.protect(*paths)
-    return Recipe(task), read_calibration(paths, task) if calibration else None
+    return Source(recipe), read_calibration(paths, task) if calibration else None
 
 
 @contextmanager

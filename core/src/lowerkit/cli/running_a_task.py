@@ -8,17 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import click
-import torch
 
 from lowerkit.cli import arrays
 from lowerkit.cli.text_files import read_argument, read_standard_input
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.tasks.generation.streams import Stream
 from lowerkit.tasks.handler import Writer
-from lowerkit.tasks.pipeline import pipeline
-from lowerkit.tasks.stored import CHAT_TEMPLATE
+from lowerkit.tasks.pipeline import Pipeline, load_handler
 
-_VALUES_SHOWN = 4
 _EXAMPLES = {"text": '"Some text"', "image": "photo.jpg", "audio": "clip.wav"}
 
 
@@ -27,16 +24,15 @@ class TaskCall:
 
     def __init__(self, program: Path, threads: int | None, weights: Path | None, options: Mapping[str, Any]) -> None:
         self._program, self._options = program, _read_options(options)
-        self._pipeline = pipeline(program, threads, weights=weights)
-        self._handler = self._pipeline._handler
-        self._is_chat = self._pipeline.task == "text-generation" and CHAT_TEMPLATE in self._handler.stored.files
+        self._handler = load_handler(program, threads, weights)
+        self._pipeline = Pipeline(self._handler)
 
     def run(self, inputs: Sequence[str], output: Path | None, *, as_json: bool) -> tuple[dict[str, Any], str | None]:
         """Return the result as JSON and as text. There is no text if it has been printed while it was made."""
         task = self._pipeline.task
-        if output and task != "embedding":
+        if output and not self._handler.tensor_name:
             raise LowerkitError(f"-o saves tensors, and {task} gives none. Send what is printed to a file instead")
-        if not inputs and self._is_chat:
+        if not inputs and self._handler.is_chat:
             return {"task": task, **self._converse(is_printed=not as_json)}, None
         given = self._read_inputs(inputs)
         if isinstance(self._handler, Writer):
@@ -44,11 +40,10 @@ class TaskCall:
             facts = {"task": task, "result": _gather(pieces, is_printed=not as_json)}
             return {**facts, "finish_reason": pieces.finish_reason} if isinstance(pieces, Stream) else facts, None
         result = self._pipeline(*given, **self._options)
-        if not isinstance(result, torch.Tensor):
-            return {"task": task, "result": result}, "\n".join(map(_format_finding, result)) or "Nothing was found."
         if output:
-            arrays.write(output, {"embeddings": result})
-        return {"task": task, "result": result.tolist()}, "\n".join(_format_embeddings(result))
+            arrays.write(output, {self._handler.tensor_name: result})
+        plain = json.loads(json.dumps(result, default=lambda array: array.tolist()))
+        return {"task": task, "result": plain}, self._handler.format_result(result)
 
     def _read_inputs(self, inputs: Sequence[str]) -> list[Any]:
         medium = self._handler.medium
@@ -62,7 +57,7 @@ class TaskCall:
         if inputs.count("-") > 1:
             raise LowerkitError("standard input can be read only once, and - is given more often")
         texts = [read_argument(argument, self._pipeline.task) for argument in inputs]
-        return [[{"role": "user", "content": text}] if self._is_chat else text for text in texts]
+        return [[{"role": "user", "content": text}] if self._handler.is_chat else text for text in texts]
 
     def _converse(self, *, is_printed: bool) -> dict[str, Any]:
         """Answer each line of standard input. Return all the messages, and why each answer ended."""
@@ -121,19 +116,3 @@ def _gather(pieces: Iterable[str], *, is_printed: bool) -> str:
     if is_printed:
         click.echo()
     return text
-
-
-def _format_finding(found: Mapping[str, Any]) -> str:
-    line = f"{found['score']:.4f}  {found['label']}"
-    if "word" in found:
-        return f"{line}  {found['word']}  (characters {found['start']} to {found['end']})"
-    if "box" in found:
-        return line + "  (x {xmin:.0f} to {xmax:.0f}, y {ymin:.0f} to {ymax:.0f})".format_map(found["box"])
-    return line
-
-
-def _format_embeddings(embeddings: torch.Tensor) -> Iterator[str]:
-    cosines = torch.cosine_similarity(embeddings, embeddings[:1]).tolist()
-    for number, (row, cosine) in enumerate(zip(embeddings, cosines, strict=True)):
-        line = f"{' '.join(f'{value:7.4f}' for value in row[:_VALUES_SHOWN].tolist())} ... ({len(row)} values)"
-        yield f"{line}, cosine with the first: {cosine:.3f}" if number else line

@@ -5,7 +5,7 @@ import re
 import sys
 import zipfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,6 @@ from torch import nn
 
 from lowerkit import files
 from lowerkit.cli.examples import sort_keywords
-from lowerkit.cli.loaded_source import Recipe
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import provenance
 from lowerkit.settings import Method
@@ -26,11 +25,20 @@ _MODEL_FILES = (".pt", ".pth", ".pte", ".bin", ".onnx", ".safetensors", ".npz")
 _FUNCTION = re.compile(r"(.+\.py)(?::(\w*))?", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class Source:
+    """A model with its example inputs and dynamic shapes, in the forms that `lower` takes."""
+
+    model: Any
+    inputs: Any = None
+    dynamic_shapes: Any = None
+
+
 def is_code_or_archive(source: str) -> bool:
     return bool(_FUNCTION.fullmatch(source)) or source.lower().endswith(".pt2")
 
 
-def load_file(source: str, *, allows_pickle: bool = False) -> Recipe | None:
+def load_file(source: str, *, allows_pickle: bool = False) -> Source | None:
     """Return None if the source names no file, and may be a Hugging Face name or folder."""
     if match := _FUNCTION.fullmatch(source):
         return _call_function(files.make_absolute(match[1]), match[2])
@@ -45,13 +53,13 @@ def load_file(source: str, *, allows_pickle: bool = False) -> Recipe | None:
     return None
 
 
-def _load_archive(path: Path, *, allows_pickle: bool) -> Recipe:
+def _load_archive(path: Path, *, allows_pickle: bool) -> Source:
     if not zipfile.is_zipfile(path):
         fault = "truncated, or not from torch.export.save" if files.read(path) else "empty"
         raise LowerkitError(f"{path} is {fault}")
     try:
         with path.open("rb") as file:
-            return Recipe(torch.export.load(file) if allows_pickle else load_without_pickled_code(file))
+            return Source(torch.export.load(file) if allows_pickle else load_without_pickled_code(file))
     except pickle.UnpicklingError as error:
         if allows_pickle:
             raise LowerkitError(f"{path} holds a damaged pickle: {summary(error)}") from error
@@ -63,7 +71,7 @@ def _load_archive(path: Path, *, allows_pickle: bool) -> Recipe:
         raise LowerkitError(f"{path} is not a program that this version of torch.export can load") from error
 
 
-def _call_function(path: Path, name: str | None) -> Recipe:
+def _call_function(path: Path, name: str | None) -> Source:
     code = files.read(path)
     if not name:
         raise LowerkitError(f"name the function that builds the model, as in {path}:build")
@@ -82,19 +90,19 @@ def _call_function(path: Path, name: str | None) -> Recipe:
     if not callable(function):
         raise LowerkitError(f"{path} has no function {name!r}")
     has_inputs = isinstance(returned, tuple | list) and len(returned) in (2, 3)
-    return _sort_inputs(Recipe(*returned) if has_inputs else Recipe(returned))
+    return _sort_inputs(Source(*returned) if has_inputs else Source(returned))
 
 
-def _sort_inputs(recipe: Recipe) -> Recipe:
+def _sort_inputs(source: Source) -> Source:
     """Put keyword inputs in the order of each method's signature, since the function may have read them from a file."""
-    if isinstance(recipe.model, nn.Module) and isinstance(recipe.inputs, Mapping):
-        return replace(recipe, inputs=sort_keywords(recipe.model, recipe.inputs, recipe.dynamic_shapes))
-    if isinstance(recipe.model, Mapping):
-        return replace(recipe, model={name: _sort_method(method, recipe) for name, method in recipe.model.items()})
-    return recipe
+    if isinstance(source.model, nn.Module) and isinstance(source.inputs, Mapping):
+        return replace(source, inputs=sort_keywords(source.model, source.inputs, source.dynamic_shapes))
+    if isinstance(source.model, Mapping):
+        return replace(source, model={name: _sort_method(method, source) for name, method in source.model.items()})
+    return source
 
 
-def _sort_method(given: Any, defaults: Recipe) -> Any:
+def _sort_method(given: Any, defaults: Source) -> Any:
     method = given if isinstance(given, Method) else Method(given)
     inputs = defaults.inputs if method.inputs is None else method.inputs
     if not isinstance(method.module, nn.Module) or not isinstance(inputs, Mapping):

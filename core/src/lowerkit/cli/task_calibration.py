@@ -6,16 +6,15 @@ from typing import Any
 from lowerkit import files
 from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError
-from lowerkit.tasks.pipeline import find_handler
-from lowerkit.tasks.recipe import Task
+from lowerkit.tasks.hookspecs import TaskSpec
 
 # Systems keep deleted files and thumbnails in folders of these names, which they hide although no dot says so.
 _SYSTEM_FOLDERS = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir", "#recycle"})
 
 
-def list_calibration_files(path: Path, task: Task) -> list[Path]:
+def list_calibration_files(path: Path, task: TaskSpec) -> list[Path]:
     """Return the file, or those in the folder and below it that are of the kind which the task takes."""
-    medium = find_handler(task.stored).medium
+    medium = task.medium
     if not path.is_dir():
         files.read(path)  # This says why it cannot be read, if so.
     candidates = [path]
@@ -27,12 +26,12 @@ def list_calibration_files(path: Path, task: Task) -> list[Path]:
     raise LowerkitError(f"for {task.name}, --calibration takes {wanted}, which {path} is not")
 
 
-def read_calibration(paths: list[Path], task: Task) -> list[Any]:
-    """Return the task's inputs. In a text for classification, a tab parts the two texts of a pair."""
-    if find_handler(task.stored).medium != "text":
+def read_calibration(paths: list[Path], task: TaskSpec) -> list[Any]:
+    """Return the task's inputs. If it takes pairs, a tab parts the two texts of one."""
+    if task.medium != "text":
         return paths
     lines = [line for path in paths for line in _read_text(path).splitlines() if line.strip()]
-    return [line.split("\t", 1) for line in lines] if task.name == "text-classification" else lines
+    return [line.split("\t", 1) for line in lines] if task.takes_pairs else lines
 
 
 def _is_hidden(path: Path) -> bool:

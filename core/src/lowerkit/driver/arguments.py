@@ -17,6 +17,7 @@ from lowerkit.driver.stock_partitioner import as_plugin
 from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.frontend.torchscript import ScriptedModel
 from lowerkit.model_state.user_code import read_items
+from lowerkit.protocols import Lowerable, Plan
 from lowerkit.runtime.signature.mappings import with_plain_dicts, with_stand_ins
 from lowerkit.runtime.signature.signature import as_tensor
 from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
@@ -34,8 +35,18 @@ class _Constant(nn.Module):
         return self.numbers
 
 
-def read_requests(model: Any, defaults: Method) -> list[Request]:
-    """Return a request for each method. `defaults` holds `lower`'s own arguments, and no model."""
+def make_plan(given: Method, verify: Any) -> Plan:
+    """Return what is to be done. `given` holds `lower`'s own arguments, with the model as its module."""
+    if isinstance(verify, Verify) and verify.reproducers:
+        # The path is made absolute before any of the user's code runs, since that may change folder.
+        verify = replace(verify, reproducers=files.make_absolute(verify.reproducers))
+    model: Any = given.module
+    return model.plan(given, verify) if isinstance(model, Lowerable) else Plan(given, verify)
+
+
+def read_requests(defaults: Method) -> list[Request]:
+    """Return a request for each method of `Plan.arguments`."""
+    model: Any = defaults.module
     if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
         raise LowerkitError("give methods as {name: lowerkit.Method(module, inputs)}, with at least one")
     methods = model if isinstance(model, Mapping) else {"forward": model}
@@ -68,13 +79,6 @@ def add_decompositions(requests: Sequence[Request], given: Any) -> list[Request]
             raise LowerkitError(f"decompositions has {function!r} for {op}, which is not a function")
         by_overload.update(dict.fromkeys(overloads, function))
     return [replace(request, decompositions=by_overload) for request in requests]
-
-
-def pin_reproducers(verify: Any) -> Any:
-    """Return `verify` with an absolute path for its folder of reproducers, if it has one."""
-    if isinstance(verify, Verify) and verify.reproducers:
-        return replace(verify, reproducers=files.make_absolute(verify.reproducers))
-    return verify
 
 
 def read_verify(verify: Any, methods: Sequence[str]) -> tuple[Verify | None, dict[str, list[Any]]]:

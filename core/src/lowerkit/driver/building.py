@@ -1,12 +1,18 @@
 """The loop of place, compile and emit, through which every program is built."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
 
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared, make_restrictions
-from lowerkit.emit.build import Build, emit_program
+from lowerkit.emit.build import Build, RunsOn, emit_program
 from lowerkit.emit.compile import PartitionsDeclined, compile_partitions
 from lowerkit.placement.restrictions import Restrictions
+from lowerkit.protocols import Finished
+from lowerkit.runtime.runner import Runner
+from lowerkit.verify.verdict import Verdict
 
 
 class ProgramBuilder:
@@ -42,3 +48,15 @@ class ProgramBuilder:
             except PartitionsDeclined as declined:
                 declined.restrict(self.restrictions)
             self.place()
+
+
+def describe_finished(methods: Sequence[Prepared], build: Build, verdict: Verdict) -> Finished:
+    """Return what the check of a `Plan` is told of a program."""
+    # A device may have run what this host cannot.
+    runs_here = not verdict.skipped and RunsOn.NOTHING not in build.runners.values()
+    return Finished(
+        load=partial(Runner, build.host_pte, "the program", simulators=build.simulators) if runs_here else None,
+        has_fewer_bits=any(one.request.quantize or build.precision(one.name) != torch.float32 for one in methods),
+        error_bound=max((output.bound or 0 for output in verdict.outputs), default=0),
+        has_ties=any(output.reason or output.excused for output in verdict.outputs),
+    )

@@ -1,10 +1,12 @@
 """What the pipelines of all tasks have in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 from lowerkit.tasks.media.text import split_texts
+from lowerkit.tasks.registry import find_task, import_part
 from lowerkit.tasks.stored import StoredTask
 
 
@@ -15,13 +17,20 @@ class Methods(Protocol):
 
 
 class Handler(ABC):
-    """Does for one task what an app does: it reads an input, calls the methods, and puts names to their results."""
+    """Does for one task what an app does: it reads an input, calls the methods, and puts names to their results.
 
-    # This is "text", "image" or "audio".
-    medium: ClassVar[str]
+    Attributes:
+        takes_several: A call may give several inputs, as in `run(a, b)`, which `run` gets as one tuple.
+        tensor_name: If the result is a tensor, `lowerkit run -o` saves it under this name.
+        is_chat: `lowerkit run` gives a text as the user's message, and without one it holds a conversation.
+    """
+
+    takes_several: ClassVar[bool] = False
+    tensor_name: ClassVar[str] = ""
+    is_chat: bool = False
 
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
-        self.stored, self.methods = stored, methods
+        self.stored, self.methods, self.medium = stored, methods, find_task(stored.name).medium
 
     @abstractmethod
     def run(self, given: Any, /) -> Any:
@@ -30,6 +39,10 @@ class Handler(ABC):
     def split_batch(self, given: Any, /) -> list[Any] | None:
         """Return the inputs of a batch, each of which `run` takes, or None if this is a single input."""
         return split_texts(given) if self.medium == "text" else None
+
+    def format_result(self, result: Any, /) -> str:
+        """Return what `lowerkit run` prints for a person to read."""
+        return json.dumps(result, ensure_ascii=False, default=lambda array: array.tolist())
 
 
 class Writer(Handler):
@@ -47,3 +60,8 @@ class Writer(Handler):
 
     def run(self, given: Any, /, **options: Any) -> str:
         return "".join(self.stream(given, **options))
+
+
+def make_handler(stored: StoredTask, methods: Methods) -> Handler:
+    task = find_task(stored.name)
+    return import_part(task, task.pipeline)(stored, methods)

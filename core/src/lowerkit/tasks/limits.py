@@ -33,7 +33,9 @@ class Limits:
     def refuse_others(self, known: Collection[str], task: str) -> None:
         for name, limit in asdict(self).items():
             if limit is not None and name not in known:
-                raise LowerkitError(f"{name} does not apply to this model for {task}, which has {', '.join(known)}")
+                raise LowerkitError(
+                    f"{name} does not apply to this model for {task}, which has {', '.join(known) or 'no limit to set'}"
+                )
 
     def choose_length(self, model_limit: float, default: float = math.inf) -> int:
         """Return the user's `max_length`, or else the default as far as the model allows."""

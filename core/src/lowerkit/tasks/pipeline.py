@@ -7,37 +7,9 @@ from typing import Any
 from lowerkit import files
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime.runner import load
-from lowerkit.tasks.classifier import AudioClassifier, ImageClassifier, TextClassifier
-from lowerkit.tasks.embedding.pipeline import Embedder
-from lowerkit.tasks.generation.generator import TextGenerator, TextToText
-from lowerkit.tasks.handler import Handler, Methods, Writer
+from lowerkit.tasks.handler import Handler, Writer, make_handler
 from lowerkit.tasks.media.warning import map_batch
-from lowerkit.tasks.object_detection.pipeline import Detector
-from lowerkit.tasks.speech_recognition.pipeline import CtcTranscriber, WhisperTranscriber
-from lowerkit.tasks.stored import StoredTask, require_task
-from lowerkit.tasks.token_classification.pipeline import Tagger
-
-_HANDLERS: dict[str, type[Handler]] = {
-    "embedding": Embedder,
-    "text-classification": TextClassifier,
-    "token-classification": Tagger,
-    "image-classification": ImageClassifier,
-    "object-detection": Detector,
-    "audio-classification": AudioClassifier,
-    "speech-recognition": WhisperTranscriber,
-    "text-generation": TextGenerator,
-    "text2text-generation": TextToText,
-}
-
-
-def find_handler(stored: StoredTask) -> type[Handler]:
-    if stored.name not in _HANDLERS:
-        raise LowerkitError(f"the task {stored.name!r} is of a newer lowerkit: upgrade")
-    return CtcTranscriber if stored.settings.get("decoder") == "ctc" else _HANDLERS[stored.name]
-
-
-def make_handler(stored: StoredTask, methods: Methods) -> Handler:
-    return find_handler(stored)(stored, methods)
+from lowerkit.tasks.stored import require_task
 
 
 class Pipeline:
@@ -75,7 +47,7 @@ class Pipeline:
     def _take_one(self, inputs: tuple[Any, ...]) -> Any:
         if len(inputs) == 1:
             return inputs[0]
-        if inputs and isinstance(self._handler, TextClassifier | Embedder):  # These take several texts.
+        if inputs and self._handler.takes_several:
             return inputs
         raise LowerkitError(f"{self.task} takes one {self._handler.medium} input in a call, not {len(inputs)}")
 
@@ -99,10 +71,14 @@ def pipeline(
     Raises:
         LowerkitError: If the file has no task.
     """
+    return Pipeline(load_handler(source, threads, weights))
+
+
+def load_handler(source: files.AnyPath | bytes, threads: int | None, weights: files.AnyPath | None) -> Handler:
     runner = load(source, threads, weights=weights)
     stored = require_task(runner.contents.data, runner.contents.name)
     try:
-        return Pipeline(make_handler(stored, runner))
+        return make_handler(stored, runner)
     except (ValueError, LookupError, AttributeError) as error:
         raise LowerkitError(
             f"{runner.contents.name} has a damaged description of its task: {summary(error)}"

@@ -1,28 +1,50 @@
-"""What `pretrained` returns, and what `lower` asks of it."""
+"""What a task's recipe is: it reads a checkpoint, and says what its program holds and how that is checked.
 
-from abc import ABC, abstractmethod
+A package that adds a task imports the names of `__all__` from here.
+"""
+
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from torch import nn
 
+from lowerkit.protocols import Lowerable, Plan
+from lowerkit.settings import Method, Verify
+from lowerkit.tasks.checkpoint import Checkpoint
+from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.plan import Call, TaskPlanner
 from lowerkit.tasks.stored import StoredTask
 
-# These are the arguments of one call to a method.
-Call: TypeAlias = tuple[Any, ...]
+__all__ = ["Checkpoint", "Difference", "Fit", "Limits", "Recipe"]
+
+
+class Fit(IntEnum):
+    """How well a recipe fits a checkpoint, from worst to best."""
+
+    NONE = auto()
+    # It can be used if the user names its task.
+    POSSIBLE = auto()
+    # The checkpoint does not say what it is for, and this is the usual task of its kind.
+    LIKELY = auto()
+    # The checkpoint was saved with the head that the recipe needs.
+    HEAD = auto()
+    # Files of the checkpoint say that it is for this task, whatever head it has.
+    DECLARED = auto()
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How far the program's result for one input is from that of transformers.
+    """How far the program's result for one input is from that of the checkpoint's own library.
 
     Attributes:
-        size: It is 0 if they are equal. `Task.measure` says what it is.
+        size: It is 0 if they are equal. `Recipe.measure` says what it is.
         bound: The most that a program in float32 may differ.
         got: What the program gave, in a few words for a message.
-        wanted: The same for transformers.
+        wanted: The same for the library.
     """
 
     size: float
@@ -31,10 +53,15 @@ class Difference:
     wanted: str = ""
 
 
-class Task(ABC):
-    """A checkpoint that is ready to be lowered for one task. Give it to `lower` as the model.
+class Recipe(Lowerable):
+    """A checkpoint that is ready to be lowered for one task. `pretrained` makes one as `cls(checkpoint, limits)`.
 
     Attributes:
+        heads: The table of transformers' `modeling_auto` that lists the classes with the head that it needs.
+        limits: The fields of `Limits` that it follows. `pretrained` refuses the others.
+        measure: What `Difference.size` is, for the report and for messages.
+        lossy_bound: The most that a program with fewer bits may differ and be ready to ship. Without it, the
+            difference is only reported.
         stored: What goes into the file beside the methods.
         methods: As `lower` takes them. A `Method` without inputs gets those that the pipeline makes of a sample.
         samples: By its label, each input on which the result is verified if the user gives none.
@@ -43,10 +70,9 @@ class Task(ABC):
         reference: What the result is compared with, for the report and for messages.
     """
 
-    name: ClassVar[str]
-    # This says what `Difference.size` is.
-    measure: ClassVar[str]
-    # The user is warned if a program with fewer bits differs by more. Without it, the difference is only reported.
+    heads: ClassVar[str] = ""
+    limits: ClassVar[Sequence[str]] = ()
+    measure: ClassVar[str] = "difference"
     lossy_bound: ClassVar[float | None] = None
 
     stored: StoredTask
@@ -56,9 +82,16 @@ class Task(ABC):
     folder: Path | None = None
     reference: str = "transformers"
 
+    @classmethod
+    def fit(cls, checkpoint: Checkpoint) -> Fit:
+        """Return how well the recipe fits. By default, that follows from `heads`."""
+        if not cls.heads or not (classes := checkpoint.list_classes(cls.heads)):
+            return Fit.NONE
+        return Fit.HEAD if checkpoint.architecture and checkpoint.architecture.__name__ in classes else Fit.POSSIBLE
+
     @abstractmethod
     def compare(self, handler: Any, given: Any) -> Difference:
-        """Give an input to the handler of the task's pipeline, and to transformers with its own processor."""
+        """Give an input to the handler of the task's pipeline, and to the checkpoint's own library."""
 
     def exercise(self, handler: Any, given: Any) -> None:
         """Have the handler make the calls from which the methods learn what is typical."""
@@ -68,5 +101,8 @@ class Task(ABC):
         """Return calls that do the same as these, and that may be fewer."""
         return calls
 
+    def plan(self, given: Method, verify: bool | Verify) -> Plan:
+        return TaskPlanner(self, given, verify).make_plan()
+
     def __repr__(self) -> str:
-        return f"<{self.stored.model} for {self.name}, to be given to lowerkit.lower>"
+        return f"<{self.stored.model} for {self.stored.name}, to be given to lowerkit.lower>"

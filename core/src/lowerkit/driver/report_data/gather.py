@@ -62,6 +62,7 @@ def gather_facts(
             for method in methods
             if method.quantization
         },
+        "task": None,
         "tuning": [_describe_choice(choice) for compiled in build.compiled.values() for choice in compiled.choices],
         "notes": list(dict.fromkeys([*_list_notes(methods, build, verdict, sharers), *warnings])),
     }
@@ -85,8 +86,6 @@ def list_warnings(
     for quantization in facts["quantization"].values():
         if quantization["warning"]:
             yield quantization["warning"]
-    if facts["task"] and facts["task"]["warning"]:
-        yield facts["task"]["warning"]
 
 
 def _list_caveats(methods: Sequence[Prepared], verdict: Verdict, repairer: Repairer | None) -> Iterator[str]:

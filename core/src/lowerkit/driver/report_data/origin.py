@@ -9,14 +9,14 @@ from pathlib import Path
 from torch import nn
 
 from lowerkit.driver.method import Prepared
+from lowerkit.protocols import Scripted
 
 _PACKAGES = ("lowerkit", "torch", "executorch")
-_RECIPES = "lowerkit.tasks"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def name_model(methods: Sequence[Prepared]) -> str:
-    """Return the class of each method's model, and for a recipe that of the model inside."""
+    """Return the class of each method's model, or of the model inside a wrapper such as `causal_lm` makes."""
     names = [_name_class(method.request.model) for method in methods if any(method.graph.ops())]
     return ", ".join(dict.fromkeys(names)) or _name_class(methods[0].request.model)
 
@@ -36,7 +36,7 @@ def _list_modules(model: object) -> list[nn.Module]:
 
 
 def _name_class(model: object) -> str:
-    if type(model).__module__.startswith(_RECIPES):
+    if isinstance(model, Scripted):
         model = next((part for part in _list_modules(model) if hasattr(part, "name_or_path")), model)
     # A model of transformers knows its name on the hub, or its folder, of which only the last part is told.
     if not isinstance(source := getattr(model, "name_or_path", None), str) or not source:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 
-class AudioClassification(Task):
+class AudioClassification(Recipe):
     name, limits = "audio-classification", ("max_seconds",)
+    heads = "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES"
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:

@@ -10,9 +10,12 @@ from lowerkit.tasks.media.text import Tokenizer, choose_prompt, read_text, split
 from lowerkit.tasks.media.warning import map_batch
 from lowerkit.tasks.stored import StoredTask
 
+# `lowerkit run` shows this number of values of each embedding.
+_VALUES_SHOWN = 4
+
 
 class Embedder(Handler):
-    medium = "text"
+    takes_several, tensor_name = True, "embeddings"
 
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
@@ -34,6 +37,14 @@ class Embedder(Handler):
             inputs = self._tokenizer.make_inputs([encodings[index] for index in batch], prompt)
             embeddings[batch] = self.methods["forward"](*inputs)
         return embeddings
+
+    def format_result(self, result: Any, /) -> str:
+        cosines = torch.cosine_similarity(result, result[:1]).tolist()
+        lines: list[str] = []
+        for row, cosine in zip(result, cosines, strict=True):
+            line = f"{' '.join(f'{value:7.4f}' for value in row[:_VALUES_SHOWN].tolist())} ... ({len(row)} values)"
+            lines.append(f"{line}, cosine with the first: {cosine:.3f}" if lines else line)
+        return "\n".join(lines)
 
     def _encode(self, prompt: str, given: Any) -> Any:
         text = prompt + read_text(given, "a text or a list of them")

@@ -6,28 +6,38 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitWarning
+from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface import samples
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.sentences.pooling import Pooling
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
 from lowerkit.tasks.huggingface.sentences.sentence_transformers import (
+    CROSS_ENCODER,
     EMBEDDER,
     Description,
+    find_kind,
     has_modules,
     read_description,
 )
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.text import split_texts
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Fit, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 _BOUND = 1e-3
 
 
-class Embedding(Task):
+class Embedding(Recipe):
     name, limits = "embedding", ("max_length",)
     # That bound is a cosine of about 0.97.
     measure, lossy_bound = "relative distance of an embedding", 0.25
+
+    @classmethod
+    def fit(cls, checkpoint: Checkpoint) -> Fit:
+        if find_kind(checkpoint) not in (None, CROSS_ENCODER):
+            return Fit.DECLARED
+        saved_as = checkpoint.architecture
+        has_no_head = saved_as and saved_as.__name__ in checkpoint.list_classes("MODEL_MAPPING_NAMES")
+        return Fit.LIKELY if has_no_head and saved_as.main_input_name == "input_ids" else Fit.POSSIBLE
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         kind = EMBEDDER if has_modules(checkpoint) else None

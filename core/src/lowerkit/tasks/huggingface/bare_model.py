@@ -3,18 +3,14 @@
 import math
 import warnings
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 from torch.export import Dim
 
-from lowerkit.cli.loaded_source import Recipe
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.settings import Method
-from lowerkit.tasks.generation.token_rules import as_list
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
 from lowerkit.tasks.huggingface.language_models.rope import find_original_context
@@ -28,37 +24,16 @@ _SAMPLE_RATE = 16_000
 _SENTENCE = "The quick brown fox jumps over the lazy dog, who does not seem to mind."
 
 
-class _NextToken(nn.Module):
-    """This is the decoder of an encoder-decoder model, with no cache."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: torch.Tensor, encoded: torch.Tensor) -> torch.Tensor:
-        return self.model(decoder_input_ids=input_ids, encoder_outputs=(encoded,), use_cache=False).logits[:, -1]
-
-
-def load_from_hub(name: str, max_length: int | None, *, static: bool) -> Recipe:
-    """Load a model by its name on the hub, or from a folder. With `static`, a text encoder gets no dynamic dims."""
-    checkpoint = Checkpoint(name)
-    model = checkpoint.load_model(*_list_classes(checkpoint))
-    return replace(_choose_recipe(checkpoint, model, max_length, static=static), folder=checkpoint.folder)
-
-
-def _list_classes(checkpoint: Checkpoint) -> list[Any]:
-    """List the class with the head, and the one without, since many a sentence encoder has no weights for that."""
-    return list(filter(None, [checkpoint.architecture, import_transformers().AutoModel]))
-
-
-def _choose_recipe(checkpoint: Checkpoint, model: Any, max_length: int | None, *, static: bool) -> Recipe:
-    name = checkpoint.name
-    config = model.config
+def load_bare_model(checkpoint: Checkpoint, max_length: int | None, *, static: bool) -> tuple[Any, ...]:
+    """Return the model, and any inputs and dynamic shapes. With `static`, a text encoder gets no dynamic dims."""
+    # Many a sentence encoder has no weights for the head that it was saved with.
+    model = checkpoint.load_model(*filter(None, [checkpoint.architecture, import_transformers().AutoModel]))
+    name, config = checkpoint.name, model.config
     positions = count_positions(model)
     limit = int(positions) if math.isfinite(positions) else _MAX_TOKENS
     if model.can_generate() and not config.is_encoder_decoder:
         default = min(limit, find_original_context(model), _MAX_CACHE)
-        return Recipe(causal_lm(model, max_length or int(default)))
+        return (causal_lm(model, max_length or int(default)),)
     if max_length and max_length > positions:
         raise LowerkitError(f"--max-length is {max_length}, and {name} takes at most {limit} tokens")
     config.use_cache = False
@@ -67,11 +42,11 @@ def _choose_recipe(checkpoint: Checkpoint, model: Any, max_length: int | None, *
     if not static and (fixed := _describe_fixed_size(checkpoint, model, example)):
         warnings.warn(f"{name} is lowered for {fixed}", LowerkitWarning, stacklevel=1)
     if model.can_generate():
-        return Recipe(_split_encoder_and_decoder(model, example[model.main_input_name], length))
+        return (_split_encoder_and_decoder(model, example[model.main_input_name], length),)
     if static or "input_ids" not in example:
-        return Recipe(model, example)
+        return model, example
     dims = {1: length, 0: Dim("batch", max=_MAX_BATCH)}
-    return Recipe(model, example, dict.fromkeys(example, dims))
+    return model, example, dict.fromkeys(example, dims)
 
 
 def _describe_fixed_size(checkpoint: Checkpoint, model: Any, example: dict[str, torch.Tensor]) -> str | None:
@@ -102,23 +77,11 @@ def _split_encoder_and_decoder(model: Any, main_input: torch.Tensor, length: Dim
         encoded = encoder(**example).last_hidden_state
     start = torch.full((1, 2), model.generation_config.decoder_start_token_id or 0)
     # Text has any length, while audio and images come padded or resized.
-    source_dims = {1: length} if model.main_input_name == "input_ids" else None
-    encoder_shapes = {model.main_input_name: source_dims} if source_dims else None
-    decoder_shapes = ({1: Dim("tokens", max=length.max)}, source_dims)
-    methods = {
-        "encoder": Method(encoder, example, dynamic_shapes=encoder_shapes),
-        "decoder": Method(_NextToken(model).eval(), (start, encoded), dynamic_shapes=decoder_shapes),
-    }
-    if model.main_input_name != "input_features":
-        return methods
-    # ExecuTorch's speech runner takes such features. It needs a decoder with a cache, and the tokens that end a text.
-    cached = CachedDecoder(model, length.max, encoded, max_source=None)
-    ends = as_list(model.generation_config.eos_token_id)
+    reads_text = model.main_input_name == "input_ids"
+    decoder = CachedDecoder(model, length.max, encoded, max_source=length.max if reads_text else None)
     return {
-        **methods,
-        "text_decoder": replace(cached.as_method(), inputs=(start, encoded, torch.arange(start.shape[1]))),
-        "get_max_context_len": cached.max_length,
-        **({"get_eos_ids": ends} if ends else {}),
+        "encoder": Method(encoder, example, dynamic_shapes={"input_ids": {1: length}} if reads_text else None),
+        **decoder.make_methods((start, encoded, torch.arange(start.shape[1]))),
     }
 
 

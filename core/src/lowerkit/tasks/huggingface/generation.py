@@ -9,19 +9,19 @@ from torch import Tensor
 
 from lowerkit.tasks.generation.chat import is_unfinished
 from lowerkit.tasks.generation.messages import read_messages
-from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.huggingface.transcripts import TEXT_MEASURE, compare_texts, is_near_tie
 from lowerkit.tasks.media.text import UNFINISHED
-from lowerkit.tasks.recipe import Call, Difference, Task
+from lowerkit.tasks.plan import Call
+from lowerkit.tasks.recipe import Difference, Recipe
 from lowerkit.tasks.stored import GENERATION_CONFIG
 
 # So many tokens are written to verify the result, and to calibrate.
 TOKENS_TO_VERIFY, TOKENS_TO_CALIBRATE = 16, 48
 
 
-class Generation(Task):
+class Generation(Recipe):
     # Once one token differs, so does all that follows. So with fewer bits, the logits' KL divergence tells more.
     measure = TEXT_MEASURE
     # The task sees to these settings of generation itself.
@@ -42,12 +42,6 @@ class Generation(Task):
             "max_tokens_per_call": decoder.max_tokens_per_call,
             "cache_can_go_back": decoder.cached.can_go_back,
         }
-
-    def _make_decoder_methods(self, decoder: CachedDecoder) -> dict[str, Any]:
-        """Return the decoder of an encoder-decoder, and the constants that its caller needs."""
-        methods = {"text_decoder": decoder.as_method(), "get_max_context_len": decoder.max_length}
-        ends = as_list(self._model.generation_config.eos_token_id)
-        return {**methods, "get_eos_ids": ends} if ends else methods
 
     def _apply_chat_template(self, given: Any) -> list[int]:
         """Return the prompt that transformers makes of these messages."""

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from lowerkit.errors import LowerkitError, LowerkitWarning
+from lowerkit.tasks.checkpoint import import_transformers
 from lowerkit.tasks.generation.settings import SETTINGS
-from lowerkit.tasks.huggingface.checkpoint import import_transformers
 
 _DEFAULT_NEW_TOKENS = 256
 # transformers samples from this number of the likeliest tokens, unless the checkpoint says otherwise.

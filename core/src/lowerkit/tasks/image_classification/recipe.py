@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Fit, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 
@@ -21,9 +21,17 @@ class _Classifier(nn.Module):
         return self.model(pixel_values=self.preprocess(image), return_dict=True).logits
 
 
-class ImageClassification(Task):
+class ImageClassification(Recipe):
     name, limits = "image-classification", ("max_side",)
+    heads = "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
+
+    @classmethod
+    def fit(cls, checkpoint: Checkpoint) -> Fit:
+        config = checkpoint.config
+        if not checkpoint.architecture and config.model_type == "timm_wrapper" and config.num_labels:
+            return Fit.LIKELY  # timm saves no class of transformers'.
+        return super().fit(checkpoint)
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         hf = import_transformers()

@@ -1,24 +1,18 @@
 """The pipeline of object detection."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from lowerkit.tasks.handler import Handler, Methods
+from lowerkit.tasks.labelling import Labeller
 from lowerkit.tasks.media.images import make_pixels, read_image
 from lowerkit.tasks.media.options import read_amount
-from lowerkit.tasks.stored import StoredTask
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
-class Detector(Handler):
-    medium = "image"
-
-    def __init__(self, stored: StoredTask, methods: Methods) -> None:
-        super().__init__(stored, methods)
-        self._labels = stored.read_labels()
-
+class Detector(Labeller):
     def run(self, given: Any, /, *, threshold: float = 0.5) -> list[dict[str, Any]]:
         threshold = read_amount("threshold", threshold, most=1)
         scores, boxes = self.score_boxes(read_image(given))
@@ -39,3 +33,7 @@ class Detector(Handler):
         found = self.methods["forward"](pixels)
         shrinking = torch.tensor([image.width / pixels.shape[1], image.height / pixels.shape[0]])
         return found["scores"], found["boxes"] * shrinking.repeat(2)
+
+    def _format_finding(self, found: Mapping[str, Any]) -> str:
+        box = "x {xmin:.0f} to {xmax:.0f}, y {ymin:.0f} to {ymax:.0f}".format_map(found["box"])
+        return f"{super()._format_finding(found)}  ({box})"

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
 from lowerkit.tasks.huggingface.inputs.resizing import measure_sides
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.images import read_image
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 # Each of so many of transformers' best detections must be among the program's.
@@ -42,8 +42,9 @@ class _Detector(nn.Module):
         return self.postprocess(outputs.logits[0], outputs.pred_boxes[0], image)
 
 
-class ObjectDetection(Task):
+class ObjectDetection(Recipe):
     name, limits = "object-detection", ("max_side",)
+    heads = "MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES"
     measure, lossy_bound = "largest difference of a score or an edge", labels.LOSSY_SCORE_BOUND
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:

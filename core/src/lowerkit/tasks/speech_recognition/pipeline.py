@@ -15,9 +15,11 @@ from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds, Trans
 from lowerkit.tasks.stored import StoredTask
 
 
-class WhisperTranscriber(Writer):
-    medium = "audio"
+def make_transcriber(stored: StoredTask, methods: Methods) -> Writer:
+    return (CtcTranscriber if stored.settings.get("decoder") == "ctc" else WhisperTranscriber)(stored, methods)
 
+
+class WhisperTranscriber(Writer):
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
         self._tokenizer = Tokenizer(stored)
@@ -78,8 +80,6 @@ class WhisperTranscriber(Writer):
 
 
 class CtcTranscriber(Writer):
-    medium = "audio"
-
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
         self._letters = stored.read_labels()

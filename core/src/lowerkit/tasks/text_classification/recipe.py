@@ -4,22 +4,23 @@ from typing import Any
 
 import torch
 
-from lowerkit.tasks.classifier import read_pair
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels, samples
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
-from lowerkit.tasks.huggingface.sentences.sentence_transformers import CROSS_ENCODER, read_description
+from lowerkit.tasks.huggingface.sentences.sentence_transformers import CROSS_ENCODER, find_kind, read_description
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Fit, Recipe
 from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.text_classification.pipeline import read_pair
 
 _BOUND = 1e-3
 _QUESTION = "How did Anna travel?"
 
 
-class TextClassification(Task):
+class TextClassification(Recipe):
     name, limits = "text-classification", ("max_length",)
+    heads = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
@@ -42,11 +43,15 @@ class TextClassification(Task):
         return labels.compare_findings(handler.run(given, top_k=None), wanted, _BOUND)
 
 
-class CrossEncoding(Task):
+class CrossEncoding(Recipe):
     """A classifier of pairs that sentence-transformers saved, and whose scores are those of its `predict`."""
 
     name, limits = TextClassification.name, TextClassification.limits
     measure, lossy_bound = TextClassification.measure, TextClassification.lossy_bound
+
+    @classmethod
+    def fit(cls, checkpoint: Checkpoint) -> Fit:
+        return Fit.DECLARED if find_kind(checkpoint) == CROSS_ENCODER else Fit.NONE
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         description = read_description(checkpoint, CROSS_ENCODER)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.generation.chat import ChatTemplate
 from lowerkit.tasks.huggingface import samples
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_VERIFY, Generation
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
@@ -29,6 +29,7 @@ _CHAT = [
 
 class TextGeneration(Generation):
     name, limits = "text-generation", ("max_length",)
+    heads = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForCausalLM)

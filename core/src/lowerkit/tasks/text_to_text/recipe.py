@@ -5,20 +5,28 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.huggingface import samples
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, describe_decoding, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference
+from lowerkit.tasks.recipe import Difference, Fit
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.text_to_text.translation import set_up_languages
 
 
 class TextToText(Generation):
     name, limits = "text2text-generation", ("max_length",)
+    heads = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"
+
+    @classmethod
+    def fit(cls, checkpoint: Checkpoint) -> Fit:
+        fit = super().fit(checkpoint)
+        # It may have been saved with a class that transformers has since renamed.
+        is_likely = fit is Fit.POSSIBLE and not checkpoint.architecture and checkpoint.config.is_encoder_decoder
+        return Fit.LIKELY if is_likely else fit
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForSeq2SeqLM)
@@ -39,7 +47,7 @@ class TextToText(Generation):
         }
         files = store_tokenizer(text.tokenizer) | self._store_generation_config()
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
-        self.methods = {"encoder": encoder, **self._make_decoder_methods(decoder)}
+        self.methods = {"encoder": encoder, **decoder.make_methods()}
         self.samples = samples.make_texts(text.max_length)
 
     def exercise(self, handler: Any, given: Any) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowerkit.errors import LowerkitError
-from lowerkit.tasks.huggingface.checkpoint import import_transformers
+from lowerkit.tasks.checkpoint import import_transformers
 
 
 def set_up_languages(tokenizer: Any, config: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The pipeline of token classification, which finds the entities in a text."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from lowerkit.tasks.handler import Handler, Methods
+from lowerkit.tasks.handler import Methods
+from lowerkit.tasks.labelling import Labeller
 from lowerkit.tasks.media.text import Tokenizer, read_text
 from lowerkit.tasks.stored import StoredTask
 
@@ -39,12 +40,10 @@ class _Word:
         )
 
 
-class Tagger(Handler):
-    medium = "text"
-
+class Tagger(Labeller):
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
-        self._tokenizer, self._labels = Tokenizer(stored), stored.read_labels()
+        self._tokenizer = Tokenizer(stored)
         backend = self._tokenizer.backend
         # Llama's and Mistral's tokenizers take a whole text for one word.
         self._finds_words = len(set(backend.encode("a b", add_special_tokens=False).word_ids)) > 1
@@ -60,6 +59,9 @@ class Tagger(Handler):
                 entities.append([word])
         described = [_describe(words, text) for words in entities if words[0].label != _OUTSIDE]
         return [entity for entity in described if entity["word"]]
+
+    def _format_finding(self, found: Mapping[str, Any]) -> str:
+        return f"{super()._format_finding(found)}  {found['word']}  (characters {found['start']} to {found['end']})"
 
     def score_tokens(self, text: str) -> tuple[Any, torch.Tensor]:
         """Return the encoding of the whole text, and the score of each label for each of its tokens."""

@@ -4,18 +4,19 @@ from typing import Any
 
 import torch
 
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels, samples
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 _BOUND = 1e-3
 
 
-class TokenClassification(Task):
+class TokenClassification(Recipe):
     name, limits = "token-classification", ("max_length",)
+    heads = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"
     # Among many tokens there is always one near a border, whose score moves far. So fewer bits have no bound.
     measure = labels.SCORE_MEASURE
 

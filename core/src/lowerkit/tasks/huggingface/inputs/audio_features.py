@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowerkit.tasks.huggingface.checkpoint import import_transformers
+from lowerkit.tasks.checkpoint import import_transformers
 
 # Kaldi's filter banks have these settings, which the Audio Spectrogram Transformer does not let a checkpoint change.
 _KALDI_FRAME, _KALDI_HOP, _KALDI_FFT, _KALDI_EMPHASIS, _KALDI_LOWEST_HZ = 400, 160, 512, 0.97, 20

@@ -13,8 +13,8 @@ from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
 from lowerkit.settings import Method
+from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface import samples
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.inputs.processor_settings import describe_settings, refuse_unknown_settings
 from lowerkit.tasks.huggingface.inputs.resizing import FILTERS, Geometry, Resize
 from lowerkit.tasks.limits import Limits

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
 from lowerkit.settings import Method
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint
+from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.huggingface.samples import SENTENCE, TEXTS
 from lowerkit.tasks.limits import Limits

@@ -18,7 +18,8 @@ from torch.export import Dim
 from lowerkit.errors import LowerkitWarning
 from lowerkit.protocols import LanguageModel, Script
 from lowerkit.settings import Method
-from lowerkit.tasks.huggingface.checkpoint import import_transformers
+from lowerkit.tasks.checkpoint import import_transformers
+from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.huggingface.language_models.cache_script import ScriptWriter
 from lowerkit.tasks.huggingface.language_models.cached_model import CACHE_KEYWORDS, CachedModel
 
@@ -71,6 +72,7 @@ class CachedDecoder(LanguageModel):
         """`encoded` is a typical result of the encoder. `max_source` is its greatest length, if that can vary."""
         super().__init__()
         self._encoded, self._max_source = encoded, max_source
+        self._ends = as_list(model.generation_config.eos_token_id)
         self.max_length, self.max_tokens_per_call = max_length, min(_MOST_TOKENS_PER_CALL, max_length)
         self.cached = CachedModel(_AsLanguageModel(model), max_length, encoded=encoded)
         self._projections = _find_projections(model, encoded)
@@ -82,10 +84,13 @@ class CachedDecoder(LanguageModel):
             self.register_buffer("source_length", torch.zeros(1, dtype=torch.int64), persistent=False)
         self.eval()
 
-    def as_method(self) -> Method:
+    def make_methods(self, example: tuple[Tensor, ...] | None = None) -> dict[str, Any]:
+        """Return the decoder as a method, with the constants that ExecuTorch's runners read."""
         tokens = Dim("tokens", max=self.max_tokens_per_call)
         source = {1: Dim("length", max=self._max_source)} if self._max_source else None
-        return Method(self, dynamic_shapes=({1: tokens}, source, {0: tokens}))
+        decoder = Method(self, example, dynamic_shapes=({1: tokens}, source, {0: tokens}))
+        methods = {"text_decoder": decoder, "get_max_context_len": self.max_length}
+        return {**methods, "get_eos_ids": self._ends} if self._ends else methods
 
     def forward(self, input_ids: Tensor, encoded: Tensor, cache_position: Tensor) -> Tensor:
         if self._max_source:

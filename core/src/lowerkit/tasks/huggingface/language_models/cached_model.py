@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.model_state.restore import borrowed
-from lowerkit.tasks.huggingface.checkpoint import import_transformers
+from lowerkit.tasks.checkpoint import import_transformers
 from lowerkit.tasks.huggingface.language_models.cache_buffers import CacheBuffers, make_empty_cache, trimmed
 from lowerkit.tasks.huggingface.language_models.cache_checks import CacheChecks
 from lowerkit.tasks.huggingface.language_models.recurrent_mixers import Mixer, token_by_token, watching_for_mixers

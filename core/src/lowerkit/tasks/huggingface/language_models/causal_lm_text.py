@@ -15,7 +15,7 @@ from torch import Tensor
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.logs import show_progress
 from lowerkit.model_state.restore import borrowed
-from lowerkit.tasks.huggingface.checkpoint import import_transformers
+from lowerkit.tasks.checkpoint import import_transformers
 
 # The texts are written side by side. Longer ones would take more steps, and more of them more memory.
 _LONGEST_TEXT, _MOST_TEXTS = 128, 48

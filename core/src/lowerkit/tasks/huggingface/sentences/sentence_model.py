@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.logs import log
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.text_input import (
     DEFAULT_LENGTH,
     TextInput,

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from lowerkit.errors import LowerkitError
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint
+from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.sentences.pooling import MODES_BY_FLAG, Dense, Normalize, Pooling, Truncate
 from lowerkit.tasks.media.options import read_count
 

@@ -1,6 +1,7 @@
-"""Lowers a task: its texts, images or clips become calls to its methods, and its result is held to transformers'."""
+"""Plans the lowering of a task: its texts, images or clips become calls to its methods, and its result is checked."""
 
 import os
+import random
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,36 +9,39 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 
-from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
 from lowerkit.logs import progress
 from lowerkit.model_state.user_code import read_items
-from lowerkit.quantize.batches import spread_out
-from lowerkit.runtime.runner import Runner
+from lowerkit.protocols import Findings, Finished, LanguageModel, Plan
 from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
-from lowerkit.tasks.pipeline import find_handler, make_handler
-from lowerkit.tasks.recipe import Call, Difference, Task
-from lowerkit.verify.verdict import Verdict
+from lowerkit.tasks.handler import Handler, make_handler
+from lowerkit.tasks.registry import find_task
 
-# The result is verified on so many inputs from across the calibration data. The methods' loss is measured on all.
+if TYPE_CHECKING:
+    from lowerkit.tasks.recipe import Difference, Recipe
+
+# These are the arguments of one call to a method.
+Call: TypeAlias = tuple[Any, ...]
+
+# The number of calibration inputs on which the result is verified. The methods' loss is measured on all of them.
 _CALIBRATION_INPUTS_VERIFIED = 8
+# The number of characters of a file's name that the report shows.
 _LONGEST_LABEL = 48
 _PLURALS = {"text": "texts", "image": "images", "audio": "clips"}
 
 
-class TaskLowering:
+class TaskPlanner:
     """Stands between `lower`'s arguments, which speak of the task's inputs, and the stages, which know only tensors."""
 
-    def __init__(self, task: Task, given: Method, verify: Any) -> None:
+    def __init__(self, recipe: "Recipe", given: Method, verify: Any) -> None:
         """`given` holds `lower`'s own arguments."""
-        self._task, self._verify = task, verify
-        self.model, self.named_data = task.stored.model, task.stored.to_named_data()
-        self._inputs_name = _PLURALS[find_handler(task.stored).medium]
+        self._recipe, self._verify, self._backends = recipe, verify, given.backends
+        self._inputs_name = _PLURALS[find_task(recipe.stored.name).medium]
         self._quantize = read_quantize(given.quantize)
         self._calibration = self._read_inputs(given.calibration, "calibration")
         self._chosen = self._read_inputs(verify.inputs, "Verify.inputs") if isinstance(verify, Verify) else []
@@ -50,19 +54,24 @@ class TaskLowering:
             raise LowerkitError("a task's methods take and return what its pipeline expects, and never int8")
         if given.calibration is not None and not self._calibration:
             raise LowerkitError(f"calibration is empty: give some typical {self._inputs_name}")
-        is_static = self._quantize is not None and INT8 in self._quantize.modes
-        if is_static and not self._calibration and task.name != "text-generation":  # That model writes its own.
+        modules = [method.module for method in recipe.methods.values() if isinstance(method, Method)]
+        writes_its_own = all(isinstance(module, LanguageModel) for module in modules)
+        if self._quantize and INT8 in self._quantize.modes and not (self._calibration or writes_its_own):
             raise LowerkitError(f"int8 needs calibration: give some typical {self._inputs_name}")
 
-    def make_methods(self) -> dict[str, Any]:
+    def make_plan(self) -> Plan:
+        arguments = Method(self._make_methods(), backends=self._backends)
+        return Plan(arguments, self._make_verify(), self._recipe.stored.to_named_data(), self._check)
+
+    def _make_methods(self) -> Any:
         """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
         # What a quantized method loses is measured on its example too, so that should be as typical as can be.
         typical, chosen = (self._calibration, self._chosen) if self._quantize else ([], [])
         with _cuts_ignored():
-            examples = self._record(next(iter(self._task.samples.values())))
+            examples = self._record(next(iter(self._recipe.samples.values())))
         if typical or chosen:
             examples |= self._record((typical or chosen)[0], "calibration input 0" if typical else "Verify.inputs[0]")
-        methods, settings = dict(self._task.methods), self._spare_processing()
+        methods, settings = dict(self._recipe.methods), self._keep_processing_in_float()
         for name, method in methods.items():
             if isinstance(method, Method):
                 methods[name] = replace(
@@ -73,7 +82,7 @@ class TaskLowering:
                 )
         return methods
 
-    def make_verify(self) -> Any:
+    def _make_verify(self) -> Any:
         """Return `verify` with the calls that the user's inputs lead to, in the place of those."""
         if not isinstance(self._verify, Verify):
             return self._verify
@@ -83,57 +92,58 @@ class TaskLowering:
                 calls[name] += made
         return replace(self._verify, inputs=dict(calls))
 
-    def verify_result(self, build: Build, verdict: Verdict) -> dict[str, Any]:
+    def _check(self, program: Finished) -> Findings:
         """Run the pipeline on a program whose methods have passed, and return the report's `task`."""
-        task = self._task
-        facts: dict[str, Any] = {
-            "name": task.name,
-            "model": task.stored.model,
-            "reference": task.reference,
-            "measure": task.measure,
-            "checks": [],
-            "warning": "",
-            "file_bytes": {name: len(data) for name, data in task.stored.files.items()},
+        recipe, stored = self._recipe, self._recipe.stored
+        checks, warning = self._compare(make_handler(stored, program.load()), program) if program.load else ([], "")
+        task = {
+            "name": stored.name,
+            "model": stored.model,
+            "reference": recipe.reference,
+            "measure": recipe.measure,
+            "checks": checks,
+            "warning": warning,
+            "file_bytes": {name: len(data) for name, data in stored.files.items()},
         }
-        if verdict.skipped or RunsOn.NOTHING in build.runners.values():  # A device may run what this host cannot.
-            return facts
+        return Findings({"model": stored.model, "task": task}, [warning] if warning else [])
+
+    def _compare(self, handler: Handler, program: Finished) -> tuple[list[dict[str, Any]], str]:
+        """Return the difference on each input, and a warning if a program with fewer bits is beyond its bound."""
         progress.debug("Verifying the task")
-        is_lossy = bool(self._quantize) or any(build.precision(name) != torch.float32 for name in task.methods)
-        handler = make_handler(task.stored, Runner(build.host_pte, "the program", simulators=build.simulators))
-        # What rounding or a tie was seen to do to a method, or what the user allows it, is not held against the result.
-        allowed = max((output.bound or 0 for output in verdict.outputs), default=0)
-        # If a tie or rounding alone has decided a part of an output, another result shows no fault.
-        is_open = not is_lossy and any(output.reason or output.excused for output in verdict.outputs)
+        recipe, is_lossy = self._recipe, program.has_fewer_bits
         checks, warning = [], ""
         for label, given in self._choose_inputs(is_lossy=is_lossy):
-            with torch.no_grad(), blamed_on(f"{task.reference}, on {label},"), _cuts_ignored():
-                difference = task.compare(handler, given)
-            bound = task.lossy_bound if is_lossy else max(difference.bound, allowed)
+            with torch.no_grad(), blamed_on(f"{recipe.reference}, on {label},"), _cuts_ignored():
+                difference = recipe.compare(handler, given)
+            # What rounding was seen to do to a method, or what the user allows it, is not held against the result.
+            bound = recipe.lossy_bound if is_lossy else max(difference.bound, program.error_bound)
             if bound is not None and not difference.size <= bound:
-                if is_open:
-                    bound = None
-                elif is_lossy:
+                if is_lossy:
                     warning = warning or self._explain(label, difference, bound)
+                elif program.has_ties:  # Another result then shows no fault.
+                    bound = None
                 else:
                     raise LowerkitError(self._explain(label, difference, bound))
             checks.append({"input": label, "difference": difference.size, "bound": bound})
-        return facts | {"checks": checks, "warning": warning}
+        return checks, warning
 
-    def _explain(self, label: str, difference: Difference, bound: float) -> str:
+    def _explain(self, label: str, difference: "Difference", bound: float) -> str:
         message = (
-            f"on {label}, the program's result differs from that of {self._task.reference}: the "
-            f"{self._task.measure} is {difference.size:.2g}, where {bound:.2g} is allowed"
+            f"on {label}, the program's result differs from that of {self._recipe.reference}: the "
+            f"{self._recipe.measure} is {difference.size:.2g}, where {bound:.2g} is allowed"
         )
         return f"{message}. It gives {difference.got}, and not {difference.wanted}" if difference.got else message
 
     def _choose_inputs(self, *, is_lossy: bool) -> Iterator[tuple[str, Any]]:
         """Yield inputs with their labels. The samples are made up, so they say little of what fewer bits lose."""
         users = [(_make_label(given, f"Verify.inputs[{number}]"), given) for number, given in enumerate(self._chosen)]
-        for number in spread_out(len(self._calibration), _CALIBRATION_INPUTS_VERIFIED):
+        # Data often comes sorted, or its kinds take turns. So one input is drawn from each of several equal parts.
+        parts, generator = np.array_split(range(len(self._calibration)), _CALIBRATION_INPUTS_VERIFIED), random.Random(0)
+        for number in (generator.choice(part.tolist()) for part in parts if len(part)):
             given = self._calibration[number]
             users.append((_make_label(given, f"calibration input {number}"), given))
         if not (is_lossy and users):
-            yield from self._task.samples.items()
+            yield from self._recipe.samples.items()
         yield from users
 
     def _read_inputs(self, given: Any, what: str) -> list[Any]:
@@ -146,12 +156,12 @@ class TaskLowering:
         # Arrays are copied, since a loader may fill one buffer again and again.
         return [_copy_array(item) for item in read_items(given, what)]
 
-    def _spare_processing(self) -> Quantize | None:
+    def _keep_processing_in_float(self) -> Quantize | None:
         """Return the settings with which whatever prepares an input or finishes a result stays in float."""
         if (settings := self._quantize) is None:
             return None
         skipped = settings.skip if isinstance(settings.skip, list | tuple | set | frozenset) else [settings.skip]
-        return replace(settings, skip=[*skipped, *self._task.in_float])
+        return replace(settings, skip=[*skipped, *self._recipe.in_float])
 
     def _list_calls(self, method: str, inputs: Sequence[Any], what: str) -> Iterator[Call]:
         """Yield the calls only when they are asked for, since the pixels of many photographs would fill the memory."""
@@ -160,18 +170,18 @@ class TaskLowering:
 
     def _record(self, given: Any, label: str = "a sample") -> dict[str, list[Call]]:
         """Run the pipeline in PyTorch, and return the calls that each method gets."""
-        recorder = _Recorder(self._task.methods)
+        recorder = _CallRecorder(self._recipe.methods)
         try:
             with torch.no_grad(), blamed_on("the model"):
-                self._task.exercise(make_handler(self._task.stored, recorder), given)
+                self._recipe.exercise(make_handler(self._recipe.stored, recorder), given)
         except LowerkitError as error:
             raise LowerkitError(f"on {label}: {error}") from error
         finally:
             recorder.restore_state()
-        return {name: self._task.join_calls(name, calls) for name, calls in recorder.calls.items()}
+        return {name: self._recipe.join_calls(name, calls) for name, calls in recorder.calls.items()}
 
 
-class _Recorder:
+class _CallRecorder:
     """Takes the place of a runner. It calls the PyTorch modules, and keeps their arguments."""
 
     def __init__(self, methods: Mapping[str, Any]) -> None:

@@ -3,18 +3,19 @@
 from typing import Any
 
 from lowerkit.errors import LowerkitError
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
 from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
 from lowerkit.tasks.huggingface.labels import store_labels
 from lowerkit.tasks.huggingface.transcripts import TEXT_MEASURE, compare_texts, is_near_tie
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Task
+from lowerkit.tasks.recipe import Difference, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 
-class CtcRecognition(Task):
+class CtcRecognition(Recipe):
     name, limits, measure = "speech-recognition", ("max_seconds",), TEXT_MEASURE
+    heads = "MODEL_FOR_CTC_MAPPING_NAMES"
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForCTC)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError, one_of
 from lowerkit.settings import Method
-from lowerkit.tasks.huggingface.checkpoint import Checkpoint, import_transformers
+from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
@@ -31,6 +31,7 @@ class _Encoder(nn.Module):
 
 class WhisperRecognition(Generation):
     name, limits = "speech-recognition", ("max_length",)
+    heads = "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"
     own_settings = (
         "alignment_heads",
         "compression_ratio_threshold",
@@ -77,7 +78,7 @@ class WhisperRecognition(Generation):
             # ExecuTorch's runners take the features from a method of this name, in a file that may be the same one.
             "forward": audio.make_method(audio.preprocess, quantize=False),
             "encoder": Method(encoder),
-            **self._make_decoder_methods(decoder),
+            **decoder.make_methods(),
         }
         self.samples = audio.samples
 

@@ -75,6 +75,11 @@ class Checkpoint:
         named = getattr(hf, self.config.architectures[0], None) if self.config.architectures else None
         return named if isinstance(named, type) and issubclass(named, hf.PreTrainedModel) else None
 
+    def list_classes(self, table: str) -> list[str]:
+        """Return the classes that a table of transformers' `modeling_auto` names for this type of model."""
+        classes = getattr(import_transformers().models.auto.modeling_auto, table).get(self.config.model_type, ())
+        return [classes] if isinstance(classes, str) else list(classes)
+
     def load_part(self, auto_class: str, what: str) -> Any:
         """Load a tokenizer, a processor or the like. `what` is its name in a message."""
         with self._explain_failure(what):
