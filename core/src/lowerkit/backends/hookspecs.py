@@ -20,6 +20,7 @@ from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream.pytorch import Op
 
 hookspec = pluggy.HookspecMarker("lowerkit")
+# This decorator marks a function or a method as one of a plugin's hooks.
 hookimpl = pluggy.HookimplMarker("lowerkit")
 
 
@@ -33,6 +34,7 @@ class BackendInfo:
     """How a backend introduces itself."""
 
     name: str
+    # The runtime knows the delegate by this id.
     delegate_id: str
     # This is a dataclass, whose fields are the keywords of `lowerkit.backend(name, ...)`.
     options: type = NoOptions
@@ -138,7 +140,9 @@ class Choice:
 class Compiled:
     """A backend's answer for one partition: what its delegate will load, and what the report should say."""
 
+    # The delegate loads these bytes.
     payload: bytes
+    # The delegate gets these settings with its payload.
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
     # The payload refers to these weights by key. The file holds equal ones once.
     named_data: Mapping[str, torch.Tensor | Deferred] = field(default_factory=dict)
@@ -146,12 +150,15 @@ class Compiled:
     transposes: int = 0
     # This takes the place of the backend's usual id.
     delegate_id: str | None = None
-    # The report gives the size of its weights, and of the memory that it needs at run time beside the planned memory.
+    # The report gives this as the size of its weights.
     weight_bytes: int | None = None
+    # The report gives this as the memory that it needs at run time, beside the planned memory.
     arena_bytes: int | None = None
     # This is torch.float16 if it computes a float32 model in that. Verification then allows for it.
     computes_in: torch.dtype | None = None
+    # The report shows these sentences.
     notes: Sequence[str] = ()
+    # The report shows these results of tuning.
     choices: Sequence[Choice] = ()
     # These are files for other tools, by their suffix. They are in `Program.artifacts`, and not in the .pte.
     artifacts: Mapping[str, bytes] = field(default_factory=dict)

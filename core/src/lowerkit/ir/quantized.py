@@ -140,6 +140,7 @@ def round_rows(x: Tensor) -> Tensor:
 torch.library.custom_op("lowerkit::round_rows", round_rows, mutates_args=()).register_fake(
     lambda x: x.new_empty(x.shape)
 )
+# This op stands for dynamic quantization. It rounds each row of floats to 256 steps over its own range.
 ROUND_ROWS = torch.ops.lowerkit.round_rows.default
 
 

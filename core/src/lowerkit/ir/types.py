@@ -47,7 +47,9 @@ class Symbolic:
         return "dynamic"
 
 
+# The length of one dim, which is `Symbolic` if it is dynamic.
 Size: TypeAlias = int | Symbolic
+# The size of each dim, in PyTorch's order.
 Shape: TypeAlias = tuple[Size, ...]
 # An order lists the dims of a tensor from outermost to innermost in memory. NHWC is (0, 2, 3, 1).
 Order: TypeAlias = tuple[int, ...]

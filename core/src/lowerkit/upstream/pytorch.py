@@ -63,9 +63,12 @@ __all__ = [
     "untraced",
 ]
 
+# An operator with its overload, such as `torch.ops.aten.linear.default`.
 Op: TypeAlias = OpOverload
 OpFamily: TypeAlias = OpOverloadPacket
+# This op makes an int8 tensor of floats, with a scale and a zero point that calibration has fixed.
 QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+# This op makes floats of such a tensor again.
 DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 MODULO = (Mod, PythonMod)
 # A function mode is given this descriptor's `__get__` for a read of `tensor.data`, and its `__set__` for an assignment.

@@ -15,6 +15,7 @@ import torch
 from lowerkit.ir.quantized import QParams, QuantizedWeight
 from lowerkit.ir.types import Shape
 
+# These are the `bounds` of a kernel that does not clamp its result.
 UNBOUNDED = (-math.inf, math.inf)
 
 
