@@ -5,7 +5,6 @@ It leaves out the checks. Calibration makes calls out of their order, and roundi
 
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch.fx.node import map_aggregate
 from lowerkit import ir
 from lowerkit.ir.types import size_of
 from lowerkit.upstream.pytorch import Op, compute, pytree
-from lowerkit.upstream.random_numbers import is_random, own_random_numbers
 from lowerkit.upstream.symbols import depends_on_data, find_bounds
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
@@ -129,8 +127,7 @@ def _apply(node: Node, args: Any, kwargs: Any) -> Any:
             carry = step[: len(carry)]
             rows.append(step[len(carry) :])
         return [*carry, *_stack_columns(rows)]
-    with own_random_numbers() if is_random(op) else nullcontext():
-        return op(*args, **kwargs) if op is not operator.getitem else args[0][args[1]]
+    return op(*args, **kwargs) if op is not operator.getitem else args[0][args[1]]
 
 
 def _squeeze_as_recorded(node: Node, x: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from lowerkit.model_state.snapshot import Snapshot
 from lowerkit.upstream.pytorch import EagerMode, Op, pytree, schema, storage_of
-from lowerkit.upstream.random_numbers import own_random_numbers
 
 
 @contextmanager
@@ -26,7 +25,6 @@ def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) 
         stack.callback(loan.give_back)
         loan.set_eval_mode()
         stack.enter_context(torch.no_grad())
-        stack.enter_context(own_random_numbers())
         stack.enter_context(_CopyBeforeWrite(loan))
         if any(isinstance(part, nn.MultiheadAttention) for part in loan.snapshot.modules):
             stack.enter_context(_NoFusedTransformer())

@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from lowerkit.errors import blamed_on
-from lowerkit.upstream.random_numbers import own_random_numbers
 
 _END = object()
 
 
 @contextmanager
 def running_users_code(what: str) -> Iterator[None]:
-    """Report an exception in the block as one from `what`, and keep its random draws from other threads."""
-    with blamed_on(what), own_random_numbers():
+    """Report an exception in the block as one from `what`."""
+    with blamed_on(what):
         yield
 
 
