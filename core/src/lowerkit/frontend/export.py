@@ -36,6 +36,7 @@ from lowerkit.model_state.restore import borrowed_for_tracing
 from lowerkit.settings import FP16, Request
 from lowerkit.upstream.exporting import (
     lenient_export,
+    partial_graph_not_printed,
     validation_of_distributions_kept,
     without_guessing_from_the_example,
 )
@@ -163,6 +164,7 @@ class _Exporter:
         with ExitStack() as stack:
             loan = stack.enter_context(borrowed_for_tracing(model))
             stack.enter_context(validation_of_distributions_kept())
+            stack.enter_context(partial_graph_not_printed())
             unpack_weights(model)
             replace_scripted_modules(model)
             hide_sparse_tensors(model)

@@ -88,7 +88,7 @@ class Checkpoint:
     def load_model(self, *classes: Any, may_lack: Sequence[str] = ()) -> Any:
         """Load the model in float32, as the first class for which no weight is missing. Warn of any left out."""
         for model_class in classes:
-            with self._explain_failure("a Hugging Face model"):
+            with self._explain_failure("a Hugging Face model"), _progress_bars_hidden():
                 model, loading = model_class.from_pretrained(
                     self._location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
                 )
@@ -135,6 +135,19 @@ class Checkpoint:
                     f"{self.name} needs code of its own, and lowerkit never runs a hub's code"
                 ) from error
             raise LowerkitError(f"cannot load {self.name} as {what}: {summary(error)}") from error
+
+
+@contextmanager
+def _progress_bars_hidden() -> Iterator[None]:
+    """transformers draws its bars even where stderr is no terminal."""
+    settings = import_transformers().utils.logging
+    were_enabled = settings.is_progress_bar_enabled()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_enabled:
+            settings.enable_progress_bar()
 
 
 def _name_some(keys: Sequence[str]) -> str:

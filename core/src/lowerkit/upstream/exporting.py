@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.export._trace as trace
@@ -47,6 +48,11 @@ def validation_of_distributions_kept() -> Iterator[None]:
 def without_guessing_from_the_example() -> AbstractContextManager[Any]:
     """Have ops such as a slice give `min(size, 64)`, where they would assume the side that the example takes."""
     return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def partial_graph_not_printed() -> AbstractContextManager[Any]:
+    """Keep export from printing all that it has traced when a branch on data stops it. It has no setting for that."""
+    return mock.patch.object(trace, "print", create=True)
 
 
 def export_below_autograd(
