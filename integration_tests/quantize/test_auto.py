@@ -1,4 +1,4 @@
-"""The mode "auto". Its races are decided by a table here, so that no test depends on a clock."""
+"""The mode "auto". Its benchmarks are decided by a table here, so that no test depends on a clock."""
 
 import json
 
@@ -9,9 +9,8 @@ from torch import nn
 import lowerkit
 from harness import Fn, ops_on
 from lowerkit import LowerkitError, Quantize
-from lowerkit.devices.device import Lap
+from lowerkit.devices.device import RunFailed, Timing
 from lowerkit.devices.host.host import Host
-from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.quantize import flow
 from lowerkit.quantize.accuracy import compare_logits, overall_sqnr
 
@@ -21,7 +20,7 @@ UNSEEN = list(torch.randn(30, 16, 128, generator=torch.Generator().manual_seed(1
 
 @pytest.fixture
 def smaller_is_faster(monkeypatch):
-    monkeypatch.setattr(Host, "race", lambda self, ptes, *_: [Lap([], [len(pte) / 1e6]) for pte in ptes])
+    monkeypatch.setattr(Host, "benchmark", lambda self, ptes, *_: [Timing([], [len(pte) / 1e6]) for pte in ptes])
 
 
 def mlp():
@@ -59,7 +58,7 @@ def test_it_takes_the_fastest_program_whose_bound_holds_on_unseen_inputs(bound, 
 
 
 def test_the_device_decides(monkeypatch):
-    monkeypatch.setattr(Host, "race", lambda self, ptes, *_: [Lap([], [1 / len(pte)]) for pte in ptes])
+    monkeypatch.setattr(Host, "benchmark", lambda self, ptes, *_: [Timing([], [1 / len(pte)]) for pte in ptes])
     assert chosen(lower(mlp())) == "float32"
 
 
@@ -75,7 +74,7 @@ def test_it_shows_what_it_tried_and_the_report_can_be_stored():
     assert "held out from calibration" in program.report.to_html()
 
 
-def test_it_races_on_an_emulated_core(emulator):
+def test_it_benchmarks_on_an_emulated_core(emulator):
     program = lowerkit.lower(mlp(), BATCHES[0], quantize="auto", device="emulated:cortex-a76")
     counts = {trial["mode"]: trial["instructions"] for trial in facts(program)["trials"] if "instructions" in trial}
     assert counts["int8-dynamic"] < counts["fp16"] < counts["float32"]
@@ -104,7 +103,7 @@ def test_without_data_it_tries_the_modes_that_need_none():
 
 
 def test_a_size_rules_out_faster_programs(monkeypatch):
-    monkeypatch.setattr(Host, "race", lambda self, ptes, *_: [Lap([], [1 / len(pte)]) for pte in ptes])
+    monkeypatch.setattr(Host, "benchmark", lambda self, ptes, *_: [Timing([], [1 / len(pte)]) for pte in ptes])
     program = lower(mlp(), min_sqnr=10, max_bytes=90_000)
     assert (chosen(program), outcomes(program)["int8"]) == ("int4", "it is too large")
     assert len(program.buffer) <= 90_000
@@ -164,12 +163,12 @@ def test_each_method_gets_its_own_mode_and_the_size_is_that_of_all():
 
 
 def test_a_program_that_crashes_is_passed_over(monkeypatch):
-    def race(self, ptes, *_):
+    def benchmark(self, ptes, *_):
         if len(ptes[1]) < 90_000:
             raise RunFailed("it was killed", 0)
-        return [Lap([], [len(pte)]) for pte in ptes]
+        return [Timing([], [len(pte)]) for pte in ptes]
 
-    monkeypatch.setattr(Host, "race", race)
+    monkeypatch.setattr(Host, "benchmark", benchmark)
     program = lower(mlp(), min_sqnr=10)
     assert (chosen(program), outcomes(program)["int4"]) == ("int8-dynamic", "its program failed: it was killed")
 

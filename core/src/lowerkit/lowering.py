@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lowerkit.devices.device import tuning_on
-from lowerkit.devices.names import open_device
+from lowerkit.devices.registry import open_device
 from lowerkit.driver.arguments import add_decompositions, make_plan, read_requests, read_verify
 from lowerkit.driver.auto import require_size
 from lowerkit.driver.building import ProgramBuilder, describe_finished

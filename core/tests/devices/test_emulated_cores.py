@@ -11,9 +11,9 @@ import lowerkit
 from harness import Fn, check
 from lowerkit import LowerkitError, Method
 from lowerkit.devices import toolchain
+from lowerkit.devices.device import RunFailed
 from lowerkit.devices.emulated import CORES, Emulated
-from lowerkit.devices.host.sandbox import RunFailed
-from lowerkit.devices.names import open_device
+from lowerkit.devices.registry import open_device
 from lowerkit.files import user_cache
 from lowerkit.runtime.loaded import Loadable
 from toy import Scaler

@@ -5,20 +5,20 @@ import random
 import pytest
 import torch
 
-from lowerkit.devices.device import Lap, Unit
+from lowerkit.devices.device import CostUnit, Timing
 from lowerkit.tuning.benchmark import MARGINS, find_costs
 
 
 class BusyDevice:
     """A program is its true cost. The load on the device drifts, and a call is often interrupted for long."""
 
-    def __init__(self, seed, unit=Unit.MS, noise=1):
-        self.random, self.unit, self.noise, self.heats = random.Random(seed), unit, noise, 0
+    def __init__(self, seed, unit=CostUnit.MS, noise=1):
+        self.random, self.unit, self.noise, self.loads = random.Random(seed), unit, noise, 0
 
-    def race(self, ptes, inputs, threads, turns):
-        self.heats += 1
-        loads = [1 + self.noise * self.random.random() for _ in range(turns.min_rounds if self.noise else 1)]
-        return [Lap([torch.ones(1)], [cost * load * self.draw_delay() for load in loads]) for cost in ptes]
+    def benchmark(self, ptes, inputs, threads, rounds):
+        self.loads += 1
+        loads = [1 + self.noise * self.random.random() for _ in range(rounds.min_rounds if self.noise else 1)]
+        return [Timing([torch.ones(1)], [cost * load * self.draw_delay() for load in loads]) for cost in ptes]
 
     def draw_delay(self):
         interruption = self.random.uniform(0, 2) if self.random.random() < 0.15 else 0
@@ -42,12 +42,12 @@ def test_noise_seldom_chooses(costs, best):
     assert sum(choose(BusyDevice(seed), costs) == best for seed in range(200)) >= 192
 
 
-def test_a_form_that_is_far_slower_runs_one_heat():
+def test_a_form_that_is_far_slower_is_loaded_once():
     device = BusyDevice(0)
-    assert (choose(device, {"usual": 100, "a": 300}), device.heats) == ("usual", 1)
+    assert (choose(device, {"usual": 100, "a": 300}), device.loads) == ("usual", 1)
 
 
 @pytest.mark.parametrize(("count", "chosen"), [(900, "usual"), (800, "a")])
 def test_a_count_is_taken_once_and_must_win_by_a_wide_margin(count, chosen):
-    device = BusyDevice(0, Unit.INSTRUCTIONS, noise=0)
-    assert (choose(device, {"usual": 1000, "a": count}), device.heats) == (chosen, 1)
+    device = BusyDevice(0, CostUnit.INSTRUCTIONS, noise=0)
+    assert (choose(device, {"usual": 1000, "a": count}), device.loads) == (chosen, 1)

@@ -18,10 +18,10 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.fixture
-def races(monkeypatch):
+def benchmarks(monkeypatch):
     """The last form wins by far, or the one that a test puts in `winner`."""
 
-    class Races(list):
+    class Benchmarks(list):
         winner = -1
 
         def __call__(self, device, ptes, *rest):
@@ -30,8 +30,8 @@ def races(monkeypatch):
             return {name: 1.0 if name == winner else 3.0 for name in real(device, ptes, *rest)}
 
     real = tuner.find_costs
-    monkeypatch.setattr(tuner, "find_costs", races := Races())
-    return races
+    monkeypatch.setattr(tuner, "find_costs", benchmarks := Benchmarks())
+    return benchmarks
 
 
 def chosen(program):
@@ -40,8 +40,8 @@ def chosen(program):
 
 @pytest.mark.parametrize(("shape", "padding"), [((1, 16, 16, 16), 1), ((2, 16, 13, 18), 0), ((3, 16, 5, 21), (2, 1))])
 @pytest.mark.parametrize(("winner", "form"), list(enumerate(CONVOLUTION_FORMS)))
-def test_each_form_of_a_convolution_keeps_what_was_folded_into_it(races, winner, form, shape, padding):
-    races.winner = winner
+def test_each_form_of_a_convolution_keeps_what_was_folded_into_it(benchmarks, winner, form, shape, padding):
+    benchmarks.winner = winner
     model = trained(nn.Sequential(nn.Conv2d(16, 24, 3, padding=padding), nn.BatchNorm2d(24), nn.ReLU6()))
     assert chosen(check(model, shape, backends=TUNED, tolerance=2e-5)) == [form]
 
@@ -56,8 +56,8 @@ def test_each_form_of_a_convolution_keeps_what_was_folded_into_it(races, winner,
     ],
     ids=["in one dim", "along the height", "along the width"],
 )
-def test_winograd_needs_only_one_dim_of_three_taps(races, winner, form, layer, shape):
-    races.winner = winner
+def test_winograd_needs_only_one_dim_of_three_taps(benchmarks, winner, form, layer, shape):
+    benchmarks.winner = winner
     assert chosen(check(layer, shape, backends=TUNED, tolerance=2e-5)) == [form]
 
 
@@ -83,63 +83,63 @@ def test_a_device_that_fails_stops_the_lowering(monkeypatch):
             check(model, shape, backends=TUNED)
 
 
-def test_im2col_takes_strides_dilation_and_a_dynamic_batch(races):
+def test_im2col_takes_strides_dilation_and_a_dynamic_batch(benchmarks):
     model = nn.Conv2d(16, 32, (3, 2), (2, 3), (1, 0), (2, 1), bias=False)
     shapes = ({0: Dim("batch", max=4)},)
     program = check(model, (2, 16, 30, 31), more=[[(3, 16, 30, 31)]], dynamic_shapes=shapes, backends=TUNED)
     assert chosen(program) == ["im2col"]
 
 
-def test_a_large_depthwise_convolution_may_stay_whole(races):
+def test_a_large_depthwise_convolution_may_stay_whole(benchmarks):
     assert chosen(check(nn.Conv2d(32, 32, 7, padding=3, groups=32), (1, 32, 24, 24), backends=TUNED)) == ["direct"]
 
 
 @pytest.mark.parametrize(("winner", "forms"), [(1, ["by head", "fused"]), (2, ["by head and rows", "separate"])])
-def test_attention_and_its_projections(races, winner, forms):
+def test_attention_and_its_projections(benchmarks, winner, forms):
     def attend(m, x, mask):
         q, k, v = (layer(x).unflatten(-1, (2, 32)).transpose(1, 2) for layer in m.layers)
         return F.scaled_dot_product_attention(q, k, v, mask)
 
-    races.winner = winner
+    benchmarks.winner = winner
     model = Fn(attend, layers=nn.ModuleList(nn.Linear(64, 64, bias=n != 1) for n in range(3)))
     program = check(model, (1, 300, 64), torch.rand(300, 300).triu(1) > 0.5, backends=TUNED)
     assert (chosen(program), len(partitions(program))) == (forms, 1)
 
 
-def test_an_int8_layer_may_run_in_float(races):
+def test_an_int8_layer_may_run_in_float(benchmarks):
     model, x = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU()).eval(), torch.randn(1, 16, 16, 16)
     program = lowerkit.lower(model, x, TUNED, quantize="int8", calibration=[x])
     assert (chosen(program), ops_on(program, "portable")) == (["float"], [])
 
 
-def test_an_op_may_go_to_its_portable_kernel(races):
+def test_an_op_may_go_to_its_portable_kernel(benchmarks):
     program = check(nn.LayerNorm(256), (128, 256), backends=TUNED)
     assert "native_layer_norm" in ops_on(program, "portable")
     assert any("portable kernel faster" in reason for reason in reasons(program, "xnnpack"))
 
 
-def test_times_are_cached_by_shape_and_threads_and_the_report_tells_the_gain(races, empty_cache):
+def test_times_are_cached_by_shape_and_threads_and_the_report_tells_the_gain(benchmarks, empty_cache):
     model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3)))
     lowered = lambda backends: check(model, (1, 16, 16, 16), backends=backends)
     assert lowered(TUNED).buffer == lowered(TUNED).buffer
-    assert races == [6]
+    assert benchmarks == [6]
     for file in (empty_cache / "tuning").iterdir():
         file.write_text("{")
     assert "on 1 thread: 3 of 3 ops took another form, which timed alone saves 6 ms" in str(lowered(TUNED).report)
     lowered([lowerkit.backend("xnnpack", tune=True, threads=2)])
-    assert races == [6] * 3
+    assert benchmarks == [6] * 3
 
 
 @pytest.mark.parametrize("damaged", [b"\xff\0", b"[1]", b'{"direct": NaN}', b'{"direct": 1.0, "im2col": -1.0}'])
-def test_damaged_times_are_measured_again(races, empty_cache, damaged):
+def test_damaged_times_are_measured_again(benchmarks, empty_cache, damaged):
     lowered = lambda: check(nn.Conv2d(16, 16, 3, padding=1), (1, 16, 16, 16), backends=TUNED)
     first = chosen(lowered())
     [entry] = (empty_cache / "tuning").iterdir()
     entry.write_bytes(damaged)
-    assert (chosen(lowered()), races) == (first, [6, 6])
+    assert (chosen(lowered()), benchmarks) == (first, [6, 6])
 
 
-def test_a_form_that_is_wrong_is_never_chosen(races, monkeypatch):
+def test_a_form_that_is_wrong_is_never_chosen(benchmarks, monkeypatch):
     real = layer_forms.winograd
     monkeypatch.setattr(layer_forms, "winograd", lambda *arguments: real(*arguments) * 1.001)
     [choice] = check(nn.Conv2d(16, 32, 3), (1, 16, 16, 16), backends=TUNED).report.to_dict()["tuning"]

@@ -7,13 +7,21 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol
 
-from lowerkit.devices.turns import Turns
+from lowerkit.devices.rounds import Rounds
 from lowerkit.runtime.loaded import Loadable
 
 HOST = "host"
 
 
-class Unit(Enum):
+class RunFailed(Exception):
+    """The program did not finish the call with the index `call`. If that is None, it did not load or unload."""
+
+    def __init__(self, message: str, call: int | None) -> None:
+        super().__init__(message)
+        self.call = call
+
+
+class CostUnit(Enum):
     """What a device measures costs in. Each value is the key that they have in a report or a profile."""
 
     MS = "ms"
@@ -21,7 +29,7 @@ class Unit(Enum):
 
     def from_clock(self, nanoseconds: float) -> float:
         """Convert a reading of the device's clock. That of an emulated core gains a microsecond with an instruction."""
-        return nanoseconds / 1e6 if self is Unit.MS else round(nanoseconds / 1e3)
+        return nanoseconds / 1e6 if self is CostUnit.MS else round(nanoseconds / 1e3)
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,8 @@ class Cpu:
 
 
 @dataclass(frozen=True)
-class Lap:
-    """What one program of a race gave, and its cost in each round."""
+class Timing:
+    """What one program of a benchmark gave, and its cost in each round."""
 
     results: Sequence[Any]
     costs: Sequence[float]
@@ -56,7 +64,7 @@ class Measurement:
 class Device(Protocol):
     """Something that runs programs on ExecuTorch's runtime.
 
-    A method raises `sandbox.RunFailed` only for what may be the program's fault, since ops are demoted for that.
+    A method raises `RunFailed` only for what may be the program's fault, since ops are demoted for that.
     Whatever else goes wrong, such as a lost connection, is a `DeviceError`.
     """
 
@@ -65,7 +73,7 @@ class Device(Protocol):
         """What `device=` calls it."""
 
     @property
-    def unit(self) -> Unit: ...
+    def unit(self) -> CostUnit: ...
 
     @property
     def cpu(self) -> Cpu: ...
@@ -76,7 +84,7 @@ class Device(Protocol):
     def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
         """Load the program as an app does, and return the results of the calls. Each may take `seconds` on a CPU."""
 
-    def race(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[Lap]:
+    def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
         """Call `forward` of each program in turn, for several rounds."""
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 from lowerkit.devices import toolchain
-from lowerkit.devices.device import Cpu, Unit
+from lowerkit.devices.device import CostUnit, Cpu
 from lowerkit.devices.link import POISONING_VARIABLE, Ended, Link
 from lowerkit.devices.remote import Remote
-from lowerkit.devices.turns import Turns
+from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import DeviceError
 from lowerkit.files import user_cache
 
@@ -30,13 +30,13 @@ _QEMU_COMMANDS = ("qemu-aarch64", "qemu-execve-aarch64")
 # From this release on, QEMU has SME2, and lets a plugin write to memory.
 _OLDEST_QEMU = (10, 1)
 # A count is the same each time, and knows nothing of caches.
-_ONCE = Turns(min_rounds=1, max_rounds=1, seconds=0)
+_ONCE = Rounds(min_rounds=1, max_rounds=1, seconds=0)
 
 
 class Emulated(Remote):
     """Its costs are instruction counts, which `counter.c` puts in the place of the time."""
 
-    unit = Unit.INSTRUCTIONS
+    unit = CostUnit.INSTRUCTIONS
     # The time limits allow for slow kernels already, and QEMU is about 500 times slower than PyTorch.
     slowdown = 30
 
@@ -49,7 +49,7 @@ class Emulated(Remote):
     def cpu(self) -> Cpu:
         return Cpu(f"an emulated {self._title}", self._qemu_cpu, self._open_link().adds_in_float16)
 
-    def adapt(self, threads: int | None, turns: Turns) -> tuple[int, Turns]:  # noqa: ARG002
+    def adapt(self, threads: int | None, rounds: Rounds) -> tuple[int, Rounds]:  # noqa: ARG002
         """Only the thread that makes a call is counted, so it must do all the work."""
         return 1, _ONCE
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from lowerkit.devices import wire
 from lowerkit.devices.host.connection import read_end_of_log
-from lowerkit.devices.turns import Turns
-from lowerkit.devices.wire import Request
+from lowerkit.devices.rounds import Rounds
+from lowerkit.devices.wire import Opcode
 from lowerkit.errors import DeviceError
 
 # glibc does not poison the small blocks that it keeps in a thread's cache, so the runner is started without one.
@@ -60,29 +60,35 @@ class Link:
         self._log.seek(0)
         self._log.truncate()
         limit = min(math.ceil(seconds), _LONGEST_WAIT)
-        self._ask([wire.encode_numbers(Request.BEGIN, limit, threads or 0, weight_cache, poisoned)], lambda _: None)
+        self._ask([wire.encode_numbers(Opcode.BEGIN, limit, threads or 0, weight_cache, poisoned)], lambda _: None)
 
     def load(self, pte: bytes, ptd: bytes = b"", *, traced: bool = False) -> int:
         """Load one more program, and return the nanoseconds that this took."""
-        request = [wire.encode_numbers(Request.LOAD, traced), *wire.encode_bytes(pte), *wire.encode_bytes(ptd)]
+        request = [wire.encode_numbers(Opcode.LOAD, traced), *wire.encode_bytes(pte), *wire.encode_bytes(ptd)]
         return self._ask(request, wire.Reader.number)
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Call the program that was loaded last."""
-        return self._ask([wire.encode_numbers(Request.CALL), *wire.encode_call(method, inputs)], wire.Reader.values)
+        return self._ask([wire.encode_numbers(Opcode.CALL), *wire.encode_call(method, inputs)], wire.Reader.values)
 
-    def take_turns(self, turns: Turns) -> list[list[int]]:
+    def time_rounds(self, rounds: Rounds) -> list[list[int]]:
         """Repeat the last call of each program, and return its nanoseconds in each round."""
-        how = (turns.min_rounds, turns.max_rounds, round(turns.seconds * 1e9), turns.other_bytes, turns.in_cpu_time)
-        return self._ask([wire.encode_numbers(Request.TAKE_TURNS, *how)], wire.Reader.table)
+        how = (
+            rounds.min_rounds,
+            rounds.max_rounds,
+            round(rounds.seconds * 1e9),
+            rounds.other_bytes,
+            rounds.in_cpu_time,
+        )
+        return self._ask([wire.encode_numbers(Opcode.TIME_ROUNDS, *how)], wire.Reader.table)
 
     def read_trace(self) -> bytes:
         """Return the ETDump of the program that was loaded last, which must be `traced`."""
-        return self._ask([wire.encode_numbers(Request.TRACE)], wire.Reader.bytes)
+        return self._ask([wire.encode_numbers(Opcode.TRACE)], wire.Reader.bytes)
 
     def end(self) -> int | None:
         """Unload the programs, and return the most bytes of memory that the job took, if the system tells."""
-        peak = self._ask([wire.encode_numbers(Request.END)], wire.Reader.number)
+        peak = self._ask([wire.encode_numbers(Opcode.END)], wire.Reader.number)
         return peak if peak >= 0 else None
 
     def close(self) -> None:

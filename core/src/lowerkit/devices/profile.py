@@ -9,9 +9,8 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from lowerkit.backends.backend import PORTABLE
-from lowerkit.devices.device import HOST, Unit
-from lowerkit.devices.host.sandbox import RunFailed
-from lowerkit.devices.names import open_device
+from lowerkit.devices.device import HOST, CostUnit, RunFailed
+from lowerkit.devices.registry import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.report.paths import hide_folders
 from lowerkit.report.profiles import fit_steps_to_call
@@ -200,7 +199,7 @@ def _sum_events(entries: Sequence[Any]) -> _Trace:
     return trace
 
 
-def _take_medians(calls: Sequence[Mapping[_Key, float]], unit: Unit) -> dict[_Key, float]:
+def _take_medians(calls: Sequence[Mapping[_Key, float]], unit: CostUnit) -> dict[_Key, float]:
     """Return the median cost of each key. It counts as zero in a call that took another branch."""
     keys = dict.fromkeys(key for call in calls for key in call)
     return {key: unit.from_clock(statistics.median(call.get(key, 0.0) for call in calls)) for key in keys}

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 from lowerkit import files
 from lowerkit.devices import wire
-from lowerkit.devices.device import Cpu, Lap, Measurement, Unit
-from lowerkit.devices.host.sandbox import RunFailed
+from lowerkit.devices.device import CostUnit, Cpu, Measurement, RunFailed, Timing
 from lowerkit.devices.link import Ended, Link
-from lowerkit.devices.turns import FOR_A_PROFILE, Turns
+from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
@@ -37,8 +36,8 @@ class Remote(ABC):
     """A `Device`. A subclass says how its runner is started."""
 
     name: str
-    unit = Unit.MS
-    # A call may take so many times as long as on this host.
+    unit = CostUnit.MS
+    # The time limits are multiplied by this, since the device is slower than this host.
     slowdown: float
 
     def __init__(self) -> None:
@@ -54,9 +53,9 @@ class Remote(ABC):
         """Return the runner's own status, in the form of `Ended.status`, from that of the command which ran it."""
         return ended.status
 
-    def adapt(self, threads: int | None, turns: Turns) -> tuple[int | None, Turns]:
-        """Return the threads and the turns with which this device measures what these ask for."""
-        return threads, turns
+    def adapt(self, threads: int | None, rounds: Rounds) -> tuple[int | None, Rounds]:
+        """Return the threads and the rounds with which this device measures what these ask for."""
+        return threads, rounds
 
     @cached_property
     def cpu(self) -> Cpu:
@@ -84,31 +83,31 @@ class Remote(ABC):
 
         return self._do(job)
 
-    def race(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[Lap]:
-        own_threads, turns = self.adapt(threads, turns)
+    def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
+        own_threads, rounds = self.adapt(threads, rounds)
 
-        def job(link: Link) -> list[Lap]:
+        def job(link: Link) -> list[Timing]:
             link.begin(_SECONDS_TO_MEASURE * self.slowdown, own_threads, weight_cache=True)
             results = []
             for pte in ptes:
                 link.load(pte)
                 results.append(link.call("forward", inputs))
-            costs = map(self._from_clock, link.take_turns(turns))
+            costs = map(self._from_clock, link.time_rounds(rounds))
             link.end()
-            return list(map(Lap, results, costs))
+            return list(map(Timing, results, costs))
 
         return self._do(job)
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
         self._require_runnable(program.pte)
-        threads, turns = self.adapt(threads, FOR_A_PROFILE)
+        threads, rounds = self.adapt(threads, FOR_A_PROFILE)
         weights = _read_weights(program)
 
         def load_and_call(link: Link, *, traced: bool) -> tuple[float, list[float]]:
             link.begin(_SECONDS_TO_MEASURE * self.slowdown, threads, weight_cache=program.weight_cache)
             loading = link.load(program.pte, weights, traced=traced)
             link.call(method, inputs)  # The first call allocates memory, so it does not count.
-            [calls] = link.take_turns(turns)
+            [calls] = link.time_rounds(rounds)
             return self.unit.from_clock(loading), self._from_clock(calls)
 
         def job(link: Link) -> Measurement:

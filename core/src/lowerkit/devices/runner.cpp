@@ -48,8 +48,8 @@ ThreadPool* get_threadpool();
 namespace {
 
 // These three have twins in wire.py.
-enum class Request : int64_t { kBegin, kLoad, kCall, kTakeTurns, kTrace, kEnd };
-enum class Kind : int64_t { kNone, kTensor, kInt, kFloat, kBool, kText };
+enum class Opcode : int64_t { kBegin, kLoad, kCall, kTimeRounds, kTrace, kEnd };
+enum class ValueKind : int64_t { kNone, kTensor, kInt, kFloat, kBool, kText };
 enum ExitStatus { kProgramFailed = 3, kDeviceFailed = 4 };
 
 constexpr int kPoison = 0x7E;
@@ -117,26 +117,26 @@ void write_text(const std::string& text) { write_bytes(text.data(), text.size())
 void write_value(const EValue& value) {
   if (value.isTensor()) {
     const auto& tensor = value.toTensor();
-    write_number<Kind>(Kind::kTensor);
+    write_number<ValueKind>(ValueKind::kTensor);
     write_number(static_cast<int64_t>(tensor.scalar_type()));
     write_number(tensor.dim());
     for (auto size : tensor.sizes()) write_number(size);
     for (auto dim : tensor.dim_order()) write_number(dim);
     write_bytes(tensor.const_data_ptr(), tensor.nbytes());
   } else if (value.isInt()) {
-    write_number<Kind>(Kind::kInt);
+    write_number<ValueKind>(ValueKind::kInt);
     write_number(value.toInt());
   } else if (value.isDouble()) {
-    write_number<Kind>(Kind::kFloat);
+    write_number<ValueKind>(ValueKind::kFloat);
     write_number<double>(value.toDouble());
   } else if (value.isBool()) {
-    write_number<Kind>(Kind::kBool);
+    write_number<ValueKind>(ValueKind::kBool);
     write_number(value.toBool());
   } else if (value.isString()) {
-    write_number<Kind>(Kind::kText);
+    write_number<ValueKind>(ValueKind::kText);
     write_text(std::string(value.toString()));
   } else {
-    write_number<Kind>(Kind::kNone);
+    write_number<ValueKind>(ValueKind::kNone);
   }
 }
 
@@ -186,11 +186,11 @@ class Arguments {
 
  private:
   EValue read_value() {
-    switch (read_number<Kind>()) {
-      case Kind::kTensor: return EValue(*tensors_.emplace_back(read_tensor()));
-      case Kind::kInt: return EValue(read_number());
-      case Kind::kFloat: return EValue(read_number<double>());
-      case Kind::kBool: return EValue(read_number() != 0);
+    switch (read_number<ValueKind>()) {
+      case ValueKind::kTensor: return EValue(*tensors_.emplace_back(read_tensor()));
+      case ValueKind::kInt: return EValue(read_number());
+      case ValueKind::kFloat: return EValue(read_number<double>());
+      case ValueKind::kBool: return EValue(read_number() != 0);
       default: return EValue();
     }
   }
@@ -212,9 +212,9 @@ class Arguments {
 };
 
 // A program that is loaded as an app loads it, from a file. It remembers its last call, so that it can be repeated.
-class Program {
+class LoadedFile {
  public:
-  explicit Program(const std::string& folder) : pte_(folder), weights_(folder) {}
+  explicit LoadedFile(const std::string& folder) : pte_(folder), weights_(folder) {}
 
   void load(bool is_traced) {
     std::vector<std::string> data_files;
@@ -267,14 +267,14 @@ class Server {
  public:
   explicit Server(std::string folder) : folder_(std::move(folder)), default_threads_(pool()->get_thread_count()) {}
 
-  void serve(Request request) {
+  void serve(Opcode request) {
     switch (request) {
-      case Request::kBegin: return begin();
-      case Request::kLoad: return load();
-      case Request::kCall: return call();
-      case Request::kTakeTurns: return take_turns();
-      case Request::kTrace: return programs_.back().write_trace();
-      case Request::kEnd: return end();
+      case Opcode::kBegin: return begin();
+      case Opcode::kLoad: return load();
+      case Opcode::kCall: return call();
+      case Opcode::kTimeRounds: return time_rounds();
+      case Opcode::kTrace: return programs_.back().write_trace();
+      case Opcode::kEnd: return end();
     }
     fail(kDeviceFailed, "an unknown request");
   }
@@ -321,8 +321,8 @@ class Server {
     for (const auto& result : results) write_value(result);
   }
 
-  // Repeats the last call of each program, as `time_in_turns` does in Python.
-  void take_turns() {
+  // Repeats the last call of each program, as `time_rounds` does in Python.
+  void time_rounds() {
     const int64_t min_rounds = read_number(), max_rounds = read_number(), deadline = now() + read_number();
     const std::vector<char> other_weights(read_number(), 1);
     const clockid_t clock = read_number() ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC;
@@ -358,7 +358,7 @@ class Server {
 
   const std::string folder_;
   const size_t default_threads_;
-  std::list<Program> programs_;
+  std::list<LoadedFile> programs_;
   int64_t seconds_ = 0, resident_at_start_ = -1;
 };
 
@@ -408,6 +408,6 @@ int main(int argc, char** argv) {
   greet();
   while (true) {
     std::fflush(answers);
-    server.serve(read_number<Request>());
+    server.serve(read_number<Opcode>());
   }
 }

@@ -51,7 +51,7 @@ class Address:
 
 
 class Board(Remote):
-    # A small board is so many times slower than a workstation.
+    # A small board is about ten times slower than a workstation.
     slowdown = 10
 
     def __init__(self, address: str) -> None:

@@ -1,7 +1,7 @@
 """The bytes that go to and from `runner.cpp`.
 
-A number is a little-endian int64. Bytes, a text and a list have their length in front. A value starts with its `Kind`,
-and a tensor goes on with its dtype, rank, sizes, dim order and bytes.
+A number is a little-endian int64. Bytes, a text and a list have their length in front. A value starts with its
+`ValueKind`, and a tensor goes on with its dtype, rank, sizes, dim order and bytes.
 """
 
 import struct
@@ -20,8 +20,8 @@ GREETING = b"lowerkit runner\n"
 PROGRAM_FAILED = 3
 _DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
-Request = IntEnum("Request", "BEGIN LOAD CALL TAKE_TURNS TRACE END", start=0)
-Kind = IntEnum("Kind", "NONE TENSOR INT FLOAT BOOL TEXT", start=0)
+Opcode = IntEnum("Opcode", "BEGIN LOAD CALL TIME_ROUNDS TRACE END", start=0)
+ValueKind = IntEnum("ValueKind", "NONE TENSOR INT FLOAT BOOL TEXT", start=0)
 
 
 def encode_numbers(*numbers: int) -> bytes:
@@ -43,14 +43,14 @@ def _encode_value(value: Any) -> list[bytes | memoryview]:
     if isinstance(value, torch.Tensor):
         is_channels_last = not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
         order = [0, 2, 3, 1] if is_channels_last else list(range(value.dim()))
-        header = encode_numbers(Kind.TENSOR, _DTYPE_NUMBERS[value.dtype], value.dim(), *value.shape, *order)
+        header = encode_numbers(ValueKind.TENSOR, _DTYPE_NUMBERS[value.dtype], value.dim(), *value.shape, *order)
         return [header, *encode_bytes(bytes(raw(value.permute(order))))]
     if value is None:
-        return [encode_numbers(Kind.NONE)]
+        return [encode_numbers(ValueKind.NONE)]
     if isinstance(value, float):
-        return [encode_numbers(Kind.FLOAT), struct.pack("<d", value)]
+        return [encode_numbers(ValueKind.FLOAT), struct.pack("<d", value)]
     if isinstance(value, int):
-        return [encode_numbers(Kind.BOOL if isinstance(value, bool) else Kind.INT, value)]
+        return [encode_numbers(ValueKind.BOOL if isinstance(value, bool) else ValueKind.INT, value)]
     raise DeviceError(f"a device takes tensors and numbers as inputs, and no {type(value).__name__}")
 
 
@@ -79,16 +79,16 @@ class Reader:
         return [self.number() for _ in range(count)]
 
     def _value(self) -> Any:
-        match Kind(self.number()):
-            case Kind.TENSOR:
+        match ValueKind(self.number()):
+            case ValueKind.TENSOR:
                 return self._tensor()
-            case Kind.INT:
+            case ValueKind.INT:
                 return self.number()
-            case Kind.FLOAT:
+            case ValueKind.FLOAT:
                 return struct.unpack("<d", self._take(8))[0]
-            case Kind.BOOL:
+            case ValueKind.BOOL:
                 return bool(self.number())
-            case Kind.TEXT:
+            case ValueKind.TEXT:
                 return self.text()
         return None
 

@@ -1,7 +1,7 @@
 """The mode "auto": tries each mode that the backends have, and takes the fastest program that keeps the bound.
 
 In each mode, the layers that lose most for their cost are raised until the bound holds. The program is then built, and
-races the best one so far on the device. Only those two are kept, since each can be as large as the model.
+is timed against the best one so far on the device. Only those two are kept, since each can be as large as the model.
 """
 
 import math
@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lowerkit import ir
-from lowerkit.devices.device import Device, Loadable
-from lowerkit.devices.host import sandbox
-from lowerkit.devices.turns import Turns
+from lowerkit.devices.device import Device, RunFailed
+from lowerkit.devices.rounds import Rounds
 from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
@@ -28,13 +27,14 @@ from lowerkit.quantize.job import Job
 from lowerkit.quantize.judge import Judge
 from lowerkit.quantize.roles import list_modes
 from lowerkit.report.quantization import describe_trial
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
 from lowerkit.wording import in_bytes
 
 # The modes are tried from the most exact. A later one must cost less than this share of the best so far.
 _MODES = (FLOAT, FP16, INT8_DYNAMIC, INT8, INT4)
 _MARGIN = 0.97
-_TURNS = Turns(min_rounds=7, max_rounds=41, seconds=1.5, in_cpu_time=True)
+_ROUNDS = Rounds(min_rounds=7, max_rounds=41, seconds=1.5, in_cpu_time=True)
 # Where programs cannot be timed, an op on the portable kernels counts for so many times its arithmetic.
 _SLOWNESS_OF_PORTABLE = 50
 _SECONDS_FOR_A_CALL = 600
@@ -111,7 +111,7 @@ class _Contest:
             if mode == FLOAT and candidate.can_be_timed:
                 self._measure_float_program(candidate)
             self._judge(candidate)
-        except (BackendFailed, sandbox.RunFailed) as error:
+        except (BackendFailed, RunFailed) as error:
             trial.outcome = f"its program failed: {error}"
             if mode == FLOAT:
                 self._in_need_of_repair = method
@@ -137,18 +137,18 @@ class _Contest:
             self._best = candidate
         else:
             is_timed = self._best.can_be_timed and candidate.can_be_timed
-            ratio = self._race(self._best, candidate) if is_timed else _estimate(candidate) / _estimate(self._best)
+            ratio = self._benchmark(self._best, candidate) if is_timed else _estimate(candidate) / _estimate(self._best)
             self._best, loser = (candidate, self._best) if ratio < _MARGIN else (self._best, candidate)
             loser.trial.outcome = (
                 "it is no faster" if is_timed else "by an estimate from its arithmetic, it is no faster"
             )
 
-    def _race(self, best: _Candidate, challenger: _Candidate) -> float:
+    def _benchmark(self, best: _Candidate, challenger: _Candidate) -> float:
         """Return the challenger's cost over the best one's, and note the costs of both."""
         inputs = best.method.signature.for_runtime(best.method.example)
-        first, second = self._device.race([best.build.pte, challenger.build.pte], inputs, 1, _TURNS)
+        first, second = self._device.benchmark([best.build.pte, challenger.build.pte], inputs, 1, _ROUNDS)
         ratio = statistics.median(b / a if a else 1 for a, b in zip(first.costs, second.costs, strict=True))
-        # The device may be busier than in an earlier race, so the new cost follows from the ratio.
+        # The device may be busier than in an earlier benchmark, so the new cost follows from the ratio.
         best.trial.cost = best.trial.cost or statistics.median(first.costs)
         challenger.trial.cost = best.trial.cost * ratio
         return ratio
@@ -182,7 +182,7 @@ class _Contest:
 
 
 def _build_alone(method: Prepared) -> Build:
-    """Return an unverified program of just this method, under the name that a race calls."""
+    """Return an unverified program of just this method, under the name that a benchmark calls."""
     return ProgramBuilder([replace(method, graph=replace(method.graph, name="forward"))]).build()
 
 

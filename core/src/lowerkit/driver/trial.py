@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lowerkit.devices.device import Unit
+from lowerkit.devices.device import CostUnit
 
 CHOSEN = "chosen"
 
@@ -21,7 +21,7 @@ class Trial:
     size_bytes: int | None = None
     # This is what a call costs on the device, if the program could be timed there.
     cost: float | None = None
-    unit: Unit = Unit.MS
+    unit: CostUnit = CostUnit.MS
 
     def to_json(self) -> dict[str, Any]:
         described = {name: getattr(self, name) for name in ("mode", "outcome", "accuracy", "raised", "size_bytes")}

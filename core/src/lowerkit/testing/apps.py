@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from lowerkit.devices.device import Device
-from lowerkit.devices.host.sandbox import RunFailed
-from lowerkit.devices.names import open_device
+from lowerkit.devices.device import Device, RunFailed
+from lowerkit.devices.registry import open_device
 from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
 from lowerkit.runtime import reading

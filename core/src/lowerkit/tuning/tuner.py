@@ -12,9 +12,8 @@ import torch
 from torch.fx import Node
 
 from lowerkit.backends.hookspecs import Choice, Compiled
-from lowerkit.devices.device import Unit, get_tuning_device
+from lowerkit.devices.device import CostUnit, RunFailed, get_tuning_device
 from lowerkit.devices.host.host import Host
-from lowerkit.devices.host.sandbox import RunFailed
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.files import user_cache
 from lowerkit.tuning.benchmark import MARGINS, find_costs
@@ -43,7 +42,7 @@ class Tuner:
         self.choices: list[Choice] = []
         self._device = get_tuning_device() or Host()
         # Instructions are counted on one thread, and know nothing of caches.
-        is_timed = self._device.unit is Unit.MS
+        is_timed = self._device.unit is CostUnit.MS
         self._threads = threads if is_timed else 1
         # The size is rounded down to a power of two, so that models of a similar size share their times.
         rounded = 2 ** (weight_bytes.bit_length() - 1) if weight_bytes and is_timed else 0
@@ -82,14 +81,14 @@ class Tuner:
             user_cache.write(entry, json.dumps(costs).encode())
         allowed = [name for name in costs if name == usual or name not in avoid]
         chosen = min(allowed, key=lambda name: costs[name] * (MARGINS[unit] if name == usual else 1))
-        ms, instructions = (costs, {}) if unit is Unit.MS else ({}, costs)
+        ms, instructions = (costs, {}) if unit is CostUnit.MS else ({}, costs)
         self.choices.append(Choice(what, chosen, ms, cpu.name, self._threads, instructions))
         return chosen
 
     def _measure_costs(
         self, forms: Mapping[str, Callable[[], Trial | Node]], inputs: Sequence[torch.Tensor], error: float
     ) -> dict[str, float]:
-        """Return the cost of each form that agrees with the first, or nothing if the race fails."""
+        """Return the cost of each form that agrees with the first, or nothing if the benchmark fails."""
         data = _make_up_inputs(inputs)
         try:
             ptes = {name: _write_trial(build(), data) for name, build in forms.items()}

@@ -8,8 +8,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.devices.device import HOST, Device, Loadable
-from lowerkit.devices.host import sandbox
+from lowerkit.devices.device import HOST, Device, RunFailed
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
@@ -17,6 +16,7 @@ from lowerkit.ir.checks import is_check
 from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
 from lowerkit.runtime import bridge, reading
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.branches import selects_nothing
@@ -154,7 +154,7 @@ class Verifier:
         program = Loadable(build.host_pte, simulators=build.simulators)
         try:
             return dict(zip(probes, self.device.run(program, calls, seconds), strict=True))
-        except sandbox.RunFailed as failure:
+        except RunFailed as failure:
             if failure.call is None:
                 raise VerificationFailed(f"the program does not load: {failure}", build, None) from None
             probe = probes[failure.call]

@@ -125,7 +125,7 @@ class Connection:
             raise self._explain(f"the process died ({_describe_exit(status)})", _classify_exit(status)) from None
         finally:
             alarm.cancel()
-        if isinstance(answer, worker.Failure):
+        if isinstance(answer, worker.ErrorMessage):
             raise self._explain(answer.message, Cause.ERROR)
         return answer
 
@@ -145,7 +145,7 @@ class Connection:
         if self.process.returncode is None:  # Once it has been waited for, its id may be another process's.
             watchdog.kill_group(self.process.pid)
 
-    def _read_answer(self) -> list[Any] | worker.Failure:
+    def _read_answer(self) -> list[Any] | worker.ErrorMessage:
         """Read up to the next answer, and print on the way what the simulators printed."""
         assert self.process.stdout
         while True:

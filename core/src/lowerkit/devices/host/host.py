@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lowerkit.devices.device import HOST, Cpu, Lap, Measurement, Unit
+from lowerkit.devices.device import HOST, CostUnit, Cpu, Measurement, RunFailed, Timing
 from lowerkit.devices.host import sandbox
-from lowerkit.devices.turns import FOR_A_PROFILE, Turns, time_in_turns
+from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds, time_rounds
 from lowerkit.errors import summary
 from lowerkit.files import temporary
 from lowerkit.logs import quiet
@@ -19,10 +19,10 @@ from lowerkit.runtime.loaded import Loadable, LoadedProgram
 
 
 class Host:
-    """A `Device`. It verifies and races in the worker process, and profiles in this one."""
+    """A `Device`. It verifies and benchmarks in the worker process, and profiles in this one."""
 
     name = HOST
-    unit = Unit.MS
+    unit = CostUnit.MS
 
     @cached_property
     def cpu(self) -> Cpu:
@@ -36,9 +36,9 @@ class Host:
     def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
         return sandbox.run(program.pte, program.simulators, calls, seconds, weight_cache=program.weight_cache)
 
-    def race(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[Lap]:
-        laps = sandbox.race(ptes, inputs, threads, turns)
-        return [Lap(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in laps]
+    def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
+        timings = sandbox.benchmark(ptes, inputs, threads, rounds)
+        return [Timing(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in timings]
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
         load = partial(
@@ -47,7 +47,7 @@ class Host:
 
         def time_calls(methods: LoadedProgram) -> list[int]:
             methods.call(method, inputs)  # The first call allocates memory, so it does not count.
-            [nanoseconds] = time_in_turns([partial(methods.call, method, inputs)], FOR_A_PROFILE)
+            [nanoseconds] = time_rounds([partial(methods.call, method, inputs)], FOR_A_PROFILE)
             return nanoseconds
 
         try:
@@ -60,7 +60,7 @@ class Host:
                 traced = load(traced=True)
                 time_calls(traced)
         except RuntimeError as error:
-            raise sandbox.RunFailed(summary(error), 0) from error
+            raise RunFailed(summary(error), 0) from error
         with quiet(), temporary.create_file() as path:
             traced.write_trace(path)
             trace = path.read_bytes()

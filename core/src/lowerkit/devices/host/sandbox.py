@@ -16,25 +16,18 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from lowerkit.devices.device import RunFailed
 from lowerkit.devices.host import worker
 from lowerkit.devices.host.connection import Cause, Connection, StepFailed
-from lowerkit.devices.turns import Turns
+from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
 from lowerkit.runtime.simulation import Simulator
 
-_RACE_SECONDS = 600
+_BENCHMARK_SECONDS = 600
 _MOST_KILLS = 3
 
 _Result = TypeVar("_Result")
-
-
-class RunFailed(Exception):
-    """The program did not finish the call with the index `call`. If that is None, it did not load or unload."""
-
-    def __init__(self, message: str, call: int | None) -> None:
-        super().__init__(message)
-        self.call = call
 
 
 def run(
@@ -64,10 +57,12 @@ def run(
     return _repeat_while_in_doubt(attempt)
 
 
-def race(ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, turns: Turns) -> list[tuple[list[Any], list[int]]]:
+def benchmark(
+    ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds
+) -> list[tuple[list[Any], list[int]]]:
     """Return the results of each program, and its nanoseconds in each round."""
-    job = partial(worker.race, ptes=list(ptes), inputs=list(inputs), threads=threads, turns=turns)
-    [timings] = _repeat_while_in_doubt(lambda connection: _do_job(connection, job, [None], _RACE_SECONDS))
+    job = partial(worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds)
+    [timings] = _repeat_while_in_doubt(lambda connection: _do_job(connection, job, [None], _BENCHMARK_SECONDS))
     return timings
 
 

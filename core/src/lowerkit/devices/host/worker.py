@@ -1,8 +1,8 @@
 """The process in which programs are verified and timed, so that a crash in the runtime ends only this process.
 
 It reads pickled jobs from its parent on standard input, each with the parent's `Surroundings`. It answers each step of
-a job with a pickle on standard output: a list of results, or a `Failure`. Before an answer it may send any number of
-`Printed`. The first step of every job is to get ready for the programs, so a failure in it is no fault of theirs.
+a job with a pickle on standard output: a list of results, or an `ErrorMessage`. Before an answer it may send any
+number of `Printed`. The first step of every job is to get ready, so a failure in it is no fault of the programs.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeAlias
 
 from lowerkit.devices.host.surroundings import Surroundings
-from lowerkit.devices.turns import Turns, time_in_turns
+from lowerkit.devices.rounds import Rounds, time_rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.logs import quiet
 
@@ -36,7 +36,7 @@ POISONING_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0", "Mallo
 
 
 @dataclass(frozen=True)
-class Failure:
+class ErrorMessage:
     """The step failed with this message, and the job is over."""
 
     message: str
@@ -50,7 +50,7 @@ class Printed:
     text: str
 
 
-Message: TypeAlias = list[Any] | Failure | Printed
+Message: TypeAlias = list[Any] | ErrorMessage | Printed
 Send: TypeAlias = Callable[[Message], None]
 # A job is given the function with which it sends messages to the parent.
 Job: TypeAlias = Callable[[Send], None]
@@ -81,9 +81,9 @@ def _do_next_job(from_parent: BinaryIO, send: Send) -> None:
         with surroundings.adopt():
             job(send)
     except (RuntimeError, LowerkitError) as error:
-        send(Failure(str(error)))
+        send(ErrorMessage(str(error)))
     except Exception as error:
-        send(Failure(summary(error)))
+        send(ErrorMessage(summary(error)))
 
 
 def _import_runtime() -> None:
@@ -119,7 +119,7 @@ def run(send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list
 def _poisoned_heap() -> Iterator[None]:
     """Have glibc overwrite memory as it is allocated and freed, so that reading stale memory gives wrong results.
 
-    It is off between jobs, since it would spoil the times of a race. See also `POISONING_ENVIRONMENT`.
+    It is off between jobs, since it would spoil the times of a benchmark. See also `POISONING_ENVIRONMENT`.
     """
     if platform.libc_ver()[0] != "glibc":
         yield
@@ -167,7 +167,7 @@ class _ForwardedStream:
         return getattr(self._stream, name)
 
 
-def race(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, turns: Turns) -> None:
+def benchmark(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, rounds: Rounds) -> None:
     """Time the programs against each other, and answer with the results of each and its nanoseconds in each round."""
     import torch
 
@@ -180,7 +180,7 @@ def race(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, turn
     torch.set_num_threads(1)
     calls = [partial(LoadedProgram(pte, {}, weight_cache=True).call, "forward", inputs) for pte in ptes]
     results = [call() for call in calls]
-    nanoseconds = time_in_turns(calls, turns)
+    nanoseconds = time_rounds(calls, rounds)
     calls.clear()  # The programs point to the thread pool that is about to be freed.
     runtime.set_threads(runtime_threads)
     torch.set_num_threads(torch_threads)
