@@ -55,8 +55,10 @@ def as_numbers(image):
 
 def test_the_manual_shows_the_code_that_is_tested():
     source = (DOCS / "examples/cpp/tasks.cpp").read_text(encoding="utf-8")
-    blocks = re.findall(r"```cpp\n(.*?)```", (DOCS / "tasks-in-an-app.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert len(blocks) >= 9 and [block for block in blocks if block not in source] == []
+    page = (DOCS / "tasks-in-an-app.md").read_text(encoding="utf-8")
+    assert re.findall(r"```cpp\n(.*?)```", page, re.DOTALL) == ['--8<-- "docs/examples/cpp/tasks.cpp"\n']
+    functions = re.findall(r"`(\w+)\(\)`", page)
+    assert len(functions) >= 9 and [name for name in functions if f" {name}(Module& module" not in source] == []
 
 
 @pytest.mark.slow
