@@ -1,5 +1,6 @@
 """Writes the listings of docs/walkthrough.md, by lowering the model on that page. `nox -s docs` runs it."""
 
+import difflib
 import os
 import re
 import subprocess
@@ -15,7 +16,7 @@ _LISTING = re.compile(r"(<!-- (\w+) -->\n```\w+\n).*?(```)", re.DOTALL)
 
 
 def make_listings() -> dict[str, str]:
-    """Return the model's source, the graph after each step, the report, and what `lowerkit inspect` prints."""
+    """Return the model's source, what each step does to the graph, the report, and what `lowerkit inspect` prints."""
     with tempfile.TemporaryDirectory() as folder:
 
         def run(*arguments: str) -> str:
@@ -30,13 +31,26 @@ def make_listings() -> dict[str, str]:
             "report": re.sub(r"\d\.\de[-+]\d\d", "...", report[report.index("Ready") :]),
             "inspect": run("-m", "lowerkit", "inspect", "small.pte"),
         }
+        before = ""
         for dump in sorted(Path(folder, "forward").iterdir()):
             step = dump.stem.partition("-")[2]
             text = dump.read_text(encoding="utf-8")
-            if step != "capture":  # The origins stay the same, and would make the lines too long to read.
-                text = re.sub(r"  # in .*", "", text)
-            listings.setdefault(step, text)
+            # The origins stay the same, and would make the later listings too wide to read.
+            graph = re.sub(r"(?<=\S)  # in .*", "", text)
+            if step == "capture":
+                listings[step] = text
+            elif step == "placement":
+                listings[step] = graph[graph.index("  delegate call") :]
+            else:
+                listings.setdefault(step, list_changed_lines(before, graph))
+            before = graph
     return listings
+
+
+def list_changed_lines(before: str, after: str) -> str:
+    """Return the lines that a pass has removed and added, as a diff without context."""
+    lines = difflib.ndiff(before.splitlines(keepends=True), after.splitlines(keepends=True))
+    return "".join(line for line in lines if line.startswith(("-", "+")))
 
 
 def make_page() -> str:
