@@ -167,6 +167,13 @@ def docs(session: nox.Session) -> None:
     session.run("python", "integration_tests/test_public_names.py")
 
 
+@nox.session
+def site(session: nox.Session) -> None:
+    """Build the manual as a site in site/, and fail on a broken link. `nox -s site -- serve` shows it."""
+    install(session, "mkdocs-material", "mkdocstrings-python", "ruff")  # Ruff wraps the signatures.
+    session.run("mkdocs", *(session.posargs or ["build"]))
+
+
 @nox.session(reuse_venv=False)
 @nox.parametrize("origin", ["wheels", "git"])
 @nox.parametrize("backend", list(BACKENDS))
