@@ -165,7 +165,7 @@ def test_a_bad_file_gets_one_line_that_names_it(fault):
         (["my model.py:bare"], "no example inputs"),
         (["my model.py:build", "--dynamic", "z:0=4"], "which are ids, x"),
         (["my model.py:build", "-b", "xnpack"], "Did you mean 'xnnpack'"),
-        (["my model.py:build", "--weights", "my model.py"], "the command reads that file"),
+        (["my model.py:build", "--weights", "my model.py"], "the command may read it"),
     ],
 )
 def test_a_mistake_is_named(arguments, message):

@@ -1,4 +1,4 @@
-"""A command harms none of the user's files, and does not depend on their order or on a change of folder."""
+"""A command damages none of the user's files, and does not depend on their order or on a change of folder."""
 
 import json
 import os
@@ -107,7 +107,7 @@ def test_no_output_goes_to_a_file_that_a_flag_names(link):
     for read, source in readers.items():
         link(Path("alias.json"), read)
         for outputs in ("-o alias.json", "-o new --weights alias.json", "-o new --report alias.json"):
-            assert_refused(f"lower {source} {outputs}", "the command reads that file")
+            assert_refused(f"lower {source} {outputs}", "the command may read it")
         Path("alias.json").unlink()
     for read in ("m.pte", "m.ptd", "in.npz"):
         link(Path("alias.npz"), read)
@@ -120,9 +120,9 @@ def test_no_output_goes_to_a_file_that_the_source_reads():
     py_compile.compile("my_helper.py")
     Path("settings.json").write_text("{}")
     safetensors.torch.save_file({"weight": torch.ones(3)}, "checkpoint")
-    assert_refused("lower net.py:with_helper -o my_helper.py", "the command reads that file")
-    assert_refused("lower net.py:with_settings -o m.pte --report settings.json", "the command reads that file")
-    assert_refused("lower net.py:with_checkpoint -o m.pte --weights checkpoint", "holds tensors")
+    assert_refused("lower net.py:with_helper -o my_helper.py", "the command may read it")
+    assert_refused("lower net.py:with_settings -o m.pte --report settings.json", "the command may read it")
+    assert_refused("lower net.py:with_checkpoint -o m.pte --weights checkpoint", "the command may read it")
 
 
 def test_no_output_goes_to_a_file_of_a_hugging_face_model_but_earlier_outputs_are_replaced(monkeypatch):
@@ -140,9 +140,9 @@ def test_no_output_goes_to_a_file_of_a_hugging_face_model_but_earlier_outputs_ar
     Path("model").symlink_to(repository / "blobs")
     for source in ("model", "me/tiny"):
         for output in ("--weights model/model.safetensors", "--report model/config.json", "-o model/tokenizer.json"):
-            assert_refused(f"lower {source} -o m.pte {output}", "the command reads that file")
+            assert_refused(f"lower {source} -o m.pte {output}", "the command may read it")
     for _ in range(2):
-        lower("model --static -o model/m.pte --weights model/weights.bin --report model/report.json")
+        lower("model --static -o model/m.pte --weights model/weights.bin --report model/report.json --report r.html")
 
 
 @pytest.mark.parametrize("outputs", ["-o r.json --report r.json", "-o m.pte --weights ./r.json --report link.json"])
@@ -151,9 +151,16 @@ def test_two_outputs_never_go_to_one_file(outputs):
     assert_refused(f"lower net.py:build {outputs}", "must be different files")
 
 
-def test_an_unrelated_file_is_replaced():
+def test_a_link_does_not_make_a_file_pass_for_a_program():
+    Path("m.pte").symlink_to("net.py")
+    assert_refused("lower net.py:build -o m.pte", "the command may read it")
+
+
+def test_a_damaged_program_and_an_empty_file_are_replaced():
     Path("m.pte").write_text("old")
-    report = lower("net.py:with_branch -o m.pte")
+    Path("r.json").touch()
+    report = lower("net.py:with_branch -o m.pte --report r.json")
+    assert json.loads(Path("r.json").read_text()) == report
     assert report["sha256"] == reading.digest(Path("m.pte").read_bytes())
 
 

@@ -14,7 +14,6 @@ from tqdm import tqdm
 
 from lowerkit.backends.backend import backend
 from lowerkit.cli import arrays, examples
-from lowerkit.cli.output_guard import OutputGuard
 from lowerkit.cli.sources import Source, is_code_or_archive, load_file
 from lowerkit.cli.task_calibration import list_calibration_files, read_calibration
 from lowerkit.errors import LowerkitError
@@ -30,7 +29,6 @@ from lowerkit.tasks.registry import find_task
 
 
 def lower_source(
-    guard: OutputGuard,
     *,
     source: str,
     task: str | None,
@@ -54,19 +52,17 @@ def lower_source(
         )
     if task is None and (max_side, max_seconds) != (None, None):
         raise LowerkitError("--max-side and --max-seconds need --task")
-    guard.protect(inputs, calibration)
     with _show_stages():
         if task is None:
             loaded, batches = _load_bare_model(
-                source, guard, inputs, dynamic, calibration, max_length, static=static, allows_pickle=allow_pickle
+                source, inputs, dynamic, calibration, max_length, static=static, allows_pickle=allow_pickle
             )
         else:
             limits = {"max_length": max_length, "max_side": max_side, "max_seconds": max_seconds}
-            loaded, batches = _load_task(source, guard, task, calibration, limits)
-        with guard.watch():
-            plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
-            shapes = loaded.dynamic_shapes
-            return lower(loaded.model, loaded.inputs, plugins, shapes, settings, batches, verify, device=device)
+            loaded, batches = _load_task(source, task, calibration, limits)
+        plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
+        shapes = loaded.dynamic_shapes
+        return lower(loaded.model, loaded.inputs, plugins, shapes, settings, batches, verify, device=device)
 
 
 def _read_quantize(
@@ -90,7 +86,6 @@ def _read_quantize(
 
 def _load_bare_model(
     source: str,
-    guard: OutputGuard,
     inputs: Path | None,
     dynamic: Sequence[str],
     calibration: Path | None,
@@ -102,13 +97,11 @@ def _load_bare_model(
     """Return the model with the inputs and shapes that the flags give it, and its calibration data."""
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
-    with _loading(guard):
-        loaded, folder = load_file(source, allows_pickle=allows_pickle), None
+    with _loading():
+        loaded = load_file(source, allows_pickle=allows_pickle)
         if loaded is None:
             checkpoint = Checkpoint(source)
             loaded = Source(*load_bare_model(checkpoint, max_length, static=static or bool(dynamic or inputs)))
-            folder = checkpoint.folder
-    _protect_model(guard, folder)
     model = loaded.model
     if isinstance(model, Lowerable) and (inputs or calibration or dynamic):
         raise LowerkitError(f"{source} gives a task: name its checkpoint with --task, or call lowerkit.lower in Python")
@@ -122,31 +115,21 @@ def _load_bare_model(
     return Source(model, example, shapes), examples.split_batches(named, samples, calibration) if calibration else None
 
 
-def _load_task(
-    source: str, guard: OutputGuard, name: str, calibration: Path | None, limits: Mapping[str, Any]
-) -> tuple[Source, Any]:
+def _load_task(source: str, name: str, calibration: Path | None, limits: Mapping[str, Any]) -> tuple[Source, Any]:
     if is_code_or_archive(source):
         raise LowerkitError(f"--task takes a Hugging Face name or folder, and not {source}")
-    with _loading(guard):
+    with _loading():
         recipe = pretrained(source, name, **limits)
-    _protect_model(guard, recipe.folder)
     task = find_task(recipe.stored.name)
     paths = list_calibration_files(calibration, task) if calibration else []
-    guard.protect(*paths)
     return Source(recipe), read_calibration(paths, task) if calibration else None
 
 
 @contextmanager
-def _loading(guard: OutputGuard) -> Iterator[None]:
-    with guard.watch(), quiet():
+def _loading() -> Iterator[None]:
+    with quiet():
         progress.debug("Loading")
         yield
-
-
-def _protect_model(guard: OutputGuard, folder: Path | None) -> None:
-    if folder:
-        guard.protect_model_folder(folder)
-    guard.protect_checkpoints()
 
 
 @contextmanager

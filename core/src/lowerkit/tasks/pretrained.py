@@ -46,7 +46,6 @@ def pretrained(
         limits.refuse_others(recipe_class.limits, spec.name)
         with blamed_on(f"{checkpoint.name}, as a model for {spec.name},"):
             recipe: Recipe = recipe_class(checkpoint, limits)
-        recipe.folder = checkpoint.folder
     return recipe
 
 

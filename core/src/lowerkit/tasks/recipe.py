@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
@@ -66,7 +65,6 @@ class Recipe(Lowerable):
         methods: As `lower` takes them. A `Method` without inputs gets those that the pipeline makes of a sample.
         samples: By its label, each input on which the result is verified if the user gives none.
         in_float: These parts of a quantized method prepare its input or finish its result, and stay in float.
-        folder: The checkpoint was read from here.
         reference: What the result is compared with, for the report and for messages.
     """
 
@@ -79,7 +77,6 @@ class Recipe(Lowerable):
     methods: Mapping[str, Any]
     samples: Mapping[str, Any]
     in_float: Sequence[nn.Module] = ()
-    folder: Path | None = None
     reference: str = "transformers"
 
     @classmethod
