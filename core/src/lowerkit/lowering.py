@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from lowerkit.devices.device import tuning_on
 from lowerkit.devices.registry import open_device
 from lowerkit.driver.arguments import add_decompositions, make_plan, read_requests, read_verify
 from lowerkit.driver.auto import require_size
@@ -72,11 +71,10 @@ def lower(
         torch.inference_mode(False),
         _older_objects_frozen(),
         open_device(device) as target,
-        tuning_on(target),
     ):
         debugger = Debugger.from_environment()
         plan = make_plan(Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration), verify)
-        requests = add_decompositions(read_requests(plan.arguments), decompositions)
+        requests = add_decompositions(read_requests(plan.arguments, target), decompositions)
         settings, more_calls = read_verify(plan.verify, [request.name for request in requests])
         if settings:
             target.prepare()

@@ -35,6 +35,7 @@ from lowerkit.backends.kit.rules import Builder, Rules, refuse, require, static
 from lowerkit.backends.kit.slicing import SlicingDataflow, add_slicing_rules, concat, narrow, pad
 from lowerkit.backends.kit.stored import UNBOUNDED, Stored, count_readers, in_order, own_outputs, rewrite_nodes
 from lowerkit.backends.kit.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
+from lowerkit.devices.device import Device
 from lowerkit.errors import one_of
 from lowerkit.ir import arguments, constant, largest_shape, quantized_weight, scales_of, tensor_types
 from lowerkit.ir.inline import replace_op
@@ -83,6 +84,7 @@ __all__ = [
     "Dataflow",
     "Decline",
     "Deferred",
+    "Device",
     "FormatPass",
     "Formats",
     "GraphPass",

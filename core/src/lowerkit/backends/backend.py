@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 from torch.export import ExportedProgram
@@ -31,6 +31,9 @@ from lowerkit.ir.types import Formats
 from lowerkit.logs import log
 from lowerkit.runtime.plugins import load_backend
 from lowerkit.upstream.pytorch import Op
+
+if TYPE_CHECKING:
+    from lowerkit.devices.device import Device
 
 # The name under which a report lists the ops that run on ExecuTorch's own kernels.
 PORTABLE = "portable"
@@ -69,7 +72,7 @@ class Backend:
         bugs: For each kind of op on which the plugin's check raised an exception, a warning for the user.
     """
 
-    def __init__(self, choice: BackendChoice) -> None:
+    def __init__(self, choice: BackendChoice, device: "Device | None" = None) -> None:
         plugin = load_backend(choice.plugin) if isinstance(choice.plugin, str) else choice.plugin
         self._hook = _register(plugin, choice.plugin)
         with blamed_on(f"the hook lowerkit_backend of the plugin {choice.plugin!r}"):
@@ -84,24 +87,26 @@ class Backend:
             if not getattr(self._hook, hook).get_hookimpls():
                 raise LowerkitError(f"backend {self.name!r} lacks the hook {hook}, which every backend must implement")
         self.options = _read_options(self.info, choice.options)
+        # Every hook is offered these, and an implementation takes those that it names.
+        self._arguments = {"options": self.options, "device": device}
         self.skip = Patterns(choice.skip)
         self.bugs: dict[object, LowerkitWarning] = {}
 
     def enumerated_sizes(self) -> Mapping[tuple[str, ...], Sequence[tuple[int, ...]]]:
         with self._blamed("lowerkit_enumerated_sizes"):
-            return dict(self._hook.lowerkit_enumerated_sizes(options=self.options) or {})
+            return dict(self._hook.lowerkit_enumerated_sizes(**self._arguments) or {})
 
     def ops_to_preserve(self, program: ExportedProgram) -> list[Op]:
         with self._blamed("lowerkit_ops_to_preserve"):
-            return list(self._hook.lowerkit_ops_to_preserve(program=program, options=self.options) or ())
+            return list(self._hook.lowerkit_ops_to_preserve(program=program, **self._arguments) or ())
 
     def graph_passes(self) -> Sequence[GraphPass]:
         with self._blamed("lowerkit_graph_passes"):
-            return list(self._hook.lowerkit_graph_passes(options=self.options) or ())
+            return list(self._hook.lowerkit_graph_passes(**self._arguments) or ())
 
     def quantizer(self) -> Quantizer | None:
         with self._blamed("lowerkit_quantizer"):
-            quantizer: Quantizer | None = self._hook.lowerkit_quantizer(options=self.options)
+            quantizer: Quantizer | None = self._hook.lowerkit_quantizer(**self._arguments)
             if quantizer is None:
                 return None
             return dataclasses.replace(quantizer, role=partial(self._ask_role, quantizer))
@@ -121,7 +126,7 @@ class Backend:
         """Return the order in memory that the backend gives each result, if the ops in `elsewhere` are not its own."""
         formats: Formats = {}
         with self._blamed("lowerkit_format_passes"):
-            for format_pass in self._hook.lowerkit_format_passes(options=self.options) or ():
+            for format_pass in self._hook.lowerkit_format_passes(**self._arguments) or ():
                 format_pass(graph, formats, elsewhere)
         return formats
 
@@ -145,9 +150,7 @@ class Backend:
 
     def op_support(self, node: Node, formats: Formats) -> Claim | Decline:
         """Ask whether the backend runs the op."""
-        return self._guard(
-            lambda: self._hook.lowerkit_op_support(node=node, formats=formats, options=self.options), node
-        )
+        return self._guard(lambda: self._hook.lowerkit_op_support(node=node, formats=formats, **self._arguments), node)
 
     def predict_support(self, node: Node, formats: Formats) -> Claim | Decline:
         """Tell, before placement, whether the backend will run the op. One without float answers for it in int8."""
@@ -159,15 +162,15 @@ class Backend:
         return self.op_support(node, formats)
 
     def compile(self, partitions: Mapping[str, Sequence[Partition]]) -> Mapping[str, Sequence[Compiled | Decline]]:
-        return self._hook.lowerkit_compile(partitions=partitions, options=self.options)
+        return self._hook.lowerkit_compile(partitions=partitions, **self._arguments)
 
     def check_placement(self, partitions: Mapping[str, Sequence[Partition]], declined: Sequence[str]) -> None:
         with self._blamed("lowerkit_check_placement"):
-            self._hook.lowerkit_check_placement(partitions=partitions, declined=declined, options=self.options)
+            self._hook.lowerkit_check_placement(partitions=partitions, declined=declined, **self._arguments)
 
     def runner(self) -> HostRunner | None:
         with self._blamed("lowerkit_runner"):
-            return self._hook.lowerkit_runner(options=self.options)
+            return self._hook.lowerkit_runner(**self._arguments)
 
     def _blamed(self, hook: str) -> AbstractContextManager[None]:
         return blamed_on(f"the hook {hook} of backend {self.name!r}")
@@ -199,7 +202,7 @@ class Backend:
         )
 
 
-def resolve(choices: Any, adapt: Callable[[Any], Any]) -> tuple[Backend, ...]:
+def resolve(choices: Any, adapt: Callable[[Any], Any], device: "Device") -> tuple[Backend, ...]:
     """Return the backends for `lower(backends=choices)`, in order of preference.
 
     `adapt` makes a plugin of an object that is none yet, as one of ExecuTorch's partitioners is not.
@@ -208,7 +211,7 @@ def resolve(choices: Any, adapt: Callable[[Any], Any]) -> tuple[Backend, ...]:
     chosen = [choice if isinstance(choice, BackendChoice) else backend(choice) for choice in listed]
     if chosen and isinstance(chosen[-1].plugin, str) and chosen[-1].plugin.strip().lower() == PORTABLE:
         chosen.pop()  # The portable kernels always come last, whether or not they are named.
-    backends = tuple(Backend(dataclasses.replace(choice, plugin=adapt(choice.plugin))) for choice in chosen)
+    backends = tuple(Backend(dataclasses.replace(choice, plugin=adapt(choice.plugin)), device) for choice in chosen)
     names = [resolved.name for resolved in backends]
     if len(set(names)) < len(names):
         raise LowerkitError(f"backends={names} names a backend twice")

@@ -1,13 +1,13 @@
 """What the core asks of a backend, in the order in which it asks.
 
 An implementation takes only the arguments that it needs. `options` is an instance of the
-dataclass that `lowerkit_backend` names.
+dataclass that `lowerkit_backend` names. `device` is the one that `lower` was given, for a `Tuner` to measure on.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import pluggy
 import torch
@@ -18,6 +18,9 @@ from lowerkit.ir.quantized import QParams
 from lowerkit.ir.types import Formats
 from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream.pytorch import Op
+
+if TYPE_CHECKING:
+    from lowerkit.devices.device import Device
 
 hookspec = pluggy.HookspecMarker("lowerkit")
 # This decorator marks a function or a method as one of a plugin's hooks.
@@ -253,13 +256,13 @@ def lowerkit_format_passes(options: Any) -> Sequence[FormatPass]:
 
 
 @hookspec(firstresult=True)
-def lowerkit_op_support(node: Node, formats: Formats, options: Any) -> Claim | Decline:
+def lowerkit_op_support(node: Node, formats: Formats, options: Any, device: "Device") -> Claim | Decline:
     """Claim the op, with any nodes that must run together with it, or say why not. This hook is required."""
 
 
 @hookspec(firstresult=True)
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: Any
+    partitions: Mapping[str, Sequence[Partition]], options: Any, device: "Device"
 ) -> Mapping[str, Sequence[Compiled | Decline]]:
     """Answer for each partition of each method. Declined ops go to the next backend. This hook is required."""
 

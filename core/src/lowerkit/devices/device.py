@@ -1,8 +1,6 @@
 """What the rest of lowerkit asks of a device."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol
@@ -92,21 +90,3 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Release what it holds."""
-
-
-# A backend makes its own `Tuner`, and the hooks tell it nothing of devices. So `lower` leaves its device here.
-_of_this_lowering: ContextVar[Device | None] = ContextVar("device", default=None)
-
-
-@contextmanager
-def tuning_on(device: Device) -> Iterator[None]:
-    """Have each `Tuner` that is made in this block measure on the device."""
-    token = _of_this_lowering.set(device)
-    try:
-        yield
-    finally:
-        _of_this_lowering.reset(token)
-
-
-def get_tuning_device() -> Device | None:
-    return _of_this_lowering.get()

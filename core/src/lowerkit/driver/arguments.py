@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from lowerkit import files
 from lowerkit.backends.backend import Backend, resolve
+from lowerkit.devices.device import Device
 from lowerkit.driver.stock_partitioner import as_plugin
 from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.frontend.torchscript import ScriptedModel
@@ -44,7 +45,7 @@ def make_plan(given: Method, verify: Any) -> Plan:
     return model.plan(given, verify) if isinstance(model, Lowerable) else Plan(given, verify)
 
 
-def read_requests(defaults: Method) -> list[Request]:
+def read_requests(defaults: Method, device: Device) -> list[Request]:
     """Return a request for each method of `Plan.arguments`."""
     model: Any = defaults.module
     if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
@@ -53,7 +54,7 @@ def read_requests(defaults: Method) -> list[Request]:
     if isinstance(defaults.calibration, Iterator) and len(methods) > 1:  # Each method must be able to read it.
         defaults = replace(defaults, calibration=list(read_items(defaults.calibration, "the calibration data")))
     # These are loaded only if some method needs them, and then once for all such methods.
-    default_backends = cache(lambda: resolve(defaults.backends, as_plugin))
+    default_backends = cache(lambda: resolve(defaults.backends, as_plugin, device))
 
     requests = []
     for name, given in methods.items():
@@ -61,7 +62,7 @@ def read_requests(defaults: Method) -> list[Request]:
             requests.append(Request(name, _Constant(given).eval(), (), {}))
             continue
         method = given if isinstance(given, Method) else Method(given)
-        backends = default_backends() if method.backends is None else resolve(method.backends, as_plugin)
+        backends = default_backends() if method.backends is None else resolve(method.backends, as_plugin, device)
         overrides = {key: value for key, value in vars(method).items() if value is not None or key == "module"}
         requests.append(_read_method(name, replace(defaults, **overrides), backends))
     return requests

@@ -1,4 +1,4 @@
-"""Measures equal forms of an op on the lowering's device, and remembers their costs."""
+"""Measures equal forms of an op on a device, and remembers their costs."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit.backends.hookspecs import Choice, Compiled
-from lowerkit.devices.device import CostUnit, RunFailed, get_tuning_device
+from lowerkit.devices.device import CostUnit, Device, RunFailed
 from lowerkit.devices.host.host import Host
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.files import user_cache
@@ -37,10 +37,16 @@ class Trial:
 class Tuner:
     """This chooses among forms for a backend that the device runs for real. Put its `choices` in `Compiled.choices`."""
 
-    def __init__(self, threads: int = 1, weight_bytes: int = 0) -> None:
-        """`weight_bytes` are those of the whole model, which decide how much stays in the CPU's caches."""
+    def __init__(self, threads: int = 1, weight_bytes: int = 0, *, device: Device | None = None) -> None:
+        """Make a tuner for one or several ops.
+
+        Args:
+            threads: The number of threads on which the forms are timed.
+            weight_bytes: Those of the whole model, which decide how much stays in the CPU's caches.
+            device: The `device` that the hook was given. By default it is this host.
+        """
         self.choices: list[Choice] = []
-        self._device = get_tuning_device() or Host()
+        self._device = device or Host()
         # Instructions are counted on one thread, and know nothing of caches.
         is_timed = self._device.unit is CostUnit.MS
         self._threads = threads if is_timed else 1

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from lowerkit.plugin import Compiled, Decline, Partition, Tuner
+from lowerkit.plugin import Compiled, Decline, Device, Partition, Tuner
 from lowerkit_xnnpack import tune
 from lowerkit_xnnpack.float16 import use_float16
 from lowerkit_xnnpack.fuse import fuse
@@ -17,13 +17,15 @@ from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
 from lowerkit_xnnpack.weights import compress_weights
 
 
-def compile_partition(partition: Partition, options: XnnpackOptions, weight_bytes: int) -> Compiled | Decline:
+def compile_partition(
+    partition: Partition, options: XnnpackOptions, weight_bytes: int, device: Device
+) -> Compiled | Decline:
     """`weight_bytes` are those of the whole program, which tuning allows for."""
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
         return Decline(
             f"its partition has over {MAX_ARGUMENTS} inputs and outputs, which the runtime refuses", kind="partition"
         )
-    tuner = Tuner(options.threads, weight_bytes) if options.tune else None
+    tuner = Tuner(options.threads, weight_bytes, device=device) if options.tune else None
     graph = XnnGraph(partial(tune.choose, tuner) if tuner else None, partition.in_float16)
     outputs = fuse([value.node for value in rule.emit(partition, graph)])
     outputs = use_integer_kernels(outputs)

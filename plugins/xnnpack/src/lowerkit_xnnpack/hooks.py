@@ -13,6 +13,7 @@ from lowerkit.plugin import (
     Claim,
     Compiled,
     Decline,
+    Device,
     FormatPass,
     Formats,
     GraphPass,
@@ -59,26 +60,29 @@ def lowerkit_format_passes() -> list[FormatPass]:
 
 
 @hookimpl
-def lowerkit_op_support(node: Node, formats: Formats, options: XnnpackOptions) -> Claim | Decline:
+def lowerkit_op_support(node: Node, formats: Formats, options: XnnpackOptions, device: Device) -> Claim | Decline:
     answer = rule.support(node, formats)
     # Tuning may find the portable kernel faster, but that needs its tensors contiguous.
     if options.tune and isinstance(answer, Claim) and node not in formats:
         from lowerkit_xnnpack.tune import why_portable
 
-        if reason := why_portable(node, Tuner(options.threads)):
+        if reason := why_portable(node, Tuner(options.threads, device=device)):
             return Decline(reason, kind="no_gain")
     return answer
 
 
 @hookimpl
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: XnnpackOptions
+    partitions: Mapping[str, Sequence[Partition]], options: XnnpackOptions, device: Device
 ) -> dict[str, list[Compiled | Decline]]:
     from lowerkit_xnnpack.compile import compile_partition
 
     nodes = (node for listed in partitions.values() for partition in listed for node in partition.nodes)
     size = sum(data.nbytes for node in nodes for x in node.all_input_nodes if (data := constant(x)) is not None)
-    return {method: [compile_partition(one, options, size) for one in listed] for method, listed in partitions.items()}
+    return {
+        method: [compile_partition(one, options, size, device) for one in listed]
+        for method, listed in partitions.items()
+    }
 
 
 @hookimpl
