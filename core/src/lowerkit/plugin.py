@@ -1,4 +1,4 @@
-"""Everything that a backend may import from the core. docs/plugin-api.md describes each name."""
+"""Everything that a backend or a device may import from the core. docs/plugin-api.md describes each name."""
 
 from lowerkit.backends.hookspecs import (
     BackendInfo,
@@ -35,8 +35,8 @@ from lowerkit.backends.kit.rules import Builder, Rules, refuse, require, static
 from lowerkit.backends.kit.slicing import SlicingDataflow, add_slicing_rules, concat, narrow, pad
 from lowerkit.backends.kit.stored import UNBOUNDED, Stored, count_readers, in_order, own_outputs, rewrite_nodes
 from lowerkit.backends.kit.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
-from lowerkit.devices.device import Device
-from lowerkit.errors import one_of
+from lowerkit.devices.device import CostUnit, Cpu, Device, DeviceSpec, Measurement, RunFailed, Timing
+from lowerkit.errors import DeviceError, one_of
 from lowerkit.ir import arguments, constant, largest_shape, quantized_weight, scales_of, tensor_types
 from lowerkit.ir.inline import replace_op
 from lowerkit.ir.op_info import only_moves_data
@@ -59,6 +59,7 @@ from lowerkit.ir.types import (
 from lowerkit.ir.weights import content_key
 from lowerkit.passes.kv_cache import narrow_kv_cache
 from lowerkit.passes.reduce_ranks import reduce_ranks
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.simulation import Blob, Simulation
 from lowerkit.tuning.tuner import Trial, Tuner
 from lowerkit.upstream.pytorch import Op
@@ -81,10 +82,14 @@ __all__ = [
     "Claim",
     "Compiled",
     "Convolution",
+    "CostUnit",
+    "Cpu",
     "Dataflow",
     "Decline",
     "Deferred",
     "Device",
+    "DeviceError",
+    "DeviceSpec",
     "FormatPass",
     "Formats",
     "GraphPass",
@@ -92,6 +97,8 @@ __all__ = [
     "Int8",
     "Int8Rules",
     "Layout",
+    "Loadable",
+    "Measurement",
     "Op",
     "Order",
     "Ordered",
@@ -100,6 +107,7 @@ __all__ = [
     "QuantizedWeight",
     "Quantizer",
     "Rules",
+    "RunFailed",
     "Shape",
     "Simulation",
     "Size",
@@ -107,6 +115,7 @@ __all__ = [
     "Stored",
     "Symbolic",
     "TensorType",
+    "Timing",
     "Trial",
     "Tuner",
     "Window",

@@ -1,11 +1,15 @@
 """What the rest of lowerkit asks of a device."""
 
-from collections.abc import Sequence
+# ruff: noqa: ARG002, B027  (The optional methods of `Device` do nothing with their arguments.)
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any
 
 from lowerkit.devices.rounds import Rounds
+from lowerkit.errors import DeviceError
 from lowerkit.runtime.loaded import Loadable
 
 HOST = "host"
@@ -32,6 +36,8 @@ class CostUnit(Enum):
 
 @dataclass(frozen=True)
 class Cpu:
+    """The processor of a device."""
+
     name: str
     # This has whatever else decides how fast a program runs, so that tuning can tell CPUs apart.
     features: str
@@ -59,34 +65,54 @@ class Measurement:
     trace: bytes
 
 
-class Device(Protocol):
-    """Something that runs programs on ExecuTorch's runtime.
+class Device(ABC):
+    """Something that runs programs on ExecuTorch's runtime. To verify on it takes only `name`, `cpu` and `run`.
 
     A method raises `RunFailed` only for what may be the program's fault, since ops are demoted for that.
     Whatever else goes wrong, such as a lost connection, is a `DeviceError`.
     """
 
-    @property
-    def name(self) -> str:
-        """What `device=` calls it."""
+    # This is what `device=` calls it, and the report too.
+    name: str
+    unit = CostUnit.MS
 
     @property
-    def unit(self) -> CostUnit: ...
-
-    @property
+    @abstractmethod
     def cpu(self) -> Cpu: ...
 
-    def prepare(self) -> None:
-        """Get ready to run programs, so that a missing tool or a wrong address shows before the work begins."""
-
+    @abstractmethod
     def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
         """Load the program as an app does, and return the results of the calls. Each may take `seconds` on a CPU."""
 
     def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
         """Call `forward` of each program in turn, for several rounds."""
+        raise DeviceError(f'{self.name} cannot time programs, which tuning and the mode "auto" need')
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
         """Load the program and call it several times. `threads` is by default the runtime's own choice."""
+        raise DeviceError(f"{self.name} cannot profile a program")
+
+    def why_skip(self, program: Loadable, backends_without_runner: Sequence[str]) -> str | None:
+        """Return a reason to leave the program unverified. A device that the user has named should fail instead."""
+        return None
+
+    def list_caveats(self, program: Loadable) -> list[str]:
+        """Return a sentence for each way in which `run` differs from how an app runs the program."""
+        return []
+
+    def prepare(self) -> None:
+        """Get ready to run programs, so that a missing tool or a wrong address shows before the work begins."""
 
     def close(self) -> None:
         """Release what it holds."""
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    """A kind of device, for `device="NAME"` or `device="NAME:ARGUMENT"`."""
+
+    name: str
+    # This is given the argument, or an empty text. It must start and contact nothing: `Device.prepare` does that.
+    open: Callable[[str], Device]
+    # A message lists these as the forms of the argument. A kind without any takes no argument.
+    arguments: Sequence[str] = ()

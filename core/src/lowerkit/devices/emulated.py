@@ -14,7 +14,7 @@ from lowerkit.devices.device import CostUnit, Cpu
 from lowerkit.devices.link import POISONING_VARIABLE, Ended, Link
 from lowerkit.devices.remote import Remote
 from lowerkit.devices.rounds import Rounds
-from lowerkit.errors import DeviceError
+from lowerkit.errors import DeviceError, one_of
 from lowerkit.files import user_cache
 
 # For each core this has its name in a report, and QEMU's. Pointer authentication is slow to emulate, and is off.
@@ -42,6 +42,7 @@ class Emulated(Remote):
 
     def __init__(self, core: str) -> None:
         super().__init__()
+        core = one_of("emulated core", core, CORES)
         self.name = f"emulated:{core}"
         self._title, self._qemu_cpu = CORES[core]
 

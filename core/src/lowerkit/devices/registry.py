@@ -1,25 +1,42 @@
-"""Reads `device=`."""
+"""Finds the device that `device=` names. lowerkit's own kinds come through the same hook as those of a package."""
 
 from contextlib import closing
 from typing import Any
 
-from lowerkit.devices.device import HOST, Device
+from lowerkit.devices.device import HOST, Device, DeviceSpec
 from lowerkit.devices.emulated import CORES, Emulated
 from lowerkit.devices.host.host import Host
 from lowerkit.devices.ssh import Board
-from lowerkit.errors import LowerkitError, one_of
+from lowerkit.errors import LowerkitError, blamed_on
+from lowerkit.runtime.extensions import collect, hookimpl, hookspec
+
+ENTRY_POINT_GROUP = "lowerkit.devices"
+
+
+@hookspec
+def lowerkit_devices() -> list[DeviceSpec]:
+    """Return the kinds of device that the package offers."""
+
+
+class _BuiltInDevices:
+    @hookimpl
+    def lowerkit_devices(self) -> list[DeviceSpec]:
+        return [
+            DeviceSpec(HOST, lambda _: Host()),
+            DeviceSpec("emulated", Emulated, list(CORES)),
+            DeviceSpec("ssh", Board, ["[USER@]HOST[:PORT]"]),
+        ]
 
 
 def open_device(name: Any) -> "closing[Device]":
     """Return the device of that name, for a `with` block. Nothing is started or contacted until it is used."""
-    if name is None:
+    if name is None:  # Most lowerings name none, and need not import the packages that offer devices.
         return closing(Host())
-    kind, _, rest = name.strip().partition(":") if isinstance(name, str) else ("", "", "")
-    if kind.lower() == HOST and not rest:
-        return closing(Host())
-    if kind.lower() == "emulated":
-        return closing(Emulated(one_of("emulated core", rest, CORES)))
-    if kind.lower() == "ssh":
-        return closing(Board(rest.removeprefix("//")))
-    choices = ", ".join([HOST, *(f"emulated:{core}" for core in CORES), "ssh:[USER@]HOST[:PORT]"])
-    raise LowerkitError(f"no device {name!r}. It says where the program runs. The choices: {choices}")
+    specs = collect(lowerkit_devices, _BuiltInDevices(), ENTRY_POINT_GROUP).values()
+    kind, _, argument = name.strip().partition(":") if isinstance(name, str) else ("", "", "")
+    for spec in specs:
+        if spec.name.lower() == kind.lower() and (spec.arguments or not argument):
+            with blamed_on(f"the plugin of the device {name!r}"):
+                return closing(spec.open(argument))
+    choices = [f"{spec.name}:{form}".rstrip(":") for spec in specs for form in spec.arguments or [""]]
+    raise LowerkitError(f"no device {name!r}. It says where the program runs. The choices: {', '.join(choices)}")

@@ -1,14 +1,14 @@
 """What the devices other than this host have in common: their programs run in `runner.cpp`, behind a `Link`."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 from lowerkit import files
 from lowerkit.devices import wire
-from lowerkit.devices.device import CostUnit, Cpu, Measurement, RunFailed, Timing
+from lowerkit.devices.device import Cpu, Device, Measurement, RunFailed, Timing
 from lowerkit.devices.link import Ended, Link
 from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds
 from lowerkit.errors import DeviceError, LowerkitError
@@ -32,11 +32,9 @@ _CPU_FIELDS = ("Model", "model name", "Hardware", "CPU implementer", "CPU part",
 _Result = TypeVar("_Result")
 
 
-class Remote(ABC):
-    """A `Device`. A subclass says how its runner is started."""
+class Remote(Device):
+    """A subclass says how its runner is started."""
 
-    name: str
-    unit = CostUnit.MS
     # The time limits are multiplied by this, since the device is slower than this host.
     slowdown: float
 

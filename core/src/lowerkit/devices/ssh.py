@@ -56,6 +56,7 @@ class Board(Remote):
 
     def __init__(self, address: str) -> None:
         super().__init__()
+        address = address.removeprefix("//")
         self._address = Address.parse(address)
         self.name = f"ssh:{address}"
 

@@ -8,14 +8,14 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.devices.device import HOST, Device, RunFailed
+from lowerkit.devices.device import Device, RunFailed
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.checks import is_check
 from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
-from lowerkit.runtime import bridge, reading
+from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
@@ -84,12 +84,13 @@ class Verifier:
         return self._judge.calls_until(probe) if probe else list(self.probes)
 
     def verify(self, build: Build, only: Probe | None = None) -> Verdict:
-        """Run the program, and raise VerificationFailed unless it agrees with PyTorch or this host cannot run it.
+        """Run the program, and raise VerificationFailed unless it agrees with PyTorch or the device skips it.
 
         Args:
             only: The one call to make, after those that lead up to it.
         """
-        if reason := _why_host_cannot_run(build, self.device):
+        without_runner = [name for name, runs_on in build.runners.items() if runs_on is RunsOn.NOTHING]
+        if reason := self.device.why_skip(_make_loadable(build), without_runner):
             return Verdict(skipped=reason)
         progress.debug("Verifying")
         while True:
@@ -151,9 +152,8 @@ class Verifier:
         calls = [(probe.method.name, probe.method.signature.for_runtime(probe.inputs)) for probe in probes]
         # The portable kernels can be hundreds of times slower than PyTorch.
         seconds = 60 + 1000 * max(probe.seconds for probe in self.probes)
-        program = Loadable(build.host_pte, simulators=build.simulators)
         try:
-            return dict(zip(probes, self.device.run(program, calls, seconds), strict=True))
+            return dict(zip(probes, self.device.run(_make_loadable(build), calls, seconds), strict=True))
         except RunFailed as failure:
             if failure.call is None:
                 raise VerificationFailed(f"the program does not load: {failure}", build, None) from None
@@ -245,26 +245,12 @@ class Verifier:
         return LowerkitError(f"the graph that torch.export recorded differs from the model: {difference}. {advice}")
 
 
-def _why_host_cannot_run(build: Build, device: Device) -> str | None:
-    if device.name != HOST:  # The user has asked for this device, so it is an error if it cannot.
-        return None
-    for name, runs_on in build.runners.items():
-        if runs_on is RunsOn.NOTHING:
-            return f"this host cannot run the delegate of {name}"
-    if build.simulators:
-        try:
-            bridge.library()
-        except LowerkitError as error:
-            return str(error)
-    return None
+def _make_loadable(build: Build) -> Loadable:
+    return Loadable(build.host_pte, simulators=build.simulators)
 
 
 def _list_caveats(build: Build, device: Device) -> Iterator[str]:
     """Yield the ways in which what ran differs from what a device will run."""
-    if device.name == HOST and not runtime.library():
-        yield (
-            "It was verified without XNNPACK's weight cache, which Android and Apple builds have on. This host's "
-            "ExecuTorch cannot switch it on, as on Windows. Linux and macOS can."
-        )
+    yield from device.list_caveats(_make_loadable(build))
     if build.has_stand_ins:
         yield "The machine code in this file has not been run. What it was compiled from was simulated."

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from lowerkit.devices.device import HOST, CostUnit, Cpu, Measurement, RunFailed, Timing
+from lowerkit.devices.device import HOST, Cpu, Device, Measurement, RunFailed, Timing
 from lowerkit.devices.host import sandbox
 from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds, time_rounds
-from lowerkit.errors import summary
+from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
 from lowerkit.logs import quiet
-from lowerkit.runtime import runner
+from lowerkit.runtime import bridge, runner
 from lowerkit.runtime.loaded import Loadable, LoadedProgram
+from lowerkit.upstream import runtime
 
 
-class Host:
-    """A `Device`. It verifies and benchmarks in the worker process, and profiles in this one."""
+class Host(Device):
+    """It verifies and benchmarks in the worker process, and profiles in this one."""
 
     name = HOST
-    unit = CostUnit.MS
 
     @cached_property
     def cpu(self) -> Cpu:
@@ -66,5 +66,20 @@ class Host:
             trace = path.read_bytes()
         return Measurement(self.unit.from_clock(loading), list(map(self.unit.from_clock, calls)), None, trace)
 
-    def close(self) -> None:
-        """The worker stays, since it serves later lowerings too."""
+    def why_skip(self, program: Loadable, backends_without_runner: Sequence[str]) -> str | None:
+        if backends_without_runner:
+            return f"this host cannot run the delegate of {backends_without_runner[0]}"
+        if program.simulators:
+            try:
+                bridge.library()
+            except LowerkitError as error:
+                return str(error)
+        return None
+
+    def list_caveats(self, program: Loadable) -> list[str]:  # noqa: ARG002
+        if runtime.library():
+            return []
+        return [
+            "It was verified without XNNPACK's weight cache, which Android and Apple builds have on. This host's "
+            "ExecuTorch cannot switch it on, as on Windows. Linux and macOS can."
+        ]
