@@ -16,6 +16,7 @@ import lowerkit
 from checkpoints import photo, sound
 from lowerkit import LowerkitError, LowerkitWarning, Quantize, Verify
 from lowerkit.tasks import stored
+from lowerkit.tasks.handler import make_handler
 
 TEXTS = ["the cat sat", "a dog ran!", "why not?", "so, on a mat"]
 TYPICAL = {
@@ -202,7 +203,7 @@ def list_modes():
 
 @pytest.mark.filterwarnings("ignore:the transcript .* was cut off", "ignore:the text was cut short")
 @pytest.mark.parametrize(("name", "mode"), list_modes())
-def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessing(checkpoint, name, mode):
+def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessing(checkpoint, lowered, name, mode):
     task = lowerkit.pretrained(checkpoint(name), **LIMITS.get(name, {}))
     program = lowerkit.lower(task, quantize=mode, calibration=iter(TYPICAL[name]))
     facts = program.report.to_dict()
@@ -211,14 +212,41 @@ def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessi
     ]
     assert facts["verification"]["status"] == "passed" and facts["delegated_share"] > 0.9
     layers = [layer for method in facts["quantization"].values() for layer in method["layers"]]
-    assert {layer["precision"] for layer in layers if layer["module"].startswith("preprocess")} <= {"float32"}
+    preparing = {layer["precision"] for layer in layers if layer["module"].startswith("preprocess")}
+    assert preparing == ({"float32"} if name == "image_classifier" else set())
     assert mode == "auto" or mode in {layer["precision"] for layer in layers}
     ratios = [ratio for method in facts["quantization"].values() for ratio in method["sqnr_db"].values()]
     if name == "reranker":  # Its result is one number, which in the worst call is near 0.
         assert max(check["difference"] for check in facts["task"]["checks"]) < 0.02
     else:
         assert min(ratios) > (10 if mode == "int4" else 18)
-    assert len(lowerkit.pipeline(program.buffer)(TYPICAL[name][-1]))
+    assert facts["task"]["warning"] == ""
+    given = TYPICAL[name][-1]
+    got, wanted = lowerkit.pipeline(program.buffer)(given), lowered(name, **LIMITS.get(name, {})).run(given)
+    if isinstance(wanted, str):
+        assert all(check["difference"] == 0 for check in facts["task"]["checks"])
+        assert wanted and got[:4] == wanted[:4]  # A random model soon comes to a token that is as likely as another.
+    elif isinstance(wanted, list):
+        assert got[0] == {"label": wanted[0]["label"], "score": pytest.approx(wanted[0]["score"], abs=0.1)}
+    else:
+        assert torch.cosine_similarity(got, wanted) > 0.99
+
+
+@pytest.mark.parametrize("name", ["chat_model", "bart", "whisper", "ctc"])
+def test_with_fewer_bits_a_text_that_transformers_finds_unlikely_is_beyond_the_bound(checkpoint, name):
+    task = lowerkit.pretrained(checkpoint(name), **LIMITS.get(name, {}))
+    modules = {name: method.module for name, method in task.methods.items() if isinstance(method, lowerkit.Method)}
+    head = "text_decoder" if "text_decoder" in modules else "forward"
+
+    def judge(spoil):
+        methods = modules | {head: lambda *inputs: spoil(modules[head](*inputs))}
+        with torch.no_grad():
+            return task.compare_lossy(make_handler(task.stored, methods), TYPICAL[name][0])
+
+    assert judge(lambda logits: logits).size == 0
+    assert judge(lambda logits: logits + 0.1 * torch.randn_like(logits)).size == 0
+    wrong = judge(lambda logits: -logits)
+    assert wrong.size > task.lossy_bound and wrong.got != wrong.wanted
 
 
 @pytest.mark.long

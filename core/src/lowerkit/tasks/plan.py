@@ -100,7 +100,7 @@ class TaskPlanner:
             "name": stored.name,
             "model": stored.model,
             "reference": recipe.reference,
-            "measure": recipe.measure,
+            "measure": self._name_measure(program),
             "checks": checks,
             "warning": warning,
             "file_bytes": {name: len(data) for name, data in stored.files.items()},
@@ -114,23 +114,28 @@ class TaskPlanner:
         checks, warning = [], ""
         for label, given in self._choose_inputs(is_lossy=is_lossy):
             with torch.no_grad(), blamed_on(f"{recipe.reference}, on {label},"), _cuts_ignored():
-                difference = recipe.compare(handler, given)
+                difference = recipe.compare_lossy(handler, given) if is_lossy else recipe.compare(handler, given)
             # What rounding was seen to do to a method, or what the user allows it, is not held against the result.
             bound = recipe.lossy_bound if is_lossy else max(difference.bound, program.error_bound)
             if bound is not None and not difference.size <= bound:
                 if is_lossy:
-                    warning = warning or self._explain(label, difference, bound)
+                    warning = warning or self._explain(program, label, difference, bound)
                 elif program.has_ties:  # Another result then shows no fault.
                     bound = None
                 else:
-                    raise LowerkitError(self._explain(label, difference, bound))
+                    raise LowerkitError(self._explain(program, label, difference, bound))
+            elif is_lossy and recipe.is_any_loss_noticed and difference.size:
+                bound = None  # The report makes a caveat of a difference that no bound vouches for.
             checks.append({"input": label, "difference": difference.size, "bound": bound})
         return checks, warning
 
-    def _explain(self, label: str, difference: "Difference", bound: float) -> str:
+    def _name_measure(self, program: Finished) -> str:
+        return (program.has_fewer_bits and self._recipe.lossy_measure) or self._recipe.measure
+
+    def _explain(self, program: Finished, label: str, difference: "Difference", bound: float) -> str:
         message = (
             f"on {label}, the program's result differs from that of {self._recipe.reference}: the "
-            f"{self._recipe.measure} is {difference.size:.2g}, where {bound:.2g} is allowed"
+            f"{self._name_measure(program)} is {difference.size:.2g}, where {bound:.2g} is allowed"
         )
         return f"{message}. It gives {difference.got}, and not {difference.wanted}" if difference.got else message
 

@@ -61,6 +61,9 @@ class Recipe(Lowerable):
         measure: What `Difference.size` is, for the report and for messages.
         lossy_bound: The most that a program with fewer bits may differ and be ready to ship. Without it, the
             difference is only reported.
+        lossy_measure: What `compare_lossy` measures, if that is not `measure`.
+        is_any_loss_noticed: A user would notice any difference, as a wrong word. So one within `lossy_bound` is a
+            caveat in the report.
         stored: What goes into the file beside the methods.
         methods: As `lower` takes them. A `Method` without inputs gets those that the pipeline makes of a sample.
         samples: By its label, each input on which the result is verified if the user gives none.
@@ -72,6 +75,8 @@ class Recipe(Lowerable):
     limits: ClassVar[Sequence[str]] = ()
     measure: ClassVar[str] = "difference"
     lossy_bound: ClassVar[float | None] = None
+    lossy_measure: ClassVar[str] = ""
+    is_any_loss_noticed: ClassVar[bool] = False
 
     stored: StoredTask
     methods: Mapping[str, Any]
@@ -89,6 +94,10 @@ class Recipe(Lowerable):
     @abstractmethod
     def compare(self, handler: Any, given: Any) -> Difference:
         """Give an input to the handler of the task's pipeline, and to the checkpoint's own library."""
+
+    def compare_lossy(self, handler: Any, given: Any) -> Difference:
+        """Do the same for a program with fewer bits, for which another measure may be fairer."""
+        return self.compare(handler, given)
 
     def exercise(self, handler: Any, given: Any) -> None:
         """Have the handler make the calls from which the methods learn what is typical."""

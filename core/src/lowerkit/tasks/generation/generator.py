@@ -77,12 +77,13 @@ class PromptedWriter(Writer):
         prompt = self._make_prompt(given, request)
         return Stream(self._decode(self._generate(prompt, request), prompt, request))
 
-    def write_briefly(self, given: Any, max_new_tokens: int) -> tuple[Prompt, str]:
-        """Return the prompt and the start of the greedy text, for calibration and verification."""
+    def write_briefly(self, given: Any, max_new_tokens: int) -> tuple[Prompt, list[int], str]:
+        """Return the prompt and the start of the greedy text, also as tokens, for calibration and verification."""
         settings = {**self._decoder.config, "max_new_tokens": max_new_tokens, "max_time": math.inf}
         request = CallOptions(settings, Sampler(), has_own_limit=True, for_template={}, languages={})
         prompt = self._make_prompt(given, request)
-        return prompt, self._tokenizer.decode(list(self._generate(prompt, request)))
+        tokens = list(self._generate(prompt, request))
+        return prompt, tokens, self._tokenizer.decode(tokens)
 
     @abstractmethod
     def _make_prompt(self, given: Any, request: CallOptions) -> Prompt: ...

@@ -1,7 +1,9 @@
 """What the tasks that write token by token have in common."""
 
 import json
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -11,19 +13,34 @@ from lowerkit.tasks.generation.chat import is_unfinished
 from lowerkit.tasks.generation.messages import read_messages
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
-from lowerkit.tasks.huggingface.transcripts import TEXT_MEASURE, compare_texts, is_near_tie
+from lowerkit.tasks.huggingface.transcripts import (
+    TextWriting,
+    compare_texts,
+    is_near_tie,
+    is_unlikely,
+    quote_texts,
+)
 from lowerkit.tasks.media.text import UNFINISHED
 from lowerkit.tasks.plan import Call
-from lowerkit.tasks.recipe import Difference, Recipe
+from lowerkit.tasks.recipe import Difference
 from lowerkit.tasks.stored import GENERATION_CONFIG
 
-# So many tokens are written to verify the result, and to calibrate.
-TOKENS_TO_VERIFY, TOKENS_TO_CALIBRATE = 16, 48
+# The number of tokens that are written to verify the result.
+TOKENS_TO_VERIFY = 16
+# The number of tokens that an encoder-decoder writes for each calibration input.
+TOKENS_TO_CALIBRATE = 48
 
 
-class Generation(Recipe):
-    # Once one token differs, so does all that follows. So with fewer bits, the logits' KL divergence tells more.
-    measure = TEXT_MEASURE
+@dataclass(frozen=True)
+class Written:
+    """The start of the greedy text that a program writes, with the arguments for which `generate` writes the same."""
+
+    tokens: Sequence[int]
+    text: str
+    arguments: Mapping[str, Any]
+
+
+class Generation(TextWriting):
     # The task sees to these settings of generation itself.
     own_settings: ClassVar[tuple[str, ...]] = ()
 
@@ -50,25 +67,48 @@ class Generation(Recipe):
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
         return self._tokenizer.apply_chat_template(messages, **options, return_dict=False)
 
-    def _compare_with_generate(self, got: str, inputs: Mapping[str, Any], count: int) -> Difference:
-        """Have transformers write so many tokens greedily, and compare the texts up to the first near tie."""
+    @abstractmethod
+    def _write(self, handler: Any, given: Any) -> Written:
+        """Have the program write up to `TOKENS_TO_VERIFY` tokens."""
+
+    def compare(self, handler: Any, given: Any) -> Difference:
+        """Compare the greedy texts up to the first near tie."""
+        written = self._write(handler, given)
+        got, steps = written.text, self._generate(written.arguments)
+        certain = next((place for place, scores in enumerate(steps) if is_near_tie(scores)), len(steps))
+        wanted = self._decode_best(steps[:certain])
+        if certain < len(steps):  # What follows the tie may also change the last word before it.
+            wanted = wanted.rstrip(UNFINISHED).rpartition(" ")[0]
+            got = got.strip()[: len(wanted)]
+        return compare_texts(got, wanted)
+
+    def compare_lossy(self, handler: Any, given: Any) -> Difference:
+        written = self._write(handler, given)
+        steps = self._generate(written.arguments, written.tokens)[: len(written.tokens)]
+        share = float(is_unlikely(torch.stack(steps), written.tokens[: len(steps)]).float().mean()) if steps else 0.0
+        # Only a message needs the text that transformers writes by itself.
+        wanted = self._decode_best(self._generate(written.arguments)) if share else ""
+        return quote_texts(share, written.text, wanted)
+
+    def _generate(self, arguments: Mapping[str, Any], forced: Sequence[int] = ()) -> list[Tensor]:
+        """Have transformers write greedily, or write the forced tokens, and return its scores at each step."""
         steps: list[Tensor] = []
 
         def watch(_ids: Tensor, scores: Tensor) -> Tensor:
             steps.append(scores[0].clone())
+            if len(steps) <= len(forced):
+                scores = torch.full_like(scores, -torch.inf)
+                scores[:, forced[len(steps) - 1]] = 0
             return scores
 
         options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": False}
         if stop_strings := self.stored.read_json(GENERATION_CONFIG).get("stop_strings"):
             options |= {"stop_strings": stop_strings, "tokenizer": self._tokenizer}
-        self._model.generate(**inputs, **options, max_new_tokens=count, logits_processor=[watch])
-        certain = next((place for place, scores in enumerate(steps) if is_near_tie(scores)), len(steps))
-        ids = [int(scores.argmax()) for scores in steps[:certain]]
-        wanted = self._tokenizer.decode(ids, skip_special_tokens=True).strip()
-        if certain < len(steps):  # What follows the tie may also change the last word before it.
-            wanted = wanted.rstrip(UNFINISHED).rpartition(" ")[0]
-            got = got.strip()[: len(wanted)]
-        return compare_texts(got, wanted)
+        self._model.generate(**arguments, **options, logits_processor=[watch])
+        return steps
+
+    def _decode_best(self, steps: Sequence[Tensor]) -> str:
+        return self._tokenizer.decode([int(scores.argmax()) for scores in steps], skip_special_tokens=True).strip()
 
     def join_calls(self, method: str, calls: list[Call]) -> list[Call]:
         """Give the decoder a text's tokens together, which calibrates it as well as one by one and much sooner."""

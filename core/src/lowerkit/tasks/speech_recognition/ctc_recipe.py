@@ -7,14 +7,23 @@ from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
 from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
 from lowerkit.tasks.huggingface.labels import store_labels
-from lowerkit.tasks.huggingface.transcripts import TEXT_MEASURE, compare_texts, is_near_tie
+from lowerkit.tasks.huggingface.transcripts import (
+    TextWriting,
+    compare_texts,
+    is_near_tie,
+    is_unlikely,
+    quote_texts,
+)
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Recipe
+from lowerkit.tasks.recipe import Difference
 from lowerkit.tasks.stored import StoredTask
 
+# A clip without speech has a stray letter or two, and these are counted as a share of at least this number of frames.
+_FEWEST_FRAMES = 16
 
-class CtcRecognition(Recipe):
-    name, limits, measure = "speech-recognition", ("max_seconds",), TEXT_MEASURE
+
+class CtcRecognition(TextWriting):
+    name, limits = "speech-recognition", ("max_seconds",)
     heads = "MODEL_FOR_CTC_MAPPING_NAMES"
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
@@ -40,6 +49,15 @@ class CtcRecognition(Recipe):
         # A frame in a near tie may give another label, and may part two letters that were one.
         letters_in_doubt = 2 * int(is_near_tie(logits).sum()) * max(map(len, self.stored.read_labels()))
         return compare_texts(handler.run(window), wanted, min(letters_in_doubt / max(len(wanted), 1), 1))
+
+    def compare_lossy(self, handler: Any, given: Any) -> Difference:
+        """Judge the program's label for each frame in which either hears a letter, since most frames are blank."""
+        window, blank = self._audio.read_first_window(given), self._tokenizer.pad_token_id
+        logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
+        got, wanted = handler.methods["forward"](window)[0].argmax(-1), logits.argmax(-1)
+        frames = max(int(((got != blank) | (wanted != blank)).sum()), _FEWEST_FRAMES)
+        share = int(is_unlikely(logits, got.tolist()).sum()) / frames
+        return quote_texts(share, handler.run(window), self._tokenizer.decode(wanted))
 
 
 def _refuse_language_model(checkpoint: Checkpoint) -> None:

@@ -53,10 +53,12 @@ class WhisperTranscriber(Writer):
         transcript = Transcript(settings, self.methods, self._decoder, prompt, Thresholds(**chosen), seed, num_beams)
         return self._transcribe(transcript, read_windows(given, settings))
 
-    def transcribe_briefly(self, window: torch.Tensor, max_new_tokens: int) -> str:
+    def transcribe_briefly(self, window: torch.Tensor, max_new_tokens: int) -> tuple[list[int], list[int], str]:
+        """Return the prompt and the start of the greedy text, also as tokens, for calibration and verification."""
         settings = self.stored.settings
         transcript = Transcript(settings, self.methods, self._decoder, settings["prompt"], Thresholds(), num_beams=1)
-        return self._tokenizer.decode(transcript.write_briefly(window, max_new_tokens))
+        prompt, tokens = transcript.write_briefly(window, max_new_tokens)
+        return prompt, tokens, self._tokenizer.decode([one for one in tokens if one < settings["first_timestamp_id"]])
 
     def _transcribe(self, transcript: Transcript, windows: Iterable[torch.Tensor]) -> Iterator[str]:
         pieces = (piece for window in windows for piece in self._tokenizer.decode_in_pieces(transcript.write(window)))

@@ -136,11 +136,10 @@ class Transcript:
             self._position += count
             window = window[count:]
 
-    def write_briefly(self, window: torch.Tensor, max_new_tokens: int) -> list[int]:
-        """Return the start of the first attempt, whatever the thresholds would say of it."""
-        encoded = self._encode(window)
-        tokens = self._decoder.generate(self._fill_prompt(encoded), max_new_tokens, self._start_attempt(0), encoded)
-        return list(filter(self._is_text, tokens))
+    def write_briefly(self, window: torch.Tensor, max_new_tokens: int) -> tuple[list[int], list[int]]:
+        """Return the prompt and the start of the first attempt, whatever the thresholds would say of it."""
+        prompt = self._fill_prompt(encoded := self._encode(window))
+        return prompt, list(self._decoder.generate(prompt, max_new_tokens, self._start_attempt(0), encoded))
 
     def _write_some(self, window: torch.Tensor) -> Generator[int, None, int]:
         """Yield the text of the samples, and return how many of them it covers. Only timestamps can leave some."""

@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError, one_of
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
-from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation
+from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation, Written
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
+from lowerkit.tasks.huggingface.transcripts import is_unlikely
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference
 from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds
 from lowerkit.tasks.stored import StoredTask
 
@@ -85,12 +86,23 @@ class WhisperRecognition(Generation):
     def exercise(self, handler: Any, given: Any) -> None:
         handler.transcribe_briefly(self._audio.read_first_window(given), TOKENS_TO_CALIBRATE)
 
-    def compare(self, handler: Any, given: Any) -> Difference:
+    def _write(self, handler: Any, given: Any) -> Written:
         window, settings = self._audio.read_first_window(given), self.stored.settings
         count = min(TOKENS_TO_VERIFY, settings["cache_length"] - len(settings["prompt"]))
+        prompt, tokens, text = handler.transcribe_briefly(window, count)
+        features = self._audio.process(window)
         # Left to itself, `generate` starts again after any timestamp that the model writes.
-        inputs = {**self._audio.process(window), "force_unique_generate_call": True}
-        return self._compare_with_generate(handler.transcribe_briefly(window, count), inputs, count)
+        arguments = {**features, "force_unique_generate_call": True, "max_new_tokens": count}
+        if None in settings["prompt"] and self._is_a_close_second(prompt[1], features):
+            arguments["decoder_input_ids"] = torch.tensor([prompt])
+        return Written(tokens, text, arguments)
+
+    def _is_a_close_second(self, language: int, features: Mapping[str, Any]) -> bool:
+        """Return whether transformers hears another language, but finds this one likely too, as it may in a noise."""
+        start, languages = self.stored.settings["prompt"][:1], sorted(set(self.stored.settings["languages"].values()))
+        logits = self._model(**features, decoder_input_ids=torch.tensor([start]), return_dict=True).logits[0]
+        scores, place = logits[:, languages], languages.index(language)
+        return int(scores.argmax()) != place and not is_unlikely(scores, [place])
 
 
 def _take_decoding_settings(model: Any, tokenizer: Any, window: int) -> dict[str, Any]:

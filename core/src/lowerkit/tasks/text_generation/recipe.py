@@ -8,14 +8,13 @@ from lowerkit.errors import LowerkitError
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.generation.chat import ChatTemplate
 from lowerkit.tasks.huggingface import samples
-from lowerkit.tasks.huggingface.generation import TOKENS_TO_VERIFY, Generation
+from lowerkit.tasks.huggingface.generation import TOKENS_TO_VERIFY, Generation, Written
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
 from lowerkit.tasks.huggingface.language_models.rope import find_original_context
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.text import MOST_CHARACTERS, Tokenizer
-from lowerkit.tasks.recipe import Difference
 from lowerkit.tasks.stored import CHAT_TEMPLATE, StoredTask
 
 _DEFAULT_CACHE = 1024
@@ -64,12 +63,14 @@ class TextGeneration(Generation):
     def exercise(self, handler: Any, given: Any) -> None:
         handler.write_briefly(given, TOKENS_TO_VERIFY)
 
-    def compare(self, handler: Any, given: Any) -> Difference:
-        prompt, got = handler.write_briefly(given, TOKENS_TO_VERIFY)
+    def _write(self, handler: Any, given: Any) -> Written:
+        prompt, tokens, text = handler.write_briefly(given, TOKENS_TO_VERIFY)
         # transformers has no rule for a prompt that is empty or too long, so it gets the pipeline's.
         ids = torch.tensor([self._tokenize(given) if prompt.is_whole else prompt.ids])
         count = min(TOKENS_TO_VERIFY, self.stored.settings["cache_length"] - len(prompt.ids))
-        return self._compare_with_generate(got, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, count)
+        return Written(
+            tokens, text, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": count}
+        )
 
     def _tokenize(self, given: Any) -> list[int]:
         if isinstance(given, str):

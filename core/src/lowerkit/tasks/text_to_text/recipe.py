@@ -8,11 +8,11 @@ from lowerkit.errors import LowerkitError
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.huggingface import samples
-from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation
+from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation, Written
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, describe_decoding, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Fit
+from lowerkit.tasks.recipe import Fit
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.text_to_text.translation import set_up_languages
 
@@ -53,11 +53,13 @@ class TextToText(Generation):
     def exercise(self, handler: Any, given: Any) -> None:
         handler.write_briefly(given, TOKENS_TO_CALIBRATE)
 
-    def compare(self, handler: Any, given: Any) -> Difference:
+    def _write(self, handler: Any, given: Any) -> Written:
         count = min(TOKENS_TO_VERIFY, self._text.max_length - 1)
-        prompt, got = handler.write_briefly(given, count)
+        prompt, tokens, text = handler.write_briefly(given, count)
         if isinstance(given, str):
             ids = self._text.tokenize(given)["input_ids"]
         else:
             ids = torch.tensor([self._apply_chat_template(given) if prompt.is_whole else prompt.ids])
-        return self._compare_with_generate(got, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, count)
+        return Written(
+            tokens, text, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": count}
+        )
