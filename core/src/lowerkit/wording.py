@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-_PLACES_SHOWN, _MODULES_SPELLED_OUT = 2, 8
+# A list of places names this many source lines, and counts the rest.
+_PLACES_SHOWN = 2
+# With more modules than this, those that differ only in a number are named together.
+_MODULES_SPELLED_OUT = 8
 # This finds the first part of a module's name that is a number.
 _NUMBERED = re.compile(r"(|.*?\.)(0|[1-9][0-9]*)(\..*|)")
 
@@ -42,6 +45,11 @@ def cost(amount: float, unit: str) -> str:
 def why_not(op: Mapping[str, Any]) -> str:
     """Return why each backend declined an op of the report."""
     return "; ".join(f"{name}: {reason}" for name, reason in op["reasons"].items()) or "no backend was given"
+
+
+def describe_sizes(sizes: Mapping[str, int]) -> str:
+    """Write the sizes of dims, as in "batch=1, length=8"."""
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def name_module(module: str) -> str:

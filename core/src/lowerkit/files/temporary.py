@@ -17,9 +17,3 @@ def create_file() -> Iterator[Path]:
     finally:
         with suppress(OSError):
             Path(name).unlink()
-
-
-def tidy_up() -> None:
-    """Have `tempfile` choose its folder again, if the one that it remembers is gone."""
-    if not Path(tempfile.gettempdir()).is_dir():
-        tempfile.tempdir = None

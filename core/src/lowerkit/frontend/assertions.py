@@ -39,7 +39,7 @@ class CheckWriter:
         # The record of lowerkit's own trace tells the conditions of `torch._check` from those that export has inferred.
         is_own = isinstance(exported.request.model, nn.Module)
         self._asked = symbols.list_checked_relations(self._env) if is_own else None
-        # A model with a way of its own for an empty tensor never gives one to the ops that would refuse it.
+        # A model with a branch of its own for an empty tensor never gives one to the ops that would refuse it.
         self._refuses_empty_tensors = not exported.shortcuts
         # For each number or truth value that has been read from a tensor, this is the tensor.
         self._read_from: dict[sympy.Basic, Node] = {}

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+# An instruction whose name starts so has had an effect, such as an assignment or a call.
 _ENDS_A_STATEMENT = ("STORE_", "DELETE_", "POP_TOP")
+# An instruction with one of these in its name may not go on to the next.
 _LEAVES_THE_BLOCK = ("JUMP", "RETURN", "YIELD", "FOR_ITER", "RERAISE")
 _RAISE = "RAISE_VARARGS"
 _LONGEST_MESSAGE = 200
 
 
 class Branch:
-    """A conditional jump. It has a way for each answer to its condition."""
+    """A conditional jump. It has a side for each answer to its condition."""
 
     def __init__(self, instructions: Sequence[dis.Instruction], jump: int) -> None:
         self._instructions, self._jump = instructions, jump
         self._places = {instruction.offset: place for place, instruction in enumerate(instructions)}
         jumps_if = "_TRUE" in instructions[jump].opname
-        self._ways = {jumps_if: self._places[instructions[jump].argval], not jumps_if: jump + 1}
+        self._sides = {jumps_if: self._places[instructions[jump].argval], not jumps_if: jump + 1}
 
     @classmethod
     def at(cls, frame: FrameType) -> "Branch | None":
@@ -32,21 +34,21 @@ class Branch:
         return cls(instructions, place) if "JUMP" in name and ("_TRUE" in name or "_FALSE" in name) else None
 
     def always_raises(self, answer: bool) -> bool:
-        """Return whether the way for this answer can lead only to an error."""
-        return self._only_raises(self._ways[answer], unless_it_reaches=None)
+        """Return whether the side for this answer can lead only to an error."""
+        return self._only_raises(self._sides[answer], unless_it_reaches=None)
 
     def raises_or_rejoins(self, answer: bool) -> bool:
-        """Return whether the way for this answer leads to an error, or else joins the other way with nothing done."""
-        return self._only_raises(self._ways[answer], unless_it_reaches=self._ways[not answer])
+        """Return whether the side for this answer leads to an error, or else joins the other side with nothing done."""
+        return self._only_raises(self._sides[answer], unless_it_reaches=self._sides[not answer])
 
     def offsets_before_rejoining(self, answer: bool) -> range:
-        """Return the offsets at which the function is on the way for this answer, and has not yet joined the other."""
-        return range(self._instructions[self._jump].offset + 1, self._instructions[self._ways[not answer]].offset)
+        """Return the offsets at which the function is on the side for this answer, and has not yet joined the other."""
+        return range(self._instructions[self._jump].offset + 1, self._instructions[self._sides[not answer]].offset)
 
     def read_message(self, answer: bool) -> str:
-        """Return the fixed words of the error on the way for this answer, with dots for those that it computes."""
+        """Return the fixed words of the error on the side for this answer, with dots for those that it computes."""
         words = []
-        for instruction in self._instructions[self._ways[answer] :]:
+        for instruction in self._instructions[self._sides[answer] :]:
             if instruction.opname == _RAISE:
                 break
             if instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str):

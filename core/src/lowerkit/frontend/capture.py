@@ -93,7 +93,7 @@ def _list_overwritten(functional: Functional) -> list[Node]:
 
 def _as_plain_number(number: Any) -> Any:
     """Return a symbolic integer as an int if an assertion has fixed it."""
-    return int(number.node.expr) if number.node.expr.is_Integer else number
+    return int(expr) if (expr := ir.expression_of(number)).is_Integer else number
 
 
 class _GraphReader:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lowerkit.upstream import symbols
+from lowerkit.ir.conditions import upper_bound
 
 # transformers gives these to each module that holds all the experts of a layer in its common layout.
 _ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "down_proj", "_apply_gate")
@@ -28,10 +28,12 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     total = torch.zeros_like(hidden_states)
     choices, shares = top_k_index.reshape(-1), top_k_weights.reshape(-1, 1).to(hidden_states.dtype)
     owners = torch.arange(choices.shape[0]) // top_k_index.shape[-1]
+    # A router chooses an expert once at most for each token, so memory is planned for one row a token.
+    largest = upper_bound(hidden_states.shape[0])
+    most_rows = largest if isinstance(largest, int) else hidden_states.shape[0]
     for number in range(experts.down_proj.shape[0]):
-        # A router chooses an expert once at most for each token, so that many rows are planned for.
         chosen = (choices == number).nonzero().select(1, 0)
-        torch._check(chosen.shape[0] <= _largest(hidden_states.shape[0]))
+        torch._check(chosen.shape[0] <= most_rows)
         tokens = owners.index_select(0, chosen)
         x = hidden_states.index_select(0, tokens)
         if experts.has_gate:
@@ -49,11 +51,3 @@ def _project(experts: Any, name: str, number: int, x: Tensor) -> Tensor:
     weight = getattr(experts, name)[number]
     bias = getattr(experts, f"{name}_bias")[number] if experts.has_bias else None
     return F.linear(x, weight.t() if experts.is_transposed else weight, bias)
-
-
-def _largest(size: Any) -> Any:
-    """Return a size's upper bound, or the size itself if it has none."""
-    if isinstance(size, int):
-        return size
-    bound = symbols.find_bounds(size.node.expr, size.node.shape_env)[1]
-    return bound if isinstance(bound, int) else size

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lowerkit import ir
 from lowerkit.errors import ExportError, LowerkitError, summary
+from lowerkit.frontend.data_guards import DataGuards
 from lowerkit.frontend.dynamic_dims import (
     Axes,
     are_still_dynamic,
@@ -26,10 +27,9 @@ from lowerkit.frontend.functionalize import Functional, functionalize
 from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
 from lowerkit.frontend.packed_weights import unpack_weights
 from lowerkit.frontend.python_numbers import sizes_kept_symbolic, values_kept_symbolic
-from lowerkit.frontend.questions import Questions
 from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
 from lowerkit.frontend.torchscript import replace_scripted_modules
-from lowerkit.frontend.tracing_mode import Assistant
+from lowerkit.frontend.tracing_mode import TracingMode
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
 from lowerkit.model_state.restore import borrowed_for_tracing
@@ -59,7 +59,7 @@ class Exported:
     relied_on: Collection[Any] = ()
     # These sentences tell the user what was assumed.
     notes: Sequence[str] = ()
-    # At these lines the model asks whether a tensor is empty, and the trace has taken the way for one that is not.
+    # At these lines the model asks whether a tensor is empty, and the trace has taken the branch for one that is not.
     shortcuts: Sequence[str] = ()
 
     @property
@@ -96,8 +96,8 @@ class _Exporter:
         self._example = pytree.tree_unflatten(list(map(copy_for_tracing, leaves, self._dims)), layout)
         self._axes_by_tensor = [axes for x, axes in zip(leaves, self._dims, strict=True) if isinstance(x, torch.Tensor)]
         self._export: Callable[..., ExportedProgram] = torch.export.export
-        # This has served the last trace.
-        self._assistant = self._make_assistant()
+        # This is the mode of the last trace.
+        self._mode = self._make_mode()
         # If a trace took a dynamic size to be as in the example, this has the index and the text of that guard.
         self._narrowest_guard: tuple[int, str] | None = None
         # The Python code in these files of the model has made guards.
@@ -116,7 +116,7 @@ class _Exporter:
                     return self._attempt(strict=False)
             # A retrace fails on a write through a plain attribute, unless strict export has seen that it is a buffer.
             # Strict export would make an assignment to `.data` to the real tensor.
-            if not (self._assistant.data_tracer.has_seen_assignment or isinstance(error, LowerkitError)):
+            if not (self._mode.data_tracer.has_seen_assignment or isinstance(error, LowerkitError)):
                 with suppress(Exception):
                     return self._attempt_with_dynamo(error)
             if isinstance(error, GuardOnDataDependentSymNode):
@@ -126,9 +126,9 @@ class _Exporter:
                 self._fail_at_guard(*guard)
             raise
 
-    def _make_assistant(self) -> Assistant:
+    def _make_mode(self) -> TracingMode:
         quantize = self._request.quantize
-        return Assistant(self._state, takes_layers_apart=quantize is not None and quantize.modes != {FP16})
+        return TracingMode(self._state, takes_layers_apart=quantize is not None and quantize.modes != {FP16})
 
     def _fail_at_guard(self, index: int, condition: str) -> None:
         """Trace once more, so that the error comes from the line that has made the guard."""
@@ -151,16 +151,16 @@ class _Exporter:
         return replace(exported, notes=[*exported.notes, note])
 
     def _attempt(self, *, strict: bool) -> Exported:
-        (program, assistant), questions = Questions.ask_during(functools.partial(self._trace, strict=strict))
+        (program, mode), guards = DataGuards.resolve_during(functools.partial(self._trace, strict=strict))
         require_no_derivatives(program)
         with undecided_conditions_go_to(answer_as_for_any_size):
             functional = functionalize(program, is_own=True)
-        notes, shortcuts = questions.list_notes(), list(questions.shortcuts)
-        return Exported(self._request, functional, self._dims, assistant.known.relied_on, notes, shortcuts)
+        notes, shortcuts = guards.list_notes(), list(guards.shortcuts)
+        return Exported(self._request, functional, self._dims, mode.known.relied_on, notes, shortcuts)
 
-    def _trace(self, *, strict: bool) -> tuple[ExportedProgram, Assistant]:
+    def _trace(self, *, strict: bool) -> tuple[ExportedProgram, TracingMode]:
         model = self._model
-        assistant = self._assistant = self._make_assistant()
+        mode = self._mode = self._make_mode()
         with ExitStack() as stack:
             loan = stack.enter_context(borrowed_for_tracing(model))
             stack.enter_context(validation_of_distributions_kept())
@@ -173,8 +173,8 @@ class _Exporter:
                 stack.enter_context(undecided_conditions_go_to(None))
             else:
                 stack.enter_context(lenient_export(self._accepts))
-                stack.enter_context(assistant.serving(model, loan.snapshot.tensors))
-            return self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), assistant
+                stack.enter_context(mode.attached_to(model, loan.snapshot.tensors))
+            return self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), mode
 
     def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
         if are_still_dynamic(self._axes_by_tensor, fakes, env):

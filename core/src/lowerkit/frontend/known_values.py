@@ -1,7 +1,7 @@
-"""Knows, during a trace, the values of the small tensors that do not depend on the model's inputs.
+"""Constant propagation during a trace, for the small tensors that do not depend on the model's inputs.
 
 Export takes every tensor as unknown. So it fails on `if self.flag:` for a buffer, and on a size that the model keeps in
-a tensor. Here each such fake tensor has a real twin, on which every op is repeated.
+a tensor. Here each such fake tensor has a real one as its shadow, on which every op is repeated.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,6 +19,7 @@ from lowerkit.upstream.exporting import count_writes, outside_function_modes
 from lowerkit.upstream.pytorch import EagerMode, Op, is_fake, pytree, storage_of, untraced
 from lowerkit.upstream.random_numbers import is_random
 
+# A larger tensor gets no shadow, since repeating its ops would slow the trace down.
 _MOST_ELEMENTS = 1 << 16
 # These functions hand a tensor's values to Python.
 _READS = frozenset("__bool__ __contains__ __float__ __index__ __int__ allclose equal is_nonzero item tolist".split())
@@ -34,14 +35,14 @@ _TAKING_SIZES = frozenset(
 class _Memory:
     """What is known of the memory that a fake tensor shares with its views."""
 
-    # The twins are right while the fake tensors have been written to so many times.
+    # The number of writes to the fake tensors that the shadows have followed.
     writes: int
     # The values were computed from these tensors of the model, as `memory` names them.
     sources: set[Any] = field(default_factory=set)
 
 
 class KnownValues:
-    """The twins of one trace.
+    """The shadows of one trace.
 
     Attributes:
         relied_on: The model's tensors whose values have shaped the trace, as `memory` names them.
@@ -52,7 +53,7 @@ class KnownValues:
         self._state = state
         self._originals: dict[int, torch.Tensor] = {}
         # These are by the id of a traced tensor, which is held too, so that no other gets its id.
-        self._twins: dict[int, tuple[torch.Tensor, torch.Tensor | Ratio]] = {}
+        self._shadows: dict[int, tuple[torch.Tensor, torch.Tensor | Ratio]] = {}
         self._memories: dict[int, _Memory] = {}
         self.relied_on: set[Any] = set()
 
@@ -61,12 +62,12 @@ class KnownValues:
         self._originals |= {id(fake): originals[name] for name, fake in fakes.items() if name in originals}
 
     def read(self, x: Any) -> Any:
-        """Return the real twin of a tensor, or None if it has none."""
-        twin = self._find_twin(x)
-        if not isinstance(twin, torch.Tensor):
+        """Return the real shadow of a tensor, or None if it has none."""
+        shadow = self._find_shadow(x)
+        if not isinstance(shadow, torch.Tensor):
             return None
         self._rely_on(x)
-        return twin
+        return shadow
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Trace a torch function, with what is known of its arguments."""
@@ -77,59 +78,59 @@ class KnownValues:
             args = (*args[:first], *map(self._as_sizes, args[first:last]), *args[last:])
             kwargs = {key: self._as_sizes(argument) for key, argument in kwargs.items()}
         operands = ir.tensors((args, kwargs))
-        twins = {id(x): self._find_twin(x) for x in operands}
-        if any(twin is None for twin in twins.values()):
+        shadows = {id(x): self._find_shadow(x) for x in operands}
+        if any(shadow is None for shadow in shadows.values()):
             return function(*args, **kwargs)
 
-        real_args, real_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
+        real_args, real_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: shadows[id(x)], (args, kwargs))
         is_symbolic = any(map(_is_symbolic, pytree.tree_leaves((real_args, real_kwargs))))
         if name in _READS and not is_symbolic:
             self._rely_on(*operands)
-            with in_reality():
+            with outside_the_trace():
                 return function(*real_args, **real_kwargs)
         if name == "item" and isinstance(size := self._as_sizes(args[0]), int | torch.SymInt):
             return size
 
         result = function(*args, **kwargs)
         if not is_symbolic:
-            self._repeat_on_twins(lambda: function(*real_args, **real_kwargs), operands, result)
+            self._repeat_on_shadows(lambda: function(*real_args, **real_kwargs), operands, result)
         elif isinstance(result, torch.Tensor) and result.dim() == 0 and set(kwargs) <= {"device", "dtype"}:
-            with in_reality():
+            with outside_the_trace():
                 numbers = [x.item() if isinstance(x, torch.Tensor) and not x.dim() else x for x in real_args]
             if ratio := size_arithmetic.compute(name, numbers, result):
                 self._remember([(result, ratio)], operands)
         return result
 
-    def _repeat_on_twins(self, repeat: Callable[[], Any], operands: list[torch.Tensor], result: Any) -> None:
+    def _repeat_on_shadows(self, repeat: Callable[[], Any], operands: list[torch.Tensor], result: Any) -> None:
         results = ir.tensors(result)
         is_written = any(count_writes(x) != self._memories[storage_of(x)].writes for x in operands)
         if not (results or is_written) or not all(map(_is_small, results)):
             return
         try:
-            with in_reality(), _NothingRandom():
-                twins = ir.tensors(repeat())
+            with outside_the_trace(), _NothingRandom():
+                shadows = ir.tensors(repeat())
         except Exception:  # The results stay unknown, and so does an operand that was written to.
             return
-        self._remember(list(zip(results, twins, strict=False)), operands)
+        self._remember(list(zip(results, shadows, strict=False)), operands)
 
     def _remember(self, pairs: list[tuple[torch.Tensor, Any]], operands: list[torch.Tensor]) -> None:
         sources = {source for x in operands for source in self._memories[storage_of(x)].sources}
         written = [x for x in operands if count_writes(x) != self._memories[storage_of(x)].writes]
-        self._twins.update({id(fake): (fake, twin) for fake, twin in pairs})
+        self._shadows.update({id(fake): (fake, shadow) for fake, shadow in pairs})
         for fake in (*written, *(fake for fake, _ in pairs)):
             self._memories[storage_of(fake)] = _Memory(count_writes(fake), sources)
 
-    def _find_twin(self, x: Any) -> torch.Tensor | Ratio | None:
-        if id(x) not in self._twins:
+    def _find_shadow(self, x: Any) -> torch.Tensor | Ratio | None:
+        if id(x) not in self._shadows:
             original = self._originals.get(id(x), None if is_fake(x) else x)
             if not (isinstance(original, torch.Tensor) and _is_small(original)) or memory(original) in self._state:
                 return None
-            if storage_of(x) in self._memories:  # Its twin would have to be a view of another twin.
+            if storage_of(x) in self._memories:  # Its shadow would have to be a view of another shadow.
                 return None
-            with in_reality():
-                self._twins[id(x)] = x, original.detach().clone()
+            with outside_the_trace():
+                self._shadows[id(x)] = x, original.detach().clone()
             self._memories[storage_of(x)] = _Memory(count_writes(x), {memory(original)})
-        return self._twins[id(x)][1] if count_writes(x) == self._memories[storage_of(x)].writes else None
+        return self._shadows[id(x)][1] if count_writes(x) == self._memories[storage_of(x)].writes else None
 
     def _as_sizes(self, argument: Any) -> Any:
         """Return the argument with an int or a SymInt for each integer 0-d tensor whose value is known."""
@@ -138,13 +139,13 @@ class KnownValues:
         if isinstance(argument, slice):
             return slice(*map(self._as_sizes, (argument.start, argument.stop, argument.step)))
         is_a_size = isinstance(argument, torch.Tensor) and argument.dtype in (torch.int32, torch.int64)
-        if not is_a_size or argument.dim() or (twin := self._find_twin(argument)) is None:
+        if not is_a_size or argument.dim() or (shadow := self._find_shadow(argument)) is None:
             return argument
         self._rely_on(argument)
-        if isinstance(twin, Ratio):
-            return twin.numerator
-        with in_reality():
-            return int(twin)
+        if isinstance(shadow, Ratio):
+            return shadow.numerator
+        with outside_the_trace():
+            return int(shadow)
 
     def _rely_on(self, *tensors: torch.Tensor) -> None:
         for x in tensors:
@@ -152,7 +153,7 @@ class KnownValues:
 
 
 @contextmanager
-def in_reality() -> Iterator[None]:
+def outside_the_trace() -> Iterator[None]:
     """Step out of the trace, to compute with real tensors."""
     with untraced(), outside_function_modes():
         yield

@@ -22,11 +22,13 @@ _DTYPES: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64, bool
 def sizes_kept_symbolic(files: Collection[str]) -> Iterator[None]:
     """Replace `len` everywhere, and `int` and `float` in these of the model's files.
 
-    All threads see the replacements, which give another result only for what is being traced.
+    Python makes an int of whatever `__len__` returns, so no mode of torch can do this. The first `len` fixes the size
+    and hides the others, so their files are not known. All threads see the replacements, which give another result only
+    for a fake tensor or a symbolic number.
     """
     loaded = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
     namespaces = [names for names in loaded if names.get("__file__") in files]
-    with patch.object(builtins, "len", _measure), _defined_in(namespaces, {"int": _Int, "float": _Float}):
+    with patch.object(builtins, "len", _symbolic_len), _defined_in(namespaces, {"int": _Int, "float": _Float}):
         yield
 
 
@@ -40,27 +42,27 @@ def values_kept_symbolic(error: BaseException) -> Iterator[None]:
 
 
 @contextmanager
-def _defined_in(namespaces: Sequence[dict[str, Any]], stand_ins: Mapping[str, type]) -> Iterator[None]:
-    """Within the block, give each namespace those of the stand-ins whose names it does not have already."""
-    added = [(names, name) for names in namespaces for name in stand_ins if name not in names]
+def _defined_in(namespaces: Sequence[dict[str, Any]], replacements: Mapping[str, type]) -> Iterator[None]:
+    """Within the block, give each namespace those of the replacements whose names it does not have already."""
+    added = [(names, name) for names in namespaces for name in replacements if name not in names]
     try:
         for names, name in added:
-            names[name] = stand_ins[name]
+            names[name] = replacements[name]
         yield
     finally:
         for names, name in added:
             names.pop(name, None)
 
 
-def _measure(sized: Any, /) -> Any:
+def _symbolic_len(sized: Any, /) -> Any:
     is_traced = issubclass(type(sized), torch.Tensor) and is_fake(sized) and sized.dim() > 0
     if is_traced and provenance.is_users_file(sys._getframe(1).f_code.co_filename):
         return sized.shape[0]
     return _len(sized)
 
 
-class _StandIn(type):
-    """The type of a class that converts and tests numbers as the type `real` does, but leaves a symbolic one so."""
+class _SymbolicConversion(type):
+    """The metaclass of a replacement for the built-in type `real`, which keeps a symbolic number symbolic."""
 
     real: type
 
@@ -77,13 +79,13 @@ class _StandIn(type):
         return isinstance(instance, cls.real)
 
 
-class _Int(metaclass=_StandIn):
+class _Int(metaclass=_SymbolicConversion):
     real = int
 
 
-class _Float(metaclass=_StandIn):
+class _Float(metaclass=_SymbolicConversion):
     real = float
 
 
-class _Bool(metaclass=_StandIn):
+class _Bool(metaclass=_SymbolicConversion):
     real = bool

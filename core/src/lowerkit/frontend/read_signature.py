@@ -19,8 +19,9 @@ from lowerkit.runtime.signature import formulas, structure
 from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
 from lowerkit.runtime.signature.structure import Tree
 from lowerkit.upstream.pytorch import pytree
+from lowerkit.wording import describe_sizes
 
-# The runtime's tensors have at most so many dims.
+# This is the highest rank that the runtime's tensors may have.
 MAX_RANK = 16
 
 
@@ -89,7 +90,7 @@ def enumerate_sizes(signature: Signature, backends: Sequence[Backend], method: s
 
 def _check_choices(signature: Signature, choices: Sequence[Mapping[str, int]], given: str, where: str) -> None:
     for sizes in choices:
-        fault = f"{given} {formulas.describe_sizes(sizes)}{where}, but the model was exported for"
+        fault = f"{given} {describe_sizes(sizes)}{where}, but the model was exported for"
         for name, size in sizes.items():
             low, high = signature.bounds[name]
             if not low <= size <= high:
@@ -100,8 +101,8 @@ def _check_choices(signature: Signature, choices: Sequence[Mapping[str, int]], g
     example = {name: signature.example[name] for name in choices[0]}
     if example not in choices:
         raise LowerkitError(
-            f"the example inputs{where} have {formulas.describe_sizes(example)}, but {given} "
-            f"{'; '.join(map(formulas.describe_sizes, choices))}. Resize the example, or list its sizes too"
+            f"the example inputs{where} have {describe_sizes(example)}, but {given} "
+            f"{'; '.join(map(describe_sizes, choices))}. Resize the example, or list its sizes too"
         )
 
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
-from lowerkit.frontend.known_values import in_reality
+from lowerkit.frontend.known_values import outside_the_trace
 from lowerkit.upstream.exporting import outside_function_modes
 from lowerkit.upstream.pytorch import is_fake, pytree, read_sparse_entries, registered_in
 
@@ -129,7 +129,7 @@ class SparseTracer:
         if not _is_sparse(x):
             return x
         if id(x) not in self._stand_ins:
-            with in_reality():
+            with outside_the_trace():
                 indices, values, is_coalesced = read_sparse_entries(x)
                 entries = _Entries(indices, values, x.shape, x.layout, is_coalesced)
             self._stand_ins[id(x)] = x, self._make(entries)

@@ -15,10 +15,10 @@ from torch.nn import functional as F
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.frontend import gradients
-from lowerkit.frontend.known_values import KnownValues, in_reality
-from lowerkit.upstream import symbols
+from lowerkit.frontend.known_values import KnownValues, outside_the_trace
+from lowerkit.ir.conditions import upper_bound
 
-# A table of all the differences between two sets of points may have so many elements.
+# With more differences between two sets of points than this, `cdist` is computed by a matrix product.
 _MOST_DIFFERENCES = 1 << 22
 
 
@@ -121,8 +121,7 @@ def distances(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) 
     if not _is_dynamic(*x1.shape, *x2.shape):
         return NotImplemented
     batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-    count: Any = math.prod([*batch, *x1.shape[-2:], x2.shape[-2]])
-    largest = symbols.find_bounds(count.node.expr, count.node.shape_env)[1] if _is_dynamic(count) else count
+    largest = upper_bound(math.prod([*batch, *x1.shape[-2:], x2.shape[-2]]))
     if p == 2 and largest > _MOST_DIFFERENCES and compute_mode != "donot_use_mm_for_euclid_dist":
         squares = x1.square().sum(-1, keepdim=True) + x2.square().sum(-1).unsqueeze(-2)
         return (squares - 2 * x1 @ x2.mT).clamp(min=0).sqrt()
@@ -139,7 +138,7 @@ def observe_and_fake_quantize(known: KnownValues, x: Tensor, *arguments: Any) ->
     """Trace torch.ao's fused quantizer, which writes to its buffers, as the plain one with its last scales."""
     observes, quantizes, _, _, scale, zero_point, _, low, high, axis, is_by_channel, *_ = (*arguments, False)
     observes, quantizes = known.read(observes), known.read(quantizes)
-    with in_reality():
+    with outside_the_trace():
         if observes is None or quantizes is None or observes.any():
             raise LowerkitError(
                 "its fake quantizer still observes, and would change its scale with each call. "

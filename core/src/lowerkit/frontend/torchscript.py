@@ -88,7 +88,9 @@ def replace_scripted_modules(model: nn.Module) -> None:
     """Put a plain module in the place of each scripted or traced one in a borrowed model."""
     for module in list(model.modules()):
         for table in registered_in(module):
-            table.update({name: _StandIn(held) for name, held in table.items() if isinstance(held, ScriptModule)})
+            table.update(
+                {name: _InterpretedModule(held) for name, held in table.items() if isinstance(held, ScriptModule)}
+            )
 
 
 class ScriptedModel(nn.Module):
@@ -112,7 +114,7 @@ class ScriptedModel(nn.Module):
         self.forward = forward
 
 
-class _StandIn(nn.Module):
+class _InterpretedModule(nn.Module):
     """Has the tensors, the attributes and the methods of a TorchScript module."""
 
     def __init__(self, scripted: ScriptModule) -> None:
@@ -123,7 +125,7 @@ class _StandIn(nn.Module):
         for name, buffer in scripted.named_buffers(recurse=False, remove_duplicate=False):
             self.register_buffer(name, buffer)
         for name, child in scripted.named_children():
-            self.add_module(name, _StandIn(child))  # type: ignore[arg-type]
+            self.add_module(name, _InterpretedModule(child))  # type: ignore[arg-type]
         if method := find_method(scripted, "forward"):
             self.forward = partial(self._call_method, method)
         vars(self)["_scripted"] = scripted  # It is no submodule, so export does not see it.
@@ -137,7 +139,7 @@ class _StandIn(nn.Module):
         if method := find_method(self._scripted, name):
             return partial(self._call_method, method)
         held = getattr(self._scripted, name)
-        return _StandIn(held) if isinstance(held, ScriptModule) else held
+        return _InterpretedModule(held) if isinstance(held, ScriptModule) else held
 
     def _call_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         later = method.schema.arguments[1 + len(args) :]

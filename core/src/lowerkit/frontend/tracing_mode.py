@@ -18,8 +18,8 @@ from lowerkit.upstream.exporting import function_modes_restored
 from lowerkit.upstream.pytorch import DATA_ATTRIBUTE, Op, python_definition, schema
 
 
-class Assistant(TorchFunctionMode):
-    """Serves one trace. It is the innermost mode during the model's call, so it sees calls as the model makes them."""
+class TracingMode(TorchFunctionMode):
+    """The mode of one trace. It is the innermost during the model's call, so it sees calls as the model makes them."""
 
     def __init__(self, state: Collection[Any], *, takes_layers_apart: bool) -> None:
         """`state` is as for `KnownValues`, and `takes_layers_apart` as for `RecurrentTracer`."""
@@ -32,7 +32,7 @@ class Assistant(TorchFunctionMode):
         self._depth = 0
 
     @contextmanager
-    def serving(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    def attached_to(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
         """Have the mode act inside calls to a borrowed model, whose real tensors are given by their paths."""
         self._originals = _list_tensors(model)
         self.data_tracer.learn_names(tensors)

@@ -28,7 +28,7 @@ from lowerkit.ir.attributes import (
     value,
     why_in_float,
 )
-from lowerkit.ir.checks import CHECK, find_checking_ops, is_check, may_fail, message_of
+from lowerkit.ir.checks import CHECK, find_checking_ops, is_check, message_of
 from lowerkit.ir.data_sizes import (
     Emptiness,
     allow_to_be_zero,
@@ -120,7 +120,6 @@ __all__ = [
     "mark_if_it_finds_a_size",
     "marks",
     "may_be_zero",
-    "may_fail",
     "may_meet_empty_tensors",
     "message_of",
     "nested",

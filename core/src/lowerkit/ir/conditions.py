@@ -12,7 +12,7 @@ from lowerkit.ir import provenance
 from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import MODULO
 
-# A condition is tried at about so many points, which covers every remainder of the strides that models have.
+# A condition is tried at about this many points, which covers every remainder of the strides that models have.
 _POINTS = 4096
 # This stands for the largest value of a size that has no bound.
 _HUGE = 1 << 24
@@ -40,7 +40,7 @@ def list_assumptions(env: Any) -> list[sympy.Basic]:
     assumptions: dict[sympy.Basic, None] = {}
     for guard in env.guards:
         expr = env.replace(guard.expr)
-        # PyTorch asks whether two sizes are equal so as to skip work. Its way for unequal ones is general.
+        # PyTorch asks whether two sizes are equal so as to skip work. Its code for unequal ones is general.
         is_a_shortcut = isinstance(expr, sympy.Ne) and not provenance.is_users_file(symbols.find_asking_file(guard))
         if expr.free_symbols and not is_a_shortcut and not is_about_size_one(expr):
             assumptions[expr] = None
@@ -55,6 +55,11 @@ def is_about_size_one(expr: sympy.Basic) -> bool:
         is_a_remainder = isinstance(expr, sympy.Ne) and isinstance(expr.lhs, tuple(MODULO)) and expr.rhs == 0
         return is_a_remainder and bool(expr.lhs.args[0] == 1)
     return isinstance(expr, sympy.Ne) and any(side in (0, 1) for side in expr.args)
+
+
+def upper_bound(size: Any) -> Any:
+    """Return the largest value of a size as an int, or infinity if it has none."""
+    return size if isinstance(size, int) else symbols.find_bounds(size.node.expr, size.node.shape_env)[1]
 
 
 def find_smallest_size(symbol: sympy.Symbol, env: Any) -> tuple[int, bool]:
@@ -96,7 +101,7 @@ def answer_for_sizes_from(least: int, question: torch.SymBool) -> bool | None:
 def answer_as_for_any_size(question: torch.SymBool) -> bool | None:
     """Answer PyTorch's own question whether a size is 0 or 1 with no, as export does for the sizes of inputs.
 
-    It asks so as to pick strides and shortcuts, and the general way is right for those sizes too.
+    It asks so as to pick strides and shortcuts, and the general code is right for those sizes too.
     """
     return answer_for_sizes_from(2, question)
 

@@ -48,7 +48,7 @@ class Dims:
 
     def formula(self, size: Any) -> Any:
         """Return a size as a number, as text in the user's names, or as None if it depends on data."""
-        expr = size.node.expr if isinstance(size, ir.SYMBOLIC) else sympy.sympify(size)
+        expr = ir.expression_of(size)
         if expr.is_Integer:
             return int(expr)
         if not expr.free_symbols <= set(self._names):

@@ -13,7 +13,8 @@ from torch.fx import Node
 from lowerkit.wording import place
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH, _LOWERKIT = Path(torch.__file__).parent, Path(__file__).parents[1]
+_TORCH = Path(torch.__file__).parent
+_LOWERKIT = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)

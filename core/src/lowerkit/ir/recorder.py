@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedOp:
     op: Any
     args: Any
     kwargs: Any
@@ -38,7 +38,7 @@ class Recording:
     """What a function did with these positional arguments."""
 
     args: Sequence[Any]
-    calls: Sequence[Call]
+    calls: Sequence[RecordedOp]
     result: Any
 
 
@@ -69,7 +69,7 @@ def while_loop(
             bodies.append(record(function, stand_ins, {}, recorder.fake_mode))
         results = [ir.make_fake(x, recorder.fake_mode) for x in carried]
     args = (*bodies, list(carried), list(operands))
-    recorder.calls.append(Call(torch.ops.higher_order.while_loop, args, {}, tuple(results)))
+    recorder.calls.append(RecordedOp(torch.ops.higher_order.while_loop, args, {}, tuple(results)))
     return results
 
 
@@ -82,7 +82,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[RecordedOp] = []
         self.fake_mode = fake_mode
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,14 +91,14 @@ class _Recorder(TorchDispatchMode):
         if func is aten.item.default:
             func = aten._local_scalar_dense.default
         if func is ir.CHECK:
-            self.calls.append(Call(func, args, {}, ()))
+            self.calls.append(RecordedOp(func, args, {}, ()))
             return None
         # A real tensor is a constant that the function made.
         fakes = pytree.tree_map_only(torch.Tensor, lambda x: x if is_fake(x) else ir.make_fake(x, self.fake_mode), args)
         result = func(*(args if func is aten.lift_fresh.default else fakes), **(kwargs or {}))
         reads_a_number = func is aten._local_scalar_dense.default and isinstance(result, ir.SYMBOLIC)
         if reads_a_number or (ir.tensors(result) and not any(result is argument for argument in args)):
-            self.calls.append(Call(func, args, kwargs or {}, result))
+            self.calls.append(RecordedOp(func, args, kwargs or {}, result))
         return result
 
 

@@ -1,7 +1,7 @@
 """Records what each object in a model holds, so that whatever `forward` changes can be named and put back.
 
 A deep copy would be simpler, but it doubles the weights, and many real models cannot be copied. A snapshot copies no
-tensor: it notes which object sits in each place. `borrowing.loan` looks after the values in the tensors.
+tensor: it notes which object sits in each place. `restore.py` looks after the values in the tensors.
 """
 
 import functools

@@ -68,7 +68,8 @@ def partition(
     step needs only earlier steps there is no cycle, and the time is linear in the size of the graph.
 
     Ops that a size of 0 would leave with nothing to do get a partition of their own, which can then be skipped. Memory
-    for such a size is planned at its largest, so only one is found in a turn: the experts of a layer then share theirs.
+    for such a size is planned at its largest, so a turn computes only one such size. The experts of a layer then run
+    one after another, and share their memory.
 
     Args:
         claims: The name of a backend, and the nodes that it runs together.
@@ -158,7 +159,7 @@ def _find_dependencies(unit_of: Mapping[Node, Step], finders: Mapping[sympy.Symb
 
 
 def _delay_moves(steps: list[Step]) -> list[Step]:
-    """Let a move that came early only because it could join the backend's next partition, if that is soon enough."""
+    """Put the ops of a partition that only moves data into the backend's next one, unless they are needed sooner."""
     for index in range(len(steps)):
         step = steps[index]
         if step.backend is None or not step.is_idle:

@@ -15,12 +15,12 @@ from lowerkit.ir.types import Formats
 from lowerkit.passes.decompose import Decomposer
 from lowerkit.passes.tidy import tidy
 from lowerkit.placement.claims import ClaimCollector
-from lowerkit.placement.heavy import split_heavy
 from lowerkit.placement.partition import CyclicClaim, Step, partition
 from lowerkit.placement.restrictions import Restrictions
+from lowerkit.placement.splitting import split_by_weights
 from lowerkit.targets import portable
 
-# An op's id grows each time that it is taken apart. A rewrite that gives back its own op would fill the memory.
+# This bounds how deeply decompositions may nest, since one that returns its own op would fill the memory.
 _DEEPEST_PIECE = 100
 
 
@@ -88,7 +88,7 @@ def place(
             for node in fallbacks:
                 portable.require_kernel(node, placement.reasons(node))
                 _add_reasons_of_composite(node, placement.declines[node], composites)
-            _split_heavy_partitions(placement)
+            _split_large_partitions(placement)
             return placement
 
 
@@ -128,13 +128,13 @@ def _place_graph(
     return not idle
 
 
-def _split_heavy_partitions(placement: Placement) -> None:
+def _split_large_partitions(placement: Placement) -> None:
     copying = {backend.name for backend in placement.backends if backend.info.copies_weights}
 
     def split(step: Step) -> list[Step]:
         if step.backend not in copying:
             return [step]
-        return split_heavy(step, placement.formats[str(step.backend)], placement.followers)
+        return split_by_weights(step, placement.formats[str(step.backend)], placement.followers)
 
     placement.steps = {
         graph: [part for step in steps for part in split(step)] for graph, steps in placement.steps.items()

@@ -16,7 +16,7 @@ from lowerkit.report.reading import (
     Facts,
     count_flops,
     describe_call_cost,
-    describe_sizes,
+    describe_profiled_sizes,
     describe_tensor,
     name_users_op,
     read_profiles,
@@ -98,7 +98,11 @@ def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:
     for method, flops in methods.items():
         of_method = f" of {method}" if len(methods) > 1 else ""
         if profile := read_profiles(facts).get(method):
-            yield method, f"A call{of_method}{describe_sizes(profile)}{_qualify(profile)}", describe_call_cost(profile)
+            yield (
+                method,
+                f"A call{of_method}{describe_profiled_sizes(profile)}{_qualify(profile)}",
+                describe_call_cost(profile),
+            )
         else:
             yield method, f"Arithmetic{of_method}", in_flops(flops)
         delegated = sum(op["flops"] for op in facts["ops"] if op["method"] == method and op["backend"] != PORTABLE)
@@ -114,7 +118,7 @@ def _qualify(profile: Mapping[str, Any]) -> str:
 
 
 def _describe_profile(profile: Mapping[str, Any]) -> str:
-    where, sizes = "the host" if profile["device"] == HOST else profile["device"], describe_sizes(profile)
+    where, sizes = "the host" if profile["device"] == HOST else profile["device"], describe_profiled_sizes(profile)
     call = f"A call of {profile['method']}{sizes} on {where} takes {describe_call_cost(profile)}"
     if read_unit(profile) == "instructions":
         sentences = [f"{call}.", "That is a count, and no time."]

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
-# These fields hold a path. Those that are names stay as they are, whatever they look like.
-_PATHS, _NAMES = ("source", "reproducer"), ("method", "module", "modules", "name", "op", "backend")
+# These fields hold a path.
+_PATHS = ("source", "reproducer")
+# These fields hold names, which stay as they are even if they look like paths.
+_NAMES = ("method", "module", "modules", "name", "op", "backend")
 
 # The rest finds a path in a message, such as the error of another library.
 _START = r"(?<![\w./\\<>)\]-])(?:file:/{2,3}|[A-Za-z]:[\\/]+|(?:~\w*|\.\.?)[\\/]|\\{2,}|/)"

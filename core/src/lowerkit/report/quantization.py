@@ -49,7 +49,7 @@ def describe_trial(trial: Mapping[str, Any]) -> str:
     """Return a line on one of the programs that "auto" has tried."""
     figures = [trial["accuracy"]] if trial["accuracy"] else []
     if trial["raised"]:
-        figures.append(f"{counted(trial['raised'], 'layer')} raised")
+        figures.append(f"{counted(trial['raised'], 'layer')} in higher precision")
     if trial["size_bytes"] is not None:
         figures.append(in_bytes(trial["size_bytes"]))
     figures += [cost(trial[unit], unit) for unit in ("ms", "instructions") if unit in trial]

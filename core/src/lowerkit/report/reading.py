@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from lowerkit.wording import cost
+from lowerkit.wording import cost, describe_sizes
 
 Facts: TypeAlias = Mapping[str, Any]
-PORTABLE, HOST = "portable", "host"
+# This is the `backend` of an op outside the delegates.
+PORTABLE = "portable"
+# This is the `device` of what ran on the machine that lowered.
+HOST = "host"
 
 
 def shorten_op(name: str) -> str:
@@ -54,10 +57,9 @@ def describe_call_cost(profile: Mapping[str, Any]) -> str:
     return cost(read_call_cost(profile), read_unit(profile))
 
 
-def describe_sizes(profile: Mapping[str, Any]) -> str:
+def describe_profiled_sizes(profile: Mapping[str, Any]) -> str:
     """Return words such as " at batch=8", or none for a method of fixed sizes."""
-    sizes = ", ".join(f"{name}={size}" for name, size in profile["sizes"].items())
-    return f" at {sizes}" if sizes else ""
+    return f" at {describe_sizes(profile['sizes'])}" if profile["sizes"] else ""
 
 
 def describe_tensor(tensor: Mapping[str, Any]) -> str:

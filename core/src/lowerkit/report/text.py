@@ -8,7 +8,14 @@ from typing import Any
 from lowerkit.report import quantization
 from lowerkit.report.agreement import describe_agreement
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks
-from lowerkit.report.reading import PORTABLE, Facts, count_flops, describe_call_cost, describe_sizes, read_profiles
+from lowerkit.report.reading import (
+    PORTABLE,
+    Facts,
+    count_flops,
+    describe_call_cost,
+    describe_profiled_sizes,
+    read_profiles,
+)
 from lowerkit.report.verdict import judge
 from lowerkit.wording import cost, counted, in_bytes, list_places
 
@@ -86,7 +93,7 @@ def _size(facts: Facts) -> Iterator[str]:
 def _profiles(facts: Facts) -> Iterator[str]:
     for method, profile in read_profiles(facts).items():
         simulated = ", with a simulated delegate, which says nothing of a device" if profile["simulated"] else ""
-        call = describe_call_cost(profile) + describe_sizes(profile)
+        call = describe_call_cost(profile) + describe_profiled_sizes(profile)
         yield f"Profile of {method}: {call} on {profile['device']}{simulated}"
 
 

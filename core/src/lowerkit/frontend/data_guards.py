@@ -1,7 +1,7 @@
-"""Answers the questions about data that come up while a model is traced, where one answer is safe to give.
+"""Resolves data-dependent guards: the conditions on tensors' values that Python asks for while a model is traced.
 
-If the other answer only leads to an error, the trace gets a check, and the program then fails the calls that the model
-would fail.
+If one side of the branch only raises, the trace takes the other and gets a check. The program then fails the calls that
+the model would fail.
 """
 
 import inspect
@@ -34,19 +34,19 @@ class _Premise:
     frame: FrameType
     # While the frame is at one of these offsets, it is there only because of that answer.
     offsets: range
-    # If this holds in a call, the model does not come that way.
+    # If this holds in a call, the model does not take that branch.
     avoided_if: Any
 
 
-class Questions:
-    """Is asked each condition on data that export cannot decide, in one trace. The questions are numbered from 0.
+class DataGuards:
+    """Answers the guards that export cannot decide, in one trace. They are numbered from 0.
 
     Attributes:
         shortcuts: The lines that ask whether a tensor is empty, which were answered with no.
     """
 
     def __init__(self, raising: frozenset[int] = frozenset(), to_fail: int | None = None) -> None:
-        """The questions in `raising` are known to lead to an error. The one `to_fail` gets the answer that does."""
+        """The guards in `raising` are known to lead to an error. The one `to_fail` gets the answer that does."""
         self._raising, self._to_fail = raising, to_fail
         self._count = 0
         self._premises: list[_Premise] = []
@@ -55,68 +55,68 @@ class Questions:
         self.shortcuts: dict[str, None] = {}
 
     @classmethod
-    def ask_during(cls, trace: Callable[[], _Result]) -> tuple[_Result, "Questions"]:
+    def resolve_during(cls, trace: Callable[[], _Result]) -> tuple[_Result, "DataGuards"]:
         """Run the trace, and again wherever it takes another run to learn where an answer leads."""
-        questions = cls()
+        guards = cls()
         while True:
             try:
-                result = questions._serve(trace)
+                result = guards._run_trace(trace)
                 break
             except Exception:
                 # The second part of a condition may need no data, as in `if x.any() and self.strict: raise`.
-                if not (fatal := [one.number for one in questions._premises if has_raised(one.frame)]):
+                if not (fatal := [one.number for one in guards._premises if has_raised(one.frame)]):
                     raise
-                questions = cls(questions._raising | {fatal[-1]})
-        for number, line in questions._catchable.values():
-            if cls(questions._raising, to_fail=number)._gets_through(trace):
+                guards = cls(guards._raising | {fatal[-1]})
+        for number, line in guards._catchable.values():
+            if cls(guards._raising, to_fail=number)._succeeds(trace):
                 raise LowerkitError(
                     f"it catches the error that it raises at {line}, so that is a branch which depends on the values "
                     "in a tensor. Write it with torch.cond or torch.where."
                 )
-        return result, questions
+        return result, guards
 
     def list_notes(self) -> list[str]:
         """Tell the user of the answers."""
-        return [f"The program takes the way for a tensor that is not empty at {line}." for line in self.shortcuts]
+        return [f"The program takes the branch for a tensor that is not empty at {line}." for line in self.shortcuts]
 
-    def _serve(self, trace: Callable[[], _Result]) -> _Result:
+    def _run_trace(self, trace: Callable[[], _Result]) -> _Result:
         with symbols.undecided_conditions_go_to(self._answer):
             return trace()
 
-    def _gets_through(self, trace: Callable[[], object]) -> bool:
+    def _succeeds(self, trace: Callable[[], object]) -> bool:
         with suppress(Exception):
-            self._serve(trace)
+            self._run_trace(trace)
             return True
         return False
 
-    def _answer(self, question: torch.SymBool) -> bool | None:
+    def _answer(self, condition: torch.SymBool) -> bool | None:
         frame = next(_list_models_frames(), None)
         branch = Branch.at(frame) if frame else None
-        if not (frame and branch):  # The question comes from inside an op.
-            return None if _is_asked_directly(frame) else answer_as_for_any_size(question)
+        if not (frame and branch):  # The guard comes from inside an op.
+            return None if _is_asked_directly(frame) else answer_as_for_any_size(condition)
         number, self._count = self._count, self._count + 1
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         for failing in (False, True):
             if branch.always_raises(failing) or (number in self._raising and branch.raises_or_rejoins(failing)):
                 if any(map(may_catch, callers := list(_list_models_frames()))):
                     self._catchable.setdefault(tuple((one.f_code, one.f_lasti) for one in callers), (number, line))
-                self._trace_check(_negate_if(failing, question), write_message(branch.read_message(failing), line))
+                self._trace_check(_negate_if(failing, condition), write_message(branch.read_message(failing), line))
                 return failing if number == self._to_fail else not failing
         for failing in (False, True):
-            # If the model caught the error on that way, the trace would go on as if every call had raised it.
+            # If the model caught the error on that side, the trace would go on as if every call had raised it.
             if branch.raises_or_rejoins(failing) and not any(map(may_catch, _list_models_frames())):
                 offsets = branch.offsets_before_rejoining(failing)
                 self._premises = [one for one in self._premises if (one.frame, one.offsets) != (frame, offsets)]
-                self._premises.append(_Premise(number, frame, offsets, _negate_if(failing, question)))
+                self._premises.append(_Premise(number, frame, offsets, _negate_if(failing, condition)))
                 return failing
-        if (for_any_other_size := answer_for_sizes_from(1, question)) is not None:
+        if (for_any_other_size := answer_for_sizes_from(1, condition)) is not None:
             self.shortcuts[line] = None
         return for_any_other_size
 
     def _trace_check(self, passes_if: Any, message: str) -> None:
-        ways_around = [one.avoided_if for one in self._premises if one.frame.f_lasti in one.offsets]
-        symbols.trace_assertion(reduce(operator.or_, ways_around, passes_if), message)
-        if not ways_around:
+        exemptions = [one.avoided_if for one in self._premises if one.frame.f_lasti in one.offsets]
+        symbols.trace_assertion(reduce(operator.or_, exemptions, passes_if), message)
+        if not exemptions:
             symbols.assume(passes_if)
 
 
@@ -130,7 +130,7 @@ def _list_models_frames() -> Iterator[FrameType]:
     `torch._assert` is an `assert` of its caller's, and `torch.distributions` checks its arguments as a model would.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_code is not Questions._serve.__code__:
+    while frame and frame.f_code is not DataGuards._run_trace.__code__:
         checks_for_model = (
             frame.f_code is torch._assert.__code__ or frame.f_globals.get("__package__") == _DISTRIBUTIONS
         )

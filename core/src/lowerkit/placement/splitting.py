@@ -16,11 +16,13 @@ from lowerkit.ir.types import Formats, contiguous
 from lowerkit.ir.weights import memory
 from lowerkit.placement.partition import Step
 
-# A part has at least so many bytes of weights, and this share of the whole.
-_LEAST_BYTES, _LEAST_SHARE = 8_000_000, 0.05
+# Each part has at least this many bytes of weights.
+_LEAST_BYTES = 8_000_000
+# Each part has at least this share of the partition's weights.
+_LEAST_SHARE = 0.05
 
 
-def split_heavy(step: Step, formats: Formats, followers: Collection[Node]) -> list[Step]:
+def split_by_weights(step: Step, formats: Formats, followers: Collection[Node]) -> list[Step]:
     """Return the parts of a partition, in order. `followers` are the ops that must stay with an earlier one."""
     uses = _find_uses_of_weights(step)
     added = [0] * len(step.nodes)
@@ -34,7 +36,7 @@ def split_heavy(step: Step, formats: Formats, followers: Collection[Node]) -> li
     # A weight that two parts read would be packed for each.
     within_uses = {index for _, first, last in uses for index in range(first, last)}
     starts, before = [0], 0
-    for index in _find_narrow_places(step, formats):
+    for index in _find_cut_points(step, formats):
         is_free = index not in within_uses and step.nodes[index + 1] not in followers
         if is_free and min(totals[index] - before, totals[-1] - totals[index]) >= least:
             starts.append(index + 1)
@@ -43,7 +45,7 @@ def split_heavy(step: Step, formats: Formats, followers: Collection[Node]) -> li
 
 
 def _find_uses_of_weights(step: Step) -> list[tuple[int, int, int]]:
-    """Return the bytes of each layer's weight, with the places of the first and the last node that read it."""
+    """Return the bytes of each layer's weight, with the positions of the first and the last node that read it."""
     uses: dict[object, tuple[int, int, int]] = {}
     for index, node in enumerate(step.nodes):
         if weight := _weight_of(node):
@@ -54,8 +56,8 @@ def _find_uses_of_weights(step: Step) -> list[tuple[int, int, int]]:
     return list(uses.values())
 
 
-def _find_narrow_places(step: Step, formats: Formats) -> Iterator[int]:
-    """Yield each place after which the only activation still to be read is the one just made, and may cross a border.
+def _find_cut_points(step: Step, formats: Formats) -> Iterator[int]:
+    """Yield each position after which the only activation still to be read is the new one, and may cross a border.
 
     An activation is what has been through a layer. A mask, which every layer reads, is none.
     """
