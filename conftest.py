@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -44,6 +46,23 @@ def emulator():
         pytest.skip(str(missing))
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
+def _seed():
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
+
+
+def pytest_collectstart():
+    """Seed what a test's file draws while it is imported."""
+    _seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    """Seed each fixture, since one of a wider scope is made by whichever test comes first."""
+    _seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    _seed()

@@ -28,6 +28,7 @@ def test_the_public_names_are_all_there():
 def test_lowering_and_running_print_nothing_and_leave_logging_alone():
     script = """if True:
         import logging, torch, lowerkit
+        torch.manual_seed(0)
         x = torch.randn(2, 3)
         lowerkit.lower(torch.nn.Linear(3, 4), x, backends=[])(x)
         class Branching(torch.nn.Module):
