@@ -1,28 +1,33 @@
-"""The checks. `nox` runs the quick ones, `nox -s slow` the rest of CI's tests, and `nox -s NAME` any one.
+"""The checks. `nox` runs those of CI, `nox -s quick` the quick tests, and `nox -s NAME` any one.
 
-Packages are installed with pip at the versions in poetry.lock, since pip can take a CPU build of torch.
+Packages are installed with pip at the versions in poetry.lock, since pip can take a CPU build of torch. The sessions
+of tests share one copy of them, and each installs only the projects that it tests.
 """
 
 import os
+import sysconfig
 import tempfile
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "core", "xnnpack", "nxp", "coreml", "integration", "types"]
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration"]
 nox.options.reuse_venv = "yes"
 
-# With what their tests need.
-BACKENDS = {"xnnpack": [], "nxp": ["tflite-micro"], "coreml": ["transformers"]}
+BACKENDS = ["xnnpack", "nxp", "coreml"]
 PLUGINS = [f"plugins/{name}" for name in BACKENDS]
+PROJECTS = ("core", *PLUGINS)
+ALL_TESTS = [*(f"{path}/tests" for path in PROJECTS), "integration_tests"]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
 TASKS = ["av", "pillow", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
-INTEGRATION = ["cmake", "selenium", *TASKS]
+TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
 
 
-def install(session: nox.Session, *packages: str, projects: tuple[str, ...] = ()) -> None:
-    """Install the packages at their locked versions, and the projects of this repository as editable."""
+def install(session: nox.Session, *arguments: str, projects: tuple[str, ...] = ()) -> None:
+    """Install packages at their locked versions, and the projects of this repository as editable."""
     lock = tomllib.loads(Path("poetry.lock").read_text(encoding="utf-8"))["package"]
     names = [package["name"] for package in lock]
     # A package locked twice, for two Python versions, is left to pip.
@@ -33,22 +38,41 @@ def install(session: nox.Session, *packages: str, projects: tuple[str, ...] = ()
 
     # Pip builds an editable project anew each time, so it is not called again until something has changed.
     definitions = [Path(path, "pyproject.toml").read_text(encoding="utf-8") for path in projects]
-    wanted.write_text("\n".join([*packages, *pins, *definitions]), encoding="utf-8")
+    wanted.write_text("\n".join([*arguments, *pins, *definitions]), encoding="utf-8")
     if installed.exists() and installed.read_bytes() == wanted.read_bytes():
         return
     installed.unlink(missing_ok=True)
     # While nothing is published, a plugin finds the core only if both are in one command.
-    session.install("--no-compile", "-c", str(constraints), *packages, *(f"--editable={path}" for path in projects))
+    session.install("--no-compile", "-c", str(constraints), *arguments, *(f"--editable={path}" for path in projects))
     # This is a command, so that `nox --no-install` skips it together with the install.
     session.run_install("python", "-c", "import os, sys; os.replace(*sys.argv[1:])", wanted, installed, log=False)
 
 
-def pytest(session: nox.Session, *args: str, marks: str = "not slow and not long") -> None:
+@nox.session
+def packages(session: nox.Session) -> None:
+    """Install what the projects and their tests depend on, for the other sessions to share."""
+    definitions = [tomllib.loads(Path(path, "pyproject.toml").read_text(encoding="utf-8")) for path in PROJECTS]
+    needed = [one for definition in definitions for one in definition["project"]["dependencies"]]
+    install(session, *(one for one in needed if not one.startswith("lowerkit")), *PYTEST, *TASKS, *TOOLS)
+
+
+def use_shared_packages(
+    session: nox.Session, projects: tuple[str, ...] = PROJECTS, further: Sequence[str] = ()
+) -> None:
+    """Let the session see what `packages` has installed, and install the projects and further packages beside that."""
+    own = Path(session.virtualenv.location)
+    shared, mine = (sysconfig.get_paths("venv", {"base": base}) for base in (own.with_name("packages"), own))
+    Path(mine["purelib"], "packages.pth").write_text(f"import site; site.addsitedir({shared['purelib']!r})\n", "utf-8")
+    session.env["PATH"] = os.pathsep.join([shared["scripts"], os.environ["PATH"]])
+    install(session, "--no-build-isolation", *further, projects=projects)
+
+
+def pytest(session: nox.Session, *args: str, marks: str = "not long") -> None:
     # With work stealing, a worker that has finished takes over the tests that wait behind a long one.
     workers = ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
     # Packages are installed uncompiled. If no bytecode were kept, each new process would compile torch again.
     env = {"PYTHONDONTWRITEBYTECODE": None}
-    session.run("pytest", "-q", *workers, "-m", marks, *args, *session.posargs, env=env)
+    session.run("python", "-P", "-m", "pytest", "-q", *workers, "-m", marks, *args, *session.posargs, env=env)
 
 
 @nox.session
@@ -58,110 +82,94 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     # The linter only reads the source, so nothing that the packages need is installed.
-    sources = os.pathsep.join(f"{project}/src" for project in ("core", *PLUGINS))
+    sources = os.pathsep.join(f"{project}/src" for project in PROJECTS)
     session.run("lint-imports", env={"PYTHONPATH": sources})
 
 
-@nox.session
+@nox.session(requires=["packages"])
+def types(session: nox.Session) -> None:
+    """Mypy, on the source."""
+    use_shared_packages(session)
+    session.run("python", "-m", "mypy")
+
+
+@nox.session(requires=["packages"])
 def core(session: nox.Session) -> None:
     """The core's tests, with no plugin installed."""
-    install(session, *PYTEST, projects=("core",))
+    use_shared_packages(session, ("core",))
     pytest(session, "core/tests")
 
 
 def backend_session(name: str) -> None:
     def run(session: nox.Session) -> None:
-        """One backend's tests, with only the core and that plugin installed."""
-        install(session, *PYTEST, *BACKENDS[name], projects=("core", f"plugins/{name}"))
+        """One backend's tests, with no other plugin installed."""
+        use_shared_packages(session, ("core", f"plugins/{name}"))
         pytest(session, f"plugins/{name}/tests")
 
-    nox.session(run, name=name)
+    nox.session(run, name=name, requires=["packages"])
 
 
 for backend in BACKENDS:
     backend_session(backend)
 
 
-@nox.session
+@nox.session(requires=["packages"])
 def integration(session: nox.Session) -> None:
-    """Real models, repair and the command line."""
-    install(session, *PYTEST, *INTEGRATION, projects=("core", *PLUGINS))
+    """The tests that need several plugins, transformers or a browser."""
+    use_shared_packages(session)
     pytest(session, "integration_tests")
 
 
-@nox.session
-def slow(session: nox.Session) -> None:
-    """The tests that are marked slow, which the sessions above leave out."""
-    packages = [package for needed in BACKENDS.values() for package in needed]
-    install(session, *PYTEST, *INTEGRATION, *packages, projects=("core", *PLUGINS))
-    pytest(session, "core/tests", *(f"{path}/tests" for path in PLUGINS), "integration_tests", marks="slow")
+@nox.session(requires=["packages"])
+def quick(session: nox.Session) -> None:
+    """The tests of all packages, without those that are marked slow or long."""
+    use_shared_packages(session)
+    pytest(session, *ALL_TESTS, marks="not slow and not long")
 
 
-@nox.session
+@nox.session(requires=["packages"])
 def long(session: nox.Session) -> None:
-    """The tests that are marked long, for which CI has no time."""
-    install(session, *PYTEST, *INTEGRATION, projects=("core", *PLUGINS))
-    pytest(session, "integration_tests", marks="long")
+    """The tests that are marked long, which run weekly."""
+    use_shared_packages(session)
+    pytest(session, *ALL_TESTS, marks="long")
 
 
-@nox.session
-def types(session: nox.Session) -> None:
-    """Mypy, on the source."""
-    install(session, "mypy", "hypothesis", "pytest", *TASKS, projects=("core", *PLUGINS))
-    session.run("mypy")
-
-
-@nox.session
+@nox.session(requires=["packages"])
 def fuzz(session: nox.Session) -> None:
     """The random-graph tests at length, from a new seed."""
-    install(session, *PYTEST, projects=("core", *PLUGINS))
-    pytest(
-        session,
-        "--hypothesis-profile=long",
-        "-k",
-        "random_graphs",
-        *(f"{p}/tests/test_conformance.py" for p in PLUGINS),
-        marks="",
-    )
+    use_shared_packages(session)
+    files = [f"{path}/tests/test_conformance.py" for path in PLUGINS]
+    pytest(session, "--hypothesis-profile=long", "-k", "random_graphs", *files, marks="")
 
 
-@nox.session
+@nox.session(requires=["packages"])
 def architectures(session: nox.Session) -> None:
     """Lower a tiny model of each architecture, and write the manual's table: `nox -s architectures -- llama vit`."""
-    install(session, "pytest", "transformers", projects=("core", *PLUGINS))
+    use_shared_packages(session)
     session.run("python", "benchmarks/architectures/sweep.py", *session.posargs)
 
 
-@nox.session
+@nox.session(requires=["packages"])
 def speech(session: nox.Session) -> None:
     """Transcribe clips of 1 to 30 seconds with a pretrained wav2vec2. The program espeak-ng must be installed."""
-    install(session, "transformers", projects=("core", "plugins/xnnpack"))
+    use_shared_packages(session)
     session.run("python", "benchmarks/architectures/pretrained_speech.py")
 
 
-@nox.session
+@nox.session(requires=["packages"])
 def benchmark(session: nox.Session) -> None:
-    """One of benchmarks, with its flags: `nox -s benchmark -- compare --tune`."""
-    install(
-        session,
-        "faster-whisper",
-        "gguf",
-        "onnx",
-        "onnxruntime",
-        "onnxscript",
-        "scikit-image",
-        "selenium",
-        *TASKS,
-        projects=("core", *PLUGINS),
+    """One of the scripts in benchmarks/, with its flags: `nox -s benchmark -- compare --tune`."""
+    use_shared_packages(
+        session, further=("faster-whisper", "gguf", "onnx", "onnxruntime", "onnxscript", "scikit-image")
     )
     script, *flags = session.posargs or ["compare"]
     session.run("python", f"benchmarks/{script}.py", *flags, env={"PYTHONPATH": "test_support"})
 
 
-@nox.session
+@nox.session(requires=["packages"])
 def docs(session: nox.Session) -> None:
     """Write the manual's tables of ops and listings of graphs, and the list of public names."""
-    install(session, *PYTEST, projects=("core", *PLUGINS))
+    use_shared_packages(session)
     session.run("python", "docs/op_tables.py")
     session.run("python", "docs/walkthrough.py")
     session.run("python", "integration_tests/test_public_names.py")
@@ -176,7 +184,7 @@ def site(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=False)
 @nox.parametrize("origin", ["wheels", "git"])
-@nox.parametrize("backend", list(BACKENDS))
+@nox.parametrize("backend", BACKENDS)
 def installs(session: nox.Session, backend: str, origin: str) -> None:
     """The core and one plugin in an empty environment, used from outside the checkout."""
     projects, folder = ["core", f"plugins/{backend}"], Path(session.create_tmp()).resolve()
