@@ -24,6 +24,7 @@ import lowerkit
 from lowerkit.devices import toolchain
 from lowerkit.devices.link import Link
 from lowerkit.runtime.loaded import LoadedProgram
+from lowerkit.runtime.plugins import choose_options
 
 
 def stock_recipe(exported, path):
@@ -55,7 +56,7 @@ def convert(tool, name, path, threads):
 
 def loaded(path):
     """Load a file on the bare runtime as a phone does, with XNNPACK's weight cache on."""
-    methods = LoadedProgram(path, {}, weight_cache=True)
+    methods = LoadedProgram(path, {}, options=choose_options())
     return lambda *inputs: methods.call("forward", inputs)[0]
 
 
@@ -63,7 +64,7 @@ def start_app(path, inputs, threads):
     """Return the nanoseconds in which a new C++ process loads the file, and the bytes that this and a call take."""
     runner = toolchain.build_runner(platform.machine()) / "runner"
     with closing(Link([str(runner), str(path.parent)])) as app:
-        app.begin(600, threads, weight_cache=True)
+        app.begin(600, threads, choose_options())
         nanoseconds = app.load(path.read_bytes())
         app.call("forward", inputs)
         return nanoseconds, app.end()

@@ -131,7 +131,7 @@ from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 from lowerkit.upstream import runtime
 
 pieces, config = [], GenerationConfig(echo=False, max_new_tokens=100, temperature=0.0)
-with runtime.xnnpack_weight_cache(True):
+with runtime.delegate_options({"XnnpackBackend": {"weight_cache_enabled": True}}):
     TextLLMRunner("model.pte", "tokenizer.json").generate("lowerkit-lowers", config, pieces.append)
 open("text", "w", encoding="utf-8").write("".join(pieces))
 """

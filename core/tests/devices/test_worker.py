@@ -20,6 +20,7 @@ from harness import Fn, ops_on
 from lowerkit import LowerkitError
 from lowerkit.devices.host import sandbox
 from lowerkit.plugin import Simulation
+from lowerkit.runtime.loaded import Loadable
 from toy import Scaler, simulate
 
 X = torch.ones(3)
@@ -35,7 +36,9 @@ def lower_with(simulator, **options):
 def run():
     """Return a function that runs a program in the worker, with the given simulator for its one op."""
     pte = lower_with(simulate, verify=False).buffer
-    return lambda simulator: sandbox.run(pte, {"ScalerBackend": simulator}, [("forward", [X])], 600)[0][0].tolist()
+    return lambda simulator: sandbox.run(Loadable(pte, None, {"ScalerBackend": simulator}), [("forward", [X])], 600)[0][
+        0
+    ].tolist()
 
 
 def make_mortal(tally, signals):

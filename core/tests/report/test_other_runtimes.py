@@ -66,11 +66,6 @@ def like_windows(monkeypatch):
     bridge.library.cache_clear()
 
 
-def test_a_host_that_cannot_switch_the_weight_cache_says_so(like_windows):
-    program = check(nn.ReLU(), X, backends=[], verify=True)
-    assert "verified without XNNPACK's weight cache" in str(program.report)
-
-
 def test_a_host_that_cannot_simulate_says_so(like_windows):
     with pytest.raises(lowerkit.LowerkitError, match=r"cannot be simulated on this host.*Use Linux"):
         bridge.library()

@@ -14,10 +14,9 @@ from torch.nn import functional as F
 
 import lowerkit
 from harness import Fn, check, ops_on, partitions, trained
-from lowerkit.runtime import reading
+from lowerkit.runtime import plugins, reading
 from lowerkit.testing import assert_agrees
 from lowerkit.upstream import runtime
-from lowerkit.upstream.xnnpack import read_graph
 from lowerkit_xnnpack import constants, serialize
 from lowerkit_xnnpack.graph import DELEGATE_ID
 
@@ -76,9 +75,10 @@ for folder, cache, mapped, apart in itertools.product(Path(sys.argv[1]).iterdir(
     print(way := (folder.name, cache, mapped, apart), flush=True)
     path, weights = (folder / "apart.pte", folder / "apart.ptd") if apart else (folder / "whole.pte", None)
     x = pickle.loads((folder / "input").read_bytes())
+    options = {"XnnpackBackend": {"weight_cache_enabled": cache}}
     with worker._poisoned_heap():
         source = path if mapped else path.read_bytes()
-        first, second = (LoadedProgram(source, {}, weights, weight_cache=cache) for _ in "ab")
+        first, second = (LoadedProgram(source, {}, weights, options) for _ in "ab")
         results[way] = [first.call("forward", [x]), second.call("forward", [x])]
         del first  # The second shares its packed weights, if the cache is on.
         results[way].append(second.call("forward", [x]))
@@ -137,8 +137,7 @@ def test_a_graph_with_float16_constants_has_no_named_data():
     """With any, it would use the weight cache, and crash on a CPU that lacks one of its float16 kernels."""
     model = trained(nn.Sequential(nn.Linear(300, 300), nn.LayerNorm(300), nn.Softplus())).half()
     program = check(model, torch.randn(2, 300).half(), backends=["xnnpack"])
-    [payload] = reading.payloads(program.buffer, DELEGATE_ID)
-    assert not any("named_key" in entry for entry in read_graph(payload)["constant_data"][1:])
+    assert all(reading.is_ours(entry.key) for entry in reading.parse(program.buffer)[0].named_data)
     assert len(program.buffer) < 1.08 * model[0].weight.nbytes and flatbuffer_size(program.buffer) < 5000
 
 
@@ -147,7 +146,8 @@ def test_constants_past_the_limit_on_arguments_stay_in_the_payload(monkeypatch):
     model = Fn(lambda m, x: (x * m.small).relu() + m.large, small=weight(64), large=weight(64, 64))
     program = check(model, (64, 64), backends=["xnnpack"])
     assert not ops_on(program, "portable")
-    [payload] = reading.payloads(program.buffer, DELEGATE_ID)
+    outline, behind = reading.parse(program.buffer)
+    [payload] = (bytes(reading.payload_of(outline, one, behind)) for one in outline.execution_plan[0].delegates)
     assert model.small.detach().numpy().tobytes() in payload and len(payload) < model.large.nbytes
 
 
@@ -179,46 +179,55 @@ def test_verification_finds_a_constant_that_the_runtime_frees(monkeypatch, plant
         assert ops_on(lowerkit.lower(model, x), "portable") == ["add"]
 
 
-@pytest.mark.parametrize(
-    ("name", "fault"),
-    [("operand", "frees after loading"), ("strides", "pack differently"), ("float16", "CPU without float16")],
-)
-def test_a_faulty_file_of_the_first_release_runs_and_is_warned_of(name, fault):
+@pytest.fixture(params=["with the plugin", "without the plugin"])
+def either_way(request, monkeypatch):
+    if request.param == "without the plugin":
+        monkeypatch.setattr(plugins, "list_delegates", dict)
+
+
+@pytest.mark.parametrize("name", ["operand", "strides", "float16", "sound"])
+def test_a_file_of_the_first_release_runs_and_is_warned_of(either_way, name):
     x, want = torch.load(RELEASED / f"{name}.pt")
-    with pytest.warns(lowerkit.LowerkitWarning, match=rf"{name}\.pte must be lowered again.*{fault}"):
+    with pytest.warns(lowerkit.LowerkitWarning, match=rf"{name}\.pte must be lowered again"):
         runner = lowerkit.load(RELEASED / f"{name}.pte")
     assert_agrees(runner(x), want)
 
 
-def test_a_faulty_file_is_warned_of_with_its_weights_apart():
+def test_a_file_of_today_runs_without_a_warning(either_way):
+    model, x = Fn(two_strides, w=weight(4, 4, 3, 3)), torch.randn(1, 4, 5, 5)
+    assert_agrees(lowerkit.load(lowerkit.lower(model, x, verify=False).buffer)(x), model(x))
+
+
+def test_a_faulty_file_is_warned_of_with_its_weights_apart(either_way):
     x, want = torch.load(RELEASED / "operand.pt")
     with pytest.warns(lowerkit.LowerkitWarning, match="must be lowered again"):
         runner = lowerkit.load(RELEASED / "operand_apart.pte", weights=RELEASED / "operand_apart.ptd")
     assert_agrees(runner(x), want)
 
 
-def test_a_sound_file_of_the_first_release_gets_no_warning():
-    x, want = torch.load(RELEASED / "sound.pt")
-    assert_agrees(lowerkit.load(RELEASED / "sound.pte")(x), want)
-
-
-@pytest.mark.parametrize(("name", "faulty"), [("operand", True), ("sound", False)])
-def test_inspect_tells_of_the_fault(name, faulty):
+def test_inspect_tells_of_the_fault():
     from click.testing import CliRunner
 
     from lowerkit.cli.main import main
 
-    result = CliRunner().invoke(main, ["inspect", str(RELEASED / f"{name}.pte")])
-    assert result.exit_code == 0 and ("must be lowered again" in result.stdout) == faulty
+    result = CliRunner().invoke(main, ["inspect", str(RELEASED / "operand.pte")])
+    assert result.exit_code == 0 and "must be lowered again" in result.stdout
 
 
+@pytest.mark.filterwarnings("ignore:.*must be lowered again")
 def test_load_uses_the_weight_cache_only_for_a_file_that_was_written_for_it(monkeypatch):
     pte, switched = lowerkit.lower(nn.Linear(2, 2), torch.ones(2), verify=False).buffer, []
-    real = runtime.xnnpack_weight_cache
-    monkeypatch.setattr(runtime, "xnnpack_weight_cache", lambda enabled: switched.append(enabled) or real(enabled))
+    real = runtime.delegate_options
+    monkeypatch.setattr(runtime, "delegate_options", lambda options: switched.append(options) or real(options))
     for data in (pte, pte.replace(b'"revision": 1', b'"revision": 0'), pte.replace(b"lowerkit.sign", b"somebody.sign")):
         lowerkit.load(data.replace(b"lowerkit.checksum", b"somebody.checksum"))
-    assert switched == [True, False, False]
+    assert [options[DELEGATE_ID]["weight_cache_enabled"] for options in switched] == [True, False, False]
+
+
+def test_a_host_that_cannot_switch_the_weight_cache_says_so(monkeypatch):
+    monkeypatch.setattr(runtime, "library", lambda: None)  # The wheel for Windows has no shared library.
+    report = lowerkit.lower(nn.Linear(2, 2), torch.ones(2)).report
+    assert "verified without the option weight_cache_enabled of XnnpackBackend" in str(report)
 
 
 def residual_stack(shared):

@@ -7,7 +7,6 @@ from typing import Any
 
 from lowerkit import files
 from lowerkit.runtime import reading
-from lowerkit.runtime.known_faults import describe_faults
 from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature, dtype_name
 from lowerkit.tasks.stored import read_task
@@ -23,7 +22,7 @@ def describe_program(path: Path) -> dict[str, Any]:
     contents = reading.read_intact(data, str(path))
     program, behind = reading.parse(data)
     return {
-        "faults": describe_faults(data, contents, str(path)),
+        "faults": contents.faults,
         "task": task.describe() if (task := read_task(data, str(path))) else None,
         "size_bytes": len(data),
         "kernel_weight_bytes": _count_kernel_weight_bytes(program),

@@ -1,7 +1,7 @@
 // A plugin for QEMU that makes the emulated core's clocks count instructions.
 //
 // Every clock gains a microsecond with each instruction of the thread that reads it. So the runner, ExecuTorch's
-// tracer and XNNPACK's profiler, whose unit is the microsecond, all count instructions without being changed.
+// tracer and a delegate's profiler, whose unit may be the microsecond, all count instructions without being changed.
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -12,6 +12,7 @@ from lowerkit.devices.host.connection import read_end_of_log
 from lowerkit.devices.rounds import Rounds
 from lowerkit.devices.wire import Opcode
 from lowerkit.errors import DeviceError
+from lowerkit.runtime.plugins import DelegateOptions
 
 # glibc does not poison the small blocks that it keeps in a thread's cache, so the runner is started without one.
 POISONING_VARIABLE = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0"
@@ -54,13 +55,19 @@ class Link:
             self.close()
             raise
 
-    def begin(self, seconds: float, threads: int | None, *, weight_cache: bool, poisoned: bool = False) -> None:
+    def begin(self, seconds: float, threads: int | None, options: DelegateOptions, *, poisoned: bool = False) -> None:
         """Begin a job, in which each load and each call may take `seconds`."""
         self.jobs_begun += 1
         self._log.seek(0)
         self._log.truncate()
         limit = min(math.ceil(seconds), _LONGEST_WAIT)
-        self._ask([wire.encode_numbers(Opcode.BEGIN, limit, threads or 0, weight_cache, poisoned)], lambda _: None)
+        settings = [(name, *item) for name in options.keys() & self.delegates for item in options[name].items()]
+        request: list[bytes | memoryview] = [
+            wire.encode_numbers(Opcode.BEGIN, limit, threads or 0, poisoned, len(settings))
+        ]
+        for name, key, value in settings:
+            request += [*wire.encode_bytes(name.encode()), *wire.encode_bytes(key.encode()), wire.encode_numbers(value)]
+        self._ask(request, lambda _: None)
 
     def load(self, pte: bytes, ptd: bytes = b"", *, traced: bool = False) -> int:
         """Load one more program, and return the nanoseconds that this took."""

@@ -1,6 +1,7 @@
 """Tells what a call costs on a device and where that goes, from the runtime's own trace."""
 
 import copy
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from lowerkit.report.paths import hide_folders
 from lowerkit.report.profiles import fit_steps_to_call
 from lowerkit.report.reading import describe_call_cost, read_unit
 from lowerkit.runtime import reading
-from lowerkit.runtime.loaded import Loadable
+from lowerkit.runtime.plugins import choose_options, list_delegates
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.signature import formulas
 from lowerkit.upstream.file_format import read_trace
@@ -128,14 +129,17 @@ def take_profile(
         program = replace(program, pte=without_refusals(program.pte))
     with open_device(device_name) as device:
         if device.name != HOST:  # There a program is loaded as a phone loads it, whoever wrote it.
-            program = Loadable(program.pte, program.weights, program.simulators)
+            program = replace(program, options=choose_options())
         try:
             measurement = device.measure(program, method, inputs, threads)
         except RunFailed as failure:
             raise LowerkitError(f"the runtime failed in {method!r}: {failure}") from failure
 
     unit = device.unit
-    _, *traces = (_sum_events(run.events) for run in read_trace(measurement.trace).run_data if run.name == "Execute")
+    numberings = [info.kernel_numbering for name, info in list_delegates().items() if name in contents.delegates]
+    _, *traces = (
+        _sum_events(run.events, numberings) for run in read_trace(measurement.trace).run_data if run.name == "Execute"
+    )
     names = {index: name for trace in traces for index, name in trace.kernel_names.items()}
     reported = _describe_instructions(report, method) if report else {}
     steps = [
@@ -186,14 +190,17 @@ def _has_simulated_delegate(runner: Runner, method: str) -> bool:
     return any(delegate.id in runner.loadable.simulators for delegate in delegates)
 
 
-def _sum_events(entries: Sequence[Any]) -> _Trace:
+def _sum_events(entries: Sequence[Any], numberings: Sequence[str]) -> _Trace:
+    """`numberings` has the `DelegateInfo.kernel_numbering` of the program's delegates."""
     trace = _Trace()
     for event in (entry.profile_event for entry in entries if entry.profile_event):
         nanoseconds = event.end_time - event.start_time
         if event.name in ("OPERATOR_CALL", "DELEGATE_CALL"):
             trace.by_step[event.instruction_id] += nanoseconds
-        elif event.delegate_debug_id_str:  # XNNPACK numbers the kernels of a kind, as in "Add (ND) #2".
-            trace.by_delegate_kernel[event.delegate_debug_id_str.split(" #")[0]] += nanoseconds
+        elif kernel := event.delegate_debug_id_str:
+            for numbering in numberings:
+                kernel = re.sub(numbering, "", kernel)
+            trace.by_delegate_kernel[kernel] += nanoseconds
         elif event.name and event.name.startswith("native_call_"):
             trace.kernel_names[event.instruction_id] = event.name.removeprefix("native_call_")
     return trace

@@ -14,6 +14,7 @@ from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
+from lowerkit.runtime.plugins import choose_options
 
 _SECONDS_TO_MEASURE = 600
 # A faulty program raises these signals. The numbers are Linux's, whatever system lowerkit runs on.
@@ -70,7 +71,7 @@ class Remote(Device):
         threads, _ = self.adapt(None, FOR_A_PROFILE)
 
         def job(link: Link) -> list[list[Any]]:
-            link.begin(seconds * self.slowdown, threads, weight_cache=program.weight_cache, poisoned=True)
+            link.begin(seconds * self.slowdown, threads, program.options, poisoned=True)
             link.load(program.pte, _read_weights(program))
             results = []
             for self._call_index, (method, inputs) in enumerate(calls):
@@ -85,7 +86,7 @@ class Remote(Device):
         own_threads, rounds = self.adapt(threads, rounds)
 
         def job(link: Link) -> list[Timing]:
-            link.begin(_SECONDS_TO_MEASURE * self.slowdown, own_threads, weight_cache=True)
+            link.begin(_SECONDS_TO_MEASURE * self.slowdown, own_threads, choose_options())
             results = []
             for pte in ptes:
                 link.load(pte)
@@ -102,7 +103,7 @@ class Remote(Device):
         weights = _read_weights(program)
 
         def load_and_call(link: Link, *, traced: bool) -> tuple[float, list[float]]:
-            link.begin(_SECONDS_TO_MEASURE * self.slowdown, threads, weight_cache=program.weight_cache)
+            link.begin(_SECONDS_TO_MEASURE * self.slowdown, threads, program.options)
             loading = link.load(program.pte, weights, traced=traced)
             link.call(method, inputs)  # The first call allocates memory, so it does not count.
             [calls] = link.time_rounds(rounds)
@@ -139,8 +140,8 @@ class Remote(Device):
         link, contents = self._open_link(), reading.read(pte, "the program")
         if delegates := sorted(set(contents.delegates) - link.delegates):
             raise DeviceError(
-                f"the runtime on {self.name} lacks the delegate {delegates[0]}. Only this host can simulate a "
-                "delegate, so leave the device out"
+                f"the runtime on {self.name} lacks the delegate {delegates[0]}. If ExecuTorch's wheel has it, install "
+                "the plugin of its backend. Otherwise leave the device out, since only this host can simulate one"
             )
         if kernels := sorted(contents.kernels - link.kernels):
             raise DeviceError(f"the runtime on {self.name} lacks kernels that the program needs: {', '.join(kernels)}")

@@ -53,7 +53,7 @@ enum class ValueKind : int64_t { kNone, kTensor, kInt, kFloat, kBool, kText };
 enum ExitStatus { kProgramFailed = 3, kDeviceFailed = 4 };
 
 constexpr int kPoison = 0x7E;
-// XNNPACK's kernels read a little past the end of a tensor.
+// A delegate's kernels may read a little past the end of a tensor.
 constexpr size_t kOverread = 128;
 constexpr size_t kCacheLine = 64;
 
@@ -284,15 +284,23 @@ class Server {
     return executorch::extension::threadpool::get_threadpool();
   }
 
+  static void set_option() {
+    const std::string delegate = read_text(), key = read_text();
+    executorch::runtime::BackendOption option;
+    key.copy(option.key, sizeof option.key - 1);
+    option.value = read_number() != 0;
+    if (executorch::runtime::set_option(delegate.c_str(), {&option, 1}) != Error::Ok) {
+      fail(kDeviceFailed, "cannot set the option " + key + " of " + delegate);
+    }
+  }
+
   void begin() {
     seconds_ = read_number();
     const size_t asked = read_number(), threads = asked ? asked : default_threads_;
     if (threads != pool()->get_thread_count()) pool()->_unsafe_reset_threadpool(threads);
-    executorch::runtime::BackendOptions<1> options;
-    options.set_option("weight_cache_enabled", read_number() != 0);
-    check(executorch::runtime::set_option("XnnpackBackend", options.view()), "Switching the weight cache");
     // glibc then overwrites memory as it is allocated and freed, so that reading stale memory gives wrong results.
     mallopt(M_PERTURB, read_number() ? kPoison : 0);
+    for (auto count = read_number(); count > 0; --count) set_option();
 
     // What earlier jobs left is given back, and the system forgets their peak.
     malloc_trim(0);

@@ -94,7 +94,7 @@ class Board(Remote):
             tar.add(toolchain.fetch_runtime(machine) if has_compiler else toolchain.build_runner(machine), "new")
             if has_compiler:
                 tar.add(toolchain.RUNNER_SOURCE, f"new/{toolchain.RUNNER_SOURCE.name}")
-        build = f'cd new; TMPDIR="$draft" {shlex.join(["c++", *toolchain.RUNNER_FLAGS])}; rm -r include'
+        build = f'cd new; TMPDIR="$draft" {shlex.join(["c++", *toolchain.list_runner_flags()])}; rm -r include'
         command = self._make_command(
             "set -e",
             'mkdir -p "$cache"',

@@ -16,33 +16,36 @@ from pathlib import Path
 from lowerkit.errors import DeviceError
 from lowerkit.files import user_cache
 from lowerkit.logs import progress
+from lowerkit.runtime.plugins import list_delegates
 from lowerkit.upstream import runtime
 
 # ExecuTorch has wheels for Linux on these. The names are those of `uname -m`.
 MACHINES = ("aarch64", "x86_64")
 RUNNER_SOURCE = Path(__file__).with_name("runner.cpp")
+# Every runner links these libraries of the wheel. The plugins add those of their delegates.
 _LIBRARIES = (
     "executorch",
-    "executorch_backend_xnnpack",
     "executorch_etdump",
     "executorch_kernels_optimized",
     "executorch_kernels_quantized",
     "executorch_threadpool",
 )
-# These build the runner in a folder that holds its source and what `fetch_runtime` gives.
-RUNNER_FLAGS = (
-    *("-std=c++17", "-O1", "-w", "-pthread", RUNNER_SOURCE.name, "-o", "runner"),
-    *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
-    *("-Iinclude", "-Iinclude/executorch/runtime/core/portable_type/c10"),
-    # Kernels and delegates register themselves, so nothing refers to their libraries.
-    *("-Llib", "-Wl,-rpath,$ORIGIN/lib", "-Wl,--no-as-needed", *(f"-l{name}" for name in _LIBRARIES)),
-)
+
+
+def list_runner_flags() -> list[str]:
+    """Return the flags that build the runner in a folder that holds its source and what `fetch_runtime` gives."""
+    return [
+        *("-std=c++17", "-O1", "-w", "-pthread", RUNNER_SOURCE.name, "-o", "runner"),
+        *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
+        *("-Iinclude", "-Iinclude/executorch/runtime/core/portable_type/c10"),
+        # Kernels and delegates register themselves, so nothing refers to their libraries.
+        *("-Llib", "-Wl,-rpath,$ORIGIN/lib", "-Wl,--no-as-needed", *(f"-l{name}" for name in _list_libraries())),
+    ]
 
 
 def name_runner() -> str:
     """Return a name that changes whenever a runner must be built again."""
-    digest = hashlib.sha256(RUNNER_SOURCE.read_bytes() + repr(RUNNER_FLAGS).encode()).hexdigest()
-    return f"runner-{_read_version()}-{digest[:12]}"
+    return f"runner-{_read_version()}-{_digest(RUNNER_SOURCE.read_bytes(), list_runner_flags())}"
 
 
 def fetch_runtime(machine: str) -> Path:
@@ -53,10 +56,10 @@ def fetch_runtime(machine: str) -> Path:
             home = runtime.HOME if _is_this_host(machine) else _download_wheel(machine, Path(scratch))
             shutil.copytree(home / "include", folder / "include")
             (folder / "lib").mkdir()
-            for name in _LIBRARIES:
+            for name in _list_libraries():
                 shutil.copy(home / "lib" / f"lib{name}.so", folder / "lib")
 
-    return user_cache.provide_folder(f"devices/runtime-{_read_version()}-{machine}", fill)
+    return user_cache.provide_folder(f"devices/runtime-{_read_version()}-{_digest(_list_libraries())}-{machine}", fill)
 
 
 def build_runner(machine: str) -> Path:
@@ -67,7 +70,7 @@ def build_runner(machine: str) -> Path:
         shutil.copytree(fetch_runtime(machine), folder, dirs_exist_ok=True)
         shutil.copy(RUNNER_SOURCE, folder)
         progress.debug("Building the runner")
-        run_tool([*compiler, *RUNNER_FLAGS], f"building the runner for {machine}", folder)
+        run_tool([*compiler, *list_runner_flags()], f"building the runner for {machine}", folder)
         shutil.rmtree(folder / "include")
 
     return user_cache.provide_folder(f"devices/{name_runner()}-{machine}", fill)
@@ -116,6 +119,14 @@ def _download_wheel(machine: str, folder: Path) -> Path:
         needed = [name for name in archive.namelist() if name.startswith(("executorch/include/", "executorch/lib/"))]
         archive.extractall(folder, needed)
     return folder / "executorch"
+
+
+def _list_libraries() -> list[str]:
+    return sorted({*_LIBRARIES, *(name for info in list_delegates().values() for name in info.libraries)})
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def _is_this_host(machine: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit.runtime import bridge
+from lowerkit.runtime.plugins import DelegateOptions, choose_options
 from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream import runtime
 
@@ -17,8 +18,8 @@ class Loadable:
     pte: bytes = field(repr=False)
     weights: Path | None = None
     simulators: Mapping[str, Simulator] = field(default_factory=dict)
-    # Android and Apple builds have XNNPACK's weight cache on.
-    weight_cache: bool = True
+    # These are set while it loads. By default they are those of the builds for Android and Apple.
+    options: DelegateOptions = field(default_factory=choose_options)
 
 
 class LoadedProgram:
@@ -32,15 +33,15 @@ class LoadedProgram:
         pte: bytes | Path,
         simulators: Mapping[str, Simulator],
         weights: Path | None = None,
+        options: Mapping[str, Mapping[str, bool]] = {},
         *,
         traced: bool = False,
-        weight_cache: bool = False,
     ) -> None:
         # The runtime reads the bytes in place, and a method crashes if it outlives its program.
         self._pte = pte
         self._program = runtime.open_program(pte, weights, traced=traced)
         names = map(self._program.get_method_name, range(self._program.num_methods()))
-        with bridge.loading(simulators) as self._simulations, runtime.xnnpack_weight_cache(weight_cache):
+        with bridge.loading(simulators) as self._simulations, runtime.delegate_options(options):
             self._methods = {name: self._program.load_method(name) for name in names}
 
     def call(self, name: str, inputs: Sequence[Any]) -> list[Any]:

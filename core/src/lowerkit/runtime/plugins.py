@@ -1,16 +1,62 @@
 """Finds by entry point what the installed backends offer to a program that is being loaded."""
 
 import difflib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
+from typing import TypeAlias
 
 import pluggy
 
-from lowerkit.errors import LowerkitError, blamed_on, summary
+from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, summary
 from lowerkit.logs import quiet
 from lowerkit.runtime.simulation import Simulator
 
 # This is the group of entry points in which a backend goes by its name.
 BACKENDS = "lowerkit"
+# In this group a delegate goes by its id. Each entry is a dict with the fields of `DelegateInfo`, and not a hook,
+# so that reading it imports neither the backend nor the compiler.
+DELEGATES = "lowerkit.delegates"
+
+# For each delegate id, this has run-time options by their keys.
+DelegateOptions: TypeAlias = Mapping[str, Mapping[str, bool]]
+
+
+@dataclass(frozen=True)
+class DelegateInfo:
+    """What a plugin tells of a delegate that ExecuTorch's own runtime has."""
+
+    # This backend writes programs that are right with `app_options` and without. Of other writers nothing is known.
+    backend: str
+    # The builds for Android and Apple have these run-time options. Other builds have the opposite of each.
+    app_options: Mapping[str, bool] = field(default_factory=dict)
+    # A device's runner links these libraries of ExecuTorch's wheel, which are named as for the linker's `-l`.
+    libraries: Sequence[str] = ()
+    # A profile takes what this regular expression matches out of a kernel's name, and adds up those of one name.
+    kernel_numbering: str = ""
+
+
+@cache
+def list_delegates() -> Mapping[str, DelegateInfo]:
+    """Return what the installed plugins tell of delegates, by id."""
+    delegates = {}
+    for entry in sorted(metadata.entry_points(group=DELEGATES), key=lambda entry: entry.name):
+        try:
+            delegates[entry.name] = DelegateInfo(**entry.load())
+        except Exception as error:
+            message = f"the plugin {entry.name!r} of {DELEGATES} is left out: {summary(error)}"
+            warnings.warn(message, LowerkitWarning, stacklevel=2)
+    return delegates
+
+
+def choose_options(as_in_apps: Callable[[str], bool] = lambda _: True) -> DelegateOptions:
+    """Return the options of apps' builds for each delegate id that `as_in_apps` accepts, and else their opposites."""
+    return {
+        delegate_id: {key: value if as_in_apps(delegate_id) else not value for key, value in info.app_options.items()}
+        for delegate_id, info in list_delegates().items()
+    }
 
 
 def load_backend(name: str) -> object:

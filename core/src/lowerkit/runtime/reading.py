@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from lowerkit.upstream.file_outline import DTYPES, EXTERNAL, INLINE, is_a
 # The signatures are named data that no other runtime asks for.
 METADATA_KEY = "lowerkit.signatures"
 FORMAT_VERSION = 1
-# This counts the faults of earlier releases that a file is free of. See `known_faults`.
+# This counts the faults of earlier releases that a file is free of. See `Contents.faults`.
 REVISION = 1
 
 
@@ -34,7 +34,8 @@ class Contents:
     kernels: frozenset[str]
     # These are the keys of the weights that are in a .ptd, as far as the file says.
     external: frozenset[str]
-    revision: int
+    # This is the `REVISION` of the lowerkit that wrote it, or None if another tool did.
+    revision: int | None
     # If the weights went to a .ptd, this is the `digest` of the file that held them, where that was recorded.
     split_from: str | None
     # For each method that can refuse a call, this says why, by the number of the instruction that then fails.
@@ -50,6 +51,19 @@ class Contents:
     def sha256(self) -> str:
         """The digest by which its report names it, even if its weights have since gone to a .ptd."""
         return self.split_from or digest(self.data)
+
+    @property
+    def faults(self) -> list[str]:
+        """A message for each reason to lower the file again.
+
+        Revision 0 was verified only from bytes in memory, which hides it if a delegate reads what the runtime frees.
+        """
+        if self.revision != 0 or not self.delegates:
+            return []
+        return [
+            f"{self.name} must be lowered again before it ships: an earlier lowerkit wrote it, which did not load it "
+            "as Android and Apple builds do. It runs here, but may crash or give wrong results on a phone"
+        ]
 
     def signature(self, method: str) -> Signature:
         if method not in self.signatures:
@@ -110,14 +124,6 @@ def payload_of(program: Any, delegate: Any, behind: memoryview) -> bytes | memor
     return segment_of(program, delegate.processed.index, behind)
 
 
-def payloads(data: bytes, delegate_id: str) -> Iterator[bytes]:
-    """Yield the payload of each call to that delegate."""
-    program, behind = parse(data)
-    for delegate in (delegate for plan in program.execution_plan for delegate in plan.delegates):
-        if delegate.id == delegate_id:
-            yield bytes(payload_of(program, delegate, behind))
-
-
 def tensors(program: Any) -> list[Any]:
     return [x.val for plan in program.execution_plan for x in plan.values if is_a(x.val, "Tensor")]
 
@@ -131,7 +137,7 @@ def _read_contents(data: bytes, name: str) -> Contents:
     program, segments = parse(data, name)
     plans = program.execution_plan
     signatures = {plan.name: _infer_signature(plan) for plan in plans}
-    plugins, revision, split_from, checks = {}, 0, None, {}
+    plugins, revision, split_from, checks = {}, None, None, {}
     extras = filter(None, (tensor.extra_tensor_info for tensor in tensors(program)))
     external = [extra.fully_qualified_name for extra in extras if extra.location == EXTERNAL]
     for entry in program.named_data or ():

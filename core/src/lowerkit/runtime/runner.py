@@ -17,7 +17,6 @@ from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
 from lowerkit.runtime import bridge, plugins, reading
 from lowerkit.runtime.held_log import log_held_back
-from lowerkit.runtime.known_faults import describe_faults, is_safe_with_weight_cache
 from lowerkit.runtime.loaded import Loadable, LoadedProgram
 from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature
@@ -52,7 +51,7 @@ class Runner:
         if missing := sorted(contents.kernels - runtime.kernels()):
             raise LowerkitError(f"{name} needs kernels that this host's runtime lacks: {', '.join(missing)}")
         self._contents = contents
-        self._loadable = Loadable(data, weights, simulators, is_safe_with_weight_cache(contents))
+        self._loadable = Loadable(data, weights, simulators, plugins.choose_options(partial(_suits_apps, contents)))
         self._lock = threading.RLock()
         self._loaded: LoadedProgram | None = None
         self._has_state = False
@@ -87,9 +86,7 @@ class Runner:
         with self._lock:
             self._loaded, program = None, self._loadable
             try:
-                self._loaded = LoadedProgram(
-                    program.pte, program.simulators, program.weights, weight_cache=program.weight_cache
-                )
+                self._loaded = LoadedProgram(program.pte, program.simulators, program.weights, program.options)
             except RuntimeError as error:
                 raise LowerkitError(f"the runtime cannot load {self._contents.name}: {summary(error)}") from error
             self._has_state = False
@@ -139,7 +136,7 @@ def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: 
         weights: The path of its .ptd, if it has one. That file must stay while the runner is in use.
 
     Warns:
-        LowerkitWarning: If an earlier lowerkit wrote the file with a fault that shows on a phone.
+        LowerkitWarning: If an earlier lowerkit wrote the file in a way that may fail on a phone.
     """
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
         raise LowerkitError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
@@ -152,9 +149,14 @@ def load(source: files.AnyPath | bytes, threads: int | None = None, *, weights: 
         runner = Runner(files.read(source), str(source), threads, weights=weights_path)
     else:
         raise LowerkitError(f"load takes the path or the bytes of a .pte, not {type(source).__name__}")
-    for fault in describe_faults(runner.contents.data, runner.contents, runner.contents.name):
+    for fault in runner.contents.faults:
         warnings.warn(fault, LowerkitWarning, stacklevel=2)
     return runner
+
+
+def _suits_apps(contents: reading.Contents, delegate_id: str) -> bool:
+    """Return whether the file is known to be right with the options that apps' builds give this delegate."""
+    return not contents.faults and contents.delegates.get(delegate_id) == plugins.list_delegates()[delegate_id].backend
 
 
 def _find_simulator(contents: reading.Contents, delegate_id: str) -> Simulator:

@@ -12,6 +12,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
+from lowerkit.runtime.plugins import choose_options
 from lowerkit.runtime.signature import structure
 
 _SECONDS_PER_CALL = 600
@@ -32,17 +33,19 @@ def run_as_apps(
 ) -> Iterator[tuple[str, list[Any]]]:
     """Yield each way of loading, with the results of making these calls to `forward`, in order, after it.
 
-    The program is loaded from a file on the device, in a process whose freed memory is poisoned. Android and Apple
-    builds have XNNPACK's weight cache on, and other builds have it off.
+    The program is loaded from a file on the device, in a process whose freed memory is poisoned. Its delegates have
+    the run-time options of the builds for Android and Apple, and then those of other builds, if these differ.
     """
     contents = reading.read(program.buffer, "the program")
     signature = contents.signatures["forward"]
     flat = [("forward", signature.for_runtime(signature.checked(signature.flatten(call, {})))) for call in calls]
-    cache_settings = [True, False] if "XnnpackBackend" in contents.delegates else [True]
+    builds = {"a phone's build": choose_options()}
+    if any(map(choose_options().get, contents.delegates)):
+        builds["other builds"] = choose_options(lambda _: False)
     target = _keep_open(device)
-    for weight_cache in cache_settings:
-        way = f"loaded from a file on {target.name}, with the weight cache {'on' if weight_cache else 'off'}"
-        loadable = Loadable(program.buffer, simulators=program._simulators, weight_cache=weight_cache)
+    for build, options in builds.items():
+        way = f"loaded from a file on {target.name}, with the options of {build}"
+        loadable = Loadable(program.buffer, simulators=program._simulators, options=options)
         try:
             answers = target.run(loadable, flat, _SECONDS_PER_CALL)
         except RunFailed as failure:

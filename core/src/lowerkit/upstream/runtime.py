@@ -6,8 +6,8 @@ import os
 import platform
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ except (ImportError, OSError) as error:
 
 __all__ = [
     "HOME",
+    "delegate_options",
     "delegates",
     "find_failed_instruction",
     "kernels",
@@ -33,7 +34,6 @@ __all__ = [
     "open_program",
     "set_threads",
     "threads",
-    "xnnpack_weight_cache",
 ]
 
 # Of the wheel, which has the headers and libraries too.
@@ -77,25 +77,24 @@ def library() -> ctypes.CDLL | None:
 
 
 @contextmanager
-def xnnpack_weight_cache(enabled: bool) -> Iterator[None]:
-    """Switch XNNPACK's weight cache for the methods that are loaded in this block. Without `library` it stays off."""
+def delegate_options(options: Mapping[str, Mapping[str, bool]]) -> Iterator[None]:
+    """Set options, by delegate id, for the methods that are loaded in this block. Without `library` none is set."""
     if not (runtime := library()):
         yield
         return
 
-    def call(function: str, value: bool) -> bool:
-        option = _BoolOption(key=b"weight_cache_enabled", value=value)
-        if error := runtime[function](b"XnnpackBackend", ctypes.byref(option), ctypes.c_size_t(1)):
-            raise RuntimeError(f"the runtime cannot switch XNNPACK's weight cache: error {error:#x}")
+    def call(function: str, delegate_id: str, key: str, value: bool) -> bool:
+        option = _BoolOption(key=key.encode(), value=value)
+        if error := runtime[function](delegate_id.encode(), ctypes.byref(option), ctypes.c_size_t(1)):
+            raise RuntimeError(f"the runtime cannot switch the option {key} of {delegate_id}: error {error:#x}")
         return bool(option.value)
 
-    with _OPTION_LOCK:
-        before = call(_GET_OPTION, False)
-        call(_SET_OPTION, enabled)
-        try:
-            yield
-        finally:
-            call(_SET_OPTION, before)
+    with _OPTION_LOCK, ExitStack() as restore:
+        for delegate_id in options.keys() & delegates():
+            for key, value in options[delegate_id].items():
+                restore.callback(call, _SET_OPTION, delegate_id, key, call(_GET_OPTION, delegate_id, key, False))
+                call(_SET_OPTION, delegate_id, key, value)
+        yield
 
 
 def find_failed_instruction(log: str) -> int | None:

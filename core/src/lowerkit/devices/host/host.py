@@ -14,7 +14,7 @@ from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds, time_rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
 from lowerkit.logs import quiet
-from lowerkit.runtime import bridge, runner
+from lowerkit.runtime import bridge, reading, runner
 from lowerkit.runtime.loaded import Loadable, LoadedProgram
 from lowerkit.upstream import runtime
 
@@ -34,16 +34,14 @@ class Host(Device):
         sandbox.start()  # The worker gets ready while this process lowers.
 
     def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
-        return sandbox.run(program.pte, program.simulators, calls, seconds, weight_cache=program.weight_cache)
+        return sandbox.run(program, calls, seconds)
 
     def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
         timings = sandbox.benchmark(ptes, inputs, threads, rounds)
         return [Timing(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in timings]
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
-        load = partial(
-            LoadedProgram, program.pte, program.simulators, program.weights, weight_cache=program.weight_cache
-        )
+        load = partial(LoadedProgram, program.pte, program.simulators, program.weights, program.options)
 
         def time_calls(methods: LoadedProgram) -> list[int]:
             methods.call(method, inputs)  # The first call allocates memory, so it does not count.
@@ -76,10 +74,13 @@ class Host(Device):
                 return str(error)
         return None
 
-    def list_caveats(self, program: Loadable) -> list[str]:  # noqa: ARG002
+    def list_caveats(self, program: Loadable) -> list[str]:
         if runtime.library():
             return []
+        delegates = reading.read(program.pte, "the program").delegates
         return [
-            "It was verified without XNNPACK's weight cache, which Android and Apple builds have on. This host's "
-            "ExecuTorch cannot switch it on, as on Windows. Linux and macOS can."
+            f"It was verified without the option {key} of {delegate_id}, which Android and Apple builds set. This "
+            "host's ExecuTorch cannot set it, as on Windows. Linux and macOS can."
+            for delegate_id in delegates
+            for key in program.options.get(delegate_id, ())
         ]

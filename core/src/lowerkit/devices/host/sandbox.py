@@ -8,7 +8,7 @@ import atexit
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,8 @@ from lowerkit.devices.host.connection import Cause, Connection, StepFailed
 from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
-from lowerkit.runtime.simulation import Simulator
+from lowerkit.runtime.loaded import Loadable
+from lowerkit.runtime.plugins import choose_options
 
 _BENCHMARK_SECONDS = 600
 _MOST_KILLS = 3
@@ -30,27 +31,20 @@ _MOST_KILLS = 3
 _Result = TypeVar("_Result")
 
 
-def run(
-    pte: bytes,
-    simulators: Mapping[str, Simulator],
-    calls: Sequence[tuple[str, list[Any]]],
-    seconds: float,
-    *,
-    weight_cache: bool = True,
-) -> list[list[Any]]:
+def run(program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
     """Load the program as an app on a phone does, and return the results of the calls, each made within `seconds`.
 
     An app loads from a file, so what the runtime frees is gone. Bytes in memory would stay readable, and hide that.
     """
     try:
         # cloudpickle sends a simulator by value if it is in no module, as when a notebook defines it.
-        pickled = cloudpickle.dumps(dict(simulators))
+        pickled = cloudpickle.dumps(dict(program.simulators))
     except Exception as error:
         raise LowerkitError(f"verification cannot send a simulator to its process: {summary(error)}") from error
 
     def attempt(connection: Connection) -> list[list[Any]]:
-        with _write_program(pte, connection) as path:
-            job = partial(worker.run, pte=path, simulators=pickled, calls=list(calls), weight_cache=weight_cache)
+        with _write_program(program.pte, connection) as path:
+            job = partial(worker.run, pte=path, simulators=pickled, calls=list(calls), options=program.options)
             _loaded, *results, _unloaded = _do_job(connection, job, [None, *range(len(calls)), None], seconds)
         return results
 
@@ -61,7 +55,9 @@ def benchmark(
     ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds
 ) -> list[tuple[list[Any], list[int]]]:
     """Return the results of each program, and its nanoseconds in each round."""
-    job = partial(worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds)
+    job = partial(
+        worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds, options=choose_options()
+    )
     [timings] = _repeat_while_in_doubt(lambda connection: _do_job(connection, job, [None], _BENCHMARK_SECONDS))
     return timings
 

@@ -25,6 +25,7 @@ from lowerkit.logs import quiet
 
 # Whatever imports torch is imported in the functions, once `main` has switched the garbage collector off.
 if TYPE_CHECKING:
+    from lowerkit.runtime.plugins import DelegateOptions
     from lowerkit.runtime.simulation import Blob, Simulation, Simulator
 
 # This is the number of the option of glibc's `mallopt` that poisons memory.
@@ -95,7 +96,9 @@ def _import_runtime() -> None:
     gc.enable()
 
 
-def run(send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list[Any]]], weight_cache: bool) -> None:
+def run(
+    send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list[Any]]], options: "DelegateOptions"
+) -> None:
     """Load a file as an app does, make the calls, and unload it. Each of these steps gets an answer."""
     from lowerkit.runtime import bridge
     from lowerkit.runtime.loaded import LoadedProgram
@@ -107,7 +110,7 @@ def run(send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list
     bridge.register(forwarding)
     send([])
     with _poisoned_heap():
-        methods = LoadedProgram(pte, forwarding, weight_cache=weight_cache)
+        methods = LoadedProgram(pte, forwarding, options=options)
         send([])
         for name, inputs in calls:
             send(methods.call(name, inputs))
@@ -167,7 +170,9 @@ class _ForwardedStream:
         return getattr(self._stream, name)
 
 
-def benchmark(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, rounds: Rounds) -> None:
+def benchmark(
+    send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, rounds: Rounds, options: "DelegateOptions"
+) -> None:
     """Time the programs against each other, and answer with the results of each and its nanoseconds in each round."""
     import torch
 
@@ -178,7 +183,7 @@ def benchmark(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int,
     runtime_threads, torch_threads = runtime.threads(), torch.get_num_threads()
     runtime.set_threads(threads)
     torch.set_num_threads(1)
-    calls = [partial(LoadedProgram(pte, {}, weight_cache=True).call, "forward", inputs) for pte in ptes]
+    calls = [partial(LoadedProgram(pte, {}, options=options).call, "forward", inputs) for pte in ptes]
     results = [call() for call in calls]
     nanoseconds = time_rounds(calls, rounds)
     calls.clear()  # The programs point to the thread pool that is about to be freed.
