@@ -119,6 +119,13 @@ def test_a_runner_that_is_killed_is_an_error_and_demotes_nothing(board, monkeypa
         lower()
 
 
+def test_a_runner_that_is_killed_and_then_crashes_once_is_replaced(board, monkeypatch):
+    signals = [signal.SIGSEGV, signal.SIGKILL]
+    before_each_call(monkeypatch, lambda: signals and board.signal_runners(signals.pop()))
+    verification = lower().report.to_dict()["verification"]
+    assert (verification["status"], verification["demoted"], signals) == ("passed", [], [])
+
+
 def test_a_crash_on_the_board_is_told_from_a_lost_connection(board, monkeypatch):
     before_each_call(monkeypatch, lambda: board.signal_runners(signal.SIGSEGV))
     with pytest.raises(LowerkitError, match=r"the process died \(Segmentation fault\)"):

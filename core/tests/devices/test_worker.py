@@ -18,6 +18,7 @@ import torch
 import lowerkit
 from harness import Fn, ops_on
 from lowerkit import LowerkitError
+from lowerkit.devices import retry
 from lowerkit.devices.host import sandbox
 from lowerkit.plugin import Simulation
 from lowerkit.runtime.loaded import Loadable
@@ -63,7 +64,7 @@ def test_no_op_is_demoted_for_a_worker_that_is_killed_and_then_crashes_once(tmp_
 
 @pytest.mark.slow
 def test_a_worker_that_is_always_killed_is_an_error_and_no_fault_of_the_program(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "_MOST_KILLS", 2)
+    monkeypatch.setattr(retry, "_MOST_KILLS", 2)
     with pytest.raises(LowerkitError, match=r"killed from outside 2 times.*memory"):
         run(make_mortal(tmp_path / "deaths", [signal.SIGTERM, signal.SIGKILL]))
 

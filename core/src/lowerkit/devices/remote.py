@@ -10,6 +10,7 @@ from lowerkit import files
 from lowerkit.devices import wire
 from lowerkit.devices.device import Cpu, Device, Measurement, RunFailed, Timing
 from lowerkit.devices.link import Ended, Link
+from lowerkit.devices.retry import AttemptFailed, Cause, repeat_while_in_doubt
 from lowerkit.devices.rounds import FOR_A_PROFILE, Rounds
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.runtime import reading
@@ -26,7 +27,8 @@ _CRASHES = {
     8: "Floating point exception",
     11: "Segmentation fault",
 }
-_SIGKILL, _SIGALRM = 9, 14
+# The runner ends itself with this signal when a program runs past its time limit.
+_SIGALRM = 14
 # Of /proc/cpuinfo, these fields tell one kind of CPU from another. The first three may have its name.
 _CPU_FIELDS = ("Model", "model name", "Hardware", "CPU implementer", "CPU part", "Features", "flags")
 
@@ -147,35 +149,28 @@ class Remote(Device):
             raise DeviceError(f"the runtime on {self.name} lacks kernels that the program needs: {', '.join(kernels)}")
 
     def _do(self, job: Callable[[Link], _Result]) -> _Result:
-        """Do the job, and after a crash do it again in a fresh runner, since an earlier job may have been at fault."""
-        while True:
-            link, self._call_index = self._open_link(), None
-            is_fresh = link.jobs_begun == 0
+        def attempt(link: Link) -> _Result:
+            self._call_index = None
             try:
                 return job(link)
             except Ended as ended:
-                self.close()
-                status = self.read_status(ended)
-                if is_fresh or -status not in _CRASHES:
-                    raise self._explain(status, ended.log) from None
-            except BaseException:
-                self.close()  # The runner may be in the middle of the job.
-                raise
+                cause, message = self._explain(self.read_status(ended), ended.log)
+                raise AttemptFailed(cause, RunFailed(message, self._call_index)) from None
 
-    def _explain(self, status: int, log: Sequence[str]) -> Exception:
+        return repeat_while_in_doubt(self.name, self._open_link, self.close, attempt)
+
+    def _explain(self, status: int, log: Sequence[str]) -> tuple[Cause, str]:
+        """Return why the runner has ended, or raise a DeviceError if the runner itself says that the device failed."""
         if status == wire.PROGRAM_FAILED:
-            return RunFailed("; ".join(log), self._call_index)
+            return Cause.ERROR, "; ".join(log)
         if -status in _CRASHES:
-            return RunFailed("; ".join([f"the process died ({_CRASHES[-status]})", *log]), self._call_index)
+            return Cause.CRASH, "; ".join([f"the process died ({_CRASHES[-status]})", *log])
         if -status == _SIGALRM:
-            return RunFailed("it ran past its time limit", self._call_index)
-        if -status == _SIGKILL:
-            return DeviceError(
-                f"the process that runs the program on {self.name} was killed from outside, most likely for lack of "
-                "memory. Free some memory there, or lower with smaller sizes"
-            )
-        how = f"signal {-status}" if status < 0 else f"exit status {status}"
-        return DeviceError("; ".join([f"the process that runs the program on {self.name} ended with {how}", *log]))
+            return Cause.HANG, "it ran past its time limit"
+        if status < 0:
+            return Cause.KILLED, "; ".join([f"the process died (signal {-status})", *log])
+        message = f"the process that runs the program on {self.name} ended with exit status {status}"
+        raise DeviceError("; ".join([message, *log])) from None
 
 
 def _read_weights(program: Loadable) -> bytes:

@@ -1,6 +1,5 @@
 """The parent's end of one worker process: starting it, talking to it, and telling how it ended."""
 
-import enum
 import json
 import os
 import pickle
@@ -14,8 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from lowerkit.devices.device import RunFailed
 from lowerkit.devices.host import watchdog, worker
 from lowerkit.devices.host.surroundings import ROOT, Surroundings, list_imports
+from lowerkit.devices.retry import AttemptFailed, Cause
 from lowerkit.errors import LowerkitError
 
 _START_SECONDS = 600
@@ -25,21 +26,6 @@ _LOG_PREFIX = re.compile(r"^.*?:[0-9]+] ")
 _COUNTS_CORES = re.compile(r"cpuinfo|threadpool\.cpp")
 # No fault in a program raises these signals. They come from a person, a job scheduler or the out-of-memory killer.
 _SENT_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-
-
-class Cause(enum.Enum):
-    ERROR = enum.auto()  # The job raised an exception.
-    CRASH = enum.auto()
-    HANG = enum.auto()
-    KILLED = enum.auto()  # Something outside lowerkit killed the worker.
-
-
-class StepFailed(Exception):
-    """The worker gave no results for a step of its job."""
-
-    def __init__(self, message: str, cause: Cause) -> None:
-        super().__init__(message)
-        self.cause = cause
 
 
 class Connection:
@@ -106,8 +92,8 @@ class Connection:
             self.process.stdin.flush()
         self.receive(_START_SECONDS)
 
-    def receive(self, seconds: float) -> list[Any]:
-        """Return the answer to the next step. Kill the worker if that takes longer than `seconds`."""
+    def receive(self, seconds: float, call: int | None = None) -> list[Any]:
+        """Return the answer to the next step, whose `RunFailed.call` is `call`. Kill the worker after `seconds`."""
         timed_out = threading.Event()
 
         def give_up() -> None:
@@ -121,12 +107,12 @@ class Connection:
         except (EOFError, pickle.UnpicklingError):
             status = self.process.wait()
             if timed_out.is_set():
-                raise self._explain(f"it ran for over {seconds:.0f} s", Cause.HANG) from None
-            raise self._explain(f"the process died ({_describe_exit(status)})", _classify_exit(status)) from None
+                raise self._explain(f"it ran for over {seconds:.0f} s", Cause.HANG, call) from None
+            raise self._explain(f"the process died ({_describe_exit(status)})", _classify_exit(status), call) from None
         finally:
             alarm.cancel()
         if isinstance(answer, worker.ErrorMessage):
-            raise self._explain(answer.message, Cause.ERROR)
+            raise self._explain(answer.message, Cause.ERROR, call)
         return answer
 
     def close(self) -> None:
@@ -154,8 +140,8 @@ class Connection:
                 return message
             print(message.text, end="", file=getattr(sys, message.stream))
 
-    def _explain(self, message: str, cause: Cause) -> StepFailed:
-        return StepFailed("; ".join([message, *read_end_of_log(self._log)]), cause)
+    def _explain(self, message: str, cause: Cause, call: int | None) -> AttemptFailed:
+        return AttemptFailed(cause, RunFailed("; ".join([message, *read_end_of_log(self._log)]), call))
 
 
 def read_end_of_log(log: IO[bytes]) -> list[str]:

@@ -1,24 +1,20 @@
-"""Runs programs in the `worker` process, and reports a crash or a hang there as an exception here.
-
-The caller blames the program for a `RunFailed`. So a job is done again in a fresh worker whenever the fault could be
-the worker's, and a fault that cannot be the program's is a `LowerkitError`.
-"""
+"""Runs programs in the `worker` process, and reports a crash or a hang there as an exception here."""
 
 import atexit
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
-from lowerkit.devices.device import RunFailed
+from lowerkit.devices.device import HOST
 from lowerkit.devices.host import worker
-from lowerkit.devices.host.connection import Cause, Connection, StepFailed
+from lowerkit.devices.host.connection import Connection
+from lowerkit.devices.retry import AttemptFailed, repeat_while_in_doubt
 from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
@@ -26,9 +22,6 @@ from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.plugins import choose_options
 
 _BENCHMARK_SECONDS = 600
-_MOST_KILLS = 3
-
-_Result = TypeVar("_Result")
 
 
 def run(program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
@@ -48,7 +41,7 @@ def run(program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: floa
             _loaded, *results, _unloaded = _do_job(connection, job, [None, *range(len(calls)), None], seconds)
         return results
 
-    return _repeat_while_in_doubt(attempt)
+    return repeat_while_in_doubt(HOST, start, stop, attempt)
 
 
 def benchmark(
@@ -58,7 +51,9 @@ def benchmark(
     job = partial(
         worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds, options=choose_options()
     )
-    [timings] = _repeat_while_in_doubt(lambda connection: _do_job(connection, job, [None], _BENCHMARK_SECONDS))
+    [timings] = repeat_while_in_doubt(
+        HOST, start, stop, lambda connection: _do_job(connection, job, [None], _BENCHMARK_SECONDS)
+    )
     return timings
 
 
@@ -77,53 +72,14 @@ def _write_program(pte: bytes, connection: Connection) -> Iterator[Path]:
         yield path
 
 
-class _AttemptFailed(Exception):
-    """An attempt at a job failed. `final` is what the caller gets unless another attempt is made."""
-
-    def __init__(self, cause: Cause, final: Exception) -> None:
-        super().__init__(cause, final)
-        self.cause = cause
-        self.final = final
-
-
 def _do_job(connection: Connection, job: worker.Job, steps: Sequence[int | None], seconds: float) -> list[list[Any]]:
     """Return the worker's answer to each step of the job. A step is given as its `RunFailed.call`."""
     try:
         connection.begin(job)
-    except StepFailed as failure:
-        error = LowerkitError(f"verification cannot prepare its process: {failure}")
-        raise _AttemptFailed(failure.cause, error) from None
-    answers = []
-    for call in steps:
-        try:
-            answers.append(connection.receive(seconds))
-        except StepFailed as failure:
-            raise _AttemptFailed(failure.cause, RunFailed(str(failure), call)) from None
-    return answers
-
-
-def _repeat_while_in_doubt(attempt: Callable[[Connection], _Result]) -> _Result:
-    """Make the attempt, and make it again in a fresh worker for as long as its failure could be the worker's."""
-    failures: Counter[Cause] = Counter()
-    while True:
-        connection = start()
-        is_fresh = connection.jobs_begun == 0
-        try:
-            return attempt(connection)
-        except _AttemptFailed as failure:
-            stop()  # A failed program may have left the worker's memory in any state.
-            failures[failure.cause] += 1
-            if failures[Cause.KILLED] == _MOST_KILLS:
-                raise LowerkitError(
-                    f"the process that verifies the program was killed from outside {_MOST_KILLS} times, most likely "
-                    f"for lack of memory: {failure.final}. Free some memory, or lower with smaller sizes"
-                ) from None
-            is_repeated_crash = failures[Cause.CRASH] == 2
-            if is_repeated_crash or failure.cause is Cause.HANG or (failure.cause is Cause.ERROR and is_fresh):
-                raise failure.final from None
-        except BaseException:
-            stop()  # The worker may be in the middle of the job.
-            raise
+    except AttemptFailed as failure:
+        error = LowerkitError(f"verification cannot prepare its process: {failure.final}")
+        raise AttemptFailed(failure.cause, error) from None
+    return [connection.receive(seconds, call) for call in steps]
 
 
 _connection: Connection | None = None
