@@ -12,7 +12,7 @@ from harness import Fn, check
 from lowerkit import LowerkitError, Method
 from lowerkit.devices import toolchain
 from lowerkit.devices.device import RunFailed
-from lowerkit.devices.emulated import CORES, Emulated
+from lowerkit.devices.emulated import CORES, Emulated, find_qemu
 from lowerkit.devices.registry import open_device
 from lowerkit.files import user_cache
 from lowerkit.runtime.loaded import Loadable
@@ -121,19 +121,51 @@ def test_a_models_own_argument_may_be_named_device():
     assert lowerkit.lower(Model(), (X, X), [], verify=False).profile(X, device=X).to_dict()["device"] == "host"
 
 
+def put_qemu_in(folder, version, usage="-plugin QEMU_PLUGIN", status=0):
+    """Write a script that answers as QEMU does when it is asked for its version or its usage."""
+    folder.mkdir(parents=True, exist_ok=True)
+    script = folder / "qemu-aarch64"
+    answer = f'if [ "$1" = -h ]; then echo "-cpu {usage}"; else echo qemu-aarch64 version {version}; fi'
+    script.write_text(f"#!/bin/sh\n{answer}\nexit {status}\n")
+    script.chmod(0o755)
+    return str(script)
+
+
+@pytest.mark.parametrize(
+    ("cached", "on_the_path", "is_cached_taken"),
+    [
+        (["10.2.2"], ["10.2.0", ""], True),
+        (["10.2.2"], ["11.1.0"], True),
+        (["10.2.2"], ["10.1.0"], True),
+        (["11.1.0"], ["11.0.1"], False),
+        (["10.2.2", "", 127], ["10.1.0"], False),
+    ],
+)
+def test_the_cached_qemu_is_taken_if_it_will_do(
+    tmp_path, empty_cache, monkeypatch, cached, on_the_path, is_cached_taken
+):
+    own, other = put_qemu_in(empty_cache / "qemu/bin", *cached), put_qemu_in(tmp_path, *on_the_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_qemu() == (own if is_cached_taken else other)
+
+
 @pytest.mark.parametrize(
     ("qemu", "advice"),
     [
         (None, "not on the PATH. Install it with: micromamba create .*qemu-execve-aarch64"),
-        ("7.2.0", "qemu-aarch64 is older. Install it with: micromamba"),
-        ("10.2.2", "apt-get install g\\+\\+-aarch64-linux-gnu"),
+        (["7.2.0"], "qemu-aarch64 is older. Install it with: micromamba"),
+        (
+            ["11.1.0"],
+            "from 10.1 to 11.0 .*qemu-aarch64 is 11.1, whose plugin API lowerkit lacks. Install it with: micro",
+        ),
+        (["10.2.2", ""], "loads plugins, and .*qemu-aarch64 was built without them.* Install it with: micromamba"),
+        (["10.2.2"], "apt-get install g\\+\\+-aarch64-linux-gnu"),
     ],
 )
 @pytest.mark.usefixtures("empty_cache")
 def test_a_missing_tool_gets_the_command_that_installs_it(tmp_path, monkeypatch, qemu, advice):
     if qemu:
-        (tmp_path / "qemu-aarch64").write_text(f"#!/bin/sh\necho qemu-aarch64 version {qemu}\n")
-        (tmp_path / "qemu-aarch64").chmod(0o755)
+        put_qemu_in(tmp_path, *qemu)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(toolchain, "_is_this_host", lambda machine: False)
     with pytest.raises(LowerkitError, match=advice):

@@ -29,6 +29,8 @@ _COUNTER_SOURCE = Path(__file__).with_name("counter.c")
 _QEMU_COMMANDS = ("qemu-aarch64", "qemu-execve-aarch64")
 # From this release on, QEMU has SME2, and lets a plugin write to memory.
 _OLDEST_QEMU = (10, 1)
+# Later releases take only plugins of API 7, whose callbacks differ from those of API 4 in `counter.c`.
+_NEWEST_QEMU = (11, 0)
 # A count is the same each time, and knows nothing of caches.
 _ONCE = Rounds(min_rounds=1, max_rounds=1, seconds=0)
 
@@ -76,21 +78,42 @@ class Emulated(Remote):
 
 
 def find_qemu() -> str:
-    """Return a QEMU that is new enough, from the PATH or from where the message of this function installs it."""
+    """Return a QEMU that can load `counter.c`: the one that this function's message installs, or one on the PATH."""
     own = user_cache.locate("qemu")
-    too_old = []
-    for search_path in (None, own / "bin"):
+    faults = []
+    for search_path in (own / "bin", None):
         for qemu in filter(None, (shutil.which(command, path=search_path) for command in _QEMU_COMMANDS)):
-            version = re.search(r"version (\d+)\.(\d+)", toolchain.run_tool([qemu, "--version"], "asking QEMU"))
-            if version and tuple(map(int, version.groups())) >= _OLDEST_QEMU:
+            if not (fault := _find_fault(qemu)):
                 return qemu
-            too_old.append(qemu)
-    found = f"{too_old[0]} is older" if too_old else f"{_QEMU_COMMANDS[0]} is not on the PATH"
+            faults.append(f"{qemu} {fault}")
+    found = "; ".join(dict.fromkeys(faults)) or f"{_QEMU_COMMANDS[0]} is not on the PATH"
     raise DeviceError(
-        f"an emulated device needs QEMU {'.'.join(map(str, _OLDEST_QEMU))} or newer, and {found}. Install it with: "
-        f"micromamba create -y -p {shlex.quote(str(own))} -c conda-forge qemu-execve-aarch64=10.2 (conda takes the "
-        "same words), or, if your system's is new enough, with: sudo apt-get install qemu-user"
+        f"an emulated device needs a QEMU from {_format_version(_OLDEST_QEMU)} to {_format_version(_NEWEST_QEMU)} that "
+        f"loads plugins, and {found}. Install it with: micromamba create -y -p {shlex.quote(str(own))} -c conda-forge "
+        "qemu-execve-aarch64=10.2 (conda takes the same words)"
     )
+
+
+def _find_fault(qemu: str) -> str | None:
+    """Return why this QEMU will not do, as the rest of a sentence that starts with its path."""
+    try:
+        about, usage = (toolchain.run_tool([qemu, flag], "asking it") for flag in ("--version", "-h"))
+    except DeviceError as error:
+        return f"does not run ({error})"
+    if not (match := re.search(r"version (\d+)\.(\d+)", about)):
+        return "tells no version"
+    version = (int(match[1]), int(match[2]))
+    if version < _OLDEST_QEMU:
+        return "is older"
+    if version > _NEWEST_QEMU:
+        return f"is {_format_version(version)}, whose plugin API lowerkit lacks"
+    if "-plugin" not in usage.split():
+        return "was built without them, as is a static one such as the qemu-user of Debian"
+    return None
+
+
+def _format_version(version: tuple[int, int]) -> str:
+    return ".".join(map(str, version))
 
 
 def _build_counter() -> Path:
