@@ -126,9 +126,9 @@ def emit(programs: Mapping[str, ExportedProgram]) -> Output:
     # Unless state has memory of its own, one method's scratch memory lies over another's state.
     has_state = any(program.graph_signature.buffers for program in programs.values())
     planner = MemoryPlanningPass(share_mutable_buffers=has_state and len(programs) > 1)
-    manager = edge.to_executorch(
-        ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
-    )
+    config = ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
+    with instructions.extending_the_emitter():
+        manager = edge.to_executorch(config)
 
     state = [buffer.storage for buffer in manager._emitter_output.mutable_data or []]
     places = {

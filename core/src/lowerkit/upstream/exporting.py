@@ -1,13 +1,15 @@
 """The places where lowerkit makes torch.export take more than it would.
 
-torch has no hooks for these, so some of its functions are wrapped. Outside `lenient_export`, they behave as before.
+torch has no hooks for these, so `lenient_export` wraps some of its functions while it lasts. In other threads they
+behave as before.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
+from unittest.mock import patch
 
 import torch
 import torch.export._trace as trace
@@ -19,6 +21,17 @@ from torch.nn.modules import transformer
 # This is given the fake input tensors and their shape environment, once the model has been traced.
 Acceptance = Callable[[Sequence[torch.Tensor], Any], bool]
 _acceptance: ContextVar[Acceptance | None] = ContextVar("acceptance", default=None)
+_check_constraints_strictly = trace.produce_guards_and_solve_constraints  # type: ignore[attr-defined]
+_detect_causal_mask_by_values = transformer._detect_is_causal_mask
+# For each constraint of a distribution that rounding could fail, this has the check that is made in its place.
+_LOOSE_CHECKS: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
+    constraints._Simplex: lambda shares: (shares >= 0).all(-1),
+    constraints._CorrCholesky: constraints.lower_cholesky.check,
+    # A distribution goes on to factor such a matrix, which fails unless that is positive definite.
+    constraints._Symmetric: constraints.square.check,
+    constraints._PositiveSemidefinite: constraints.square.check,
+    constraints._PositiveDefinite: constraints.square.check,
+}
 
 
 @contextmanager
@@ -28,11 +41,13 @@ def lenient_export(accepts: Acceptance) -> Iterator[None]:
     It also takes a mask that `nn.Transformer` is given as any mask, and does not look whether it is the causal one.
     And `torch.distributions` leaves out the checks that a program's rounding could fail, such as a sum of exactly 1.
     """
-    token = _acceptance.set(accepts)
-    try:
+    with ExitStack() as undo:
+        undo.callback(_acceptance.reset, _acceptance.set(accepts))
+        undo.enter_context(patch.object(trace, "produce_guards_and_solve_constraints", _check_constraints))
+        undo.enter_context(patch.object(transformer, "_detect_is_causal_mask", _detect_causal_mask))
+        for constraint, check_loosely in _LOOSE_CHECKS.items():
+            undo.enter_context(patch.object(constraint, "check", _loosen(constraint.check, check_loosely)))
         yield
-    finally:
-        _acceptance.reset(token)
 
 
 @contextmanager
@@ -122,17 +137,5 @@ def _detect_causal_mask(mask: Any, is_causal: bool | None = None, size: Any = No
     return bool(is_causal) if _acceptance.get() else _detect_causal_mask_by_values(mask, is_causal, size)
 
 
-def _loosen(constraint: Any, check_loosely: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    check = constraint.check
-    constraint.check = lambda self, value: check_loosely(value) if _acceptance.get() else check(self, value)
-
-
-_loosen(constraints._Simplex, lambda shares: (shares >= 0).all(-1))
-_loosen(constraints._CorrCholesky, constraints.lower_cholesky.check)
-# A distribution goes on to factor such a matrix, which fails unless that is positive definite.
-for _constraint in (constraints._Symmetric, constraints._PositiveSemidefinite, constraints._PositiveDefinite):
-    _loosen(_constraint, constraints.square.check)
-_check_constraints_strictly = trace.produce_guards_and_solve_constraints  # type: ignore[attr-defined]
-trace.produce_guards_and_solve_constraints = _check_constraints  # type: ignore[attr-defined,assignment]
-_detect_causal_mask_by_values = transformer._detect_is_causal_mask
-transformer._detect_is_causal_mask = _detect_causal_mask
+def _loosen(check: Callable[..., Any], check_loosely: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda constraint, value: check_loosely(value) if _acceptance.get() else check(constraint, value)

@@ -1,14 +1,15 @@
 """Teaches ExecuTorch's emitter to write loops and checks, and to jump over a call that has nothing to compute.
 
 The runtime has all that these need, which is a conditional jump. The emitter has no `while_loop`, and its `scan`
-fails if a step's tensors have a dynamic size. It has no hook either, so its `call_function` is wrapped. The
-wrapper acts only on nodes that have the keyword `EXTRAS`, which nothing but lowerkit gives them.
+fails if a step's tensors have a dynamic size. It has no hook either, so `extending_the_emitter` wraps its
+`call_function`. The wrapper acts only on nodes that have the keyword `EXTRAS`, which only lowerkit gives them.
 """
 
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -28,6 +29,16 @@ CHECK = operator.truth
 EXTRAS = "lowerkit_extras"
 # As an argument of a body, this asks for the body's own planned tensor, which then takes its place in the list.
 _OWN_TENSOR = -1
+
+
+@contextmanager
+def extending_the_emitter() -> Iterator[None]:
+    """Have ExecuTorch plan and emit loops, checks and calls with `EXTRAS` in this block."""
+    with (
+        patch.object(memory_planning, "get_while_nodes", _list_while_loops),
+        patch.object(_Emitter, "call_function", _call_function_with_extras),
+    ):
+        yield
 
 
 class _Assembler:
@@ -156,6 +167,4 @@ def _list_while_loops(module: Any) -> list[Any]:
 
 
 _list_older_while_loops = memory_planning.get_while_nodes
-memory_planning.get_while_nodes = _list_while_loops
 _call_function = _Emitter.call_function
-_Emitter.call_function = _call_function_with_extras

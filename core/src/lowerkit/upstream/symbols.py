@@ -5,10 +5,10 @@ torch calls a size *backed* if it is an input's, and so has an example, and *unb
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -118,26 +118,14 @@ def as_function(expr: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[
     return function
 
 
-@contextmanager
-def undecided_conditions_go_to(answerer: Answerer | None) -> Iterator[None]:
+def undecided_conditions_go_to(answerer: Answerer | None) -> AbstractContextManager[None]:
     """In this block and thread, ask `answerer` before failing on a condition that depends on data."""
-    _wrap_evaluation()
-    token = _answerer.set(answerer)
-    try:
-        yield
-    finally:
-        _answerer.reset(token)
+    return _wrapping_evaluation(_answerer, answerer)
 
 
-@contextmanager
-def raising_at_guard(index: int, error: Exception) -> Iterator[None]:
+def raising_at_guard(index: int, error: Exception) -> AbstractContextManager[None]:
     """Raise the error where a trace in this block makes the guard with this index. The traceback then shows where."""
-    _wrap_evaluation()
-    token = _trap.set((index, error))
-    try:
-        yield
-    finally:
-        _trap.reset(token)
+    return _wrapping_evaluation(_trap, (index, error))
 
 
 def read_first_symbol(size: Any) -> Any:
@@ -174,12 +162,16 @@ def _expect_and_trace(condition: SymNode, file: str, line: int) -> bool:
 _evaluate, _expect = ShapeEnv.evaluate_sym_node, SymNode.expect_true
 
 
-@cache
-def _wrap_evaluation() -> None:
-    """torch has no hook for this. Outside the two blocks above, the methods behave as before.
-
-    It waits until it is needed, since listing torch's own files imports Dynamo.
-    """
-    ShapeEnv.evaluate_sym_node = _evaluate_or_ask  # type: ignore[method-assign,assignment]
-    SymNode.expect_true = _expect_and_trace  # type: ignore[method-assign,assignment]
+@contextmanager
+def _wrapping_evaluation(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Set the variable, and wrap the methods that read it, since torch has no hook. Other threads see no change."""
     uninteresting_files().add(__file__)  # Otherwise every guard would seem to come from the wrapper.
+    token = variable.set(value)
+    try:
+        with (
+            patch.object(ShapeEnv, "evaluate_sym_node", _evaluate_or_ask),
+            patch.object(SymNode, "expect_true", _expect_and_trace),
+        ):
+            yield
+    finally:
+        variable.reset(token)
