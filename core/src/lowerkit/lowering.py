@@ -26,6 +26,8 @@ from lowerkit.program import Program
 from lowerkit.protocols import Lowerable
 from lowerkit.report import Report
 from lowerkit.settings import Method, Quantize, Verify
+from lowerkit.targets.oldest_runtime import require_runtime
+from lowerkit.targets.releases import read_runtime
 from lowerkit.upstream.random_numbers import random_state_kept
 from lowerkit.verify.verdict import Verdict
 from lowerkit.verify.verifier import VerificationFailed, Verifier
@@ -42,6 +44,7 @@ def lower(
     *,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     device: str | None = None,
+    runtime: str | None = None,
 ) -> Program:
     """Turn a model into an ExecuTorch program that has been run and compared with PyTorch.
 
@@ -60,10 +63,14 @@ def lower(
             same arguments. The key is an op such as `torch.ops.aten.digamma`, or a custom op.
         device: Where verification, repair, tuning and "auto" run: "emulated:cortex-a76" and its like, or
             "ssh:[USER@]HOST[:PORT]". By default it is this host.
+        runtime: The oldest release of ExecuTorch that must load the file, such as "1.3". By default it is 1.4. If
+            you name a release that is older than the installed one, this host verifies the file on that release's
+            own wheel, which it downloads once.
 
     Raises:
         LowerkitError: If no correct program can be made. The model and inputs are never changed.
     """
+    release, _ = read_runtime(runtime)
     with (
         crashes_explained(),
         quiet(),
@@ -74,7 +81,7 @@ def lower(
     ):
         debugger = Debugger.from_environment()
         plan = make_plan(Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration), verify)
-        requests = add_decompositions(read_requests(plan.arguments, target), decompositions)
+        requests = add_decompositions(read_requests(plan.arguments, target, release), decompositions)
         settings, more_calls = read_verify(plan.verify, [request.name for request in requests])
         if settings:
             target.prepare()
@@ -101,8 +108,9 @@ def lower(
 
         check_placement(build.compilation)
         require_size(methods, build)
+        oldest_runtime = require_runtime(build.pte, release)
         findings = plan.check(describe_finished(methods, build, verdict))
-        facts = gather_facts(methods, build, verdict, repairer) | dict(findings.facts)
+        facts = gather_facts(methods, build, verdict, repairer, oldest_runtime) | dict(findings.facts)
         messages = [*list_warnings(methods, facts, is_verifying=settings is not None), *findings.warnings]
         program = Program(build.pte, Report(facts)._amend(), build.artifacts, build.simulators)
 

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from lowerkit.backends.backend import Backend
 from lowerkit.errors import LowerkitError
+from lowerkit.targets.releases import DEFAULT_RUNTIME, Release
 
 INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"
 INTEGER_MODES = (INT8, INT8_DYNAMIC, INT4)
@@ -158,6 +159,8 @@ class Request:
     calibration: Any = None
     # By overload, these are the user's own functions.
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    # The oldest release of ExecuTorch that must run the method.
+    runtime: Release = DEFAULT_RUNTIME
 
 
 def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

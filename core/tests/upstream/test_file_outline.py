@@ -16,7 +16,7 @@ def assert_same(ours, theirs):
     if isinstance(ours, SimpleNamespace):
         assert type(ours).__name__ == type(theirs).__name__
         for name, field in vars(ours).items():
-            assert_same(field, getattr(theirs, name))
+            assert_same(field, getattr(theirs, name, None))  # A list that is newer than the schema is empty.
     elif isinstance(ours, list):
         for pair in zip(ours, theirs or [], strict=True):
             assert_same(*pair)

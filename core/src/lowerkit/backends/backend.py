@@ -30,6 +30,7 @@ from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.types import Formats
 from lowerkit.logs import log
 from lowerkit.runtime.plugins import load_backend
+from lowerkit.targets.releases import DEFAULT_RUNTIME, Release
 from lowerkit.upstream.pytorch import Op
 
 if TYPE_CHECKING:
@@ -72,7 +73,9 @@ class Backend:
         bugs: For each kind of op on which the plugin's check raised an exception, a warning for the user.
     """
 
-    def __init__(self, choice: BackendChoice, device: "Device | None" = None) -> None:
+    def __init__(
+        self, choice: BackendChoice, device: "Device | None" = None, runtime: Release = DEFAULT_RUNTIME
+    ) -> None:
         plugin = load_backend(choice.plugin) if isinstance(choice.plugin, str) else choice.plugin
         self._hook = _register(plugin, choice.plugin)
         with blamed_on(f"the hook lowerkit_backend of the plugin {choice.plugin!r}"):
@@ -88,7 +91,7 @@ class Backend:
                 raise LowerkitError(f"backend {self.name!r} lacks the hook {hook}, which every backend must implement")
         self.options = _read_options(self.info, choice.options)
         # Every hook is offered these, and an implementation takes those that it names.
-        self._arguments = {"options": self.options, "device": device}
+        self._arguments = {"options": self.options, "device": device, "runtime": runtime}
         self.skip = Patterns(choice.skip)
         self.bugs: dict[object, LowerkitWarning] = {}
 
@@ -202,7 +205,7 @@ class Backend:
         )
 
 
-def resolve(choices: Any, adapt: Callable[[Any], Any], device: "Device") -> tuple[Backend, ...]:
+def resolve(choices: Any, adapt: Callable[[Any], Any], device: "Device", runtime: Release) -> tuple[Backend, ...]:
     """Return the backends for `lower(backends=choices)`, in order of preference.
 
     `adapt` makes a plugin of an object that is none yet, as one of ExecuTorch's partitioners is not.
@@ -211,7 +214,9 @@ def resolve(choices: Any, adapt: Callable[[Any], Any], device: "Device") -> tupl
     chosen = [choice if isinstance(choice, BackendChoice) else backend(choice) for choice in listed]
     if chosen and isinstance(chosen[-1].plugin, str) and chosen[-1].plugin.strip().lower() == PORTABLE:
         chosen.pop()  # The portable kernels always come last, whether or not they are named.
-    backends = tuple(Backend(dataclasses.replace(choice, plugin=adapt(choice.plugin)), device) for choice in chosen)
+    backends = tuple(
+        Backend(dataclasses.replace(choice, plugin=adapt(choice.plugin)), device, runtime) for choice in chosen
+    )
     names = [resolved.name for resolved in backends]
     if len(set(names)) < len(names):
         raise LowerkitError(f"backends={names} names a backend twice")

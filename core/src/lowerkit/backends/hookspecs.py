@@ -2,6 +2,7 @@
 
 An implementation takes only the arguments that it needs. `options` is an instance of the
 dataclass that `lowerkit_backend` names. `device` is the one that `lower` was given, for a `Tuner` to measure on.
+`runtime` is the oldest release of ExecuTorch that must load the file, such as `(1, 4)`.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
@@ -256,13 +257,15 @@ def lowerkit_format_passes(options: Any) -> Sequence[FormatPass]:
 
 
 @hookspec(firstresult=True)
-def lowerkit_op_support(node: Node, formats: Formats, options: Any, device: "Device") -> Claim | Decline:
+def lowerkit_op_support(
+    node: Node, formats: Formats, options: Any, device: "Device", runtime: tuple[int, int]
+) -> Claim | Decline:
     """Claim the op, with any nodes that must run together with it, or say why not. This hook is required."""
 
 
 @hookspec(firstresult=True)
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: Any, device: "Device"
+    partitions: Mapping[str, Sequence[Partition]], options: Any, device: "Device", runtime: tuple[int, int]
 ) -> Mapping[str, Sequence[Compiled | Decline]]:
     """Answer for each partition of each method. Declined ops go to the next backend. This hook is required."""
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit import files
+from lowerkit.report.oldest_runtime import describe_oldest_runtime
 from lowerkit.runtime import reading
 from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature, dtype_name
+from lowerkit.targets.oldest_runtime import find_oldest_runtime
 from lowerkit.tasks.stored import read_task
 from lowerkit.upstream.file_outline import DTYPES, is_a, size_in_bytes
 from lowerkit.wording import counted, in_bytes
@@ -24,6 +26,7 @@ def describe_program(path: Path) -> dict[str, Any]:
     return {
         "faults": contents.faults,
         "task": task.describe() if (task := read_task(data, str(path))) else None,
+        "oldest_runtime": find_oldest_runtime(data),
         "size_bytes": len(data),
         "kernel_weight_bytes": _count_kernel_weight_bytes(program),
         "delegate_weight_bytes": _count_delegate_weight_bytes(program),
@@ -95,6 +98,7 @@ def format_description(facts: Mapping[str, Any]) -> str:
         for_delegates, for_kernels = in_bytes(facts["delegate_weight_bytes"]), in_bytes(facts["kernel_weight_bytes"])
         weights = f"{for_delegates} for delegates and {for_kernels} for kernels"
     lines.append(f"Size: {in_bytes(facts['size_bytes'])}. Weights: {weights}")
+    lines.append(f"Runtime: {describe_oldest_runtime(facts['oldest_runtime'])}")
     for name, method in facts["methods"].items():
         lines.append(f"Method {name}")
         lines += (f"  {line}" for line in _format_method(method))

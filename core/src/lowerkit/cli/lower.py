@@ -22,6 +22,7 @@ from lowerkit.lowering import lower
 from lowerkit.program import Program
 from lowerkit.protocols import Lowerable
 from lowerkit.settings import AUTO, BEST, Quantize
+from lowerkit.targets.releases import read_runtime
 from lowerkit.tasks.huggingface.bare_model import load_bare_model
 from lowerkit.tasks.pretrained import pretrained
 from lowerkit.tasks.recipe import Checkpoint
@@ -43,8 +44,10 @@ def lower_source(
     calibration: Path | None,
     verify: bool,
     device: str | None,
+    runtime: str | None,
     **quantize_flags: Any,
 ) -> Program:
+    read_runtime(runtime)  # A wrong release is refused before a large model is loaded.
     settings = _read_quantize(calibration, **quantize_flags)
     if task is not None and (inputs or dynamic or static):
         raise LowerkitError(
@@ -62,7 +65,9 @@ def lower_source(
             loaded, batches = _load_task(source, task, calibration, limits)
         plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
         shapes = loaded.dynamic_shapes
-        return lower(loaded.model, loaded.inputs, plugins, shapes, settings, batches, verify, device=device)
+        return lower(
+            loaded.model, loaded.inputs, plugins, shapes, settings, batches, verify, device=device, runtime=runtime
+        )
 
 
 def _read_quantize(

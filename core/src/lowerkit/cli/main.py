@@ -123,6 +123,7 @@ def main() -> None:
 @click.option("--rounding", metavar="best|nearest", help="nearest is quick, and uses no data. Default: best.")
 @click.option("--verify/--no-verify", default=True, help="Whether to compare with PyTorch.")
 @_on_device
+@click.option("--runtime", metavar="RELEASE", help="The oldest ExecuTorch that must load the file. Default: 1.4.")
 @click.option("--report", "reports", type=_PATH, multiple=True, help="Save the report as .json or .html.")
 @click.option("--profile", "profiles", is_flag=True, help="Time each method, for the report.")
 @click.option("--no-fallbacks", is_flag=True, help="Gate: no op may run outside the delegates.")

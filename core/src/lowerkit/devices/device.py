@@ -100,6 +100,10 @@ class Device(ABC):
         """Return a sentence for each way in which `run` differs from how an app runs the program."""
         return []
 
+    def find_runtime_version(self, program: Loadable) -> str | None:
+        """Return the version of ExecuTorch on which `run` runs the program, if that is known."""
+        return None
+
     def prepare(self) -> None:
         """Get ready to run programs, so that a missing tool or a wrong address shows before the work begins."""
 

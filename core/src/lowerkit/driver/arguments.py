@@ -22,6 +22,7 @@ from lowerkit.protocols import Lowerable, Plan
 from lowerkit.runtime.signature.mappings import with_plain_dicts, with_stand_ins
 from lowerkit.runtime.signature.signature import as_tensor
 from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
+from lowerkit.targets.releases import Release
 from lowerkit.upstream.pytorch import as_overloads, pytree
 
 
@@ -45,7 +46,7 @@ def make_plan(given: Method, verify: Any) -> Plan:
     return model.plan(given, verify) if isinstance(model, Lowerable) else Plan(given, verify)
 
 
-def read_requests(defaults: Method, device: Device) -> list[Request]:
+def read_requests(defaults: Method, device: Device, runtime: Release) -> list[Request]:
     """Return a request for each method of `Plan.arguments`."""
     model: Any = defaults.module
     if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
@@ -54,7 +55,7 @@ def read_requests(defaults: Method, device: Device) -> list[Request]:
     if isinstance(defaults.calibration, Iterator) and len(methods) > 1:  # Each method must be able to read it.
         defaults = replace(defaults, calibration=list(read_items(defaults.calibration, "the calibration data")))
     # These are loaded only if some method needs them, and then once for all such methods.
-    default_backends = cache(lambda: resolve(defaults.backends, as_plugin, device))
+    default_backends = cache(lambda: resolve(defaults.backends, as_plugin, device, runtime))
 
     requests = []
     for name, given in methods.items():
@@ -62,10 +63,12 @@ def read_requests(defaults: Method, device: Device) -> list[Request]:
             requests.append(Request(name, _Constant(given).eval(), (), {}))
             continue
         method = given if isinstance(given, Method) else Method(given)
-        backends = default_backends() if method.backends is None else resolve(method.backends, as_plugin, device)
+        backends = (
+            default_backends() if method.backends is None else resolve(method.backends, as_plugin, device, runtime)
+        )
         overrides = {key: value for key, value in vars(method).items() if value is not None or key == "module"}
         requests.append(_read_method(name, replace(defaults, **overrides), backends))
-    return requests
+    return [replace(request, runtime=runtime) for request in requests]
 
 
 def add_decompositions(requests: Sequence[Request], given: Any) -> list[Request]:

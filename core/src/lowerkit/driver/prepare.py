@@ -101,7 +101,8 @@ def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], deb
     debugger.observe_graph("capture", captured, dims)
 
     preservations = preserve.ask(request.backends, exported.program)
-    context = PassContext(captured, dims, request.backends, preserve.granted(preservations), bool(request.quantize))
+    preserved = preserve.granted(preservations)
+    context = PassContext(captured, dims, request.backends, preserved, bool(request.quantize), request.runtime)
     context.example, context.decompositions = example, request.decompositions
     context.notes += exported.notes
     if signature.conditions and any(isinstance(dim, Dim) for axes in exported.dims for dim in axes.values()):

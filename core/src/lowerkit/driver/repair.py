@@ -23,6 +23,7 @@ from lowerkit.passes.decompositions.matrix_factors import gives_vectors_of_eithe
 from lowerkit.placement.place import Placement
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.settings import Request, Verify
+from lowerkit.targets.releases import Release
 from lowerkit.verify.calls import Kind
 from lowerkit.verify.keep_float32 import find_ops_to_widen
 from lowerkit.verify.one_op import OneOp, isolate_ops
@@ -229,7 +230,7 @@ class Repairer:
 
         for node, one_op in isolate_ops(graphs, self._verifier.calls_until(failure.call), is_worth_trying).items():
             self._budget.spend(f"{ir.op_name(node)} by itself", is_whole_program=False)
-            if one_op.inputs and _fails_alone(one_op, self._verifier.device):
+            if one_op.inputs and _fails_alone(one_op, self._verifier.device, self._methods[0].request.runtime):
                 return node
         raise _Incurable(
             "verification failed with no op delegated, and no single op is at fault",
@@ -290,8 +291,8 @@ def _list_suspects(placements: Sequence[Placement]) -> list[tuple[str, Node]]:
     return suspects
 
 
-def _fails_alone(one_op: OneOp, device: Device) -> bool:
+def _fails_alone(one_op: OneOp, device: Device, runtime: Release) -> bool:
     """Return whether a program of just this op fails on the portable kernels."""
-    [method], state = prepare([Request("forward", one_op, one_op.inputs, {})], Debugger(), device)
+    [method], state = prepare([Request("forward", one_op, one_op.inputs, {}, runtime=runtime)], Debugger(), device)
     verifier = Verifier([method.reference], state, device, derives_inputs=False)
     return _attempt([method], verifier, Restrictions()) is not None

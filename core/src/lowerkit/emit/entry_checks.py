@@ -12,10 +12,9 @@ import torch
 from lowerkit.runtime.signature import formulas
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.upstream.file_format import schema
+from lowerkit.upstream.file_outline import STATE_MEMORY
 from lowerkit.upstream.refusals import Prologue, Variable, make_tensor
 
-# ExecuTorch plans the state of a program with several methods in the memory with this number.
-_STATE_MEMORY = 2
 # Memory that nothing has written is most unlikely to hold this number.
 _MARK, _MARK_BYTES = 0x4C6F7765724B6974, 8
 
@@ -62,19 +61,17 @@ def check_state_is_shared(
     sharers = [plan for plan in plans if partners.get(plan.name)]
     if not sharers:
         return
-    end_of_state = max(
-        size for plan in plans for size in plan.non_const_buffer_sizes[_STATE_MEMORY : _STATE_MEMORY + 1]
-    )
+    end_of_state = max(size for plan in plans for size in plan.non_const_buffer_sizes[STATE_MEMORY : STATE_MEMORY + 1])
     first = end_of_state + -end_of_state % _MARK_BYTES
     offsets = {plan.name: first + index * _MARK_BYTES for index, plan in enumerate(sharers)}
     starts.append(_MARK.to_bytes(_MARK_BYTES, "little"))
 
     def make_mark(method: str, start: int = 0) -> Any:
         high, low = divmod(offsets[method], 1 << 32)
-        return make_tensor(torch.int64, [1], schema.AllocationDetails(_STATE_MEMORY, low, high), start)
+        return make_tensor(torch.int64, [1], schema.AllocationDetails(STATE_MEMORY, low, high), start)
 
     for plan in sharers:
-        plan.non_const_buffer_sizes[_STATE_MEMORY] = first + len(sharers) * _MARK_BYTES
+        plan.non_const_buffer_sizes[STATE_MEMORY] = first + len(sharers) * _MARK_BYTES
         prologue = prologues[plan.name]
         prologue.add_tensor(make_mark(plan.name, start=len(starts) - 1))
         for partner in partners[plan.name]:

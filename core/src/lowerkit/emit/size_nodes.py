@@ -33,7 +33,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "StrictLessThan": operator.lt,
     "GreaterThan": operator.ge,
     "StrictGreaterThan": operator.gt,
-    "Not": torch.sym_not,
 }
 _INTEGER_DIVISIONS = ("CleanDiv", "FloorDiv", "Mod", "PythonMod")
 
@@ -103,8 +102,9 @@ class SizeNodes:
             return self._call(operator.sub, a, self._call(operator.mul, self._call(operator.floordiv, a, b), b))
         if name == "FloorToInt":
             return self._call(operator.neg, self._call(math.ceil, self._call(operator.neg, *operands)))
-        if name == "Unequality":
-            return self._call(torch.sym_not, self._call(operator.eq, *operands))
+        if name in ("Not", "Unequality"):  # The runtime's own negation came only with release 1.4.
+            is_true = operands[0] if name == "Not" else self._call(operator.eq, *operands)
+            return self._call(operator.eq, is_true, False)
         if name not in _OPERATORS:
             raise LowerkitError(f"the model computes {name} of a dynamic size, which ExecuTorch cannot: {expr}")
         if len(operands) == 1:

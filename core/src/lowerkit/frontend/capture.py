@@ -151,7 +151,7 @@ class _GraphReader:
             if isinstance(result, int | float):
                 return result
         if any(isinstance(argument, GraphModule) for argument in args):
-            if not portable.has_kernel(op):
+            if op not in portable.CONTROL_FLOW:
                 raise LowerkitError(
                     f"ExecuTorch cannot run {ir.op_name(old)} {origin}. Write that step with torch.cond, while_loop, "
                     "map or scan, or loop in the app over a method that does one step."

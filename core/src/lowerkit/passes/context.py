@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from lowerkit.backends.backend import Backend
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.dims import Dims
+from lowerkit.targets.releases import Release
 from lowerkit.upstream.pytorch import Op
 
 
@@ -22,6 +23,8 @@ class PassContext:
     # The ops that a backend asked to keep whole, and may.
     preserved: Collection[object]
     is_quantizing: bool
+    # The oldest release of ExecuTorch that must run the method.
+    runtime: Release
     # Sentences for the report.
     notes: list[str] = field(default_factory=list)
     # These go to the report too, and the user is warned of them.

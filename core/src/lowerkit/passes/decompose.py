@@ -17,6 +17,7 @@ from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.passes.context import PassContext
 from lowerkit.passes.decompositions import is_complex_arithmetic, rewrites_of
 from lowerkit.targets import portable
+from lowerkit.targets.releases import Release
 from lowerkit.upstream import exir
 from lowerkit.upstream.pytorch import Op, is_composite, python_definition, reference_decomposition
 
@@ -48,11 +49,12 @@ class Decomposer:
 
     preserved: Collection[object]
     dims: Dims
+    runtime: Release
     users_decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
 
     @classmethod
     def for_context(cls, context: PassContext) -> "Decomposer":
-        return cls(context.preserved, context.dims, context.decompositions)
+        return cls(context.preserved, context.dims, context.runtime, context.decompositions)
 
     def expand(self, method: MethodGraph, node: Node, *, force: bool = False) -> bool:
         """Take `node` apart if the portable kernels cannot run it whole, or with `force` if there is any way to.
@@ -60,7 +62,7 @@ class Decomposer:
         The pieces are taken apart in turn. The result tells whether the op is gone.
         """
         users_function = self._find_users_function(node)
-        functions = _list_definitions(node, force)
+        functions = _list_definitions(node, self.runtime, force)
         if users_function:
             users_function = partial(_call_users_function, users_function, ir.value(node))
             functions = itertools.chain([users_function], functions)
@@ -84,7 +86,7 @@ class Decomposer:
         return True
 
     def expand_unless_preserved(self, method: MethodGraph, node: Node) -> None:
-        is_compound = node.target not in self.preserved and _is_compound(node.target)
+        is_compound = node.target not in self.preserved and _is_compound(node.target, self.runtime)
         if is_compound or is_complex_arithmetic(node) or self.is_due_early(node):
             self.expand(method, node)
 
@@ -144,25 +146,26 @@ def _marks_of_piece(piece: Node, whole: Node) -> ir.Mark:
     return marks
 
 
-def _is_compound(op: Any) -> bool:
+def _is_compound(op: Any, runtime: Release) -> bool:
     """Return whether ExecuTorch does not take the op as basic."""
     if not isinstance(op, Op):
         return False
-    return op in exir.decompositions() or (is_composite(op) and (op.is_view or not portable.has_kernel(op)))
+    return op in exir.decompositions() or (is_composite(op) and (op.is_view or not portable.has_kernel(op, runtime)))
 
 
-def _list_definitions(node: Node, force: bool) -> Iterator[Callable[..., Any]]:
+def _list_definitions(node: Node, runtime: Release, force: bool) -> Iterator[Callable[..., Any]]:
     """Yield the functions that write the op in other ops, best first."""
     op = node.target
     if not isinstance(op, Op):
         return
-    yield from rewrites_of(node)
+    bug = portable.find_bug(node, runtime)
+    yield from rewrites_of(node, bug)
     if op in exir.decompositions():
         yield exir.decompositions()[op]
-    if is_composite(op) and (force or _is_compound(op)):
+    if is_composite(op) and (force or _is_compound(op, runtime)):
         yield op.decompose
     # The reference for an op that PyTorch itself takes as basic only calls that op again.
-    lacks_kernel = not portable.has_kernel(op) and not ir.has_mark(node, ir.Mark.KERNEL_CALL)
+    lacks_kernel = (bug or not portable.has_kernel(op, runtime)) and not ir.has_mark(node, ir.Mark.KERNEL_CALL)
     if (force or lacks_kernel) and (reference := reference_decomposition(op)):
         yield reference
     if lacks_kernel and (body := python_definition(op)):

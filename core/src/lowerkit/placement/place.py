@@ -86,7 +86,7 @@ def place(
             tidy(method)
         elif is_settled:
             for node in fallbacks:
-                portable.require_kernel(node, placement.reasons(node))
+                portable.require_kernel(node, placement.reasons(node), decomposer.runtime)
                 _add_reasons_of_composite(node, placement.declines[node], composites)
             _split_large_partitions(placement)
             return placement

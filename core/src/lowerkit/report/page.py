@@ -10,6 +10,7 @@ import jinja2
 from lowerkit.report import text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks, sum_up_harmless
+from lowerkit.report.oldest_runtime import describe_oldest_runtime
 from lowerkit.report.reading import (
     HOST,
     PORTABLE,
@@ -62,6 +63,7 @@ def make_page(facts: Facts) -> str:
         figures=list(_list_figures(facts)),
         reference=name_reference(facts, facts["methods"]),
         device=find_other_device(facts),
+        runtime=describe_oldest_runtime(facts["oldest_runtime"], facts["verification"]["runtime"]),
         agreement={method: describe_agreement(facts, method) for method in choices},
         compared=[method for method in methods if was_compared(facts, method)],
         calls=Counter((call["method"], call["label"]) for call in facts["verification"]["inputs"]),

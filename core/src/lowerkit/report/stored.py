@@ -52,6 +52,7 @@ def _upgrade_fields(facts: Facts) -> dict[str, Any]:
         model=None,
         file="",  # None would say that the program had not been saved.
         versions={},
+        oldest_runtime=None,
         sha256=None,
         requirements=[note for note in facts["notes"] if _REQUIREMENT.match(note)],
         warnings=[],
@@ -80,7 +81,7 @@ def _upgrade_op(op: Mapping[str, Any], index: int) -> dict[str, Any]:
 
 
 def _upgrade_verification(verification: Mapping[str, Any]) -> dict[str, Any]:
-    upgraded = _with_defaults(verification, device=HOST, bound=None, outputs=[], warnings=[])
+    upgraded = _with_defaults(verification, device=HOST, runtime=None, bound=None, outputs=[], warnings=[])
     for key in ("demoted", "widened"):
         upgraded[key] = [_with_defaults(op, method=None, part_of=[]) for op in verification[key]]
     return upgraded

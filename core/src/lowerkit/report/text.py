@@ -8,6 +8,7 @@ from typing import Any
 from lowerkit.report import quantization
 from lowerkit.report.agreement import describe_agreement
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks
+from lowerkit.report.oldest_runtime import describe_oldest_runtime
 from lowerkit.report.reading import (
     PORTABLE,
     Facts,
@@ -88,6 +89,10 @@ def _size(facts: Facts) -> Iterator[str]:
             f"{in_bytes(arena + scratch)}, the planned memory and an arena of {in_bytes(scratch)}. "
             f"Transposes by partition: {', '.join(str(one['transposes']) for one in planned)}"
         )
+
+
+def _runtime(facts: Facts) -> Iterator[str]:
+    yield f"Runtime: {describe_oldest_runtime(facts['oldest_runtime'], facts['verification']['runtime'])}"
 
 
 def _profiles(facts: Facts) -> Iterator[str]:
@@ -196,6 +201,7 @@ _SECTIONS = (
     _task,
     _delegation,
     _size,
+    _runtime,
     _profiles,
     quantization.sum_up,
     _fallbacks,

@@ -36,6 +36,9 @@ class DelegateInfo:
     libraries: Sequence[str] = ()
     # A profile takes what this regular expression matches out of a kernel's name, and adds up those of one name.
     kernel_numbering: str = ""
+    # For a payload, this returns what in it needs a later release of ExecuTorch, as in `{"the node Sin": (1, 1)}`.
+    # It raises an exception if it cannot tell. Without it, the oldest release that a file needs is unknown.
+    find_needs: Callable[[bytes | memoryview], Mapping[str, tuple[int, int]]] | None = None
 
 
 @cache

@@ -1,1 +1,1 @@
-"""What the runtime on a device has: its kernels and its limits."""
+"""What the runtime on a device has: its kernels and its limits, in each release of ExecuTorch."""

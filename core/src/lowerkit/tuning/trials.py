@@ -17,6 +17,7 @@ from lowerkit.ir.weights import raw
 from lowerkit.passes.decompose import Decomposer
 from lowerkit.placement.place import place
 from lowerkit.placement.restrictions import Restrictions
+from lowerkit.targets.releases import DEFAULT_RUNTIME
 from lowerkit.upstream.file_format import CompileSpec, scalar_type_enum, schema
 
 # Tensors lie this far apart, with room for kernels that read a little past the end.
@@ -79,5 +80,5 @@ def of_kernels(node: Node) -> bytes:
         copies[member] = graph.node_copy(member, copies.__getitem__)
     graph.output(tuple(copies[result] for result in ir.results(node)))
     method = ir.MethodGraph("forward", graph, (), ir.value(node.all_input_nodes[0]).fake_mode)
-    placement = place(method, [], Decomposer((), Dims(method, [], [])), Restrictions())
+    placement = place(method, [], Decomposer((), Dims(method, [], []), DEFAULT_RUNTIME), Restrictions())
     return container.write(emit_skeletons({"forward": write_skeleton(placement, {})}), {}, {}, {})

@@ -41,7 +41,7 @@ def decompositions() -> dict[Op, Callable[..., Any]]:
 def edge_config(ops: list[Op]) -> EdgeCompileConfig:
     """Return the settings under which ExecuTorch leaves these ops as they are."""
     # The validity check calls len() on a delegate's result, which fixes a dynamic dim, and rejects ops
-    # that do have a kernel. `portable.has_kernel` asks the runtime instead. Every tensor is contiguous.
+    # that do have a kernel. `portable.has_kernel` decides instead. Every tensor is contiguous.
     return EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=ops)
 
 

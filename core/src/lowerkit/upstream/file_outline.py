@@ -36,8 +36,12 @@ DTYPES = {
     27: torch.uint16,
     28: torch.uint32,
 }
-# A payload is at this `location` if it is in the flatbuffer, and a tensor at that if it is in a .ptd.
-INLINE, EXTERNAL = 0, 1
+# A payload has this `location` if it is in the flatbuffer.
+INLINE = 0
+# A tensor has this `location` if it is in a .ptd.
+EXTERNAL = 1
+# ExecuTorch plans the state of a program with several methods in the memory with this number.
+STATE_MEMORY = 2
 
 _VALUES = ("Null", "Int", "Bool", "Double", "Tensor", "String")
 _LISTS = ("IntList", "DoubleList", "BoolList", "TensorList", "OptionalTensorList")
@@ -77,12 +81,14 @@ _TABLES: dict[str, dict[str, tuple[int, Any]]] = {
         "shape_dynamism": (8, "b"),
         "extra_tensor_info": (9, "ExtraTensorInfo"),
     },
-    "AllocationDetails": {"memory_id": (0, "I")},
+    "AllocationDetails": {"memory_id": (0, "I"), "memory_offset_low": (1, "I")},
     "ExtraTensorInfo": {"fully_qualified_name": (1, str), "location": (2, "b")},
     "Chain": {"instructions": (2, ["Instruction"])},
     "Instruction": {"instr_args": (1, _INSTRUCTIONS)},
     **{name: {} for name in _INSTRUCTIONS},
-    "DelegateCall": {"delegate_index": (0, "i")},
+    "KernelCall": {"op_index": (0, "i"), "args": (1, ["i"])},
+    "DelegateCall": {"delegate_index": (0, "i"), "scratch": (2, ["DelegateScratch"])},
+    "DelegateScratch": {},
     "Operator": {"name": (0, str), "overload": (1, str)},
     "BackendDelegate": {"id": (0, str), "processed": (1, "BackendDelegateDataReference")},
     "BackendDelegateDataReference": {"location": (0, "b"), "index": (1, "I")},

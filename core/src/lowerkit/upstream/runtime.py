@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ except (ImportError, OSError) as error:
 
 __all__ = [
     "HOME",
+    "VERSION",
     "delegate_options",
     "delegates",
     "find_failed_instruction",
@@ -36,7 +38,9 @@ __all__ = [
     "threads",
 ]
 
-# Of the wheel, which has the headers and libraries too.
+# This is the version of the wheel, without a suffix such as "+cpu".
+VERSION = metadata.version("executorch").partition("+")[0]
+# This is the folder of the wheel, which has the headers and libraries too.
 HOME = Path(_C.__file__).parents[2]
 # The C++ functions `executorch::runtime::get_option` and `set_option`, for which Python has no binding.
 _GET_OPTION = "_ZN10executorch7runtime10get_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"

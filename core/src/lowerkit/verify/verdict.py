@@ -34,6 +34,8 @@ class Verdict:
     skipped: str = ""
     # This is the name of the device on which it ran.
     device: str | None = None
+    # This is the version of ExecuTorch on which it ran, if the device tells.
+    runtime: str | None = None
     probes: Sequence[Probe] = ()
     outputs: Sequence[OutputVerdict] = ()
     # By the name of each quantized method, this is what it loses against the float model.

@@ -120,6 +120,7 @@ class Verifier:
             accuracy=accuracy,
             notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *caveats])),
             device=self.device.name,
+            runtime=self.device.find_runtime_version(_make_loadable(build)),
             warnings=self._warnings,
             drifting_attributes=self._drifting_attributes,
         )

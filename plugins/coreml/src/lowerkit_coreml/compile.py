@@ -15,6 +15,7 @@ from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
 
 from lowerkit.plugin import Compiled, Partition, constant, content_key
 from lowerkit_coreml import flexibility, package
+from lowerkit_coreml.delegate import SHARED_MODELS
 from lowerkit_coreml.graph import MilGraph
 from lowerkit_coreml.ops import rule
 from lowerkit_coreml.options import MACOS, USUAL_TARGET, CoreMLOptions, specification
@@ -25,16 +26,17 @@ _MULTIFUNCTION = 18
 
 
 def compile_partitions(
-    partitions: Mapping[str, Sequence[Partition]], options: CoreMLOptions
+    partitions: Mapping[str, Sequence[Partition]], options: CoreMLOptions, runtime: tuple[int, int]
 ) -> dict[str, list[Compiled]]:
     """Compile the partitions of all methods.
 
     The runtime finds a function by its method's name, so one model can hold the nth partition of each method.
     """
     compiled: dict[str, list[Compiled]] = {method: [] for method in partitions}
+    can_share = options.newest_target >= _MULTIFUNCTION and runtime >= SHARED_MODELS
     for row in zip_longest(*partitions.values()):
         nth = {method: partition for method, partition in zip(partitions, row, strict=True) if partition}
-        together = options.newest_target >= _MULTIFUNCTION and _share_weights(list(nth.values()))
+        together = can_share and _share_weights(list(nth.values()))
         for group in [nth] if together else [{method: partition} for method, partition in nth.items()]:
             for method, one in _compile(group, options).items():
                 compiled[method].append(one)

@@ -27,9 +27,13 @@ from lowerkit.plugin import (
     hookimpl,
     reduce_ranks,
 )
+from lowerkit_coreml.host import require_coremltools
 from lowerkit_coreml.options import CoreMLOptions
 
 DELEGATE_ID = "CoreMLBackend"
+
+# This comes before any hook imports coremltools, whose own errors would not name the cause.
+require_coremltools()
 
 
 @hookimpl
@@ -80,11 +84,11 @@ def lowerkit_op_support(node: Node, options: CoreMLOptions) -> Claim | Decline:
 
 @hookimpl
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: CoreMLOptions
+    partitions: Mapping[str, Sequence[Partition]], options: CoreMLOptions, runtime: tuple[int, int]
 ) -> Mapping[str, Sequence[Compiled | Decline]]:
     from lowerkit_coreml.compile import compile_partitions
 
-    return compile_partitions(partitions, options)
+    return compile_partitions(partitions, options, runtime)
 
 
 @hookimpl

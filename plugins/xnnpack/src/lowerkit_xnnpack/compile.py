@@ -8,9 +8,11 @@ import torch
 from lowerkit.plugin import Compiled, Decline, Device, Partition, Tuner
 from lowerkit_xnnpack import tune
 from lowerkit_xnnpack.float16 import use_float16
+from lowerkit_xnnpack.float16_filters import avoid_float16_filters
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import XnnGraph
 from lowerkit_xnnpack.integers import protect_added_dims, use_integer_kernels
+from lowerkit_xnnpack.needs import FLOAT16_FILTERS
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.options import XnnpackOptions
 from lowerkit_xnnpack.serialize import MAX_ARGUMENTS, serialize
@@ -18,7 +20,7 @@ from lowerkit_xnnpack.weights import compress_weights
 
 
 def compile_partition(
-    partition: Partition, options: XnnpackOptions, weight_bytes: int, device: Device
+    partition: Partition, options: XnnpackOptions, weight_bytes: int, device: Device, runtime: tuple[int, int]
 ) -> Compiled | Decline:
     """`weight_bytes` are those of the whole program, which tuning allows for."""
     if len(partition.inputs) + len(partition.outputs) > MAX_ARGUMENTS:
@@ -34,9 +36,10 @@ def compile_partition(
     if tuner:
         outputs = tune.tune_layers(outputs, tuner, options.max_growth)
     outputs, float16_notes = use_float16(outputs)
+    outputs, filter_notes = avoid_float16_filters(outputs) if runtime < FLOAT16_FILTERS else (outputs, [])
     return replace(
         serialize(graph.inputs, outputs),
         computes_in=torch.float16 if partition.in_float16 else None,
-        notes=[*notes, *float16_notes],
+        notes=[*notes, *float16_notes, *filter_notes],
         choices=tuner.choices if tuner else (),
     )

@@ -1,4 +1,6 @@
-"""How XNNPACK's delegate is loaded, linked and profiled. `lowerkit.load` reads this, so it imports nothing."""
+"""How XNNPACK's delegate is loaded, linked and profiled. `lowerkit.load` reads this, so it imports no compiler."""
+
+from lowerkit_xnnpack.needs import find_needs
 
 INFO = {
     "backend": "xnnpack",
@@ -7,4 +9,5 @@ INFO = {
     "libraries": ["executorch_backend_xnnpack"],
     # The profiler numbers the kernels of a kind, as in "Add (ND) #2".
     "kernel_numbering": r" #.*",
+    "find_needs": find_needs,
 }

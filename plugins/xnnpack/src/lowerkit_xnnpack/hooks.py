@@ -73,14 +73,14 @@ def lowerkit_op_support(node: Node, formats: Formats, options: XnnpackOptions, d
 
 @hookimpl
 def lowerkit_compile(
-    partitions: Mapping[str, Sequence[Partition]], options: XnnpackOptions, device: Device
+    partitions: Mapping[str, Sequence[Partition]], options: XnnpackOptions, device: Device, runtime: tuple[int, int]
 ) -> dict[str, list[Compiled | Decline]]:
     from lowerkit_xnnpack.compile import compile_partition
 
     nodes = (node for listed in partitions.values() for partition in listed for node in partition.nodes)
     size = sum(data.nbytes for node in nodes for x in node.all_input_nodes if (data := constant(x)) is not None)
     return {
-        method: [compile_partition(one, options, size, device) for one in listed]
+        method: [compile_partition(one, options, size, device, runtime) for one in listed]
         for method, listed in partitions.items()
     }
 

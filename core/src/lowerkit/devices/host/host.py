@@ -74,6 +74,9 @@ class Host(Device):
                 return str(error)
         return None
 
+    def find_runtime_version(self, program: Loadable) -> str:  # noqa: ARG002
+        return runtime.VERSION
+
     def list_caveats(self, program: Loadable) -> list[str]:
         if runtime.library():
             return []

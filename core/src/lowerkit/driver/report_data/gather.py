@@ -28,7 +28,11 @@ from lowerkit.wording import place
 
 
 def gather_facts(
-    methods: Sequence[Prepared], build: Build, verdict: Verdict, repairer: Repairer | None
+    methods: Sequence[Prepared],
+    build: Build,
+    verdict: Verdict,
+    repairer: Repairer | None,
+    oldest_runtime: Mapping[str, Any],
 ) -> dict[str, Any]:
     ops = describe_ops(methods, build)
     flops = sum(op["flops"] for op in ops)
@@ -44,6 +48,7 @@ def gather_facts(
         "size_bytes": len(build.pte),
         "sha256": reading.digest(build.pte),
         "simulation_only": sorted({compiled.simulation_only for compiled in build.compiled.values()} - {""}),
+        "oldest_runtime": oldest_runtime,
         "requirements": list(dict.fromkeys(_list_requirements(build))),
         "warnings": list(dict.fromkeys(warnings)),
         "share_state": sharers,
@@ -214,6 +219,7 @@ def _describe_verification(build: Build, verdict: Verdict, repairer: Repairer | 
         "status": status,
         "reason": verdict.skipped or _explain_unverified(unverified),
         "device": verdict.device,
+        "runtime": verdict.runtime,
         "max_error": max((output.error or 0.0 for output in compared), default=without_outputs),
         "bound": max((output.bound or 0.0 for output in compared), default=without_outputs),
         "outputs": [asdict(output) for output in verdict.outputs],

@@ -24,6 +24,7 @@ from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its 
     scans,
     selection,
     suppression,
+    workarounds,
 )
 from lowerkit.passes.decompositions.complex import is_complex_arithmetic
 from lowerkit.passes.decompositions.registry import rewrites_of

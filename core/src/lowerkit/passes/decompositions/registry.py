@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir.recorder import while_loop
+from lowerkit.targets.kernel_bugs import KernelBug
 
 F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def rewrite(*ops: Any, when: Callable[[Node], bool] = lambda _node: True) -> Cal
 
     It gets every argument in the order of the schema, and the node too if it has a keyword `node`.
     For a result that the model does not use it may give None. An op of another library is given by its name, since
-    that library may not be installed.
+    that library may not be installed. A `KernelBug` stands for the calls that would meet it.
     """
 
     def register(function: F) -> F:
@@ -35,11 +36,12 @@ def rewrite(*ops: Any, when: Callable[[Node], bool] = lambda _node: True) -> Cal
     return register
 
 
-def rewrites_of(node: Node) -> Iterator[Callable[..., Any]]:
-    """Yield the rewrites that apply to the op, those for its own kind first."""
-    for function, applies in (*_REWRITES.get(node.target, ()), *_REWRITES.get(ir.op_name(node), ()), *_REWRITES[None]):
-        if applies(node):
-            yield partial(_call, function, node)
+def rewrites_of(node: Node, bug: KernelBug | None) -> Iterator[Callable[..., Any]]:
+    """Yield the rewrites that apply to the op: those for its own kind, for every op, and then for its kernel's bug."""
+    for key in (node.target, ir.op_name(node), None, *filter(None, [bug])):
+        for function, applies in _REWRITES.get(key, ()):
+            if applies(node):
+                yield partial(_call, function, node)
 
 
 def uses(node: Node, result: int) -> bool:
@@ -55,7 +57,7 @@ def not_yet_rewritten(node: Node) -> bool:
 def repeat(
     count: Any, step: Callable[..., Sequence[Tensor]], carried: Sequence[Tensor], operands: Sequence[Tensor] = ()
 ) -> list[Tensor]:
-    """Call `step(index, *carried, *operands)` so many times in a loop of the program, and return what it carries.
+    """Call `step(index, *carried, *operands)` `count` times in a loop of the program, and return what it carries.
 
     The index is a tensor of shape [1]. The step may read no fake tensor but its arguments.
     """

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from lowerkit import ir
 from lowerkit.ir import op_info
 from lowerkit.passes.decompositions.registry import fixed, repeat, rewrite
+from lowerkit.targets import kernel_bugs
 
 # The weights for bytes are as precise as fits in an int16, with at most so many bits after the point.
 _MOST_FRACTION_BITS = 22
@@ -63,6 +64,7 @@ def _lacks_a_right_kernel(node: Node) -> bool:
     return ir.value(node).dtype == torch.uint8 or not has_float_kernel
 
 
+@rewrite(kernel_bugs.SHORT_FILTER)
 @rewrite(*(f"aten.{name}.{form}" for name in _FILTERS for form in ("default", "vec")), when=_lacks_a_right_kernel)
 def resize(x: Tensor, _size: Any, align_corners: bool, *factors: Any, node: Node) -> Tensor:
     if len(factors) == 1:  # One overload has a list for the two scale factors.
