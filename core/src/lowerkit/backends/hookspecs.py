@@ -213,6 +213,8 @@ class Quantizer:
     once_quantized: Callable[[Node, Formats], Claim | Decline] | None = None
     # It adds up to so many terms in float16, where a CPU can. The core's estimate of the error allows for that.
     longest_float16_sum: int = 1
+    # Its kernels hold the scales of 4-bit weights in this dtype, so the core chooses scales that it holds exactly.
+    int4_scale_dtype: torch.dtype = torch.float32
 
 
 # A graph pass is given the ops of a method that no earlier backend takes. It may rewrite those, and returns whether it

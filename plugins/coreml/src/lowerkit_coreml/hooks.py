@@ -6,6 +6,7 @@ coremltools takes seconds to import, so a hook imports what needs it only when i
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch.fx import Node
 
 from lowerkit.plugin import (
@@ -64,7 +65,8 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 @hookimpl
 def lowerkit_quantizer(options: CoreMLOptions) -> Quantizer:
     float16 = ("fp16",) if options.precision == "float16" else ()
-    return Quantizer(("int8", "int8-dynamic", "int4", *float16), _find_int8_role)
+    scale_dtype = torch.float16 if float16 else torch.float32
+    return Quantizer(("int8", "int8-dynamic", "int4", *float16), _find_int8_role, int4_scale_dtype=scale_dtype)
 
 
 @hookimpl

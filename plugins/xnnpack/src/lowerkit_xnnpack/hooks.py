@@ -6,6 +6,7 @@ What writes a payload imports ExecuTorch's compiler, so it is imported only when
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch.fx import Node
 
 from lowerkit.plugin import (
@@ -51,7 +52,8 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 
 @hookimpl
 def lowerkit_quantizer() -> Quantizer:
-    return Quantizer(("int8", "int8-dynamic", "int4", "fp16"), rule.int8_role, longest_float16_sum=LONGEST_SUM)
+    modes = ("int8", "int8-dynamic", "int4", "fp16")
+    return Quantizer(modes, rule.int8_role, longest_float16_sum=LONGEST_SUM, int4_scale_dtype=torch.bfloat16)
 
 
 @hookimpl
