@@ -18,7 +18,7 @@ from onnxruntime import quantization
 from typical_inputs import TYPICAL_INPUTS
 
 import lowerkit
-from lowerkit.quantize.accuracy import overall_sqnr
+from lowerkit.quantize.metrics.loss import overall_sqnr
 
 SEEN, UNSEEN = 32, 32
 

@@ -16,7 +16,7 @@ from typical_inputs import make_texts
 
 import lowerkit
 from lowerkit import Quantize
-from lowerkit.quantize.accuracy import overall_sqnr
+from lowerkit.quantize.metrics.loss import overall_sqnr
 
 SEEN, UNSEEN, LENGTH = 32, 64, 64
 SETTINGS = {

@@ -12,7 +12,8 @@ from lowerkit import LowerkitError, Quantize
 from lowerkit.devices.device import RunFailed, Timing
 from lowerkit.devices.host.host import Host
 from lowerkit.quantize import flow
-from lowerkit.quantize.accuracy import compare_logits, overall_sqnr
+from lowerkit.quantize.metrics.loss import compare_logits, overall_sqnr
+from quantized import facts
 
 BATCHES = list(torch.randn(12, 16, 128, generator=torch.Generator().manual_seed(0)))
 UNSEEN = list(torch.randn(30, 16, 128, generator=torch.Generator().manual_seed(1)))
@@ -29,10 +30,6 @@ def mlp():
 
 def lower(model, calibration=BATCHES, **settings):
     return lowerkit.lower(model, BATCHES[0], quantize=Quantize("auto", **settings), calibration=calibration)
-
-
-def facts(program):
-    return program.report.to_dict()["quantization"]["forward"]
 
 
 def outcomes(program):
@@ -84,11 +81,11 @@ def test_it_benchmarks_on_an_emulated_core(emulator):
 @pytest.mark.usefixtures("smaller_is_faster")
 @pytest.mark.parametrize("count", [1, 2, 12])
 def test_it_judges_on_no_batch_that_it_calibrates_on(count, monkeypatch):
-    jobs, quantize = [], flow._raise_layers
-    monkeypatch.setattr(flow, "_raise_layers", lambda draft, job, *a: jobs.append(job) or quantize(draft, job, *a))
+    jobs, quantize = [], flow._mix_precisions
+    monkeypatch.setattr(flow, "_mix_precisions", lambda plan, *a: jobs.append(plan.job) or quantize(plan, *a))
     lower(mlp(), BATCHES[:count])
     calibrated, judged = (
-        {float(x.sum()) for [x] in one.batches} for one in (jobs[0].data.calibration, jobs[0].data.judged)
+        {float(x.sum()) for [x] in one} for one in (jobs[0].data.calibration, jobs[0].data.validation)
     )
     assert judged
     assert calibrated.isdisjoint(judged)

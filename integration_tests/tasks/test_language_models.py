@@ -6,7 +6,7 @@ import transformers as hf
 
 import lowerkit
 from harness import raising
-from lowerkit.quantize.accuracy import compare_logits
+from lowerkit.quantize.metrics.loss import compare_logits
 from lowerkit.report.fallbacks import list_fallbacks
 from lowerkit.testing import assert_agrees
 

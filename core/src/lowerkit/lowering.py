@@ -29,7 +29,7 @@ from lowerkit.settings import Method, Quantize, Verify
 from lowerkit.targets.oldest_runtime import require_runtime
 from lowerkit.targets.releases import read_runtime
 from lowerkit.upstream.random_numbers import random_state_kept
-from lowerkit.verify.verdict import Verdict
+from lowerkit.verify.verification import Verification
 from lowerkit.verify.verifier import VerificationFailed, Verifier
 
 
@@ -98,7 +98,7 @@ def lower(
         while True:
             try:
                 build = builder.build(plan.attachments)  # This compiles and emits.
-                verdict = verifier.verify(build) if verifier else Verdict(skipped="verify=False")
+                verification = verifier.verify(build) if verifier else Verification(skipped="verify=False")
                 break
             except (BackendFailed, VerificationFailed) as error:
                 if not repairer:
@@ -109,8 +109,8 @@ def lower(
         check_placement(build.compilation)
         require_size(methods, build)
         oldest_runtime = require_runtime(build.pte, release)
-        findings = plan.check(describe_finished(methods, build, verdict))
-        facts = gather_facts(methods, build, verdict, repairer, oldest_runtime) | dict(findings.facts)
+        findings = plan.check(describe_finished(methods, build, verification))
+        facts = gather_facts(methods, build, verification, repairer, oldest_runtime) | dict(findings.facts)
         messages = [*list_warnings(methods, facts, is_verifying=settings is not None), *findings.warnings]
         program = Program(build.pte, Report(facts)._amend(), build.artifacts, build.simulators)
 

@@ -1,12 +1,13 @@
 """All that the compiler asks of the code above it, such as a task: of a whole model, and of a method's module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
+from lowerkit.errors import LowerkitError
 from lowerkit.runtime.runner import Runner
 from lowerkit.settings import Method, Verify
 
@@ -92,9 +93,35 @@ class Scripted(nn.Module, ABC):
         """
 
 
-class LanguageModel(Scripted):
-    """A module that returns the logits of the next token, and can write the text on which it is calibrated."""
+@dataclass(frozen=True)
+class QuantizationHints:
+    """What a module tells the quantizer of its tensors, by returning this from a method `quantization_hints()`.
 
-    @abstractmethod
-    def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
-        """Return the arguments of calls with up to about so many tokens in all, which make sense in this order."""
+    Inputs and outputs have the names that the report gives them, such as "input_ids" and "output". The quantizer never
+    reads a meaning into a name. It finds logits, a mask or positions that are not declared from the graph and the data.
+
+    Attributes:
+        logits: The outputs that are logits, with their classes along the last dim. KL divergence judges them.
+        padding_mask: The input of `[texts, length]` that is 0 for padding. An output's rows for padding are not judged.
+        positions: The input that tells a module with state where in a sequence a call goes on. A sample of the
+            calibration data then enters no sequence in the middle.
+        is_language_model: Whether it returns the logits of the next token. Its layers are then ranked by KL divergence,
+            and its head is never rounded to a fixed range.
+        write_calibration: The source of calibration data if the user gives none. It takes `is_taken`, which says
+            whether the method takes some arguments, a number of tokens or other rows to write in all, and a seed. It
+            returns the arguments of calls that make sense in that order.
+    """
+
+    logits: Collection[str] = ()
+    padding_mask: str | None = None
+    positions: str | None = None
+    is_language_model: bool = False
+    write_calibration: Callable[[Callable[[tuple[Any, ...]], bool], int, int], list[tuple[Any, ...]]] | None = None
+
+
+def read_hints(model: Any) -> QuantizationHints:
+    """Return what a method's module declares, which is nothing for most."""
+    hints = model.quantization_hints() if hasattr(model, "quantization_hints") else QuantizationHints()
+    if not isinstance(hints, QuantizationHints):
+        raise LowerkitError(f"quantization_hints() must return QuantizationHints, not {type(hints).__name__}")
+    return replace(hints, logits=[hints.logits]) if isinstance(hints.logits, str) else hints

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, ops_on, partitions, trained
 from lowerkit import Quantize
-from lowerkit.quantize.accuracy import overall_sqnr
+from lowerkit.quantize.metrics.loss import overall_sqnr
 
 # For each mode, this has the largest share of the float size and the least SQNR.
 MODES = {"int8-dynamic": (0.33, 32), "int4": (0.22, 16)}

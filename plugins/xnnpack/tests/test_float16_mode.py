@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, check, ops_on, trained
 from lowerkit import Quantize
-from lowerkit.quantize.accuracy import overall_sqnr
+from lowerkit.quantize.metrics.loss import overall_sqnr
 from lowerkit.testing.apps import run_as_apps
 
 A53, A76 = "emulated:cortex-a53", "emulated:cortex-a76"

@@ -15,17 +15,16 @@ from lowerkit.devices.rounds import Rounds
 from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
+from lowerkit.driver.mode_result import CHOSEN, ModeResult
 from lowerkit.driver.quantizing import quantize_in_mode
-from lowerkit.driver.trial import CHOSEN, Trial
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.emit.compile import BackendFailed
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import op_info
 from lowerkit.logs import progress
-from lowerkit.quantize.accuracy import Loss
 from lowerkit.quantize.job import Job
-from lowerkit.quantize.judge import Judge
-from lowerkit.quantize.roles import list_modes
+from lowerkit.quantize.layers.roles import list_modes
+from lowerkit.quantize.metrics.loss import Loss
 from lowerkit.report.quantization import describe_trial
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
@@ -47,7 +46,7 @@ class _Candidate:
     method: Prepared
     # This program has the method alone, under the name "forward".
     build: Build
-    trial: Trial
+    trial: ModeResult
 
     @property
     def can_be_timed(self) -> bool:
@@ -58,7 +57,7 @@ def choose_fastest(method: Prepared, job: Job, debugger: Debugger, device: Devic
     """Return the method in the fastest mode that keeps the job's bound, with the record of all that were tried."""
     contest = _Contest(method, job, debugger, device)
     offered = {FLOAT, *(mode for backend in job.backends for mode in list_modes(backend))}
-    if offered == {FLOAT, INT8} and not job.data.calibration.batches:
+    if offered == {FLOAT, INT8} and not job.data.calibration:
         raise LowerkitError(
             "quantize='auto' needs calibration= here, since the backend has only 'int8'. Give at least two batches, "
             "so that one can be kept to judge on"
@@ -85,23 +84,23 @@ class _Contest:
         assert job.bound
         self._method, self._job, self._bound, self._debugger, self._device = method, job, job.bound, debugger, device
         self._most_bytes = job.settings.max_bytes or math.inf
-        self._trials: list[Trial] = []
+        self._trials: list[ModeResult] = []
         self._best: _Candidate | None = None
         # This is the float method if its program failed. As a last resort, verification can find the op at fault.
         self._in_need_of_repair: Prepared | None = None
 
     def try_mode(self, mode: str) -> None:
-        trial = Trial(mode, unit=self._device.unit)
+        trial = ModeResult(mode, unit=self._device.unit)
         float_size = self._trials[0].size_bytes if self._trials else None
         self._trials.append(trial)
-        if mode == INT8 and not self._job.data.calibration.batches:
+        if mode == INT8 and not self._job.data.calibration:
             trial.outcome = "it needs calibration data"
             return
         most_growth = self._most_bytes * (1 - _SPARE_SIZE) - float_size if float_size else math.inf
         method = quantize_in_mode(self._method, self._job, mode, self._debugger, most_growth)
         assert method.quantization
         layers = method.quantization.layers.values()
-        trial.raised = method.quantization.raised
+        trial.promoted = method.quantization.promoted
         if mode != FLOAT and all(layer.precision == FLOAT for layer in layers):
             trial.outcome = "it leaves no layer quantized"
             return
@@ -157,14 +156,14 @@ class _Contest:
         """In PyTorch the float method loses nothing. Its program does, if only by the order in which it adds."""
         quantization, job = candidate.method.quantization, self._job
         assert quantization
-        if self._bound.metric or job.study.is_language_model or any(map(ir.is_random, quantization.method.ops())):
+        if self._bound.metric or job.outputs.is_language_model or any(map(ir.is_random, quantization.method.ops())):
             return
-        judge = Judge(quantization.annotator, job.study, job.data.judged.batches.sample(1))
-        [batch] = judge.batches
+        batches = job.data.validation.sample(1)
+        [batch], [exact_results] = batches, job.run_all(self._method.graph, batches)
         calls = [("forward", candidate.method.signature.for_runtime(batch))]
         [results] = self._device.run(Loadable(candidate.build.pte), calls, _SECONDS_FOR_A_CALL)
         loss = Loss()
-        loss.add_call(job.study.drop_padding(results, batch), judge.exact_results[0], job.study.logits)
+        loss.add_call(job.outputs.drop_padding(results, batch), exact_results, job.outputs.logits)
         candidate.trial.score = self._bound.read_score(loss)
 
     def _explain_failure(self) -> str:

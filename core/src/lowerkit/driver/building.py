@@ -12,7 +12,7 @@ from lowerkit.emit.compile import PartitionsDeclined, compile_partitions
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.protocols import Finished
 from lowerkit.runtime.runner import Runner
-from lowerkit.verify.verdict import Verdict
+from lowerkit.verify.verification import Verification
 
 
 class ProgramBuilder:
@@ -50,13 +50,13 @@ class ProgramBuilder:
             self.place()
 
 
-def describe_finished(methods: Sequence[Prepared], build: Build, verdict: Verdict) -> Finished:
+def describe_finished(methods: Sequence[Prepared], build: Build, verification: Verification) -> Finished:
     """Return what the check of a `Plan` is told of a program."""
     # A device may have run what this host cannot.
-    runs_here = not verdict.skipped and RunsOn.NOTHING not in build.runners.values()
+    runs_here = not verification.skipped and RunsOn.NOTHING not in build.runners.values()
     return Finished(
         load=partial(Runner, build.host_pte, "the program", simulators=build.simulators) if runs_here else None,
         has_fewer_bits=any(one.request.quantize or build.precision(one.name) != torch.float32 for one in methods),
-        error_bound=max((output.bound or 0 for output in verdict.outputs), default=0),
-        has_ties=any(output.reason or output.excused for output in verdict.outputs),
+        error_bound=max((output.bound or 0 for output in verification.outputs), default=0),
+        has_ties=any(output.reason or output.excused for output in verification.outputs),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowerkit.backends.backend import Backend
-from lowerkit.driver.trial import Trial
+from lowerkit.driver.mode_result import ModeResult
 from lowerkit.frontend.export import Exported
 from lowerkit.ir import MethodGraph
 from lowerkit.passes.context import PassContext
@@ -37,7 +37,7 @@ class Prepared:
     graph: MethodGraph
     quantization: Quantization | None = None
     # This is what "auto" has tried.
-    trials: Sequence[Trial] = ()
+    trials: Sequence[ModeResult] = ()
 
     @property
     def request(self) -> Request:

@@ -8,7 +8,7 @@ from lowerkit.driver.method import Prepared
 from lowerkit.driver.passes import Stage, run_passes
 from lowerkit.quantize.flow import quantize
 from lowerkit.quantize.job import Job
-from lowerkit.quantize.products import find_ops_for_products
+from lowerkit.quantize.layers.products import find_ops_for_products
 
 
 def quantize_in_mode(
@@ -16,7 +16,7 @@ def quantize_in_mode(
 ) -> Prepared:
     """Return a quantized copy that is ready to be placed. `mode` and `most_growth` are as for `quantize`."""
     graph = method.graph.copy()
-    context = replace(method.context, wanted_as_products=find_ops_for_products(graph, job, mode))
+    context = replace(method.context, wanted_as_products=find_ops_for_products(graph, method.request, mode))
     run_passes(Stage.BEFORE_QUANTIZATION, graph, context, debugger)
     quantization = quantize(graph, job, mode, most_growth=most_growth)
     # The program is verified against the quantized graph as it is now, so later passes work on a copy.

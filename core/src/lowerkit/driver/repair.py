@@ -24,10 +24,8 @@ from lowerkit.placement.place import Placement
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.settings import Request, Verify
 from lowerkit.targets.releases import Release
-from lowerkit.verify.calls import Kind
-from lowerkit.verify.keep_float32 import find_ops_to_widen
+from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.one_op import OneOp, isolate_ops
-from lowerkit.verify.probes import Probe
 from lowerkit.verify.verifier import VerificationFailed, Verifier
 from lowerkit.wording import counted
 
@@ -135,7 +133,7 @@ class Repairer:
         def passes_with(nodes: Sequence[Node]) -> bool:
             return self._attempt(_with_float32(restrictions, nodes), failure.call, "keeping ops in float32") is None
 
-        reasons = find_ops_to_widen(failure.build, self._verifier.calls_until(failure.call), passes_with)
+        reasons = self._verifier.find_ops_to_widen(failure.build, failure.call, passes_with)
         for node in reasons:
             restrictions.keep_float32(ir.identity(node))
         self.widened |= reasons

@@ -1,1 +1,1 @@
-"""What float16 does to a graph: which ops it cannot hold, and how much the others err."""
+"""Float16: which ops it cannot hold, which run in it, how much those err, and which fall back to float32."""

@@ -35,7 +35,7 @@ _SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
 _SMALLEST_EPSILON_OF_A_NORM = 1e-6
 # At this many radians float16 is off by up to 0.01.
 _LARGE_ANGLE = 32.0
-# A product of so few terms makes angles from positions or coordinates, and is no layer worth having in float16.
+# A product of at most this number of terms makes angles from positions or coordinates, and is no real layer.
 _MOST_COORDINATES = 4
 
 _LOGARITHMS = frozenset({"log", "log2", "log10", "log1p"})

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.float16.operands import PRODUCTS
+from lowerkit.float16.operands import LAYERS, PRODUCTS, count_terms
 from lowerkit.ir import op_info
 from lowerkit.upstream.pytorch import pytree, schema
 
@@ -22,10 +22,12 @@ _FLOAT16 = torch.finfo(torch.float16)
 _VARIANCE_OF_ROUNDING = 0.045 * _FLOAT16.eps**2
 # The terms of real sums are not independent, and tuning may choose a form that errs more. This allows for both.
 _MARGIN = 1.4
-# So much of the variance in its gates is left in a recurrent layer's result. It was fitted on an emulated core.
+# This share of the variance in its gates is left in a recurrent layer's result. It was fitted on an emulated core.
 _DAMPING_OF_A_CELL = 1 / 3
 # An attention's weights are tiny, so a backend scales its values up by this, lest their products be taken for zero.
 _GAIN_OF_VALUES = 64
+# Rounding a sum after each of this number of terms errs as much as rounding its operands does.
+_TERMS_LIKE_OPERANDS = 20
 _ATTENTION = "scaled_dot_product_attention"
 
 
@@ -35,6 +37,15 @@ def round_to_float16(x: Tensor) -> Tensor:
         return x
     rounded = x.half().float()
     return rounded.masked_fill_(rounded.abs() < _FLOAT16.smallest_normal, 0)
+
+
+def estimate_growth_of_error(node: Node, longest_sum: int) -> float:
+    """Return the factor by which an op's float16 sums make it err more than the rounding of its operands does."""
+    if longest_sum == 1 or op_info.family(node) not in LAYERS:
+        return 1
+    if not (ir.has_mark(node, ir.Mark.IN_FLOAT16) or ir.tensors(ir.value(node))[0].dtype == torch.float16):
+        return 1
+    return math.sqrt(1 + min(count_terms(node), longest_sum) / _TERMS_LIKE_OPERANDS)
 
 
 class Float16Rounding:
@@ -94,7 +105,7 @@ class Float16Rounding:
         return self._draw_error_of_sums(y - bias, bias, op(**squared).abs(), terms)
 
     def _draw_error_of_sums(self, sums: Tensor, bias: Tensor, squares: Tensor, terms: int) -> Tensor:
-        """Return an error for `sums` of so many terms, whose squares add up to `squares`.
+        """Return an error for `sums` of this number of terms, whose squares add up to `squares`.
 
         Each rounding errs in proportion to the sum so far. In each part of a sum that is taken to go from 0, or for
         the first part from the bias, to the part's result as a random walk does.

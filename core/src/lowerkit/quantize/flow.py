@@ -3,28 +3,43 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
+from lowerkit.float16.selection import select_float16_ops
 from lowerkit.ir import MethodGraph, OpId
-from lowerkit.quantize import int8_io, joins
-from lowerkit.quantize.annotate import Annotator
-from lowerkit.quantize.calibrate import Ranges
-from lowerkit.quantize.draft import Draft
-from lowerkit.quantize.half import choose_float16
+from lowerkit.quantize import int8_io
+from lowerkit.quantize.algorithms.bias_correction import correct_biases
+from lowerkit.quantize.algorithms.gptq import apply_gptq
+from lowerkit.quantize.algorithms.smoothquant_awq import list_tensors_to_observe, smooth
+from lowerkit.quantize.calibration.channels import ChannelObserver
+from lowerkit.quantize.calibration.ranges import Ranges
 from lowerkit.quantize.job import Job
-from lowerkit.quantize.judge import Judge
-from lowerkit.quantize.layers import Layer, choose_layers, is_table, read_requested
-from lowerkit.quantize.other_weights import list_other_weights
+from lowerkit.quantize.layers.groups import group_layers
+from lowerkit.quantize.layers.other_weights import list_other_weights
+from lowerkit.quantize.layers.precisions import Layer, choose_layers, is_table, read_requested
+from lowerkit.quantize.layers.roles import Roles, find_roles
+from lowerkit.quantize.layers.rounding import Int4Format
+from lowerkit.quantize.layers.weights import RoundedWeights, find_spare_weights
+from lowerkit.quantize.mixed_precision import joins
+from lowerkit.quantize.mixed_precision.bit_allocation import allocate_bits
+from lowerkit.quantize.mixed_precision.search import (
+    PrecisionSearch,
+    make_lm_head_dynamic,
+    make_sensitive_layers_dynamic,
+)
+from lowerkit.quantize.plan import QuantizationPlan
 from lowerkit.quantize.result import Quantization
-from lowerkit.quantize.roles import Roles, find_roles
-from lowerkit.quantize.search import Search, free_the_logits, improve_static_layers
-from lowerkit.quantize.units import list_units
-from lowerkit.quantize.variety import find_constant_inputs
-from lowerkit.quantize.weights import RoundedWeights, find_spare_weights
-from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT8
+from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT4, INT8, INTEGER_MODES
+from lowerkit.wording import counted
+
+# A table that no backend takes stores its scales in this dtype, if that holds them. It halves their size.
+_SCALES_OF_PORTABLE_TABLES = torch.bfloat16
 
 
 def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = math.inf) -> Quantization:
@@ -35,103 +50,161 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         most_growth: The most bytes by which the weights may exceed their size in float32. It is negative to save some.
     """
     settings, original = job.settings, method.copy()
-    roles = find_roles(method, job.backends)
     requested = read_requested(method, job.model, settings, mode)
-    float16 = choose_float16(method, requested, roles)
-    layers = {**choose_layers(requested, roles, settings.group_size, job.learns), **float16.layers}
-    others = [one for one in requested if ir.identity(one.node) not in layers]
-    layers |= list_other_weights(others, {*float16.followers, *(roles.int8_only if mode == INT8 else ())})
-    roles = roles.without({ir.identity(op.node) for op in requested if op.precision in (FLOAT, FP16)})
+    plan = _start_plan(method, job, mode, requested)
 
-    draft = Draft(method, job, roles, layers)
-    headroom = draft.smooth_channels() if draft.learns_from_data else None
-    ranges = draft.find_ranges(headroom) if INT8 in (mode, *settings.modes) else Ranges()
-    annotator = Annotator(method, roles, ranges, RoundedWeights(settings.group_size), float16.followers)
-    if draft.learns_from_data:
-        draft.round_weights(annotator)
-    draft.layers |= joins.find_wide_joins(annotator, draft.precisions, may_use_float=not settings.int8_outputs).in_float
-    if settings.rounding == BEST and not settings.int8_outputs:
-        draft.layers |= free_the_logits(draft.layers, job.study.heads, roles)
-    raised, score = _raise_layers(draft, job, annotator, most_growth)
-    draft.layers |= raised
+    uses_data = job.uses_data and any(layer.precision in INTEGER_MODES for layer in plan.layers.values())
+    headroom = _smooth_channels(plan) if uses_data else None
+    if INT8 in (mode, *settings.modes):
+        _calibrate_ranges(plan, headroom)
+    if uses_data:
+        _round_weights(plan)
+    if not settings.int8_outputs:
+        joins.keep_wide_joins_in_float(plan)
+        if settings.rounding == BEST:
+            make_lm_head_dynamic(plan)
+    promoted, score = _mix_precisions(plan, most_growth)
+    plan.layers |= promoted
+    plan.layers = {op_id: plan.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in plan.layers}
 
-    quantized, annotator, float_samples = _apply(draft, annotator, original)
-    _explain_float_ops(quantized, roles, [*requested, *draft.layers.values()])
+    quantized, plan, float_samples = _apply(plan, original)
+    _explain_float_ops(quantized, plan.roles, [*requested, *plan.layers.values()])
     if FP16 in (mode, *settings.modes):
-        _keep_in_float32(quantized, [*requested, *draft.layers.values()])
-    signature = job.study.signature
-    stored_signature, inputs = int8_io.take_int8(quantized, signature) if settings.int8_inputs else (signature, {})
-    outputs = int8_io.return_int8(quantized, signature) if settings.int8_outputs else {}
-    warnings = [
-        job.data.warning,
-        _warn_of_constant_inputs(job, method),
-        # A bound has been measured to hold, whatever the joins lose.
-        "" if job.bound else joins.find_wide_joins(annotator, draft.precisions, may_use_float=False).warning,
-    ]
-    in_order = {op_id: draft.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in draft.layers}
+        _keep_in_float32(quantized, [*requested, *plan.layers.values()])
+    signature, inputs = int8_io.take_int8(quantized, job.signature) if settings.int8_inputs else (job.signature, {})
+    outputs = int8_io.return_int8(quantized, job.signature) if settings.int8_outputs else {}
     return Quantization(
         method=quantized,
-        signature=stored_signature,
-        layers=in_order,
-        job=job,
-        annotator=annotator,
-        float_samples=float_samples,
+        signature=signature,
+        layers=plan.layers,
+        int4=plan.weights.int4,
         inputs=inputs,
         outputs=outputs,
+        output_roles=job.outputs,
+        calibration=job.data.given,
+        bound=job.bound,
         score=score,
-        raised=len(list_units(replace(layer, precision=mode) for layer in raised.values())),
-        notes=draft.notes,
-        warnings=warnings,
+        promoted=len(group_layers(replace(layer, precision=mode) for layer in promoted.values())),
+        notes=plan.notes,
+        # A bound has been measured to hold, whatever the joins lose.
+        warnings=[*job.warnings, "" if job.bound else joins.warn_of_wide_joins(plan)],
+        _plan=plan,
+        _float_samples=float_samples,
     )
 
 
+def _start_plan(method: MethodGraph, job: Job, mode: str, requested: Sequence[Layer]) -> QuantizationPlan:
+    """Give each layer the nearest precision to the requested one that it can have."""
+    roles = find_roles(method, job.backends)
+    layers = choose_layers(requested, roles, job.settings.group_size, job.uses_data_for)
+    wanting_float16 = {one.node: one for one in requested if one.precision == FP16}
+    obstacles, followers = select_float16_ops(method, wanting_float16, roles.why_not_float16)
+    for node, obstacle in obstacles.items():
+        layers[ir.identity(node)] = Layer(node, FLOAT, obstacle) if obstacle else wanting_float16[node]
+    others = [one for one in requested if ir.identity(one.node) not in layers]
+    layers |= list_other_weights(others, {*followers, *(roles.int8_only if mode == INT8 else ())})
+    roles = roles.without({ir.identity(one.node) for one in requested if one.precision in (FLOAT, FP16)})
+
+    # Verification may move a layer to another backend, so its scales must suit them all.
+    quantizers = filter(None, (backend.quantizer() for backend in job.backends))
+    scale_dtypes = [quantizer.int4_scale_dtype for quantizer in quantizers if INT4 in quantizer.modes]
+    tables = [op_id for op_id, layer in layers.items() if layer.precision == INT4 and is_table(layer.node)]
+    if any(op_id not in roles.backends for op_id in tables):
+        scale_dtypes.append(_SCALES_OF_PORTABLE_TABLES)
+    weights = RoundedWeights(Int4Format(job.settings.group_size, scale_dtypes))
+    return QuantizationPlan(job, method, roles, layers, followers, weights)
+
+
+def _smooth_channels(plan: QuantizationPlan) -> Mapping[OpId, float]:
+    """Observe the channels around the layers, smooth them, and return the headroom that their ranges then need."""
+    tensors, is_static = list_tensors_to_observe(plan.method, plan.precisions), bool(plan.static_layers)
+    if is_static:
+        tensors |= {(ir.identity(node), -1) for node in joins.list_residual_sums(plan.method, plan.roles)}
+        plan.ranges = Ranges(_list_observed(plan), may_clip=False)  # These only tell which ops will be in int8.
+    channels = ChannelObserver(tensors)
+
+    def observe(node: Node, result: Any) -> None:
+        plan.ranges.observe(node, result)
+        channels.observe(node, result)
+
+    plan.observe(plan.job.data.calibration, "Measuring channels", observer=observe)
+    if is_static:
+        _give_up_layers_without_ranges(plan)
+        joins.keep_uneven_streams_in_float(plan, channels)
+    return smooth(plan, channels)
+
+
+def _calibrate_ranges(plan: QuantizationPlan, headroom: Mapping[OpId, float] | None) -> None:
+    """Find the ranges that static int8 needs. `headroom` is as for `Ranges`."""
+    batches, observed = plan.job.data.calibration, _list_observed(plan)
+    if not batches:
+        raise LowerkitError(
+            "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
+        )
+    for place, inputs in zip(batches.places, batches, strict=True):
+        for node, x in zip(plan.method.inputs, inputs, strict=True):
+            if ir.identity(node) in observed and x.isneginf().any():
+                raise LowerkitError(f"calibration batch {place} is not finite: {node.name!r} holds infinity")
+    plan.ranges = Ranges(observed, headroom)
+    plan.observe(batches, "Calibrating", observer=plan.ranges.observe)
+    _give_up_layers_without_ranges(plan)
+
+
+def _list_observed(plan: QuantizationPlan) -> set[OpId]:
+    """Return the tensors of which static int8 may need a range."""
+    return {ir.identity(x) for node in plan.method.ops() if plan.roles.of(node) for x in plan.roles.list_observed(node)}
+
+
+def _give_up_layers_without_ranges(plan: QuantizationPlan) -> None:
+    for node in plan.static_layers:
+        if reason := next(filter(None, map(plan.ranges.why_missing, plan.roles.list_observed(node))), None):
+            plan.layers[ir.identity(node)] = Layer(node, FLOAT, reason)
+
+
+def _round_weights(plan: QuantizationPlan) -> None:
+    """Round the weights so that they lose least on the calibration data, and choose which 4-bit ones get 8."""
+    job, data = plan.job, plan.job.data.for_rounding.description
+    if any(layer.precision in INTEGER_MODES and not job.uses_data_for(layer.node) for layer in plan.layers.values()):
+        plan.notes.append("The weights that it shares with other methods were rounded to the nearest.")
+    if compensated := apply_gptq(plan):
+        count = len(group_layers(plan.layers[op_id] for op_id in compensated))
+        plan.notes.append(f"GPTQ compensated the rounding errors in {counted(count, 'weight')}, on {data}.")
+    correct_biases(plan)
+    if count := len(plan.weights.bias_corrections):
+        plan.notes.append(f"Biases were corrected in {counted(count, 'convolution')}, on {data}.")
+    if job.settings.mode != AUTO:  # That gives 8 bits to as few layers as its bound allows.
+        allocate_bits(plan, compensated)
+
+
+def _mix_precisions(plan: QuantizationPlan, most_growth: float) -> tuple[Mapping[OpId, Layer], float | None]:
+    """Return the layers that must have a higher precision, and the score for the bound if there is one."""
+    settings, bound, data = plan.job.settings, plan.job.bound, plan.job.data
+    if not bound:
+        if settings.mode != INT8 or settings.rounding != BEST or settings.int8_inputs or settings.int8_outputs:
+            return {}, None
+        return make_sensitive_layers_dynamic(plan), None
+    float_bytes = sum(group.count_bytes(FLOAT, plan.weights.int4) for group in group_layers(plan.layers.values()))
+    search = PrecisionSearch(plan, data.validation, bound, settings.mode == AUTO, float_bytes + most_growth)
+    promoted, score = search.meet_bound(data.given)
+    if not score >= bound.least and settings.mode != AUTO:
+        raise LowerkitError(f"{bound.label} cannot be met: with no layer quantized it has {bound.describe(score)}")
+    return promoted, score
+
+
 def _apply(
-    draft: Draft, annotator: Annotator, original: MethodGraph
-) -> tuple[MethodGraph, Annotator, Mapping[OpId, Tensor]]:
-    """Return the quantized method, with the `annotator` and the `float_samples` of its `Quantization`.
+    plan: QuantizationPlan, original: MethodGraph
+) -> tuple[MethodGraph, QuantizationPlan, Mapping[OpId, Tensor]]:
+    """Return the quantized method, with the plan and the float samples of its `Quantization`.
 
     Smoothing has copied most weights, and rounding would copy them again. So the first copies are rounded in place,
     and what is measured later is held against the `original` method. But static ranges fit only the smoothed one.
     """
-    spare = set() if draft.has_static_layers else find_spare_weights(draft.method, original, draft.precisions)
+    spare = set() if plan.static_layers else find_spare_weights(plan.method, original, plan.precisions)
     if not spare:
-        return annotator.apply(draft.precisions), annotator, {}
-    judge = Judge(annotator, draft.job.study, draft.job.data.one_batch)
-    samples = judge.sample_each_layer(draft.method, draft.layers)
-    weights = RoundedWeights(annotator.weights.group_size)
-    of_original = Annotator(original, annotator.roles, annotator.ranges, weights, annotator.float16_followers)
-    return annotator.apply(draft.precisions, spare), of_original, samples
-
-
-def _raise_layers(
-    draft: Draft, job: Job, annotator: Annotator, most_growth: float
-) -> tuple[Mapping[OpId, Layer], float | None]:
-    """Return the layers that must have a higher precision, and the score for the bound if there is one."""
-    settings, bound = job.settings, job.bound
-    if not bound:
-        if settings.mode != INT8 or settings.rounding != BEST or settings.int8_inputs or settings.int8_outputs:
-            return {}, None
-        return improve_static_layers(draft.layers, Judge(annotator, job.study, job.data.judged.batches)), None
-    float_bytes = sum(unit.count_bytes(FLOAT, settings.group_size) for unit in list_units(draft.layers.values()))
-    judge = Judge(annotator, job.study, job.data.judged.batches)
-    search = Search(draft.layers, judge, bound, settings.mode == AUTO, float_bytes + most_growth)
-    raised, score = search.meet_bound(job.data.given.batches)
-    if not score >= bound.least and settings.mode != AUTO:
-        raise LowerkitError(f"{bound.label} cannot be met: with no layer quantized it has {bound.describe(score)}")
-    return raised, score
-
-
-def _warn_of_constant_inputs(job: Job, method: MethodGraph) -> str:
-    signature = job.study.signature
-    constant = find_constant_inputs(job.data.given.batches, signature)
-    names = [repr(signature.inputs[place].name) for place in constant if method.inputs[place].users]
-    if not names:
-        return ""
-    return (
-        f"the calibration data of method {method.name!r} is constant: every batch has only one value in "
-        f"{' and '.join(names)}. Neither the ranges nor the accuracy found on it hold for other values, so calibrate "
-        "on typical inputs."
-    )
+        return plan.apply(plan.precisions), plan, {}
+    samples = plan.sample_each_layer(plan.method)
+    of_original = replace(plan, method=original, weights=RoundedWeights(plan.weights.int4))
+    return plan.apply(plan.precisions, spare), of_original, samples
 
 
 def _explain_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Layer]) -> None:

@@ -1,66 +1,128 @@
-"""What stays the same while one method is quantized, even if that is tried in several modes."""
+"""What stays the same while one method is quantized, even in several modes, and how copies of it are run."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends.backend import Backend
-from lowerkit.ir import MethodGraph, OpId
+from lowerkit.errors import LowerkitError, summary
+from lowerkit.float16.operands import LAYERS
+from lowerkit.ir import MethodGraph, OpId, op_info
+from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.ir.weights import content_key, list_weights, memory
-from lowerkit.protocols import LanguageModel
-from lowerkit.quantize.bounds import Bound, read_bound
-from lowerkit.quantize.calibrate import require_finite_layers
-from lowerkit.quantize.data import Data
-from lowerkit.quantize.roles import require_modes
-from lowerkit.quantize.study import Study
+from lowerkit.protocols import read_hints
+from lowerkit.quantize.calibration.batches import Batch, Batches
+from lowerkit.quantize.calibration.splits import Splits
+from lowerkit.quantize.calibration.variety import find_constant_inputs
+from lowerkit.quantize.layers.roles import require_modes
+from lowerkit.quantize.metrics.bounds import read_bound
+from lowerkit.quantize.metrics.outputs import find_output_roles
 from lowerkit.runtime.signature.signature import Signature
-from lowerkit.settings import BEST, Quantize, Request
+from lowerkit.settings import BEST, Request
+
+aten = torch.ops.aten
+# The logits of a long text are too large to keep, so those of only this number of its tokens are judged.
+_MOST_TOKENS = 128
 
 
-@dataclass(frozen=True)
 class Job:
-    settings: Quantize
-    # This is the user's own model, to which the patterns in `settings` refer.
-    model: object
-    backends: Sequence[Backend]
-    study: Study
-    bound: Bound | None
-    data: Data
-    # These ops have a weight that another method has too.
-    sharing: Collection[OpId]
+    """The settings and the data with which one method is quantized.
 
-    @classmethod
-    def start(
-        cls,
-        method: MethodGraph,
-        request: Request,
-        signature: Signature,
-        example: Sequence[Any],
-        sharing: Collection[OpId],
-    ) -> "Job":
-        """Look for mistakes in the settings, and then get the data, which can take a while."""
-        settings = request.quantize
-        assert settings
-        require_modes(settings.modes, request.backends)
-        study = Study.of(method, signature, is_language_model=isinstance(request.model, LanguageModel))
-        bound = read_bound(settings, study)
-        data = Data(request, signature, example)
-        require_finite_layers(study, method, data.given.batches)
-        return cls(settings, request.model, request.backends, study, bound, data, sharing)
+    Attributes:
+        model: The user's own model, to which the patterns in `settings` refer.
+        warnings: What the user must hear of the data.
+    """
+
+    def __init__(
+        self, method: MethodGraph, request: Request, signature: Signature, example: Batch, sharing: Collection[OpId]
+    ) -> None:
+        """`sharing` has the ops with a weight that another method has too."""
+        assert request.quantize
+        self.settings, self.model, self.backends = request.quantize, request.model, request.backends
+        self.signature, self._sharing = signature, sharing
+        require_modes(self.settings.modes, self.backends)
+        hints = read_hints(self.model)
+        self.data = Splits(request, hints, signature, example)
+        needs_logits = self.settings.max_kl is not None
+        self.outputs = find_output_roles(method, signature, hints, self.data, needs_logits=needs_logits)
+        self.bound = read_bound(self.settings, self.outputs)
+        self._require_finite_layers(method)
+        self.warnings = [self.data.warning, self._warn_of_constant_inputs(method)]
 
     @property
     def uses_data(self) -> bool:
         """Whether weights are rounded with the help of calibration data."""
-        return self.settings.rounding == BEST and bool(self.data.calibration.batches)
+        return self.settings.rounding == BEST and bool(self.data.calibration)
 
-    def learns(self, op: Node) -> bool:
+    def uses_data_for(self, op: Node) -> bool:
         """Return whether that holds for this op. A weight that each method rounded its own way would not be shared."""
         op_id = ir.identity(op)  # The id of an op's piece starts with the op's.
-        return self.uses_data and not any(op_id[:length] in self.sharing for length in range(1, len(op_id) + 1))
+        return self.uses_data and not any(op_id[:length] in self._sharing for length in range(1, len(op_id) + 1))
+
+    def run_all(
+        self,
+        method: MethodGraph,
+        batches: Batches,
+        watcher: Watcher | None = None,
+        observe: Observer | None = None,
+        *,
+        with_gradients: bool = False,
+    ) -> Iterator[list[Any]]:
+        """Yield the results for each batch, without padding. The method keeps its state from one to the next."""
+        if picking := self.outputs.picking_last_token:
+            method = method.copy()
+            for node in method.ops():
+                if ir.identity(node) in picking:  # It keeps its id, by which observers know it.
+                    node.target, node.args = aten.alias.default, node.args[:1]
+        state: dict[str, torch.Tensor] = {}
+        for place, inputs in zip(batches.places, batches, strict=True):
+            try:
+                results = run(method, inputs, state, watcher, observe, with_gradients=with_gradients)
+            except (RuntimeError, IndexError) as error:
+                raise LowerkitError(f"the model fails on calibration batch {place}: {summary(error)}") from error
+            if picking:
+                results = [results[0][:, :: math.ceil(results[0].shape[1] / _MOST_TOKENS)].contiguous()]
+            yield self.outputs.drop_padding(results, inputs)
+
+    def _require_finite_layers(self, method: MethodGraph) -> None:
+        """Refuse data whose NaN or infinity reaches a layer. A model may replace it first, like a missing value."""
+        batches = self.data.given
+        holders = {
+            place: slot.name
+            for place, inputs in zip(batches.places, batches, strict=True)
+            for slot, x in zip(self.signature.inputs, inputs, strict=True)
+            # -inf has a use in any model, as a mask.
+            if isinstance(x, torch.Tensor) and x.is_floating_point() and not (x < torch.inf).all()
+        }
+        if not holders:
+            return
+        reached: list[Node] = []
+
+        def observe(node: Node, result: Any) -> None:
+            if op_info.family(node) in LAYERS and not all(x.isfinite().all() for x in ir.tensors(result)):
+                reached.append(node)
+
+        for place, _ in zip(batches.places, self.run_all(method, batches, observe=observe), strict=True):
+            if reached and place in holders:
+                raise LowerkitError(
+                    f"calibration batch {place} is not finite: {holders[place]!r} holds NaN or infinity, which "
+                    f"reaches {ir.describe(reached[0])}"
+                )
+            reached.clear()
+
+    def _warn_of_constant_inputs(self, method: MethodGraph) -> str:
+        constant = find_constant_inputs(self.data.given, method.inputs)
+        if not (names := [repr(self.signature.inputs[place].name) for place in constant]):
+            return ""
+        return (
+            f"the calibration data of method {method.name!r} is constant: every batch has only one value in "
+            f"{' and '.join(names)}. Neither the ranges nor the accuracy found on it hold for other values, so "
+            "calibrate on typical inputs."
+        )
 
 
 def find_ops_that_share_weights(methods: Sequence[MethodGraph]) -> set[OpId]:

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
-from lowerkit.quantize.accuracy import Loss, overall_sqnr
-from lowerkit.quantize.annotate import Annotator
-from lowerkit.quantize.job import Job
-from lowerkit.quantize.judge import Judge
-from lowerkit.quantize.layers import Layer, list_precisions
-from lowerkit.quantize.measures import Sqnr
-from lowerkit.quantize.ranking import Ranking, rank_by_harm
+from lowerkit.quantize.calibration.batches import Batches
+from lowerkit.quantize.layers.precisions import Layer
+from lowerkit.quantize.layers.rounding import Int4Format
+from lowerkit.quantize.metrics.bounds import Bound
+from lowerkit.quantize.metrics.loss import Loss, overall_sqnr
+from lowerkit.quantize.metrics.measures import Sqnr
+from lowerkit.quantize.metrics.outputs import OutputRoles
+from lowerkit.quantize.mixed_precision.sensitivity import Ranking, rank_by_sensitivity
+from lowerkit.quantize.plan import QuantizationPlan
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import FLOAT, FP16
 
@@ -27,64 +29,71 @@ class Quantization:
     method: MethodGraph
     signature: Signature
     layers: Mapping[OpId, Layer]
-    job: Job
-    annotator: Annotator
-    # If the annotator has the method as it was before smoothing, this has what the layers gave in float after that.
-    float_samples: Mapping[OpId, Tensor]
+    int4: Int4Format
     # These have the qparams of the flat inputs and results that are int8.
     inputs: Mapping[int, QParams]
     outputs: Mapping[int, QParams]
-    # This is what it reached for the job's bound, if that has one, and how many layers were raised for that.
+    output_roles: OutputRoles
+    # This is all the calibration data that the user gave.
+    calibration: Batches
+    # This is the accuracy that it had to keep, if any, and the score that it reached for that.
+    bound: Bound | None
     score: float | None
-    raised: int
+    # This is the number of layers that the search gave a higher precision.
+    promoted: int
     # These sentences tell what was done, and what the user must hear of. A warning may be empty.
     notes: Sequence[str]
     warnings: Sequence[str]
+    _plan: QuantizationPlan
+    # If the plan has the method as it was before smoothing, this has what the layers gave in float after that.
+    _float_samples: Mapping[OpId, Tensor]
 
     @property
     def is_lossy(self) -> bool:
         return any(layer.precision != FLOAT for layer in self.layers.values())
 
+    @property
+    def validation(self) -> Batches:
+        """The data on which precisions are chosen."""
+        return self._plan.job.data.validation
+
+    @property
+    def written(self) -> Batches:
+        """Data that the method has written and was not calibrated on. It is written when it is first asked for."""
+        return self._plan.job.data.written
+
+    def measure_loss(self, batches: Batches) -> Loss:
+        """Return what the quantized model loses in each batch, in PyTorch."""
+        return self._plan.measure_loss(self._with_float_borders, batches)
+
     @cached_property
-    def loss_on_data(self) -> Loss:
-        """What the method loses in each batch of the user's calibration data."""
-        if not (batches := self.job.data.given.batches) or not self.is_lossy:
-            return Loss()
-        return Judge(self.annotator, self.job.study, batches).compare(self._in_and_out_in_float)
+    def loss_on_calibration(self) -> Loss:
+        return self.measure_loss(self.calibration) if self.calibration and self.is_lossy else Loss()
 
     @property
     def hardest_place(self) -> int | None:
-        """The place of the batch that loses most in that data, if any was measured."""
-        return next(iter(Sqnr().rank_calls(self.loss_on_data)), None)
+        """The place of the calibration batch that loses most, if any was measured."""
+        return next(iter(Sqnr().rank_calls(self.loss_on_calibration)), None)
 
     def measure_each_layer(self) -> dict[OpId, float]:
         """Return the SQNR of each layer's result on one batch, which includes what earlier layers lost."""
-        judge = Judge(self.annotator, self.job.study, self.job.data.one_batch)
-        exact = self.float_samples or judge.sample_each_layer(self.annotator.method, self.layers)
-        samples = judge.sample_each_layer(self._in_and_out_in_float, self.layers)
+        exact = self._float_samples or self._plan.sample_each_layer(self._plan.method)
+        samples = self._plan.sample_each_layer(self._with_float_borders)
         return {op_id: overall_sqnr(sample, exact[op_id]) for op_id, sample in samples.items() if op_id in exact}
-
-    def measure_on_own_text(self) -> Loss:
-        """Return what a language model loses on text that it wrote, and that it was not calibrated on."""
-        return Judge(self.annotator, self.job.study, self.job.data.own_text.batches).compare(self._in_and_out_in_float)
 
     def estimate_each_result(self) -> dict[int, float]:
         """Return the SQNR that each result will have on a CPU that adds in float16, if any layer is in float16."""
-        if FP16 not in list_precisions(self.layers).values():
+        if not any(layer.precision == FP16 for layer in self.layers.values()):
             return {}
-        return {index: min(calls) for index, calls in self._judge.compare(self._in_and_out_in_float).sqnrs.items()}
+        return {index: min(calls) for index, calls in self.measure_loss(self.validation).sqnrs.items()}
 
-    def rank_by_harm(self, *, is_urgent: bool) -> Ranking:
+    def rank_by_sensitivity(self, *, is_urgent: bool) -> Ranking:
         """Rank the quantized layers and the joins by what each loses alone. `is_urgent` allows that to take long."""
-        batches, given = self.job.data.judged.batches, self.job.data.given.batches
-        if is_urgent and (place := self.hardest_place) is not None and batches.source is given.source:
+        batches = self.validation
+        if is_urgent and (place := self.hardest_place) is not None and batches.source is self.calibration.source:
             batches = batches.with_hardest([place])
-        return rank_by_harm(self.annotator, self.job, self.layers, batches, is_urgent=is_urgent)
-
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge(self.annotator, self.job.study, self.job.data.judged.batches)
+        return rank_by_sensitivity(self._plan, batches, is_urgent=is_urgent)
 
     @property
-    def _in_and_out_in_float(self) -> MethodGraph:
-        return self.annotator.apply(list_precisions(self.layers)) if self.inputs or self.outputs else self.method
+    def _with_float_borders(self) -> MethodGraph:
+        return self._plan.apply(self._plan.precisions) if self.inputs or self.outputs else self.method

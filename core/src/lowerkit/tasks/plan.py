@@ -17,7 +17,7 @@ import torch
 from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
 from lowerkit.logs import progress
 from lowerkit.model_state.user_code import read_items
-from lowerkit.protocols import Findings, Finished, LanguageModel, Plan
+from lowerkit.protocols import Findings, Finished, Plan, read_hints
 from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
 from lowerkit.tasks.handler import Handler, make_handler
 from lowerkit.tasks.registry import find_task
@@ -55,7 +55,7 @@ class TaskPlanner:
         if given.calibration is not None and not self._calibration:
             raise LowerkitError(f"calibration is empty: give some typical {self._inputs_name}")
         modules = [method.module for method in recipe.methods.values() if isinstance(method, Method)]
-        writes_its_own = all(isinstance(module, LanguageModel) for module in modules)
+        writes_its_own = all(read_hints(module).write_calibration for module in modules)
         if self._quantize and INT8 in self._quantize.modes and not (self._calibration or writes_its_own):
             raise LowerkitError(f"int8 needs calibration: give some typical {self._inputs_name}")
 

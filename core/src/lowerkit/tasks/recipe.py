@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from lowerkit.protocols import Lowerable, Plan
+from lowerkit.protocols import Lowerable, Plan, QuantizationHints
 from lowerkit.settings import Method, Verify
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.plan import Call, TaskPlanner
 from lowerkit.tasks.stored import StoredTask
 
-__all__ = ["Checkpoint", "Difference", "Fit", "Limits", "Recipe"]
+__all__ = ["Checkpoint", "Difference", "Fit", "Limits", "QuantizationHints", "Recipe"]
 
 
 class Fit(IntEnum):

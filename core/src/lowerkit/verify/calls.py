@@ -30,50 +30,60 @@ class Kind(Enum):
         return self in (Kind.TYPICAL, Kind.EXTREME)
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
+@dataclass(eq=False)
+class Probe:
+    """One call to a method, with the right answer once the model has given it."""
+
     method: Reference
     label: str
     # These are flat.
     inputs: Sequence[Any]
     kind: Kind
+    # These are the inputs that the method writes to, and then its outputs.
+    expected: Sequence[Any] = ()
+    # PyTorch took this long.
+    seconds: float = 0.0
+    # For a quantized method, whose `expected` is the quantized model's, this is what the float model gives.
+    unquantized: Sequence[Any] = ()
+    # If the exported graph differs from the model on this call, this tells the user why.
+    explanation: str = ""
 
 
-def list_chosen_calls(method: Reference, more_calls: Sequence[Any]) -> Iterator[Call]:
+def list_chosen_calls(method: Reference, more_calls: Sequence[Any]) -> Iterator[Probe]:
     """Yield the example, and the calls in the user's `Verify.inputs`."""
     signature = method.signature
-    yield Call(method, "the example inputs", method.example, Kind.CHOSEN)
+    yield Probe(method, "the example inputs", method.example, Kind.CHOSEN)
     for index, call in enumerate(more_calls):
         label = f"Verify.inputs[{index}]"
         try:
             inputs = signature.checked(signature.flatten(*as_call(call)))
         except LowerkitError as error:
             raise LowerkitError(f"{label} does not fit the example inputs: {error}") from error
-        yield Call(method, label, inputs, Kind.CHOSEN)
+        yield Probe(method, label, inputs, Kind.CHOSEN)
 
 
-def list_hardest_calls(method: Reference) -> Iterator[Call]:
+def list_hardest_calls(method: Reference) -> Iterator[Probe]:
     """Yield the calibration batch that loses most, since that loss was measured in PyTorch and not on the program."""
     quantization = method.quantization
     if not quantization or method.signature.stateful or (place := quantization.hardest_place) is None:
         return
-    inputs = quantization.job.data.given.batches.source[place]
+    inputs = quantization.calibration.source[place]
     if method.signature.takes(inputs):  # Calibration may have other sizes than the enumerated ones.
-        yield Call(method, f"calibration batch {place}", inputs, Kind.IMPLIED)
+        yield Probe(method, f"calibration batch {place}", inputs, Kind.IMPLIED)
 
 
-def list_resized_calls(method: Reference) -> Iterator[Call]:
+def list_resized_calls(method: Reference) -> Iterator[Probe]:
     """Yield the example at the enumerated sizes, and at the corners of the dynamic ones."""
     signature = method.signature
     example = signature.sizes(method.example)
     for sizes in [*list_enumerated_sizes(signature, example), *list_corner_sizes(signature, example)]:
         inputs = resize_example(signature, method.example, sizes)
-        yield Call(method, formulas.describe_sizes(sizes), inputs, Kind.IMPLIED)
+        yield Probe(method, formulas.describe_sizes(sizes), inputs, Kind.IMPLIED)
 
 
-def list_repeated_calls(methods: Sequence[Reference], rounds: int) -> Iterator[Call]:
+def list_repeated_calls(methods: Sequence[Reference], rounds: int) -> Iterator[Probe]:
     """Yield the example of each method again, round by round. A method that only returns numbers is left out."""
     computing = [method for method in methods if method.example or any(method.graph.ops())]
     for number in range(2, 2 + rounds):
         for method in computing:
-            yield Call(method, f"call {number} with the example", method.example, Kind.IMPLIED)
+            yield Probe(method, f"call {number} with the example", method.example, Kind.IMPLIED)

@@ -22,7 +22,8 @@ from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.placement.place import Placement
 from lowerkit.runtime.signature.signature import Signature
-from lowerkit.verify.probes import Probe, replay
+from lowerkit.verify.calls import Probe
+from lowerkit.verify.probes import replay
 from lowerkit.verify.ties import Operand, is_decision, is_ranking
 
 _ORDERING = frozenset({"argsort", "sort", "topk"})

@@ -6,19 +6,21 @@ from typing import Any
 import torch
 
 from lowerkit.verify import regions
-from lowerkit.verify.slack import Slack, as_float, root_mean_square
+from lowerkit.verify.error_bound import ErrorBound, as_float, root_mean_square
 
 # This much error is allowed without further thought, as a share of the largest value in an element's region.
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 4e-2}
 DEFAULT_TOLERANCE = 1e-4
-# A comparison says nothing if rounding must excuse more than this share of the values, or of the indices and flags.
-_MOST_EXCUSED_VALUES, _MOST_EXCUSED_CHOICES = 0.1, 0.5
+# A comparison says nothing if rounding must excuse more than this share of the values.
+_MOST_EXCUSED_VALUES = 0.1
+# For indices and flags, the share is this.
+_MOST_EXCUSED_CHOICES = 0.5
 # These hold amounts, as in an image or a quantized tensor, so a near value is nearly right. A near index is not.
 _AMOUNTS = (torch.int8, torch.uint8, torch.int16)
 
 
 @dataclass(frozen=True)
-class Limits:
+class ErrorLimits:
     """How much error is allowed, as shares of the largest value in an element's region."""
 
     tolerance: float
@@ -37,7 +39,7 @@ class Comparison:
     # These are the largest error and the largest bound, of the elements that were not excused.
     error: float = 0.0
     bound: float = 0.0
-    # So many elements differ beyond the cap, each because of a near tie or because rounding decides it.
+    # This is the number of elements that differ beyond the cap, each because a near tie or rounding decides it.
     excused: int = 0
     # This says why the comparison shows neither a fault nor agreement, if it does not.
     doubt: str = ""
@@ -66,35 +68,35 @@ def count_differences(first: Any, second: Any, tolerance: float) -> int:
 
 def compare(got: Any, want: Any, tolerance: float) -> Comparison:
     """Compare within a fixed tolerance."""
-    comparison = compare_within(got, want, Limits(tolerance, cap=tolerance), coarse=True)
+    comparison = compare_within(got, want, ErrorLimits(tolerance, cap=tolerance), coarse=True)
     return replace(comparison, bound=tolerance) if comparison.bound else comparison
 
 
 def compare_within(
-    got: Any, want: Any, limits: Limits, slack: Slack | None = None, *, coarse: bool = False
+    got: Any, want: Any, limits: ErrorLimits, rounding: ErrorBound | None = None, *, coarse: bool = False
 ) -> Comparison:
-    """Compare within the tolerance, and the slack if that has been measured.
+    """Compare within the tolerance, and the error bound if that has been measured.
 
     Args:
         coarse: Whether to judge by the scales in which errors are stated, and not by the finest.
     """
     if fault := form_differs(got, want):
-        if slack and slack.may_change_shape and isinstance(got, torch.Tensor) and got.dtype == want.dtype:
+        if rounding and rounding.may_change_shape and isinstance(got, torch.Tensor) and got.dtype == want.dtype:
             return Comparison(doubt="a near tie decides its size")
         return Comparison(fault)
     if not isinstance(want, torch.Tensor | float):
         return Comparison("" if got == want else f"is {got!r}, where PyTorch gives {want!r}")
     got, want = torch.as_tensor(got), torch.as_tensor(want)
-    if want.is_floating_point() or want.is_complex() or (slack and want.dtype in _AMOUNTS):
-        return _compare_amounts(as_float(got), as_float(want), limits, slack, coarse=coarse)
-    return _compare_choices(got, want, slack)
+    if want.is_floating_point() or want.is_complex() or (rounding and want.dtype in _AMOUNTS):
+        return _compare_amounts(as_float(got), as_float(want), limits, rounding, coarse=coarse)
+    return _compare_choices(got, want, rounding)
 
 
-def _compare_choices(got: torch.Tensor, want: torch.Tensor, slack: Slack | None) -> Comparison:
+def _compare_choices(got: torch.Tensor, want: torch.Tensor, rounding: ErrorBound | None) -> Comparison:
     """Compare indices or truth values. One is excused only if a near tie was seen to change that very element."""
     differs = got != want
     count = int(differs.sum())
-    if count and (slack is None or (differs & (slack.own == 0)).any()):
+    if count and (rounding is None or (differs & (rounding.own == 0)).any()):
         return Comparison(f"differs from PyTorch's in {count} of {want.numel()} values")
     if count > _MOST_EXCUSED_CHOICES * want.numel():
         return Comparison(excused=count, doubt="near ties decide most of it")
@@ -102,7 +104,7 @@ def _compare_choices(got: torch.Tensor, want: torch.Tensor, slack: Slack | None)
 
 
 def _compare_amounts(
-    got: torch.Tensor, want: torch.Tensor, limits: Limits, slack: Slack | None, *, coarse: bool
+    got: torch.Tensor, want: torch.Tensor, limits: ErrorLimits, rounding: ErrorBound | None, *, coarse: bool
 ) -> Comparison:
     finite = want.isfinite()
     if not torch.equal(got.isnan(), want.isnan()) or bool(((got != want) & (want.isinf() | got.isinf())).any()):
@@ -114,10 +116,10 @@ def _compare_amounts(
     fine_scales = regions.find_scales(want.where(finite, 0))
     scales = regions.coarsen(fine_scales)
     tolerated = limits.tolerance * (scales if coarse else fine_scales)
-    allowed = tolerated if slack is None else tolerated + slack.own + slack.typical
+    allowed = tolerated if rounding is None else tolerated + rounding.own + rounding.typical
     if (wrong := errors > allowed).any():
         return Comparison(_describe_error(errors, scales if coarse else fine_scales, wrong))
-    if slack and _is_too_noisy(errors - tolerated, slack):
+    if rounding and _is_too_noisy(errors - tolerated, rounding):
         share = root_mean_square(errors) / max(root_mean_square(want.where(finite, 0)), 1e-30)
         return Comparison(f"is off by {share:.2g} in the root mean square, which rounding does not explain")
 
@@ -128,14 +130,14 @@ def _compare_amounts(
     if count > _MOST_EXCUSED_VALUES * want.numel():
         moved = f"rounding alone moves it by {float(shares.max()):.2g} of its size"
         return Comparison(excused=count, doubt=f"{moved}, and the most that is allowed for is {limits.cap:g}")
-    bound = limits.tolerance if slack is None else min(float((allowed / scales).max()), limits.cap)
+    bound = limits.tolerance if rounding is None else min(float((allowed / scales).max()), limits.cap)
     return Comparison(error=float(shares.where(~excused, 0).max()), bound=bound, excused=count)
 
 
-def _is_too_noisy(excess: torch.Tensor, slack: Slack) -> bool:
+def _is_too_noisy(excess: torch.Tensor, rounding: ErrorBound) -> bool:
     """Return whether the errors are too large together, as a wrong scale makes them, though none is by itself."""
-    is_a_tie = (excess <= slack.own) & (slack.own > 2 * slack.typical)
-    return root_mean_square(excess.clamp(min=0).where(~is_a_tie, 0)) > slack.overall
+    is_a_tie = (excess <= rounding.own) & (rounding.own > 2 * rounding.typical)
+    return root_mean_square(excess.clamp(min=0).where(~is_a_tie, 0)) > rounding.overall
 
 
 def _describe_error(errors: torch.Tensor, scales: torch.Tensor, wrong: torch.Tensor) -> str:

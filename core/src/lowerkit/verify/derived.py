@@ -18,8 +18,10 @@ _FACTORS = (16, 4)
 # Positions that no table or cache limits are tried up to this one.
 _LATE = 4096
 _MOST_LIMITS = 8
-# Inputs with fewer floats than this are drawn several times, up to the second number.
-_ENOUGH_ELEMENTS, _MOST_DRAWS = 4096, 12
+# Inputs with fewer floats than this are drawn several times.
+_ENOUGH_ELEMENTS = 4096
+# They are drawn at most this number of times.
+_MOST_DRAWS = 12
 _READING_SIZES = frozenset({"_local_scalar_dense", "bincount", "one_hot", "repeat_interleave"})
 _LOOKUPS = frozenset({"embedding", "gather", "index", "index_copy", "index_put", "index_select", "scatter"})
 

@@ -11,7 +11,7 @@ from lowerkit import ir
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.evaluate import run
 
-# A call may take so many steps of its loops, all together.
+# A call may take this number of steps in its loops, all together.
 _MOST_STEPS = 2048
 
 

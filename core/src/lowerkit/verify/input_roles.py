@@ -30,7 +30,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Integers that pick rows of a table with so many."""
+    """Integers that pick rows of a table that has `count` rows."""
 
     count: int
 

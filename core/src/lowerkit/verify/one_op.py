@@ -13,7 +13,8 @@ from lowerkit import files, ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph
 from lowerkit.upstream.pytorch import pytree
-from lowerkit.verify.probes import Probe, replay
+from lowerkit.verify.calls import Probe
+from lowerkit.verify.probes import replay
 
 
 class OneOp(nn.Module):

@@ -1,6 +1,6 @@
-"""Disturbs a run of a graph by about as much as a sound kernel's rounding might.
+"""Perturbs a run of a graph by about as much as a sound kernel's rounding might.
 
-A sound kernel gives the exact result for slightly different operands. So the operands of every inexact op are nudged by
+A sound kernel gives the exact result for slightly different operands. So the operands of every inexact op are moved by
 a few units of rounding. A deep or ill-conditioned model then moves a lot, and a wrong op is explained by nothing.
 """
 
@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.float16.operands import LAYERS, count_terms
+from lowerkit.float16.rounding import estimate_growth_of_error
 from lowerkit.ir import op_info
 from lowerkit.ir.quantized import QUANTIZE, ROUND_ROWS, row_qparams
 from lowerkit.upstream.pytorch import pytree
+from lowerkit.verify.error_bound import as_float
 from lowerkit.verify.long_sums import draw_drift
-from lowerkit.verify.slack import as_float
 
 # IEEE 754 fixes the results of these ops to the bit, or they involve no rounding.
 _EXACT = frozenset(
@@ -37,19 +37,17 @@ _FLOAT32_UNITS = 8
 # A kernel gives a row of zeros the scale 1. With int4 weights it then takes the zero point off in float, which leaves
 # as much as steps of this size would.
 _STEP_OF_ZEROS = 5e-4
-# Rounding a float16 sum after each of so many terms errs as much as nudging the operands does.
-_TERMS_FOR_A_NUDGE = 20
 
 
 class Precision(NamedTuple):
     """How coarsely the backends compute for a method."""
 
     narrowest: torch.dtype = torch.float32
-    # On the device, a float16 product rounds its sum after each of up to so many terms.
+    # On the device, a float16 product rounds its sum after each term, for up to this number of terms.
     longest_float16_sum: int = 1
 
 
-class Nudger:
+class Perturber:
     """The `Watcher` and the `Observer` of one noisy run."""
 
     def __init__(self, seed: int, gain: float, precision: Precision) -> None:
@@ -58,7 +56,7 @@ class Nudger:
         self._precision, self._longest_sum = precision
         self._first_operand: Any = None
 
-    def nudge_operands(self, node: Node, arguments: Any) -> Any:
+    def perturb_operands(self, node: Node, arguments: Any) -> Any:
         args, kwargs = arguments
         self._first_operand = args[0] if args else None
         if node.target in (QUANTIZE, ROUND_ROWS):  # Integer kernels may land on either neighbouring step.
@@ -67,14 +65,18 @@ class Nudger:
             return (x + self._gain * step * (torch.rand(x.shape, generator=self._generator) - 0.5), *qparams), kwargs
         if self._is_exact(node):
             return arguments
-        nudge = partial(self._nudge, self._amplify_for_sums(node), by_largest=op_info.family(node) in _ORDERING)
+        perturb = partial(
+            self._perturb,
+            estimate_growth_of_error(node, self._longest_sum),
+            by_largest=op_info.family(node) in _ORDERING,
+        )
         if op_info.family(node).startswith(("conv", "linear")) and ir.constant(node.args[1]) is not None:
-            # Each product moves as far as if the weight were nudged too, which would take far longer.
+            # Each product moves as far as if the weight were perturbed too, which would take far longer.
             x, weight, *rest = args
-            return (nudge(x, math.sqrt(2)), weight, *pytree.tree_map_only(torch.Tensor, nudge, rest)), kwargs
-        return pytree.tree_map_only(torch.Tensor, nudge, arguments)
+            return (perturb(x, math.sqrt(2)), weight, *pytree.tree_map_only(torch.Tensor, perturb, rest)), kwargs
+        return pytree.tree_map_only(torch.Tensor, perturb, arguments)
 
-    def nudge_result(self, node: Node, result: Any) -> None:
+    def perturb_result(self, node: Node, result: Any) -> None:
         """Move the result of an approximated function or of a long sum, in place."""
         if not op_info.family(node) or not ir.tensors(result):
             return
@@ -82,21 +84,13 @@ class Nudger:
         drift = draw_drift(node, self._first_operand, result, self._generator)
         if drift is not None and result.is_floating_point():
             result += (self._gain * drift).to(result.dtype)
-        # Where the terms of a float16 sum are alike, the nudges of its operands cancel, and its roundings do not.
-        if (amplification := self._amplify_for_sums(node)) > 1:
-            result.copy_(self._nudge(amplification, result, by_largest=False))
+        # Where the terms of a float16 sum are alike, perturbations of its operands cancel, and its roundings do not.
+        if (amplification := estimate_growth_of_error(node, self._longest_sum)) > 1:
+            result.copy_(self._perturb(amplification, result, by_largest=False))
         if op_info.family(node) in _APPROXIMATED and result.is_floating_point() and result.numel():
             result += (self._draw(result) * result.nan_to_num(0, 0, 0).abs().max().clamp(max=1)).to(result.dtype)
 
-    def _amplify_for_sums(self, node: Node) -> float:
-        """Return how many times more its operands must move, for an op to err as its float16 sums make it."""
-        if self._longest_sum == 1 or op_info.family(node) not in LAYERS:
-            return 1
-        if not (ir.has_mark(node, ir.Mark.IN_FLOAT16) or ir.tensors(ir.value(node))[0].dtype == torch.float16):
-            return 1
-        return math.sqrt(1 + min(count_terms(node), self._longest_sum) / _TERMS_FOR_A_NUDGE)
-
-    def _nudge(self, amplification: float, x: torch.Tensor, times: float = 1, *, by_largest: bool) -> torch.Tensor:
+    def _perturb(self, amplification: float, x: torch.Tensor, times: float = 1, *, by_largest: bool) -> torch.Tensor:
         """Move each element by a few units of its own rounding, or of the largest's, which also parts equal zeros."""
         if not x.is_floating_point() or not x.numel():
             return x

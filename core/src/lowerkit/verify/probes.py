@@ -21,8 +21,8 @@ from lowerkit.verify import branches
 from lowerkit.verify.attributes import find_drifting_attributes
 from lowerkit.verify.branches import Branch, Selection
 from lowerkit.verify.calls import (
-    Call,
     Kind,
+    Probe,
     list_chosen_calls,
     list_hardest_calls,
     list_repeated_calls,
@@ -32,26 +32,10 @@ from lowerkit.verify.derived import Deriver, Variation
 from lowerkit.verify.endless_loops import loops_for_long
 from lowerkit.verify.reference import Reference
 
-# A model that keeps something in an attribute is called so many more times, or for so long.
-_MANY_CALLS, _SECONDS_FOR_MANY_CALLS = 256, 20
-
-
-@dataclass(eq=False)
-class Probe:
-    """One call to a method, with the right answer."""
-
-    method: Reference
-    label: str
-    inputs: Sequence[Any]
-    kind: Kind
-    # These are the inputs that the method writes to, and then its outputs.
-    expected: Sequence[Any]
-    # PyTorch took this long.
-    seconds: float
-    # For a quantized method, whose `expected` is the quantized model's, this is what the float model gives.
-    unquantized: Sequence[Any] = ()
-    # If the exported graph differs from the model on this call, this tells the user why.
-    explanation: str = ""
+# A model that keeps something in an attribute is called this number of times more.
+_MANY_CALLS = 256
+# Those calls end after this number of seconds.
+_SECONDS_FOR_MANY_CALLS = 20
 
 
 @dataclass
@@ -144,14 +128,14 @@ class _Caller:
             for method in methods
         }
 
-    def make(self, call: Call) -> None:
+    def make(self, call: Probe) -> None:
         if objection := self._try(call):
             self.answers.notes.append(f"Not verified on {call.label}, on which the model {objection}")
 
     def note_drifting_attributes(self, method: Reference, loan: Loan) -> bool:
         """Return whether the model has any. This starts the model afresh, so it comes after all other calls."""
         loan.reset()
-        ask = partial(self._ask, Call(method, "the example inputs", method.example, Kind.CHOSEN))
+        ask = partial(self._ask, Probe(method, "the example inputs", method.example, Kind.CHOSEN))
         found = []
         with suppress(Exception):  # A method may take its example only after a call to another.
             ask()
@@ -162,7 +146,7 @@ class _Caller:
     def call_many_times(self, method: Reference) -> None:
         """Keep the answers after many calls, since a model may read its history only once that is full."""
         probes = [probe for probe in self.answers.probes if probe.method is method and probe.kind is not Kind.EXTREME]
-        calls = [Call(method, f"{probe.label}, after many calls", probe.inputs, Kind.IMPLIED) for probe in probes]
+        calls = [Probe(method, f"{probe.label}, after many calls", probe.inputs, Kind.IMPLIED) for probe in probes]
         deadline = time.monotonic() + _SECONDS_FOR_MANY_CALLS
         with suppress(Exception):  # If the model fails, it does so on the call that is kept too.
             for call in itertools.islice(itertools.cycle(calls), _MANY_CALLS):
@@ -180,7 +164,7 @@ class _Caller:
                 if not objections:  # An earlier call has covered it.
                     return
                 continue
-            if not (objection := self._try(Call(method, variation.label, inputs, kind))):
+            if not (objection := self._try(Probe(method, variation.label, inputs, kind))):
                 return
             objections.append(objection)
             tried.append(inputs)
@@ -208,7 +192,7 @@ class _Caller:
             later_state = dict(state)
             trace = branches.trace_branches(method.exported, inputs, later_state)
             gains = list_gains(trace)
-            if gains and not self._try(Call(method, f"inputs for {names[gains[-1]]}", inputs, Kind.EXTREME)):
+            if gains and not self._try(Probe(method, f"inputs for {names[gains[-1]]}", inputs, Kind.EXTREME)):
                 reached.update({branch: trace[branch] for branch in gains})
                 state = later_state
         for branch, name in names.items():
@@ -228,7 +212,7 @@ class _Caller:
             self.answers.probes.append(probe)
         self.answers.notes += script.notes
 
-    def _try(self, call: Call) -> str:
+    def _try(self, call: Probe) -> str:
         """Make the call and keep it. If it is of no use, undo it, and return what the model does on it."""
         is_the_users = call.kind is Kind.CHOSEN or call.inputs is call.method.example
         if not is_the_users and loops_for_long(call.method.exported, call.inputs):
@@ -251,7 +235,7 @@ class _Caller:
             tensor.copy_(value)
         return objection
 
-    def _ask(self, call: Call) -> Probe:
+    def _ask(self, call: Probe) -> Probe:
         given = pytree.tree_map_only(torch.Tensor, torch.clone, list(call.inputs))  # The model may write to them.
         args, kwargs = pytree.tree_unflatten(given, call.method.input_spec)
         start = time.perf_counter()
@@ -260,7 +244,7 @@ class _Caller:
         written_inputs = [given[index] for index in call.method.signature.written]
         # An output may be a view of state, which the next call will change.
         expected = pytree.tree_map_only(torch.Tensor, torch.clone, [*written_inputs, *outputs])
-        return Probe(call.method, call.label, call.inputs, call.kind, expected, seconds)
+        return replace(call, expected=expected, seconds=seconds)
 
     def _is_finite(self, probe: Probe, state_before: Sequence[torch.Tensor]) -> bool:
         """Return whether the results and the state are finite, but for the -inf with which a model may hide values."""

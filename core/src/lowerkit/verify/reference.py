@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch.export import ExportedProgram
 
 from lowerkit.ir import MethodGraph
 from lowerkit.quantize.result import Quantization
+from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature
 
 
@@ -33,3 +35,9 @@ class Reference:
     def graph(self) -> MethodGraph:
         """The graph that the program must compute, which is the quantized one if lowerkit quantized the method."""
         return self.quantization.method if self.quantization else self.exported
+
+    @cached_property
+    def result_names(self) -> list[str]:
+        """A name for each result of the runtime: the inputs that the method writes to, and then its outputs."""
+        written = [self.signature.inputs[index].name for index in self.signature.written]
+        return [*written, *structure.leaf_names(self.signature.outputs, "output")]

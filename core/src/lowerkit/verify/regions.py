@@ -41,7 +41,7 @@ def coarsen(scales: torch.Tensor) -> torch.Tensor:
 
 
 def list_slicings(shape: torch.Size, fewest: int) -> Iterator[list[int]]:
-    """For each axis whose slices have at least so many elements, yield the axes that such a slice spans."""
+    """For each axis whose slices have at least `fewest` elements, yield the axes that such a slice spans."""
     for axis, length in enumerate(shape):
         if len(shape) > 1 and length > 1 and math.prod(shape) // length >= fewest:
             yield [other for other in range(len(shape)) if other != axis]

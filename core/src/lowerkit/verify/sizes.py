@@ -12,7 +12,7 @@ from lowerkit.runtime.signature.signature import Signature
 
 # Beyond this many combinations of enumerated sizes, each size is tried, but not with every other.
 _MOST_COMBINATIONS = 32
-# A corner that the model's conditions rule out is moved at most so far.
+# A corner that the model's conditions rule out is moved by at most this number of steps.
 _MOST_STEPS = 64
 _SEVERAL = 2
 

@@ -1,6 +1,6 @@
-"""Tips the near ties of a run the other way, to learn which elements of the outputs they decide.
+"""Flips the near ties of a run the other way, to learn which elements of the outputs they decide.
 
-Noise alone tips a tie only by luck. So the noisy runs measure how far the operands of each decision can move, and then
+Noise alone flips a tie only by luck. So the noisy runs measure how far the operands of each decision can move, and then
 those operands are pushed by that much, in the direction that changes the decision.
 """
 
@@ -14,7 +14,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import op_info
 from lowerkit.ir.evaluate import Watcher
-from lowerkit.verify.slack import Slack
+from lowerkit.verify.error_bound import ErrorBound
 
 # These order the elements along a dim.
 _RANKINGS = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk"})
@@ -42,41 +42,41 @@ def is_decision(node: Node) -> bool:
 
 
 class Ties:
-    """Holds the slack of the operands of each decision, for one sequence of calls."""
+    """Holds the error bounds of the operands of each decision, for one sequence of calls."""
 
     def __init__(self) -> None:
-        self._slacks: dict[Operand, Slack] = {}
+        self._bounds: dict[Operand, ErrorBound] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._slacks)
+        return bool(self._bounds)
 
-    def slack_of(self, operand: Operand) -> Slack | None:
-        return self._slacks.get(operand)
+    def bound_of(self, operand: Operand) -> ErrorBound | None:
+        return self._bounds.get(operand)
 
     def watch_exact_run(self) -> Watcher:
         def remember(key: Operand, x: torch.Tensor) -> torch.Tensor:
-            self._slacks[key] = Slack(x)
+            self._bounds[key] = ErrorBound(x)
             return x
 
         return _at_each_decision(remember)
 
     def watch_noisy_run(self, gain: float) -> Watcher:
         def measure(key: Operand, x: torch.Tensor) -> torch.Tensor:
-            if key in self._slacks:
-                self._slacks[key].add_noisy_run(x, gain)
+            if key in self._bounds:
+                self._bounds[key].add_noisy_run(x, gain)
             return x
 
         return _at_each_decision(measure)
 
-    def tip(self, sign: int) -> Watcher:
-        """Return a watcher that pushes the operands. Each near tie tips with one of the two signs."""
+    def flip(self, sign: int) -> Watcher:
+        """Return a watcher that pushes the operands. Each near tie flips with one of the two signs."""
 
         def push(key: Operand, x: torch.Tensor) -> torch.Tensor:
             node, _, place = key
-            slack = self._slacks.get(key)
-            if slack is None or slack.own.shape != x.shape:
+            bound = self._bounds.get(key)
+            if bound is None or bound.own.shape != x.shape:
                 return x
-            distance = slack.own + slack.typical
+            distance = bound.own + bound.typical
             if op_info.family(node) in _RANKINGS:  # Neighbours in the order go towards each other, half way each.
                 distance *= _alternate_by_rank(x, ir.arguments(node).get("dim")) / 2
             return (x + (-sign if place else sign) * distance).to(x.dtype)

@@ -1,7 +1,8 @@
 """Loads a finished program on a device, runs it, and compares its results with PyTorch's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from lowerkit import ir
 from lowerkit.devices.device import Device, RunFailed
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.errors import LowerkitError, summary
+from lowerkit.float16.fallback import find_ops_to_widen
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.checks import is_check
 from lowerkit.ir.evaluate import run
@@ -20,14 +22,14 @@ from lowerkit.runtime.loaded import Loadable
 from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.branches import selects_nothing
-from lowerkit.verify.calls import Kind
+from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import Comparison
-from lowerkit.verify.judge import Judge, Mismatch
+from lowerkit.verify.oracle import Mismatch, Oracle
 from lowerkit.verify.perturbation import Precision
-from lowerkit.verify.probes import Probe, ask_the_model, ask_the_quantized_graphs, replay
+from lowerkit.verify.probes import ask_the_model, ask_the_quantized_graphs, replay
 from lowerkit.verify.reference import Reference
-from lowerkit.verify.verdict import Verdict, list_doubts, sum_up_outputs
+from lowerkit.verify.verification import Verification, list_doubts, sum_up_outputs
 
 
 class VerificationFailed(Exception):
@@ -67,23 +69,23 @@ class Verifier:
         self._warnings: list[str] = []
         # The export of each of these calls has been compared with the model.
         self._cleared: set[Probe] = set()
-        self._judge = Judge(answers.probes, {method.name: method.exported for method in methods}, tolerance)
+        self._oracle = Oracle(answers.probes, {method.name: method.exported for method in methods}, tolerance)
         if any(method.quantization for method in methods):
             # From here on the graphs stand for the model, so they must be held against it first.
             self._check_exports(self.probes)
             probes = ask_the_quantized_graphs(self.probes)
-            self._judge = Judge(probes, {method.name: method.graph for method in methods}, tolerance)
+            self._oracle = Oracle(probes, {method.name: method.graph for method in methods}, tolerance)
             self._cleared.update(probes)
 
     @property
     def probes(self) -> list[Probe]:
-        return self._judge.probes
+        return self._oracle.probes
 
     def calls_until(self, probe: Probe | None) -> list[Probe]:
         """Return the calls that it takes to see a failure on this one, or all of them for a failure on none."""
-        return self._judge.calls_until(probe) if probe else list(self.probes)
+        return self._oracle.calls_until(probe) if probe else list(self.probes)
 
-    def verify(self, build: Build, only: Probe | None = None) -> Verdict:
+    def verify(self, build: Build, only: Probe | None = None) -> Verification:
         """Run the program, and raise VerificationFailed unless it agrees with PyTorch or the device skips it.
 
         Args:
@@ -91,7 +93,7 @@ class Verifier:
         """
         without_runner = [name for name, runs_on in build.runners.items() if runs_on is RunsOn.NOTHING]
         if reason := self.device.why_skip(_make_loadable(build), without_runner):
-            return Verdict(skipped=reason)
+            return Verification(skipped=reason)
         progress.debug("Verifying")
         while True:
             try:
@@ -110,11 +112,11 @@ class Verifier:
                 if only or not self._check_exports(self.calls_until(mismatch.call)):
                     raise VerificationFailed(str(mismatch), build, mismatch.call) from None
         outputs = list(sum_up_outputs(comparisons))
-        accuracy = {} if only else measure_accuracy(answers, self._judge.random_results)
+        accuracy = {} if only else measure_accuracy(answers, self._oracle.random_results)
         caveats = list(_list_caveats(build, self.device))
         if accuracy and not self.device.cpu.adds_in_float16:
             caveats += allow_for_float16_sums(accuracy, dict.fromkeys(probe.method for probe in answers))
-        return Verdict(
+        return Verification(
             probes=list(answers),
             outputs=outputs,
             accuracy=accuracy,
@@ -130,12 +132,20 @@ class Verifier:
         probes = self.calls_until(call)
         try:
             for probe, results in zip(probes, replay(probes, {graph.name: graph for graph in graphs}), strict=True):
-                self._judge.judge(probe, results)
+                self._oracle.judge(probe, results)
         except Mismatch as mismatch:
             return str(mismatch)
         except (RuntimeError, IndexError) as error:
             return summary(error)
         return None
+
+    def find_ops_to_widen(
+        self, build: Build, call: Probe, passes_with: Callable[[Sequence[Node]], bool]
+    ) -> dict[Node, str]:
+        """Return the ops that must be in float32 for a call to pass, with the reasons. See `float16.fallback`."""
+        graphs = {placement.method.name: placement.method for placement in build.placements}
+        run_calls = partial(replay, self.calls_until(call), graphs, None)
+        return find_ops_to_widen(_list_ops_in_float16(build), list(graphs.values()), run_calls, passes_with)
 
     def give_up_on(self, probe: Probe, reason: str) -> None:
         """Stop making a derived call on which no program is right, and tell the user."""
@@ -145,9 +155,9 @@ class Verifier:
     def _drop(self, probe: Probe) -> None:
         start = self.probes.index(probe)
         # With state, the answers to all later calls follow from this one.
-        for later in self.probes[start + 1 :] if self._judge.has_state else ():
+        for later in self.probes[start + 1 :] if self._oracle.has_state else ():
             self._notes.append(f"Not verified on {later.label}, which would have followed {probe.label}.")
-        del self.probes[start : None if self._judge.has_state else start + 1]
+        del self.probes[start : None if self._oracle.has_state else start + 1]
 
     def _run(self, build: Build, probes: Sequence[Probe]) -> dict[Probe, list[Any]]:
         calls = [(probe.method.name, probe.method.signature.for_runtime(probe.inputs)) for probe in probes]
@@ -187,14 +197,10 @@ class Verifier:
         return Inspector(build, graphs, signatures, try_to_run)
 
     def _compare(self, build: Build, probe: Probe, results: Sequence[Any], inspector: Inspector) -> list[Comparison]:
-        can_widen = any(
-            compiled.computes_in and node not in build.compilation.in_float32 and not ir.is_getitem(node)
-            for step, compiled in build.compiled.items()
-            for node in step.nodes
-        )
+        can_widen = bool(_list_ops_in_float16(build))
         longest_sum = build.longest_float16_sum if self.device.cpu.adds_in_float16 else 1
         precision = Precision(build.precision(probe.method.name), longest_sum)
-        return self._judge.judge(probe, results, precision, can_widen=can_widen, inspector=inspector)
+        return self._oracle.judge(probe, results, precision, can_widen=can_widen, inspector=inspector)
 
     def _check_exports(self, probes: Sequence[Probe]) -> bool:
         """Compare the exported graphs with the model on these calls, and return whether any call had to be changed."""
@@ -208,7 +214,7 @@ class Verifier:
             self._cleared.add(probe)
             try:
                 results = run(probe.method.exported, probe.inputs, state)
-                self._judge.judge(probe, results)
+                self._oracle.judge(probe, results)
             except Mismatch as mismatch:
                 self._accept_export(probe, results, str(mismatch))
                 has_changed = True
@@ -244,6 +250,11 @@ class Verifier:
         if self._changed_attributes and not probe.explanation:
             advice += f" The calls changed these attributes: {', '.join(self._changed_attributes[:5])}."
         return LowerkitError(f"the graph that torch.export recorded differs from the model: {difference}. {advice}")
+
+
+def _list_ops_in_float16(build: Build) -> list[Node]:
+    nodes = (node for step, compiled in build.compiled.items() if compiled.computes_in for node in step.nodes)
+    return [node for node in nodes if node not in build.compilation.in_float32 and not ir.is_getitem(node)]
 
 
 def _make_loadable(build: Build) -> Loadable:

@@ -23,14 +23,14 @@ from lowerkit.runtime import reading
 from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import dtype_name
 from lowerkit.targets import portable
-from lowerkit.verify.verdict import OutputVerdict, Verdict
+from lowerkit.verify.verification import Verification, VerifiedOutput
 from lowerkit.wording import place
 
 
 def gather_facts(
     methods: Sequence[Prepared],
     build: Build,
-    verdict: Verdict,
+    verification: Verification,
     repairer: Repairer | None,
     oldest_runtime: Mapping[str, Any],
 ) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def gather_facts(
     delegated_flops = sum(op["flops"] for op in ops if op["backend"] != PORTABLE)
     preservations = dict.fromkeys(request for method in methods for request in method.preservations)
     sharers = _find_methods_that_share_state(methods)
-    warnings = list(_list_caveats(methods, verdict, repairer))
+    warnings = list(_list_caveats(methods, verification, repairer))
     return {
         "version": REPORT_VERSION,
         "model": name_model(methods),
@@ -61,15 +61,15 @@ def gather_facts(
             {"backend": request.backend, "op": str(request.op), "granted": not request.reason, "reason": request.reason}
             for request in preservations
         ],
-        "verification": _describe_verification(build, verdict, repairer),
+        "verification": _describe_verification(build, verification, repairer),
         "quantization": {
-            method.name: describe_quantization(method, verdict.accuracy.get(method.name), repairer)
+            method.name: describe_quantization(method, verification.accuracy.get(method.name), repairer)
             for method in methods
             if method.quantization
         },
         "task": None,
         "tuning": [_describe_choice(choice) for compiled in build.compiled.values() for choice in compiled.choices],
-        "notes": list(dict.fromkeys([*_list_notes(methods, build, verdict, sharers), *warnings])),
+        "notes": list(dict.fromkeys([*_list_notes(methods, build, verification, sharers), *warnings])),
     }
 
 
@@ -93,21 +93,23 @@ def list_warnings(
             yield quantization["warning"]
 
 
-def _list_caveats(methods: Sequence[Prepared], verdict: Verdict, repairer: Repairer | None) -> Iterator[str]:
+def _list_caveats(methods: Sequence[Prepared], verification: Verification, repairer: Repairer | None) -> Iterator[str]:
     for method in methods:
         yield from method.context.warnings
     yield from repairer.warnings if repairer else ()
-    if names := verdict.drifting_attributes:
+    if names := verification.drifting_attributes:
         yield (
             "each call changes Python attributes of the model, which the program does not have: "
             f"{', '.join(names[:5])}. If a result ever depends on them, keep them in buffers."
         )
 
 
-def _list_notes(methods: Sequence[Prepared], build: Build, verdict: Verdict, sharers: Sequence[str]) -> Iterator[str]:
+def _list_notes(
+    methods: Sequence[Prepared], build: Build, verification: Verification, sharers: Sequence[str]
+) -> Iterator[str]:
     for method in methods:
         yield from method.context.notes
-    yield from verdict.notes
+    yield from verification.notes
     yield from _list_requirements(build)
     for compiled in build.compiled.values():
         yield from compiled.notes
@@ -203,29 +205,29 @@ def _describe_value(name: str, leaf: Any, dims: Dims) -> dict[str, Any]:
     }
 
 
-def _describe_verification(build: Build, verdict: Verdict, repairer: Repairer | None) -> dict[str, Any]:
+def _describe_verification(build: Build, verification: Verification, repairer: Repairer | None) -> dict[str, Any]:
     runners = build.runners or {PORTABLE: RunsOn.RUNTIME}
     widened, demoted = (repairer.widened, repairer.demoted) if repairer else ({}, [])
     widened = build.compilation.widened | widened
-    unverified = [output for output in verdict.outputs if output.reason]
-    compared = [output for output in verdict.outputs if not output.reason]
+    unverified = [output for output in verification.outputs if output.reason]
+    compared = [output for output in verification.outputs if not output.reason]
     status = "passed"
-    if verdict.skipped or (unverified and not compared):
+    if verification.skipped or (unverified and not compared):
         status = "skipped"
     elif unverified:
         status = "partial"
     without_outputs = None if status == "skipped" else 0.0
     return {
         "status": status,
-        "reason": verdict.skipped or _explain_unverified(unverified),
-        "device": verdict.device,
-        "runtime": verdict.runtime,
+        "reason": verification.skipped or _explain_unverified(unverified),
+        "device": verification.device,
+        "runtime": verification.runtime,
         "max_error": max((output.error or 0.0 for output in compared), default=without_outputs),
         "bound": max((output.bound or 0.0 for output in compared), default=without_outputs),
-        "outputs": [asdict(output) for output in verdict.outputs],
-        "warnings": list(verdict.warnings),
-        "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verdict.probes],
-        "runners": {} if verdict.skipped else {name: runs_on.value for name, runs_on in runners.items()},
+        "outputs": [asdict(output) for output in verification.outputs],
+        "warnings": list(verification.warnings),
+        "inputs": [{"method": probe.method.name, "label": probe.label} for probe in verification.probes],
+        "runners": {} if verification.skipped else {name: runs_on.value for name, runs_on in runners.items()},
         "widened": [{**_locate(node), "reason": reason} for node, reason in widened.items()],
         "demoted": [{**_locate(demotion.node), **_describe_demotion(demotion)} for demotion in demoted],
     }
@@ -235,7 +237,7 @@ def _locate(node: Node) -> dict[str, Any]:
     return {"method": ir.identity(node)[0], **name_op(node), "part_of": list(ir.origin(node).part_of)}
 
 
-def _explain_unverified(outputs: Sequence[OutputVerdict]) -> str:
+def _explain_unverified(outputs: Sequence[VerifiedOutput]) -> str:
     by_reason: dict[str, list[str]] = defaultdict(list)
     for output in outputs:
         by_reason[output.reason].append(

@@ -17,8 +17,8 @@ from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.ir.types import Size, example
 from lowerkit.ir.weights import memory
 from lowerkit.placement.partition import Step
-from lowerkit.quantize.layers import is_table
-from lowerkit.quantize.units import list_units
+from lowerkit.quantize.layers.groups import group_layers
+from lowerkit.quantize.layers.precisions import is_table
 from lowerkit.runtime.signature.signature import dtype_name
 from lowerkit.settings import FP16, INT8, INTEGER_MODES
 
@@ -82,9 +82,9 @@ def describe_ops(methods: Sequence[Prepared], build: Build) -> list[dict[str, An
 
 def _list_tied_layers(method: Prepared) -> Iterator[OpId]:
     """Yield each quantized layer whose weight is that of a table."""
-    for unit in list_units(method.quantization.layers.values()) if method.quantization else ():
-        if any(map(is_table, unit.nodes)):
-            yield from (ir.identity(node)[:2] for node in unit.nodes if not is_table(node))
+    for group in group_layers(method.quantization.layers.values()) if method.quantization else ():
+        if any(map(is_table, group.nodes)):
+            yield from (ir.identity(node)[:2] for node in group.nodes if not is_table(node))
 
 
 def _find_precision(node: Node, method: Prepared, step: Step | None, build: Build) -> str:

@@ -11,39 +11,36 @@ from lowerkit import ir
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.repair import Repairer
 from lowerkit.ir.weights import list_weights, memory
-from lowerkit.quantize.accuracy import NOISELESS
-from lowerkit.quantize.job import Job
-from lowerkit.quantize.layers import Layer
-from lowerkit.quantize.measures import Kl
-from lowerkit.quantize.ranking import Ranking
+from lowerkit.quantize.layers.groups import LayerGroup
+from lowerkit.quantize.layers.precisions import Layer
+from lowerkit.quantize.metrics.loss import NOISELESS
+from lowerkit.quantize.metrics.measures import Kl
+from lowerkit.quantize.mixed_precision.sensitivity import Ranking
 from lowerkit.quantize.result import Quantization
-from lowerkit.quantize.units import Unit
 from lowerkit.report.verdict import USELESS_KL
 from lowerkit.settings import FLOAT, FP16
 from lowerkit.verify.accuracy import Accuracy
-from lowerkit.verify.judge import name_results
 
 
 def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer: Repairer | None) -> dict[str, Any]:
     """There is no `accuracy` if the program was not run, and then the layers are not measured either."""
     quantization = method.quantization
-    assert quantization
-    job = quantization.job
+    assert quantization and method.request.quantize
     noise = _describe_noise(method, quantization, accuracy) if accuracy else ""
-    ranking = quantization.rank_by_harm(is_urgent=bool(noise)) if accuracy and accuracy.sqnr else None
+    ranking = quantization.rank_by_sensitivity(is_urgent=bool(noise)) if accuracy and accuracy.sqnr else None
     noise_warning = _warn_of_noise(noise, ranking) if noise and ranking else ""
     return {
-        "mode": job.settings.mode,
+        "mode": method.request.quantize.mode,
         "sqnr_db": dict(accuracy.sqnr) if accuracy else {},
         "logits": _describe_logits(method, quantization, accuracy) if accuracy else {},
         "measured_on": accuracy.inputs if accuracy else None,
         "worst_on": dict(accuracy.worst_calls) if accuracy else {},
         "too_little_data": accuracy.too_few if accuracy else "",
-        "bound": job.bound.label if job.bound else None,
-        "judged_on": _name_judged_data(job),
+        "bound": quantization.bound.label if quantization.bound else None,
+        "judged_on": _name_validation_data(quantization),
         "trials": [trial.to_json() for trial in method.trials],
         "layers": list(_describe_layers(quantization, repairer, is_measured=bool(accuracy and accuracy.sqnr))),
-        "harms": list(_describe_harms(ranking)) if ranking else [],
+        "harms": list(_describe_sensitivities(ranking)) if ranking else [],
         "harms_are_estimates": bool(ranking and ranking.are_estimates),
         "why_no_harms": ranking.why_not if ranking else "the program's loss was not measured",
         "is_noise": bool(noise),
@@ -52,10 +49,10 @@ def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer:
     }
 
 
-def _name_judged_data(job: Job) -> str | None:
-    if not job.bound:
+def _name_validation_data(quantization: Quantization) -> str | None:
+    if not quantization.bound:
         return None
-    return "the metric's own data" if job.bound.metric else job.data.judged.description
+    return "the metric's own data" if quantization.bound.metric else quantization.validation.description
 
 
 def name_op(node: Node) -> dict[str, str]:
@@ -86,16 +83,14 @@ def _describe_layers(
 
 
 def _count_weight_bytes(layer: Layer, quantization: Quantization) -> int:
-    group_size = quantization.job.settings.group_size
-    if size := Unit([layer.node], layer.precision).count_bytes(layer.precision, group_size):
+    if size := LayerGroup([layer.node], layer.precision).count_bytes(layer.precision, quantization.int4):
         return size
     size = sum(data.nbytes for data in list_weights(layer.node))
     return size // 2 if layer.precision == FP16 else size
 
 
 def _name_certain_logits(method: Prepared, quantization: Quantization) -> set[str]:
-    names = name_results(method.reference)
-    return {names[index] for index in quantization.job.study.certain_logits}
+    return {method.reference.result_names[index] for index in quantization.output_roles.certain_logits}
 
 
 def _describe_logits(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> dict[str, Any]:
@@ -106,16 +101,16 @@ def _describe_logits(method: Prepared, quantization: Quantization, accuracy: Acc
     }
 
 
-def _describe_harms(ranking: Ranking) -> Iterator[dict[str, Any]]:
-    total = sum(harm for _, harm in ranking.harms)
-    for unit, harm in ranking.harms:
-        ratio = -10 * math.log10(harm) if harm > 0 else NOISELESS
+def _describe_sensitivities(ranking: Ranking) -> Iterator[dict[str, Any]]:
+    total = sum(distortion for _, distortion in ranking.sensitivities)
+    for group, distortion in ranking.sensitivities:
+        ratio = -10 * math.log10(distortion) if distortion > 0 else NOISELESS
         yield {
-            "op": ir.op_name(unit.nodes[0]),
-            "modules": list(dict.fromkeys(ir.origin(node).module for node in unit.nodes)),
-            "precision": unit.precision,
-            **({"kl": harm} if isinstance(ranking.measure, Kl) else {"sqnr_db": min(ratio, NOISELESS)}),
-            "share": harm / total if total else 0.0,
+            "op": ir.op_name(group.nodes[0]),
+            "modules": list(dict.fromkeys(ir.origin(node).module for node in group.nodes)),
+            "precision": group.precision,
+            **({"kl": distortion} if isinstance(ranking.measure, Kl) else {"sqnr_db": min(ratio, NOISELESS)}),
+            "share": distortion / total if total else 0.0,
         }
 
 
@@ -138,9 +133,10 @@ def _describe_noise(method: Prepared, quantization: Quantization, accuracy: Accu
 
 
 def _warn_of_noise(noise: str, ranking: Ranking) -> str:
-    worst = ranking.harms[:3]
+    worst = ranking.sensitivities[:3]
     culprits = "; ".join(
-        f"{ir.describe(unit.nodes[-1])} ({ranking.measure.describe_harm(harm)})" for unit, harm in worst
+        f"{ir.describe(group.nodes[-1])} ({ranking.measure.describe_distortion(distortion)})"
+        for group, distortion in worst
     )
     return (
         f"quantization leaves {noise}. The ops that lose most by themselves: {culprits}. "

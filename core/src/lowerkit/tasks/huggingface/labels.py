@@ -35,6 +35,11 @@ def choose_score_function(config: Any) -> str:
     return "sigmoid" if config.problem_type == "multi_label_classification" or config.num_labels == 1 else "softmax"
 
 
+def name_logits(config: Any) -> list[str]:
+    """Return the `logits` of a classifier's `QuantizationHints`. Only those of a softmax are judged as such."""
+    return ["output"] if choose_score_function(config) == "softmax" else []
+
+
 def compare_scores(got: Tensor, wanted: Tensor, labels: Sequence[str], bound: float) -> Difference:
     """Compare scores whose last dim is for the labels. Those of a regression may be of any size."""
     if got.shape != wanted.shape:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
@@ -16,6 +17,9 @@ class _Classifier(nn.Module):
     def __init__(self, preprocess: nn.Module, model: Any) -> None:
         super().__init__()
         self.preprocess, self.model = preprocess, model
+
+    def quantization_hints(self) -> QuantizationHints:
+        return QuantizationHints(labels.name_logits(self.model.config))
 
     def forward(self, image: Tensor) -> Tensor:
         return self.model(pixel_values=self.preprocess(image), return_dict=True).logits

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
+from lowerkit.protocols import QuantizationHints
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.inputs.audio_features import KaldiFeatures, Waveform, WhisperFeatures
 from lowerkit.tasks.huggingface.inputs.processor_settings import refuse_unknown_settings
+from lowerkit.tasks.huggingface.labels import name_logits
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.audio import pad_window, read_windows
 
@@ -60,6 +62,9 @@ class AudioModel(nn.Module):
     def __init__(self, preprocess: nn.Module, model: Any) -> None:
         super().__init__()
         self.preprocess, self.model = preprocess, model
+
+    def quantization_hints(self) -> QuantizationHints:
+        return QuantizationHints(name_logits(self.model.config))
 
     def forward(self, waveform: Tensor) -> Tensor:
         return self.model(self.preprocess(waveform), return_dict=True).logits

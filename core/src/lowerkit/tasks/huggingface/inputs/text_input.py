@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
+from lowerkit.protocols import QuantizationHints
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import Checkpoint
+from lowerkit.tasks.huggingface.labels import name_logits
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.huggingface.samples import SENTENCE, TEXTS
 from lowerkit.tasks.limits import Limits
@@ -139,6 +141,7 @@ class TextInput:
         dims = {1: Dim("length", max=self.max_length)}
         if self.max_batch > 1:
             dims[0] = Dim("batch", max=self.max_batch)
+        module.has_mask = "attention_mask" in self.names
         return Method(module.eval(), self._make_example(), dynamic_shapes=dict.fromkeys(self.names, dims))
 
     def _make_example(self) -> dict[str, Tensor]:
@@ -153,7 +156,12 @@ class TextModel(nn.Module):
     def __init__(self, model: Any, output: str) -> None:
         super().__init__()
         self.model, self._output = model, output
+        self.has_mask = True
         model.config.use_cache = False
+
+    def quantization_hints(self) -> QuantizationHints:
+        logits = name_logits(self.model.config) if self._output == "logits" else []
+        return QuantizationHints(logits, padding_mask="attention_mask" if self.has_mask else None)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None

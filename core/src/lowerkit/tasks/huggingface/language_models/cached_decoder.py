@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitWarning
-from lowerkit.protocols import LanguageModel, Script
+from lowerkit.protocols import QuantizationHints, Script, Scripted
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import import_transformers
 from lowerkit.tasks.generation.token_rules import as_list
@@ -62,7 +62,7 @@ class _AsLanguageModel(nn.Module):
         return _decode(self.model, input_ids, encoded, cache, use_cache=use_cache)
 
 
-class CachedDecoder(LanguageModel):
+class CachedDecoder(Scripted):
     """`forward(input_ids, encoded, cache_position)` returns the logits of the next token.
 
     A call at position 0 starts a text. Only that call reads `encoded`, of which it keeps the keys and the values.
@@ -126,8 +126,9 @@ class CachedDecoder(LanguageModel):
     def _model(self) -> Any:
         return self.cached.model.model
 
-    def write_text(self, _is_taken: Callable[[tuple[Any, ...]], bool], _tokens: int, _seed: int) -> list[Any]:
-        return []  # It cannot write anything without a source.
+    def quantization_hints(self) -> QuantizationHints:
+        """It writes no calibration data, since it has nothing to say without a source."""
+        return QuantizationHints(positions="cache_position", is_language_model=True)
 
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:
         length, generator = self._encoded.shape[1], torch.Generator().manual_seed(0)

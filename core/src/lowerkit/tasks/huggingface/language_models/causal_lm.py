@@ -1,6 +1,7 @@
 """A transformers causal language model in the form that ExecuTorch's LLM runners call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from lowerkit.errors import LowerkitError
-from lowerkit.protocols import LanguageModel, Script
+from lowerkit.protocols import QuantizationHints, Script, Scripted
 from lowerkit.settings import Method
 from lowerkit.tasks.huggingface.language_models.cache_script import ScriptWriter
 from lowerkit.tasks.huggingface.language_models.cached_model import CachedModel
@@ -19,7 +20,7 @@ from lowerkit.tasks.huggingface.positions import count_positions
 _LONGEST_WHOLE_PROMPT, _SHORT_PROMPT = 2048, 256
 
 
-class _NextToken(LanguageModel):
+class _NextToken(Scripted):
     def __init__(self, cached: CachedModel, max_prompt: int) -> None:
         super().__init__()
         self.cached, self._max_prompt = cached, max_prompt
@@ -31,8 +32,9 @@ class _NextToken(LanguageModel):
         writer.add_longest_call("the longest prompt")
         return writer.finish(type(self.cached.model).__name__)
 
-    def write_text(self, is_taken: Callable[[tuple[Any, ...]], bool], tokens: int, seed: int) -> list[tuple[Any, ...]]:
-        return write_text(self.cached.model, self.cached.max_length, is_taken, tokens, seed)
+    def quantization_hints(self) -> QuantizationHints:
+        write = partial(write_text, self.cached.model, self.cached.max_length)
+        return QuantizationHints(positions="cache_position", is_language_model=True, write_calibration=write)
 
     def forward(self, input_ids: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.cached(input_ids=input_ids, cache_position=cache_position)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError
+from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.huggingface.inputs.text_input import TextModel
 
 # Older files have a flag for each mode. The results of several modes are joined in this order.
@@ -92,6 +93,9 @@ class PooledModel(TextModel):
     def __init__(self, model: Any, pooling: Pooling | None, head: nn.Sequential) -> None:
         super().__init__(model, "logits" if pooling is None else "last_hidden_state")
         self.pooling, self.head = pooling, head
+
+    def quantization_hints(self) -> QuantizationHints:
+        return QuantizationHints()  # It returns no logits, and no row for each token.
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None

@@ -1,0 +1,1 @@
+"""Which ops are quantized, to which precision, and with which weights."""

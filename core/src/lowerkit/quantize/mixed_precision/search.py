@@ -1,0 +1,217 @@
+"""Finds the fewest layers to keep in a higher precision, so that the model keeps the accuracy that it must."""
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lowerkit import ir
+from lowerkit.ir import OpId, op_info
+from lowerkit.model_state.user_code import running_users_code
+from lowerkit.quantize.calibration.batches import Batches
+from lowerkit.quantize.layers.groups import LayerGroup, group_layers
+from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, list_precisions
+from lowerkit.quantize.layers.roles import Roles
+from lowerkit.quantize.metrics.bounds import Bound
+from lowerkit.quantize.metrics.measures import TypicalSqnr
+from lowerkit.quantize.mixed_precision.joins import list_joins
+from lowerkit.quantize.mixed_precision.sensitivity import find_sensitivities
+from lowerkit.quantize.plan import QuantizationPlan
+from lowerkit.settings import FLOAT, INT4, INT8, INT8_DYNAMIC
+
+# Going to float costs a layer about this multiple of the bytes and the time that going to int8-dynamic does.
+_COST_OF_FLOAT = 8
+# Under this SQNR in a typical call, static int8 makes some layers dynamic.
+_TARGET_OF_STATIC = 26.0
+# If that does not reach the target, it must gain this number of dB.
+_LEAST_GAIN = 3.0
+# It then stops within this number of dB of the best that can be had.
+_NEAR_THE_BEST = 1.0
+# If a bound fails on the rest of the data, this number of the worst batches is added to those of validation.
+_HARDEST_ADDED = 4
+# After this number of such rounds, all the data is used.
+_ROUNDS = 2
+# The float results of up to this number of batches are kept. Those of more are computed again for each comparison.
+_MOST_KEPT = 32
+
+
+class _Step(NamedTuple):
+    """One group goes to a higher precision."""
+
+    group: LayerGroup
+    precision: str
+    # This is in the precision that the group starts from.
+    sensitivity: float
+
+
+@dataclass
+class PrecisionSearch:
+    """Looks for layers to give a higher precision than they have in the plan, which it leaves as it is."""
+
+    plan: QuantizationPlan
+    batches: Batches
+    bound: Bound
+    # Whether a layer's rank allows for its arithmetic and its bytes. Otherwise as few layers as can be are changed.
+    weighs_costs: bool = False
+    # The weights of the quantized layers may grow to this size.
+    most_bytes: float = math.inf
+    _scores: dict[frozenset[tuple[OpId, str]], float] = field(default_factory=dict, init=False)
+
+    def meet_bound(self, everything: Batches) -> tuple[dict[OpId, Layer], float]:
+        """Return the least change that meets the bound on all the data, or else the most there is, with its score.
+
+        Each step of a search runs only a sample. So what it finds is tried on `everything`, and if it fails there, the
+        search is repeated with the worst batches too, and at last with all.
+        """
+        search, plan, bound = self, self.plan, self.bound
+        for rounds_left in range(_ROUNDS, -1, -1):
+            changed, score = search._meet_bound_on_sample()
+            precisions = list_precisions(plan.layers | changed)
+            is_whole = bound.metric or len(search.batches) >= len(everything) or set(precisions.values()) <= {FLOAT}
+            if is_whole or not score >= bound.least:
+                return changed, score
+            loss = plan.measure_loss(plan.apply(precisions), everything)
+            if (score_on_all := bound.measure.read_score(loss, with_margin=False)) >= bound.least:
+                return changed, min(score_on_all, score)
+            hardest = [everything.places[call] for call in bound.measure.rank_calls(loss)[:_HARDEST_ADDED]]
+            search = replace(self, batches=(search.batches if rounds_left else everything).with_hardest(hardest))
+        return search._meet_bound_on_sample()
+
+    def _meet_bound_on_sample(self) -> tuple[dict[OpId, Layer], float]:
+        if self._score([]) >= self.bound.least:
+            return {}, self._score([])
+        steps = self._keep_within_size(self._list_steps(to_float=True))
+        steps = self._take_fewest(steps, self.bound.least)
+        # A join in float gains nothing if a layer rounds its result again, so it is changed only where that is needed.
+        for join in [step for step in steps if ir.identity(step.group.nodes[0]) not in self.plan.layers]:
+            others = [step for step in steps if step is not join]
+            if self._score(others) >= self.bound.least:
+                steps = others
+        return self._make_layers(steps, self._explain), self._score(steps)
+
+    def make_dynamic_where_it_pays(self) -> Mapping[OpId, Layer]:
+        """Return the static layers that are better off in int8-dynamic, which has the same size and about the speed."""
+        free = _group_free_static_layers(self.plan)
+        if not any(map(self._can_be_dynamic, free)) or (start := self._score([])) >= self.bound.least:
+            return {}
+        pinned = {layer.node for layer in self.plan.layers.values() if layer.is_pinned}
+        steps = [step for step in self._list_steps(to_float=False) if pinned.isdisjoint(step.group.nodes)]
+        steps = [step for step in steps if step.group.precision == INT8]
+        best = self._score(steps)
+        if best < min(start + _LEAST_GAIN, self.bound.least):
+            return {}
+        target = self.bound.least if best >= self.bound.least else best - _NEAR_THE_BEST
+        reason = "one range for all rows loses too much here, so each row gets its own, and the result stays in float"
+        return self._make_layers(self._take_fewest(steps, target), lambda _step: reason)
+
+    def _take_fewest(self, steps: Sequence[_Step], least: float) -> list[_Step]:
+        count = bisect.bisect_left(range(len(steps)), True, lo=1, key=lambda count: self._score(steps[:count]) >= least)
+        return list(steps[:count])
+
+    def _list_steps(self, *, to_float: bool) -> list[_Step]:
+        """Return every step there is, with those first that take away most distortion for their cost."""
+        precisions = self.plan.precisions
+        groups = group_layers(self.plan.layers.values())
+        if to_float:
+            groups += list_joins(self.plan)
+        between = list(filter(self._can_be_dynamic, groups))
+        changes = [group.read_precisions(precisions) for group in groups]
+        changes += [group.in_precision(INT8_DYNAMIC) for group in between]
+        sensitivities = find_sensitivities(self.plan, changes, self.batches, self.bound.measure)
+        if_dynamic = dict(zip(between, sensitivities[len(groups) :], strict=True))
+
+        merits = {}
+        for group, sensitivity, cost in zip(groups, sensitivities, self._weigh(groups), strict=False):
+            left = min(if_dynamic.get(group, sensitivity), sensitivity)
+            if group in if_dynamic:
+                merits[_Step(group, INT8_DYNAMIC, sensitivity)] = (sensitivity - left) / cost
+            if to_float:
+                merits[_Step(group, FLOAT, sensitivity)] = left / (cost * _COST_OF_FLOAT)
+        return sorted(merits, key=lambda step: -merits[step])
+
+    def _weigh(self, groups: Sequence[LayerGroup]) -> list[float]:
+        """Return what it costs to give each group a higher precision, up to a common factor."""
+        if not self.weighs_costs:
+            return [1.0] * len(groups)
+        flops, sizes = [group.flops for group in groups], [self._count_bytes(group, FLOAT) for group in groups]
+        # A call takes time for its arithmetic and for reading its weights, and even the smallest op takes some.
+        all_flops, all_sizes, least = max(sum(flops), 1), max(sum(sizes), 1), 0.1 / max(len(groups), 1)
+        return [own / all_flops + size / all_sizes + least for own, size in zip(flops, sizes, strict=True)]
+
+    def _keep_within_size(self, steps: Sequence[_Step]) -> list[_Step]:
+        sizes = {group: self._count_bytes(group, group.precision) for group in {step.group for step in steps}}
+        room, kept = self.most_bytes - sum(sizes.values()), []
+        for step in steps:
+            growth = max(self._count_bytes(step.group, step.precision) - sizes[step.group], 0)
+            if growth <= max(room, 0):
+                kept.append(step)
+                sizes[step.group] += growth
+                room -= growth
+        return kept
+
+    def _count_bytes(self, group: LayerGroup, precision: str) -> int:
+        return group.count_bytes(precision, self.plan.weights.int4)
+
+    def _can_be_dynamic(self, group: LayerGroup) -> bool:
+        return _can_be_dynamic(group, self.plan.roles)
+
+    def _score(self, steps: Sequence[_Step]) -> float:
+        changed = list_precisions(self._make_layers(steps, lambda _step: ""))
+        if (key := frozenset(changed.items())) not in self._scores:
+            self._scores[key] = self._measure_score(self.plan.precisions | changed)
+        return self._scores[key]
+
+    def _measure_score(self, precisions: Precisions) -> float:
+        plan = self.plan
+        if not self.bound.metric:
+            return self.bound.read_score(plan.measure_loss(plan.apply(precisions), self.batches, self._exact_results))
+        quantized_model = plan.make_function(precisions)
+        with running_users_code("the metric"):
+            return float(self.bound.metric(quantized_model))
+
+    @cached_property
+    def _exact_results(self) -> list[list[Any]] | None:
+        return list(self.plan.job.run_all(self.plan.method, self.batches)) if len(self.batches) <= _MOST_KEPT else None
+
+    def _make_layers(self, steps: Sequence[_Step], explain: Callable[[_Step], str]) -> dict[OpId, Layer]:
+        layers: dict[OpId, Layer] = {}
+        for step in sorted(steps, key=lambda step: step.precision == FLOAT):  # The highest precision counts.
+            layers |= step.group.make_layers(step.precision, explain(step))
+        return layers
+
+    def _explain(self, step: _Step) -> str:
+        alone = self.bound.measure.describe_distortion(step.sensitivity)
+        return f"it has a higher precision to meet {self.bound.label}: quantized alone, it leaves {alone}"
+
+
+def make_sensitive_layers_dynamic(plan: QuantizationPlan) -> Mapping[OpId, Layer]:
+    """Return the layers that plain "int8" makes dynamic, as the model would otherwise lose too much."""
+    target = Bound("", _TARGET_OF_STATIC, TypicalSqnr())
+    return PrecisionSearch(plan, plan.job.data.validation, target).make_dynamic_where_it_pays()
+
+
+def make_lm_head_dynamic(plan: QuantizationPlan) -> None:
+    """Put the head of a language model in int8-dynamic, whose result is not rounded.
+
+    All the logits of a token may lie above a range that was measured on others. They would then be equal, and the first
+    token of the vocabulary would win.
+    """
+    reason = "logits beyond a fixed range would be equal, so the head's result stays in float"
+    for group in _group_free_static_layers(plan):
+        if any(ir.identity(x) == plan.job.outputs.lm_head for x in group.nodes) and _can_be_dynamic(group, plan.roles):
+            plan.layers |= group.make_layers(INT8_DYNAMIC, reason)
+
+
+def _group_free_static_layers(plan: QuantizationPlan) -> list[LayerGroup]:
+    return group_layers(layer for layer in plan.layers.values() if layer.precision == INT8 and not layer.is_pinned)
+
+
+def _can_be_dynamic(group: LayerGroup, roles: Roles) -> bool:
+    if group.precision == INT4:
+        return True
+    layers = [node for node in group.nodes if not is_table(node)]
+    are_products = all(node.target in op_info.PRODUCTS_WITH_WEIGHTS for node in layers)
+    has_mode = all(roles.has_mode(node, INT8_DYNAMIC) for node in layers)
+    return group.precision == INT8 and bool(layers) and are_products and has_mode
