@@ -2,15 +2,13 @@
 
 import logging
 import os
-import pprint
 import subprocess
 import sys
-import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
-from tqdm import tqdm
 
 import lowerkit
 from harness import Fn, ops_on
@@ -27,9 +25,9 @@ def _no_dumps(monkeypatch):
     monkeypatch.delenv("LOWERKIT_DUMP", raising=False)
 
 
-def run_as_library(source, **names):
+def run_as_library(source):
     """Run the source as if it were a module of torch."""
-    exec(source, {"__name__": "torch.chatty", "logging": logging, "sys": sys, "warnings": warnings, **names})
+    exec(compile(source, "/site-packages/torch/chatty.py", "exec"), {"logging": logging, "warnings": warnings})
 
 
 def run_script(script, folder):
@@ -79,7 +77,7 @@ def test_a_simulator_prints_from_the_worker_process(capsys):
 
         def run(inputs):
             print("running in", os.getpid(), file=sys.stderr)
-            exec("print('noise')", {"__name__": "torch.chatty"})
+            run_as_library("logging.getLogger('torch').error('noise')")
             return simulation.run(inputs)
 
         return Simulation(1, run)
@@ -123,70 +121,61 @@ def test_only_the_user_may_configure_logging(tmp_path):
     script = """if True:
         import logging
         from lowerkit.logs import quiet
-        library = {"__name__": "executorch.chatty", "logging": logging}
+        library = lambda source: exec(compile(source, "/site-packages/executorch/chatty.py", "exec"))
         with quiet():
-            exec("logging.basicConfig(format='theirs'); logging.warning('noise')", library)
+            library("logging.basicConfig(level=logging.WARNING); logging.warning('noise')")
             logging.basicConfig(level=logging.INFO, format="mine: %(message)s")
             logging.info("during")
-        exec("logging.info('after')", library)
+        library("logging.info('after')")
     """
     assert run_script(script, tmp_path).stderr == "mine: during\nmine: after\n"
 
 
 NOISE = """
-print("out")
-print("err", file=sys.stderr)
 logging.getLogger("any.name").error("logged")
 warnings.warn("warned")
 """
 
 
-def test_a_library_is_muted_even_in_nested_blocks(capsys, caplog, recwarn):
+def test_a_library_is_muted_even_in_nested_blocks(caplog, recwarn):
     with quiet(), quiet():
         run_as_library(NOISE)
-        print("mine")
-    assert (*capsys.readouterr(), caplog.messages, recwarn.list) == ("mine\n", "", [], [])
+        logging.getLogger("torch.mine").error("mine")
+    assert (caplog.messages, recwarn.list) == (["mine"], [])
 
 
-def test_nothing_is_muted_while_graphs_are_dumped(capsys, caplog, monkeypatch, tmp_path):
+def test_nothing_is_muted_while_graphs_are_dumped(caplog, monkeypatch, tmp_path):
     monkeypatch.setenv("LOWERKIT_DUMP", str(tmp_path))
     with pytest.warns(UserWarning, match="warned"), quiet():
         run_as_library(NOISE)
-    assert (*capsys.readouterr(), caplog.messages) == ("out\n", "err\n", ["logged"])
+    assert caplog.messages == ["logged"]
 
 
-def test_a_library_on_another_thread_is_not_muted(capsys):
-    with quiet():
-        thread = threading.Thread(target=run_as_library, args=["print('elsewhere')"])
-        thread.start()
-        thread.join()
-    assert capsys.readouterr().out == "elsewhere\n"
+def test_blocks_that_overlap_in_two_threads_leave_the_settings_as_they_were():
+    def read_settings():
+        return logging.getLogRecordFactory(), logging.basicConfig, list(warnings.filters)
+
+    before, first, second = read_settings(), quiet(), quiet()
+    with ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert read_settings() == before
 
 
-def test_a_progress_bar_or_a_printed_graph_belongs_to_whoever_asked_for_it(capsys):
-    module = torch.fx.symbolic_trace(torch.nn.ReLU())
-    source = "list(tqdm(range(2), 'the bar')); pprint.pp('pretty'); module.print_readable()"
-    names = {"tqdm": tqdm, "pprint": pprint, "module": module}
-    with quiet():
-        run_as_library(source, **names)
-        assert capsys.readouterr() == ("", "")
-        exec(source, {"__name__": "mine", **names})
-    out, err = capsys.readouterr()
-    assert "pretty" in out and "def forward" in out and "the bar" in err
+def test_lowerings_in_two_threads_take_turns():
+    def forward(x):
+        if not others:
+            others.append(
+                pool.submit(lowerkit.lower, Fn(lambda x: turns.append("second") or x * 2), X, [], verify=False)
+            )
+            wait(others, timeout=0.5)
+        turns.append("first")
+        return x * 2
 
-
-def test_a_module_is_muted_if_a_library_imports_it(capsys, monkeypatch, tmp_path):
-    for name in ("brought_by_torch", "brought_by_me"):
-        (tmp_path / f"{name}.py").write_text("print(__name__)")
-    monkeypatch.syspath_prepend(tmp_path)
-    with quiet():
-        run_as_library("import brought_by_torch")
-        import brought_by_me  # noqa: F401
-    assert capsys.readouterr().out == "brought_by_me\n"
-
-
-def test_a_process_without_a_console_can_print(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", None)
-    with quiet():
-        print("to nowhere")
-        assert sys.stdout is None
+    others, turns = [], []
+    with ThreadPoolExecutor(1) as pool:
+        lowerkit.lower(Fn(forward), X, [], verify=False)
+        others[0].result()
+    assert turns == sorted(turns) and set(turns) == {"first", "second"}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-import torch
 from torch import nn
 from torch.export import ExportedProgram
 
@@ -21,14 +20,13 @@ from lowerkit.driver.repair import Failure, Repairer
 from lowerkit.driver.report_data.gather import gather_facts, list_warnings
 from lowerkit.emit.compile import BackendFailed, check_placement
 from lowerkit.errors import LowerkitWarning
-from lowerkit.logs import quiet
+from lowerkit.model_state.isolation import isolated
 from lowerkit.program import Program
 from lowerkit.protocols import Lowerable
 from lowerkit.report import Report
 from lowerkit.settings import Method, Quantize, Verify
 from lowerkit.targets.oldest_runtime import require_runtime
 from lowerkit.targets.releases import read_runtime
-from lowerkit.upstream.random_numbers import random_state_kept
 from lowerkit.verify.verification import Verification
 from lowerkit.verify.verifier import VerificationFailed, Verifier
 
@@ -73,9 +71,7 @@ def lower(
     release, _ = read_runtime(runtime)
     with (
         crashes_explained(),
-        quiet(),
-        random_state_kept(),
-        torch.inference_mode(False),
+        isolated(),
         _older_objects_frozen(),
         open_device(device) as target,
     ):

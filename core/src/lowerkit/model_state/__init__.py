@@ -1,1 +1,1 @@
-"""Lets lowerkit call the user's model, and gives it back as it was."""
+"""Lets lowerkit call the user's model, and leaves the model and the process as they were."""

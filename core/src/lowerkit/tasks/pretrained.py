@@ -8,11 +8,10 @@ import torch
 
 from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, one_of
-from lowerkit.logs import quiet
+from lowerkit.model_state.isolation import isolated
 from lowerkit.tasks.hookspecs import TaskSpec
 from lowerkit.tasks.recipe import Checkpoint, Fit, Limits, Recipe
 from lowerkit.tasks.registry import BrokenTask, import_part, list_tasks
-from lowerkit.upstream.random_numbers import random_state_kept
 
 # This is how well a class of recipes fits, with its task.
 _Rating: TypeAlias = tuple[Fit, TaskSpec, Any]
@@ -40,7 +39,7 @@ def pretrained(
         LowerkitError: If the checkpoint cannot be loaded, or does not fit the task.
     """
     wanted, limits = one_of("task", task, ["auto", *sorted(list_tasks())]), Limits(max_length, max_side, max_seconds)
-    with quiet(), random_state_kept(), torch.inference_mode(False), torch.no_grad():
+    with isolated(), torch.no_grad():
         checkpoint = Checkpoint(name)
         spec, recipe_class = _guess_recipe(checkpoint) if wanted == "auto" else _find_recipe(checkpoint, wanted)
         limits.refuse_others(recipe_class.limits, spec.name)
