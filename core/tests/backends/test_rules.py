@@ -15,6 +15,7 @@ from lowerkit.plugin import (
     INHERITED,
     PERMUTED,
     BackendInfo,
+    Builder,
     Compiled,
     Rules,
     Symbolic,
@@ -29,11 +30,11 @@ from toy import aten
 NHWC = (0, 2, 3, 1)
 
 
-class Notes:
+class Notes(Builder):
     def input(self, tensor):
         return tensor
 
-    def constant(self, data, *, shared=False, scales=None):
+    def constant(self, data, *, shared=False):
         return TensorType(tuple(data.shape), data.dtype, contiguous(data.dim()))
 
     def arrange(self, x, order):

@@ -20,7 +20,7 @@ class Value(TensorType):
     slot: int
 
 
-class Tape:
+class Tape(plugin.Builder[Value]):
     """The builder that rules write to. Each instruction fills the next slot."""
 
     def __init__(self) -> None:
@@ -35,10 +35,10 @@ class Tape:
     def input(self, tensor: TensorType) -> Value:
         return self.add(tensor, "input")
 
-    def constant(self, data: torch.Tensor, **_hints: Any) -> Value:
+    def constant(self, data: torch.Tensor, *, shared: bool = False) -> Value:  # noqa: ARG002
         return self.add(TensorType(tuple(data.shape), data.dtype, plugin.contiguous(data.dim())), "data", data.tolist())
 
-    def arrange(self, x: Value, _order: plugin.Order) -> Value:
+    def arrange(self, x: Value, order: plugin.Order) -> Value:  # noqa: ARG002
         return x  # No rule asks for a layout.
 
 

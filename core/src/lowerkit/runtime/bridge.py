@@ -20,7 +20,6 @@ from lowerkit.runtime.simulation import Blob, Simulation, Simulator
 from lowerkit.upstream import runtime
 from lowerkit.upstream.file_outline import DTYPES
 
-# These are the numbers of the runtime's `ScalarType`.
 # The runtime has no way to unregister a backend. These are the ids that lead here.
 _registered: set[str] = set()
 _simulations: "weakref.WeakValueDictionary[int, Simulation]" = weakref.WeakValueDictionary()

@@ -103,7 +103,7 @@ class MilGraph:
     def input(self, tensor: TensorType) -> MilValue:
         return self.value(next(self._unread), tensor)
 
-    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> MilValue:  # noqa: ARG002
+    def constant(self, data: torch.Tensor, *, shared: bool = False) -> MilValue:  # noqa: ARG002
         return MilValue(tuple(data.shape), data.dtype, contiguous(data.dim()), self, data)
 
     def quantized_constant(self, data: torch.Tensor, weight: QuantizedWeight, *, shared: bool = False) -> MilValue:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Target:
     # NXP's converter knows the chip by this name.
     name: str
-    # It does so many multiply-adds in one step, and pads channels to a multiple of this.
+    # This is the number of multiply-adds in one step. Channels are padded to a multiple of it.
     macs: int
     # This is all that the chip has, which the application shares.
     sram_bytes: int

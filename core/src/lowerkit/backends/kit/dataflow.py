@@ -91,14 +91,14 @@ class Dataflow(Generic[V]):
         self.check(node)
         return self._value(tensor.shape, tensor.dtype, tensor.order, self, node)
 
-    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> V:
-        node = Stored("Constant", tuple(data.shape), data.dtype, data=data, shared=shared, scales=scales)
+    def constant(self, data: torch.Tensor, *, shared: bool = False) -> V:
+        node = Stored("Constant", tuple(data.shape), data.dtype, data=data, shared=shared)
         return self._value(node.shape, data.dtype, contiguous(data.dim()), self, node)
 
     def quantized_constant(self, data: torch.Tensor, weight: QuantizedWeight, *, shared: bool = False) -> V:
         """Return a constant of the floats `data`, whose node also has the integers behind them."""
-        value = self.constant(data, shared=shared, scales=_symmetric_scales(weight))
-        value.node.quantized = weight
+        value = self.constant(data, shared=shared)
+        value.node.quantized, value.node.scales = weight, _symmetric_scales(weight)
         return value
 
     def full(self, shape: Sequence[int], number: float, dtype: torch.dtype) -> V:

@@ -18,8 +18,7 @@ from lowerkit import ir
 from lowerkit.backends.hookspecs import Claim, Decline, DeclineKind, Int8, Partition
 from lowerkit.backends.kit import layouts
 from lowerkit.backends.kit.layouts import CONTIGUOUS, Layout
-from lowerkit.ir import scales_of
-from lowerkit.ir.quantized import QParams
+from lowerkit.ir.quantized import QParams, QuantizedWeight
 from lowerkit.ir.types import Formats, Order, Size, Symbolic, TensorType, contiguous, example, size_of, type_of
 from lowerkit.upstream.pytorch import Op, pytree, schema
 
@@ -54,17 +53,17 @@ def static(size: Size, reason: str) -> int:
 
 
 class Builder(Protocol[V]):
-    """The least that a backend's graph builder does. Its values are frozen `TensorType` dataclasses.
-
-    A builder that stores weights in integers adds the method `quantized_constant(data, weight, *, shared)`. That is
-    then called in place of `constant` for each constant that has a `QuantizedWeight`.
-    """
+    """A backend's graph builder subclasses this. Its values are frozen `TensorType` dataclasses."""
 
     def input(self, tensor: TensorType) -> V:
         """Return the next argument of the delegate call."""
 
-    def constant(self, data: torch.Tensor, *, shared: bool = False, scales: torch.Tensor | None = None) -> V:
-        """Return a tensor that is known at lowering time. See `Partition.shared` and `scales_of`."""
+    def constant(self, data: torch.Tensor, *, shared: bool = False) -> V:
+        """Return a tensor that is known at lowering time. See `Partition.shared`."""
+
+    def quantized_constant(self, data: torch.Tensor, weight: QuantizedWeight, *, shared: bool = False) -> V:  # noqa: ARG002
+        """Return a constant of the floats `data`. A builder that stores the integers behind them overrides this."""
+        return self.constant(data, shared=shared)
 
     def arrange(self, x: V, order: Order) -> V:
         """Return the same tensor with its dims in this order in memory."""
@@ -77,7 +76,7 @@ class _Rule:
     symbolic: Collection[str]
     preserve: bool
     int8: Int8 | QParams | None
-    # The function takes so many of the op's arguments.
+    # This is the number of the op's arguments that the function takes.
     arity: int
     wants_graph: bool
     wants_out: bool
@@ -219,10 +218,9 @@ class Rules(Generic[V]):
 
 
 def _add_constant(builder: Builder[V], node: Node, data: torch.Tensor, *, shared: bool) -> V:
-    weight = ir.quantized_weight(node)
-    if weight and hasattr(builder, "quantized_constant"):
+    if weight := ir.quantized_weight(node):
         return builder.quantized_constant(data, weight, shared=shared)
-    return builder.constant(data, shared=shared, scales=scales_of(node))
+    return builder.constant(data, shared=shared)
 
 
 def _normalize_arguments(node: Node) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class SlicingDataflow(Dataflow[V], ABC):
 
     # Reasons call the backend by this name.
     NAME: ClassVar[str]
-    # A concatenation takes at most so many operands. A longer one is done in steps.
+    # This is the largest number of operands of a concatenation. A longer one is done in steps.
     MAX_CONCAT: ClassVar[int]
 
     @abstractmethod

@@ -26,7 +26,7 @@ class Window(NamedTuple):
         return (size + self.before + self.after - self.span) // self.stride + 1
 
     def input_size(self, size: Size) -> Size:
-        """Return the least input that has so many windows, which is the output size of a transposed convolution."""
+        """Return the least input with this number of windows, which is a transposed convolution's output size."""
         return (size - 1) * self.stride + self.span - self.before - self.after
 
     def rounding_up(self) -> "Window":

@@ -43,7 +43,7 @@ class Signature:
     outputs: Tree
     # Each name in a shape has a smallest and a largest value.
     bounds: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    # The sizes must also satisfy these. Enumerated sizes are stored here, so that every release checks them.
+    # The sizes must also satisfy these. Enumerated sizes are stored as such conditions too.
     conditions: Sequence[str] = ()
     # The method writes to these flat inputs. The runtime returns them before the outputs.
     written: Sequence[int] = ()
@@ -59,7 +59,7 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self)
         for slot in stored["inputs"]:
-            if slot["number"] is None:  # The first release can then read the file too.
+            if slot["number"] is None:  # The format has this key only for a dynamic int.
                 del slot["number"]
         return stored
 

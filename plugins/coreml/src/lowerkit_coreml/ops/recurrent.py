@@ -23,7 +23,7 @@ def lstm(
     batch_first: bool,
 ) -> list[Var]:
     directions = 2 if bidirectional else 1
-    count = 4 if has_biases else 2  # Each layer has so many parameters for each direction.
+    count = 4 if has_biases else 2  # This is the number of a layer's parameters for each direction.
     require(not (train and dropout), f"dropout={dropout} in training mode: its random numbers would not be PyTorch's")
     require(len(params) == depth * directions * count, "Core ML's LSTM has no projection")
     require(
