@@ -37,7 +37,7 @@ from lowerkit.backends.kit.stored import UNBOUNDED, Stored, count_readers, in_or
 from lowerkit.backends.kit.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
 from lowerkit.devices.device import CostUnit, Cpu, Device, DeviceSpec, Measurement, RunFailed, Timing
 from lowerkit.errors import DeviceError, one_of
-from lowerkit.ir import arguments, constant, largest_shape, quantized_weight, scales_of, tensor_types
+from lowerkit.ir import arguments, constant, largest_shape, quantized_weight, tensor_types
 from lowerkit.ir.inline import replace_op
 from lowerkit.ir.op_info import only_moves_data
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE, ROUND_ROWS, QParams, QuantizedWeight, spread
@@ -158,7 +158,6 @@ __all__ = [
     "reshaped_order",
     "resize_matrices",
     "rewrite_nodes",
-    "scales_of",
     "spread",
     "static",
     "tensor_types",

@@ -25,6 +25,7 @@ from lowerkit.plugin import (
     require,
     reshaped_order,
 )
+from prequantized import by_torchao
 from toy import aten
 
 NHWC = (0, 2, 3, 1)
@@ -91,6 +92,13 @@ def test_a_result_of_the_wrong_shape_is_declined(backend):
     assert reasons(program, "ruled") == [
         "its result would have shape [1, 1, 11, 11], where PyTorch's has [1, 1, 12, 12]"
     ]
+
+
+def test_a_builder_without_integers_gets_a_quantized_weight_as_floats(backend):
+    dtypes = set()
+    backend.rule(aten.addmm.default)(lambda bias, x, weight, *, out: dtypes.add(weight.dtype) or out)
+    program = backend.lower(by_torchao(nn.Sequential(nn.Linear(8, 4)), bits=8), torch.randn(2, 8))
+    assert (ops_on(program, "ruled"), dtypes) == (["addmm"], {torch.float32})
 
 
 def test_arguments_are_normalized(backend):

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, check, ops_on, reasons
 from lowerkit import LowerkitError
-from lowerkit.plugin import BackendInfo, hookimpl, replace_op
+from lowerkit.plugin import hookimpl, replace_op
 from toy import Toy
 
 aten = torch.ops.aten
@@ -16,13 +16,9 @@ X = torch.randn(3)
 
 
 class WithPasses(Toy):
-    def __init__(self, passes=(), claims=(), preserve=(), **flags):
+    def __init__(self, passes=(), claims=(), preserve=()):
         super().__init__(claims, preserve, name="rewriter")
-        self.passes, self.flags = passes, flags
-
-    @hookimpl
-    def lowerkit_backend(self):
-        return BackendInfo(self.name, "RewriterBackend", **self.flags)
+        self.passes = passes
 
     @hookimpl
     def lowerkit_graph_passes(self):
@@ -114,20 +110,20 @@ def test_a_pass_that_breaks_the_graph_is_named():
 
 
 @pytest.mark.parametrize("earlier", [[], [Toy()]], ids=["first", "second"])
-def test_the_flag_max_rank_merges_dims(earlier):
-    backend = WithPasses(claims=[aten.sin.default], max_rank=3)
+def test_reduce_ranks_merges_dims(earlier):
+    backend = WithPasses([lowerkit.plugin.reduce_ranks(3)], claims=[aten.sin.default])
     lower(torch.sin, *earlier, backend, inputs=torch.randn(2, 3, 2, 3, 2))
     [[op]] = [partition.nodes for partition in backend.partitions]
     assert [tensor.shape for tensor in lowerkit.plugin.tensor_types(op)] == [(72,)]
 
 
-@pytest.mark.parametrize(("any_size", "gathers"), [(True, 2), (False, 0)])
-def test_the_flag_any_size_narrows_a_kv_cache(any_size, gathers):
+@pytest.mark.parametrize(("passes", "gathers"), [([lowerkit.plugin.narrow_kv_cache], 2), ([], 0)])
+def test_a_kv_cache_is_narrowed_for_a_backend_that_lists_the_pass(passes, gathers):
     def step(m, query, place):
         m.cache.index_copy_(2, place, query)
         return F.scaled_dot_product_attention(query, m.cache, m.cache, torch.arange(16).view(1, 16) <= place)
 
-    backend = WithPasses(preserve=[aten.scaled_dot_product_attention.default], any_size=any_size)
+    backend = WithPasses(passes, preserve=[aten.scaled_dot_product_attention.default])
     model, query = Fn(step, cache=nn.Buffer(torch.zeros(1, 1, 16, 4))), (1, 1, 1, 4)
     program = check(model, query, torch.tensor([0]), more=[(query, torch.tensor([1]))], backends=[backend])
     assert ops_on(program, "portable").count("index_select") == gathers

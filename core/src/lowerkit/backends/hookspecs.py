@@ -6,7 +6,7 @@ dataclass that `lowerkit_backend` names. `device` is the one that `lower` was gi
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
@@ -42,10 +42,7 @@ class BackendInfo:
     delegate_id: str
     # This is a dataclass, whose fields are the keywords of `lowerkit.backend(name, ...)`.
     options: type = NoOptions
-    # Setting this is the same as listing `reduce_ranks(max_rank)` first in `lowerkit_graph_passes`.
-    max_rank: int | None = None
-    # Setting this is the same as listing `narrow_kv_cache` in `lowerkit_graph_passes`.
-    any_size: bool = False
+    _: KW_ONLY
     # Whether neighbouring claims become one partition.
     joins_claims: bool = True
     # Whether it is offered ops with a size that depends on data, which it sees as a dynamic size that is never 0.
@@ -150,15 +147,15 @@ class Compiled:
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
     # The payload refers to these weights by key. The file holds equal ones once.
     named_data: Mapping[str, torch.Tensor | Deferred] = field(default_factory=dict)
-    # The backend added so many changes of layout.
+    # This is the number of transposes that the backend inserted.
     transposes: int = 0
-    # This takes the place of the backend's usual id.
+    # This is the id of the delegate that loads it, if that is not `BackendInfo.delegate_id`.
     delegate_id: str | None = None
-    # The report gives this as the size of its weights.
+    # This is the size of its weights, for the report.
     weight_bytes: int | None = None
-    # The report gives this as the memory that it needs at run time, beside the planned memory.
+    # This is the memory that the delegate needs at run time beside the planned memory, for the report.
     arena_bytes: int | None = None
-    # This is torch.float16 if it computes a float32 model in that. Verification then allows for it.
+    # This is torch.float16 if the delegate computes float32 ops in float16. Verification then allows for that error.
     computes_in: torch.dtype | None = None
     # The report shows these sentences.
     notes: Sequence[str] = ()
@@ -166,14 +163,14 @@ class Compiled:
     choices: Sequence[Choice] = ()
     # These are files for other tools, by their suffix. They are in `Program.artifacts`, and not in the .pte.
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
-    # If no device can run it, this says why, as the report and `save` then do.
+    # If no device can run the payload, this is the reason. The report shows it, and `save` warns with it.
     simulation_only: str = ""
-    # Verification runs this instead, if the payload is machine code that no host can.
+    # If the payload is machine code that no host can run, verification runs this in its place.
     stand_in: "Compiled | None" = None
     # The delegate gets these as arguments of each call, after the partition's inputs. Unlike named data, they
     # stay in memory for as long as the method is loaded. The file holds equal ones once.
     constant_inputs: Sequence[torch.Tensor] = ()
-    # Whether the delegate reads its payload while it runs, though it frees it after loading. Such a payload is stored
+    # Whether the delegate frees its payload after loading, and yet reads it in each call. Such a payload is stored
     # inside the program's flatbuffer, where freeing has no effect, so it should be small.
     reads_payload_after_loading: bool = False
     # These sentences say what a device must have, such as a version of its system. Each is a caveat in the verdict.
@@ -211,7 +208,7 @@ class Quantizer:
     role: Callable[[Node], Int8 | QParams | None]
     # A backend that has no float tells with this whether it would claim an op once quantized. Every such op then is.
     once_quantized: Callable[[Node, Formats], Claim | Decline] | None = None
-    # It adds up to so many terms in float16, where a CPU can. The core's estimate of the error allows for that.
+    # This is the largest number of terms that it adds in float16, where a CPU can. The error estimate allows for it.
     longest_float16_sum: int = 1
     # Its kernels hold the scales of 4-bit weights in this dtype, so the core chooses scales that it holds exactly.
     int4_scale_dtype: torch.dtype = torch.float32

@@ -89,12 +89,6 @@ def set_quantized_weight(node: Node, weight: QuantizedWeight | None) -> None:
     node.meta["quantized"] = weight
 
 
-def scales_of(node: Node) -> torch.Tensor | None:
-    """Return the scales of a quantized weight that has no zero points, and is thus an exact multiple of them."""
-    weight = quantized_weight(node)
-    return weight.scales if weight and weight.zero_points is None else None
-
-
 def state(node: Node) -> State | None:
     """Return the state that a placeholder stands for, unless it is an input of the method."""
     return node.meta.get("state")

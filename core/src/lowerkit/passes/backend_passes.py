@@ -1,6 +1,6 @@
 """Runs the graph passes that the backends bring."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch.fx import Node
 
@@ -11,29 +11,18 @@ from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.check import find_violations
 from lowerkit.passes.context import PassContext
-from lowerkit.passes.kv_cache import narrow_kv_cache
-from lowerkit.passes.reduce_ranks import reduce_ranks
 from lowerkit.passes.tidy import tidy
 
 
 def run_backend_passes(method: MethodGraph, context: PassContext) -> None:
     """Give each backend's passes the ops that no earlier backend takes, so that they spoil nothing for those."""
     for position, backend in enumerate(context.backends):
-        for graph_pass in _list_passes(backend):
+        for graph_pass in backend.graph_passes():
             ops_before = set(method.ops())
             offered = _list_ops_left_by(context.backends[:position], method)
             if _run(graph_pass, backend, offered, method):
                 context.added_for.update({ir.identity(op): backend for op in method.ops() if op not in ops_before})
                 tidy(method)
-
-
-def _list_passes(backend: Backend) -> Iterator[GraphPass]:
-    # These two fields are short for the passes that the core offers.
-    if backend.info.max_rank:
-        yield reduce_ranks(backend.info.max_rank)
-    if backend.info.any_size:
-        yield narrow_kv_cache
-    yield from backend.graph_passes()
 
 
 def _list_ops_left_by(backends: Sequence[Backend], method: MethodGraph) -> list[Node]:

@@ -121,7 +121,8 @@ def choose_layers(
 def _is_quantized_already(layer: Node) -> bool:
     """A weight that the user has quantized is kept. Few kernels take zero points, so one with those is rounded anew."""
     weight = op_info.weight_of(layer)
-    return weight is not None and ir.scales_of(weight.node) is not None
+    quantized = ir.quantized_weight(weight.node) if weight else None
+    return quantized is not None and quantized.zero_points is None
 
 
 def _only_picks_taps(request: Layer) -> bool:
