@@ -3,8 +3,9 @@
 The error's subclasses are not public. They let lowerkit tell causes apart without reading a message.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class LowerkitError(Exception):
@@ -57,3 +58,10 @@ def blamed_on(who: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise LowerkitError(f"{who} raised {summary(error)}") from error
+
+
+def read_items(items: Iterable[Any], what: str) -> Iterator[Any]:
+    """Yield the items of the user's iterable, and blame `what` for an exception in getting one."""
+    with blamed_on(what):
+        for item in items:  # noqa: UP028  (`yield from` would close the user's generator with this one.)
+            yield item

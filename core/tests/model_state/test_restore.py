@@ -18,7 +18,7 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, check
 from lowerkit import LowerkitError
-from lowerkit.model_state.restore import borrowed
+from lowerkit.model_state.restore import restored_after_calls
 from lowerkit.testing import assert_agrees
 from lowerkit.upstream.random_numbers import random_state_kept
 
@@ -93,11 +93,11 @@ CHANGES = {
 def test_what_a_real_call_changes_is_named_and_put_back(path):
     model = Holder(CHANGES[path])
     before = describe(model)
-    with borrowed([model]) as loan:
-        assert loan.changed_attributes() == []
+    with restored_after_calls([model]) as restore_point:
+        assert restore_point.changed_attributes() == []
         first = model(X)
-        assert loan.changed_attributes() == [path]
-        loan.reset()
+        assert restore_point.changed_attributes() == [path]
+        restore_point.reset()
         assert torch.equal(model(X), first)
     assert describe(model) == before
 
@@ -106,9 +106,9 @@ def test_known_state_is_not_named_and_other_weights_are_not_copied(monkeypatch):
     model, copied = Holder(lambda m, x: setattr(m, "total", m.total.add_(1) * 2)), []
     clone = torch.UntypedStorage.clone
     monkeypatch.setattr(torch.UntypedStorage, "clone", lambda x: copied.append(x.data_ptr()) or clone(x))
-    with borrowed([model], [model.total]) as loan:
+    with restored_after_calls([model], [model.total]) as restore_point:
         model(X)
-        assert loan.changed_attributes() == []
+        assert restore_point.changed_attributes() == []
     assert copied == [model.total.data_ptr()]
 
 

@@ -15,9 +15,8 @@ from lowerkit import files
 from lowerkit.backends.backend import Backend, resolve
 from lowerkit.devices.device import Device
 from lowerkit.driver.stock_partitioner import as_plugin
-from lowerkit.errors import LowerkitError, blamed_on
+from lowerkit.errors import LowerkitError, blamed_on, read_items
 from lowerkit.frontend.torchscript import ScriptedModel
-from lowerkit.model_state.user_code import read_items
 from lowerkit.protocols import Lowerable, Plan
 from lowerkit.runtime.signature.mappings import with_plain_dicts, with_stand_ins
 from lowerkit.runtime.signature.signature import as_tensor

@@ -31,6 +31,7 @@ from lowerkit.quantize.layers.precisions import require_patterns_match
 from lowerkit.runtime.signature import formulas
 from lowerkit.settings import AUTO, Request
 from lowerkit.targets.limits import require_sizes_fit
+from lowerkit.wording import describe_sizes
 
 
 def prepare(
@@ -111,7 +112,7 @@ def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], deb
             "program refuses a call with other sizes."
         )
     for condition in enumerations:
-        listed = "; ".join(map(formulas.describe_sizes, formulas.read_choices(condition)))
+        listed = "; ".join(map(describe_sizes, formulas.read_choices(condition)))
         context.notes.append(f"Method {request.name} takes only these enumerated sizes: {listed}.")
     if isinstance(request.model, nn.Module) and (training := list_parts_in_training_mode(request.model)):
         context.notes.append(_describe_training_mode(training))

@@ -18,7 +18,7 @@ _ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "down_proj", "_apply_gat
 
 
 def route_to_experts(model: nn.Module) -> None:
-    """Give each module of experts in a borrowed model another `forward`."""
+    """Give each module of experts in the model another `forward`. The caller restores the model."""
     for module in model.modules():
         if all(hasattr(module, name) for name in _ATTRIBUTES):
             module.forward = partial(_run_experts, module)

@@ -32,7 +32,7 @@ from lowerkit.frontend.torchscript import replace_scripted_modules
 from lowerkit.frontend.tracing_mode import TracingMode
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
-from lowerkit.model_state.restore import borrowed_for_tracing
+from lowerkit.model_state.restore import restored_after_tracing
 from lowerkit.settings import FP16, Request
 from lowerkit.upstream.exporting import (
     lenient_export,
@@ -162,7 +162,7 @@ class _Exporter:
         model = self._model
         mode = self._mode = self._make_mode()
         with ExitStack() as stack:
-            loan = stack.enter_context(borrowed_for_tracing(model))
+            restore_point = stack.enter_context(restored_after_tracing(model))
             stack.enter_context(validation_of_distributions_kept())
             stack.enter_context(partial_graph_not_printed())
             unpack_weights(model)
@@ -173,7 +173,7 @@ class _Exporter:
                 stack.enter_context(undecided_conditions_go_to(None))
             else:
                 stack.enter_context(lenient_export(self._accepts))
-                stack.enter_context(mode.attached_to(model, loan.snapshot.tensors))
+                stack.enter_context(mode.attached_to(model, restore_point.snapshot.tensors))
             return self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), mode
 
     def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
@@ -206,7 +206,7 @@ def _keywords_named(model: nn.Module, request: Request) -> Iterator[None]:
         return
     named: Any = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
     named.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *extra])
-    with borrowed_for_tracing(model):
+    with restored_after_tracing(model):
         model.forward = named
         yield
 

@@ -17,7 +17,7 @@ class TakesGradients(Exception):
 
 
 def export_with_gradients(model: nn.Module, *example: Any, **options: Any) -> ExportedProgram:
-    """Export a borrowed model. An output that still had a gradient would make export trace a backward pass for it."""
+    """Export a model that the caller restores. Outputs are detached, or export would trace their backward pass."""
     model.register_forward_hook(lambda _model, _args, outputs: pytree.tree_map_only(Tensor, Tensor.detach, outputs))
     with sdpa_kernel(SDPBackend.MATH):  # The backward pass of the fused attention is one op, without a kernel.
         return export_below_autograd(model, *example, **options)

@@ -26,7 +26,7 @@ _AS_INT8 = (1.0, 0, -128, 127, torch.int8)
 
 
 def unpack_weights(model: nn.Module) -> None:
-    """Give each such module in a borrowed model another `forward`, and take its packed weights away."""
+    """Give each such module another `forward`, and take its packed weights away. The caller restores the model."""
     for name, module in model.named_modules():
         if forward := _write_forward(module):
             module.forward = forward

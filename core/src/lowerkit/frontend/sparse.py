@@ -65,7 +65,7 @@ class _Entries:
 
 
 def hide_sparse_tensors(model: nn.Module) -> None:
-    """Make plain attributes of a borrowed model's sparse parameters and buffers, so that export leaves them real."""
+    """Turn sparse parameters and buffers into attributes, which export leaves real. The caller restores the model."""
     for module in model.modules():
         for table in registered_in(module):
             for name in [name for name, held in table.items() if _is_sparse(held)]:

@@ -85,7 +85,7 @@ _WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
 
 
 def replace_scripted_modules(model: nn.Module) -> None:
-    """Put a plain module in the place of each scripted or traced one in a borrowed model."""
+    """Put a plain module in the place of each scripted or traced one. The caller restores the model."""
     for module in list(model.modules()):
         for table in registered_in(module):
             table.update(

@@ -33,7 +33,7 @@ class TracingMode(TorchFunctionMode):
 
     @contextmanager
     def attached_to(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        """Have the mode act inside calls to a borrowed model, whose real tensors are given by their paths."""
+        """Have the mode act inside calls to the model, which the caller restores. `tensors` are its real ones."""
         self._originals = _list_tensors(model)
         self.data_tracer.learn_names(tensors)
         model.register_forward_pre_hook(self._start_call, prepend=True)

@@ -1,4 +1,4 @@
-"""Lends the user's model to export and to verification, and gives it back as it was."""
+"""Restores the user's model after export or verification has called it."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,34 +14,34 @@ from lowerkit.upstream.pytorch import EagerMode, Op, pytree, schema, storage_of
 
 
 @contextmanager
-def borrowed(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) -> Iterator["Loan"]:
+def restored_after_calls(models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) -> Iterator["RestorePoint"]:
     """Let the block call the user's modules for inference, and then put back all that the calls have changed.
 
     Args:
         written: The tensors that are known to be the models' state.
     """
-    loan = Loan(models, written)
+    restore_point = RestorePoint(models, written)
     with ExitStack() as stack:
-        stack.callback(loan.give_back)
-        loan.set_eval_mode()
+        stack.callback(restore_point.restore)
+        restore_point.set_eval_mode()
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_CopyBeforeWrite(loan))
-        if any(isinstance(part, nn.MultiheadAttention) for part in loan.snapshot.modules):
+        stack.enter_context(_CopyBeforeWrite(restore_point))
+        if any(isinstance(part, nn.MultiheadAttention) for part in restore_point.snapshot.modules):
             stack.enter_context(_NoFusedTransformer())
-        yield loan
+        yield restore_point
 
 
 @contextmanager
-def borrowed_for_tracing(model: nn.Module) -> Iterator["Loan"]:
+def restored_after_tracing(model: nn.Module) -> Iterator["RestorePoint"]:
     """Do the same for a trace, which writes to no real tensor, but may leave fake ones wherever the model caches."""
-    loan = Loan([model])
-    loan.snapshot.watch_caches_outside()
+    restore_point = RestorePoint([model])
+    restore_point.snapshot.watch_caches_outside()
     try:
-        loan.set_eval_mode()
+        restore_point.set_eval_mode()
         with torch.no_grad():
-            yield loan
+            yield restore_point
     finally:
-        loan.give_back()
+        restore_point.restore()
 
 
 def list_parts_in_training_mode(model: nn.Module) -> list[str]:
@@ -54,8 +54,8 @@ def list_parts_in_training_mode(model: nn.Module) -> list[str]:
     return names
 
 
-class Loan:
-    """Knows how the models were when they were borrowed."""
+class RestorePoint:
+    """The models as they were at one moment: a snapshot of their attributes, and a copy of each tensor that changes."""
 
     def __init__(self, models: Iterable[nn.Module], written: Iterable[torch.Tensor] = ()) -> None:
         self.snapshot, self._state = Snapshot(models), list(written)
@@ -82,8 +82,8 @@ class Loan:
         return list(dict.fromkeys(changed))
 
     def reset(self) -> None:
-        """Put the models back as they were at the start of the loan, so that the next call is their first."""
-        self.give_back()
+        """Put the models back as they were, so that the next call is their first."""
+        self.restore()
         self.set_eval_mode()
 
     def set_eval_mode(self) -> None:
@@ -91,7 +91,7 @@ class Loan:
         for module in self.snapshot.modules:
             module.training = False
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
         self.snapshot.restore()
         for storage, copy in self._copies.values():
             if storage.nbytes() != copy.nbytes():
@@ -110,17 +110,17 @@ class Loan:
 
 
 class _CopyBeforeWrite(EagerMode):
-    """Tells the loan of each write, so that only the tensors that change are copied."""
+    """Tells the restore point of each write, so that only the tensors that change are copied."""
 
-    def __init__(self, loan: Loan) -> None:
+    def __init__(self, restore_point: RestorePoint) -> None:
         super().__init__()
-        self._loan = loan
+        self._restore_point = restore_point
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for position, name in _list_written_arguments(op):
             for leaf in pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(name)):
                 if isinstance(leaf, torch.Tensor) and _may_write(op, name, args):
-                    self._loan.keep_contents(leaf)
+                    self._restore_point.keep_contents(leaf)
         return op(*args, **kwargs)
 
 

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import torch
 
-from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
+from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, read_items
 from lowerkit.logs import progress
-from lowerkit.model_state.user_code import read_items
 from lowerkit.protocols import Findings, Finished, Plan, read_hints
 from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
 from lowerkit.tasks.handler import Handler, make_handler

@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowerkit.model_state.restore import Loan
+from lowerkit.model_state.restore import RestorePoint
 from lowerkit.model_state.snapshot import Snapshot
 from lowerkit.upstream.pytorch import pytree
 
 
-def find_drifting_attributes(model: nn.Module, loan: Loan, call_again: Callable[[], object]) -> list[str]:
+def find_drifting_attributes(
+    model: nn.Module, restore_point: RestorePoint, call_again: Callable[[], object]
+) -> list[str]:
     """Return the attributes that change if the model's last call is repeated, as a counter or a history does.
 
     A cache that is filled once does not, and nor does the latest result, which a model may keep to be looked at.
     The gradients that a `backward` adds up in the parameters are left out, since only an optimizer reads them.
     """
-    changed = [path.removesuffix(".data") for path in loan.changed_attributes()]
+    changed = [path.removesuffix(".data") for path in restore_point.changed_attributes()]
 
     def find_owner(path: str) -> str | None:
         return next((one for one in changed if path == one or path.startswith((f"{one}.", f"{one}["))), None)
@@ -25,7 +27,7 @@ def find_drifting_attributes(model: nn.Module, loan: Loan, call_again: Callable[
     snapshot = Snapshot([model])
     contents = {path: (x, x.clone()) for path, x in snapshot.tensors.items() if find_owner(path)}
     call_again()
-    changed += loan.changed_attributes()
+    changed += restore_point.changed_attributes()
     # A tensor that gets other memory is judged by its contents.
     paths = [path for path, old, new in snapshot.list_changes() if not (path.endswith(".data") or _are_alike(old, new))]
     paths += [path for path, (now, before) in contents.items() if not _are_alike(before, now)]

@@ -6,10 +6,10 @@ from enum import Enum, auto
 from typing import Any
 
 from lowerkit.errors import LowerkitError
-from lowerkit.runtime.signature import formulas
 from lowerkit.settings import as_call
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.sizes import list_corner_sizes, list_enumerated_sizes, resize_example
+from lowerkit.wording import describe_sizes
 
 
 class Kind(Enum):
@@ -78,7 +78,7 @@ def list_resized_calls(method: Reference) -> Iterator[Probe]:
     example = signature.sizes(method.example)
     for sizes in [*list_enumerated_sizes(signature, example), *list_corner_sizes(signature, example)]:
         inputs = resize_example(signature, method.example, sizes)
-        yield Probe(method, formulas.describe_sizes(sizes), inputs, Kind.IMPLIED)
+        yield Probe(method, describe_sizes(sizes), inputs, Kind.IMPLIED)
 
 
 def list_repeated_calls(methods: Sequence[Reference], rounds: int) -> Iterator[Probe]:

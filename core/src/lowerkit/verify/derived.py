@@ -8,10 +8,10 @@ import torch
 
 from lowerkit import ir
 from lowerkit.ir import op_info
-from lowerkit.runtime.signature import formulas
 from lowerkit.verify.input_roles import Integers, Mask, Positions, Signal, Tokens, find_roles
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.sizes import find_sizes_for_variety, resize_example
+from lowerkit.wording import describe_sizes
 
 # The first of these factors that the model takes makes the larger magnitudes.
 _FACTORS = (16, 4)
@@ -52,7 +52,7 @@ class Deriver:
 
     def list_variations(self) -> Iterator[Variation]:
         """Yield the variations, the gentlest first, since a method with state remembers them."""
-        at = f" at {formulas.describe_sizes(self._sizes)}" if self._sizes else ""
+        at = f" at {describe_sizes(self._sizes)}" if self._sizes else ""
         fresh = self.draw_fresh()
         yield Variation(f"fresh values{at}", self._list_fallbacks(fresh), is_typical=True)
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph, provenance
 from lowerkit.ir.evaluate import Observer, Watcher, run
-from lowerkit.model_state.restore import Loan, borrowed
+from lowerkit.model_state.restore import RestorePoint, restored_after_calls
 from lowerkit.protocols import Scripted
 from lowerkit.upstream.pytorch import QUANTIZE, pytree
 from lowerkit.verify import branches
@@ -62,7 +62,7 @@ def ask_the_model(
     """Make all the calls, and leave the models as they were. `state` is their own tensors that they write to."""
     caller = _Caller(methods, state)
     unscripted = [method for method in methods if not isinstance(method.model, Scripted)]
-    with borrowed(caller.models.values(), state.values()) as loan:
+    with restored_after_calls(caller.models.values(), state.values()) as restore_point:
         for method in methods:
             for call in list_chosen_calls(method, more_calls.get(method.name, ())):
                 caller.make(call)
@@ -85,9 +85,9 @@ def ask_the_model(
         for method in methods:
             if isinstance(method.model, Scripted):
                 caller.follow_script(method, method.model)
-        caller.answers.changed_attributes = loan.changed_attributes()
+        caller.answers.changed_attributes = restore_point.changed_attributes()
         for method in unscripted if caller.answers.changed_attributes else ():
-            if caller.note_drifting_attributes(method, loan) and not state:
+            if caller.note_drifting_attributes(method, restore_point) and not state:
                 caller.call_many_times(method)
     return caller.answers
 
@@ -132,14 +132,14 @@ class _Caller:
         if objection := self._try(call):
             self.answers.notes.append(f"Not verified on {call.label}, on which the model {objection}")
 
-    def note_drifting_attributes(self, method: Reference, loan: Loan) -> bool:
+    def note_drifting_attributes(self, method: Reference, restore_point: RestorePoint) -> bool:
         """Return whether the model has any. This starts the model afresh, so it comes after all other calls."""
-        loan.reset()
+        restore_point.reset()
         ask = partial(self._ask, Probe(method, "the example inputs", method.example, Kind.CHOSEN))
         found = []
         with suppress(Exception):  # A method may take its example only after a call to another.
             ask()
-            found = find_drifting_attributes(self.models[method.name], loan, ask)
+            found = find_drifting_attributes(self.models[method.name], restore_point, ask)
         self.answers.drifting_attributes += found
         return bool(found)
 

@@ -10,9 +10,8 @@ from typing import IO, Any
 import torch
 
 from lowerkit import ir
-from lowerkit.errors import LowerkitError
+from lowerkit.errors import LowerkitError, read_items
 from lowerkit.logs import show_progress
-from lowerkit.model_state.user_code import read_items
 from lowerkit.quantize.calibration.batches import Batch
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import as_call

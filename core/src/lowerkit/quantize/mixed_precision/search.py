@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lowerkit import ir
+from lowerkit.errors import blamed_on
 from lowerkit.ir import OpId, op_info
-from lowerkit.model_state.user_code import running_users_code
 from lowerkit.quantize.calibration.batches import Batches
 from lowerkit.quantize.layers.groups import LayerGroup, group_layers
 from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, list_precisions
@@ -168,7 +168,7 @@ class PrecisionSearch:
         if not self.bound.metric:
             return self.bound.read_score(plan.measure_loss(plan.apply(precisions), self.batches, self._exact_results))
         quantized_model = plan.make_function(precisions)
-        with running_users_code("the metric"):
+        with blamed_on("the metric"):
             return float(self.bound.metric(quantized_model))
 
     @cached_property

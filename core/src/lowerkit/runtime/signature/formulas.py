@@ -104,11 +104,6 @@ def read_choices(condition: str) -> tuple[Mapping[str, int], ...]:
     return tuple(choices) if all(sizes.keys() == choices[0].keys() for sizes in choices) else ()
 
 
-def describe_sizes(sizes: Mapping[str, int]) -> str:
-    """Write the sizes of dims for a message, as in "batch=1, length=8"."""
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
-
-
 @cache
 def names(formula: str | int) -> frozenset[str]:
     """Return the names of the dims in a formula."""

@@ -11,7 +11,7 @@ import torch
 from lowerkit.errors import LowerkitError
 from lowerkit.runtime.signature import formulas, structure
 from lowerkit.runtime.signature.structure import Tree
-from lowerkit.wording import counted
+from lowerkit.wording import counted, describe_sizes
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ class Signature:
             given = {name: sizes[name] for name in choices[0]}
             if given not in choices:
                 raise LowerkitError(
-                    f"this call has {formulas.describe_sizes(given)}, but the program was lowered only for these "
-                    f"enumerated sizes: {'; '.join(map(formulas.describe_sizes, choices))}"
+                    f"this call has {describe_sizes(given)}, but the program was lowered only for these "
+                    f"enumerated sizes: {'; '.join(map(describe_sizes, choices))}"
                 )
         for condition in self.conditions:
             if not formulas.evaluate(condition, sizes):

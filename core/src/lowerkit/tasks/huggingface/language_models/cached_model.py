@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError, summary
-from lowerkit.model_state.restore import borrowed
+from lowerkit.model_state.restore import restored_after_calls
 from lowerkit.tasks.checkpoint import import_transformers
 from lowerkit.tasks.huggingface.language_models.cache_buffers import CacheBuffers, make_empty_cache, trimmed
 from lowerkit.tasks.huggingface.language_models.cache_checks import CacheChecks
@@ -71,7 +71,7 @@ class CachedModel(nn.Module):
                 "or less"
             )
         try:
-            with borrowed([model]), original_frequencies(model):
+            with restored_after_calls([model]), original_frequencies(model):
                 is_causal = self._is_causal(context)
                 trial = self._choose_how_to_call(context)
         except Exception as error:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.logs import show_progress
-from lowerkit.model_state.restore import borrowed
+from lowerkit.model_state.restore import restored_after_calls
 from lowerkit.tasks.checkpoint import import_transformers
 
 # The texts are written side by side. Longer ones would take more steps, and more of them more memory.
@@ -39,7 +39,7 @@ def write_text(
     length = calls_per_text * per_call
     count = min(math.ceil(tokens / length), _MOST_TEXTS, _MOST_CALLS // calls_per_text)
     try:
-        with borrowed([model]):
+        with restored_after_calls([model]):
             texts = _sample(model, count, length, torch.Generator().manual_seed(seed))
     except Exception as error:
         raise LowerkitError(

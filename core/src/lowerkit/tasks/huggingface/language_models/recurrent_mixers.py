@@ -32,7 +32,7 @@ class Mixer:
 
 @contextmanager
 def watching_for_mixers(model: nn.Module, cache: Any) -> Iterator[list[Mixer]]:
-    """Yield a list, to which a call in the block adds the mixers of the model. The model must be borrowed."""
+    """Yield a list, to which a call in the block adds the mixers of the model. The caller restores the model."""
     mixers: list[Mixer] = []
     # These are the modules that are running, from the outermost in, and the layers whose state each has updated.
     running: list[tuple[nn.Module, list[int]]] = []
