@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 from lowerkit import files
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph
-from lowerkit.ir.check import find_violations
 from lowerkit.ir.dims import Dims
+from lowerkit.ir.invariants import find_violations
 from lowerkit.ir.text import Printer
 from lowerkit.placement.place import Placement
 from lowerkit.placement.text import format_placement

@@ -1,6 +1,6 @@
 """The graph that every pass works on: a plain `torch.fx.Graph` of functional ATen ops.
 
-It differs from torch.export's graph by four rules, each of which spares the passes a special case. `check` holds them.
+It differs from torch.export's graph by four rules, which spare the passes special cases. `invariants` checks them.
 
 - Tensors are values. Strides mean nothing, no op writes to an operand, and a view is an op like any other.
 - A weight or other constant is a `get_attr` node that holds its tensor, also inside a branch.

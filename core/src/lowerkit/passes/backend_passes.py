@@ -9,7 +9,7 @@ from lowerkit.backends.backend import Backend
 from lowerkit.backends.hookspecs import Claim, GraphPass
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph
-from lowerkit.ir.check import find_violations
+from lowerkit.ir.invariants import find_violations
 from lowerkit.passes.context import PassContext
 from lowerkit.passes.tidy import tidy
 
