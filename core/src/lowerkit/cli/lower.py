@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lowerkit.backends.backend import backend
 from lowerkit.cli import arrays, examples
 from lowerkit.cli.sources import Source, is_code_or_archive, load_file
-from lowerkit.cli.task_calibration import list_calibration_files, read_calibration
+from lowerkit.cli.task_calibration import read_calibration
 from lowerkit.errors import LowerkitError
 from lowerkit.logs import progress, quiet
 from lowerkit.lowering import lower
@@ -29,84 +29,63 @@ from lowerkit.tasks.recipe import Checkpoint
 from lowerkit.tasks.registry import find_task
 
 
-def lower_source(
-    *,
-    source: str,
-    task: str | None,
-    backends: Sequence[str],
-    inputs: Path | None,
-    dynamic: Sequence[str],
-    allow_pickle: bool,
-    static: bool,
-    max_length: int | None,
-    max_side: int | None,
-    max_seconds: float | None,
-    calibration: Path | None,
-    verify: bool,
-    device: str | None,
-    runtime: str | None,
-    **quantize_flags: Any,
-) -> Program:
-    read_runtime(runtime)  # A wrong release is refused before a large model is loaded.
-    settings = _read_quantize(calibration, **quantize_flags)
-    if task is not None and (inputs or dynamic or static):
-        raise LowerkitError(
-            "a task has its own inputs and shapes, so --inputs, --dynamic and --static do not go with it"
-        )
-    if task is None and (max_side, max_seconds) != (None, None):
-        raise LowerkitError("--max-side and --max-seconds need --task")
+@dataclass(frozen=True)
+class Flags:
+    """The flags that say what is lowered and how. `cli/main.py` describes each."""
+
+    source: str
+    task: str | None
+    backends: Sequence[str]
+    inputs: Path | None
+    dynamic: Sequence[str]
+    allow_pickle: bool
+    static: bool
+    max_length: int | None
+    max_side: int | None
+    max_seconds: float | None
+    quantize: str | None
+    calibration: Path | None
+    min_sqnr: float | None
+    max_kl: float | None
+    rounding: str | None
+    max_size: float | None
+    verify: bool
+    device: str | None
+    runtime: str | None
+
+
+def lower_source(flags: Flags) -> Program:
+    read_runtime(flags.runtime)  # A wrong release is refused before a large model is loaded.
+    settings = _read_quantize(flags)
     with _show_stages():
-        if task is None:
-            loaded, batches = _load_bare_model(
-                source, inputs, dynamic, calibration, max_length, static=static, allows_pickle=allow_pickle
-            )
-        else:
-            limits = {"max_length": max_length, "max_side": max_side, "max_seconds": max_seconds}
-            loaded, batches = _load_task(source, task, calibration, limits)
-        plugins = [_read_backend(flag) for flag in backends or ["xnnpack"]]
-        shapes = loaded.dynamic_shapes
-        return lower(
-            loaded.model, loaded.inputs, plugins, shapes, settings, batches, verify, device=device, runtime=runtime
-        )
+        loaded, batches = _load_bare_model(flags) if flags.task is None else _load_task(flags, flags.task)
+        plugins = [_read_backend(flag) for flag in flags.backends or ["xnnpack"]]
+        arguments = loaded.model, loaded.inputs, plugins, loaded.dynamic_shapes, settings, batches, flags.verify
+        return lower(*arguments, device=flags.device, runtime=flags.runtime)
 
 
-def _read_quantize(
-    calibration: Path | None,
-    *,
-    quantize: str | None,
-    min_sqnr: float | None,
-    max_kl: float | None,
-    rounding: str | None,
-    max_size: float | None,
-) -> Quantize | None:
-    if not quantize:
-        if calibration or min_sqnr is not None:
+def _read_quantize(flags: Flags) -> Quantize | None:
+    if not flags.quantize:
+        if flags.calibration or flags.min_sqnr is not None:
             raise LowerkitError("--calibration and --min-sqnr need --quantize")
-        if rounding or max_kl is not None:
+        if flags.rounding or flags.max_kl is not None:
             raise LowerkitError("--rounding and --max-kl need --quantize")
         return None
-    settings = Quantize(quantize, min_sqnr=min_sqnr, max_kl=max_kl, rounding=rounding or BEST)
-    return replace(settings, max_bytes=max_size) if settings.mode == AUTO else settings
+    settings = Quantize(flags.quantize, min_sqnr=flags.min_sqnr, max_kl=flags.max_kl, rounding=flags.rounding or BEST)
+    return replace(settings, max_bytes=flags.max_size) if settings.mode == AUTO else settings
 
 
-def _load_bare_model(
-    source: str,
-    inputs: Path | None,
-    dynamic: Sequence[str],
-    calibration: Path | None,
-    max_length: int | None,
-    *,
-    static: bool,
-    allows_pickle: bool,
-) -> tuple[Source, Any]:
+def _load_bare_model(flags: Flags) -> tuple[Source, Any]:
     """Return the model with the inputs and shapes that the flags give it, and its calibration data."""
+    source, inputs, dynamic, calibration = flags.source, flags.inputs, flags.dynamic, flags.calibration
+    if (flags.max_side, flags.max_seconds) != (None, None):
+        raise LowerkitError("--max-side and --max-seconds need --task")
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
     with _loading():
-        loaded = load_file(source, allows_pickle=allows_pickle)
-        if loaded is None:
-            checkpoint = Checkpoint(source)
-            loaded = Source(*load_bare_model(checkpoint, max_length, static=static or bool(dynamic or inputs)))
+        loaded = load_file(source, allows_pickle=flags.allow_pickle)
+        is_static = flags.static or bool(dynamic or inputs)
+        loaded = loaded or Source(*load_bare_model(Checkpoint(source), flags.max_length, static=is_static))
     model = loaded.model
     if isinstance(model, Lowerable) and (inputs or calibration or dynamic):
         raise LowerkitError(f"{source} gives a task: name its checkpoint with --task, or call lowerkit.lower in Python")
@@ -120,14 +99,16 @@ def _load_bare_model(
     return Source(model, example, shapes), examples.split_batches(named, samples, calibration) if calibration else None
 
 
-def _load_task(source: str, name: str, calibration: Path | None, limits: Mapping[str, Any]) -> tuple[Source, Any]:
-    if is_code_or_archive(source):
-        raise LowerkitError(f"--task takes a Hugging Face name or folder, and not {source}")
+def _load_task(flags: Flags, name: str) -> tuple[Source, Any]:
+    if flags.inputs or flags.dynamic or flags.static:
+        raise LowerkitError("a task has its own inputs and shapes, so it takes no --inputs, --dynamic or --static")
+    if is_code_or_archive(flags.source):
+        raise LowerkitError(f"--task takes a Hugging Face name or folder, and not {flags.source}")
     with _loading():
-        recipe = pretrained(source, name, **limits)
-    task = find_task(recipe.stored.name)
-    paths = list_calibration_files(calibration, task) if calibration else []
-    return Source(recipe), read_calibration(paths, task) if calibration else None
+        limits: Any = {"max_length": flags.max_length, "max_side": flags.max_side, "max_seconds": flags.max_seconds}
+        recipe = pretrained(flags.source, name, **limits)
+    path = flags.calibration
+    return Source(recipe), read_calibration(path, find_task(recipe.stored.name)) if path else None
 
 
 @contextmanager

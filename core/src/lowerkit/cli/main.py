@@ -157,10 +157,10 @@ def lower(
             raise LowerkitError(f"a report is saved as .json or .html, not as {path.name}")
     guard.protect_all_but_earlier_outputs()
     from lowerkit.cli.calling import add_profiles
-    from lowerkit.cli.lower import lower_source
+    from lowerkit.cli.lower import Flags, lower_source
 
     with _divert_prints(as_json or guard.takes_stdout), _pin_dump_folder():
-        program = lower_source(max_size=max_size, **flags)
+        program = lower_source(Flags(max_size=max_size, **flags))
         report = add_profiles(program, flags["device"]) if profiles else program.report
     refusal = _find_refusal(report, allowed if allowed or no_fallbacks else None, max_size, max_error)
     report = report if refusal else report._amend(file=output.name)

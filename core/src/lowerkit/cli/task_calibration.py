@@ -12,25 +12,19 @@ from lowerkit.tasks.hookspecs import TaskSpec
 _SYSTEM_FOLDERS = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir", "#recycle"})
 
 
-def list_calibration_files(path: Path, task: TaskSpec) -> list[Path]:
-    """Return the file, or those in the folder and below it that are of the kind which the task takes."""
-    medium = task.medium
-    if not path.is_dir():
-        files.read(path)  # This says why it cannot be read, if so.
-    candidates = [path]
+def read_calibration(path: Path, task: TaskSpec) -> list[Any]:
+    """Return the task's inputs from a file, or from those in a folder and below it that are of its medium."""
     if path.is_dir():
         candidates = [one for one in sorted(path.rglob("*")) if not _is_hidden(one.relative_to(path))]
-    if found := [one for one in candidates if one.is_file() and find_medium(one) == medium]:
-        return found
-    wanted = "a .txt with one text on each line" if medium == "text" else f"a folder of {medium} files"
-    raise LowerkitError(f"for {task.name}, --calibration takes {wanted}, which {path} is not")
-
-
-def read_calibration(paths: list[Path], task: TaskSpec) -> list[Any]:
-    """Return the task's inputs. If it takes pairs, a tab parts the two texts of one."""
+    else:
+        files.read(path)  # This says why it cannot be read, if so.
+        candidates = [path]
+    if not (paths := [one for one in candidates if one.is_file() and find_medium(one) == task.medium]):
+        wanted = "a .txt with one text on each line" if task.medium == "text" else f"a folder of {task.medium} files"
+        raise LowerkitError(f"for {task.name}, --calibration takes {wanted}, which {path} is not")
     if task.medium != "text":
         return paths
-    lines = [line for path in paths for line in _read_text(path).splitlines() if line.strip()]
+    lines = [line for one in paths for line in _read_text(one).splitlines() if line.strip()]
     return [line.split("\t", 1) for line in lines] if task.takes_pairs else lines
 
 
