@@ -24,7 +24,7 @@ _STAGES = {
     "emit": "emission",
     "verify": "verification",
     "driver.repair": "repair",
-    "driver.facts": "the writing of the report",
+    "driver.report_data": "the writing of the report",
 }
 
 
