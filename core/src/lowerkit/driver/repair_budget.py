@@ -5,10 +5,12 @@ from typing import Any
 
 from lowerkit.logs import progress, show_progress
 
-# Repair builds and runs at most so many trial programs. One fault among a thousand ops takes about a dozen.
+# Repair builds and runs at most this number of trial programs. One fault among a thousand ops takes about a dozen.
 _MOST_TRIALS = 150
-# It also stops after this time, though not before it has had the trials that a first fault takes.
-_MOST_MINUTES, _FEWEST_TRIALS = 20, 16
+# It also stops after this time.
+_MOST_MINUTES = 20
+# However slow they are, it has the trials that a first fault takes.
+_FEWEST_TRIALS = 16
 
 
 class BudgetSpent(Exception):

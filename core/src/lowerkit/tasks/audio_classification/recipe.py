@@ -5,8 +5,7 @@ from typing import Any
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
-from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Recipe
+from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitWarning
-from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.sentences.pooling import Pooling
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
@@ -18,9 +17,8 @@ from lowerkit.tasks.huggingface.sentences.sentence_transformers import (
     has_modules,
     read_description,
 )
-from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.text import split_texts
-from lowerkit.tasks.recipe import Difference, Fit, Recipe
+from lowerkit.tasks.recipe import Checkpoint, Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 _BOUND = 1e-3

@@ -89,7 +89,7 @@ class Conversation:
         self.turns = len(self._starts)
 
     def count_turns_within(self, limit: int) -> int:
-        """Return how many of the last turns have at most so many tokens. The turns long before are never encoded."""
+        """Return how many of the last turns fit in `limit` tokens. The turns long before are never encoded."""
 
         def is_too_long(turns: int) -> bool:
             prompt = self._try_to_encode(turns)

@@ -11,7 +11,7 @@ from lowerkit.tasks.recipe import Difference
 from lowerkit.tasks.stored import LABELS
 
 SCORE_MEASURE = "largest difference of a score"
-# With fewer bits, a score may move so far before the user is warned.
+# With fewer bits, a score may differ by this much in a program that is ready to ship.
 LOSSY_SCORE_BOUND = 0.25
 
 

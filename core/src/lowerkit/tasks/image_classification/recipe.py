@@ -8,8 +8,7 @@ from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
-from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Fit, Recipe
+from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 

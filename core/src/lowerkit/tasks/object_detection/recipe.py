@@ -10,12 +10,11 @@ from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
 from lowerkit.tasks.huggingface.inputs.resizing import measure_sides
-from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.images import read_image
-from lowerkit.tasks.recipe import Difference, Recipe
+from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
-# Each of so many of transformers' best detections must be among the program's.
+# This number of transformers' best detections must be among the program's.
 _DETECTIONS_COMPARED = 10
 
 
@@ -55,7 +54,7 @@ class ObjectDetection(Recipe):
             model.set_attn_implementation("eager")
         outputs = model(**image.process(next(iter(image.samples.values()))), return_dict=True)
         function = "softmax" if outputs.logits.shape[-1] > model.config.num_labels else "sigmoid"
-        # A processor keeps only so many, and has that number in its code.
+        # A processor keeps only its best detections, and has their number in its code.
         [everything] = image.processor.post_process_object_detection(outputs, threshold=-1)
         settings = {"max_side": image.max_side, "scores": function, "max_detections": len(everything["scores"])}
         files = labels.store_labels(labels.list_labels(model.config))

@@ -14,8 +14,7 @@ from lowerkit.tasks.huggingface.transcripts import (
     is_unlikely,
     quote_texts,
 )
-from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference
+from lowerkit.tasks.recipe import Difference, Limits
 from lowerkit.tasks.stored import StoredTask
 
 # A clip without speech has a stray letter or two, and these are counted as a share of at least this number of frames.

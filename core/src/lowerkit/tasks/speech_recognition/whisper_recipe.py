@@ -14,7 +14,7 @@ from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.huggingface.transcripts import is_unlikely
-from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.recipe import Limits
 from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds
 from lowerkit.tasks.stored import StoredTask
 

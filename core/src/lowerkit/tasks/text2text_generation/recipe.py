@@ -11,10 +11,9 @@ from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation, Written
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, describe_decoding, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
-from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Fit
+from lowerkit.tasks.recipe import Fit, Limits
 from lowerkit.tasks.stored import StoredTask
-from lowerkit.tasks.text_to_text.translation import set_up_languages
+from lowerkit.tasks.text2text_generation.translation import set_up_languages
 
 
 class TextToText(Generation):

@@ -9,8 +9,7 @@ from lowerkit.tasks.huggingface import labels, samples
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
 from lowerkit.tasks.huggingface.sentences.sentence_transformers import CROSS_ENCODER, find_kind, read_description
-from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Fit, Recipe
+from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.text_classification.pipeline import read_pair
 

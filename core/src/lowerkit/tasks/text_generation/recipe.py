@@ -13,8 +13,8 @@ from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load
 from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
 from lowerkit.tasks.huggingface.language_models.rope import find_original_context
 from lowerkit.tasks.huggingface.positions import count_positions
-from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.text import MOST_CHARACTERS, Tokenizer
+from lowerkit.tasks.recipe import Limits
 from lowerkit.tasks.stored import CHAT_TEMPLATE, StoredTask
 
 _DEFAULT_CACHE = 1024

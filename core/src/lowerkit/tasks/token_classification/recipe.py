@@ -7,8 +7,7 @@ import torch
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels, samples
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
-from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.recipe import Difference, Recipe
+from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
 _BOUND = 1e-3

@@ -10,7 +10,7 @@ from lowerkit.tasks.checkpoint import import_transformers
 
 # Kaldi's filter banks have these settings, which the Audio Spectrogram Transformer does not let a checkpoint change.
 _KALDI_FRAME, _KALDI_HOP, _KALDI_FFT, _KALDI_EMPHASIS, _KALDI_LOWEST_HZ = 400, 160, 512, 0.97, 20
-# Whisper's features span so many powers of ten below the loudest.
+# Whisper's features span this number of powers of ten below the loudest.
 _WHISPER_DECADES = 8
 
 
@@ -104,5 +104,5 @@ class KaldiFeatures(nn.Module):
 
 
 def _fill(waveform: Tensor, count: int) -> Tensor:
-    """Return so many samples, with silence after the clip. The size of the result is the same for every clip."""
+    """Return this number of samples, with silence after the clip. The size of the result is the same for every clip."""
     return torch.cat([waveform, waveform.new_zeros(count)])[:count]

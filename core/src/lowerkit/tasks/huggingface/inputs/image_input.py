@@ -22,14 +22,14 @@ from lowerkit.tasks.media.extras import import_extra
 from lowerkit.tasks.media.images import make_pixels, read_image
 from lowerkit.tasks.recipe import Difference
 
-# A score, or an edge as a share of the image, may be so far from that of transformers.
+# A score, or an edge as a share of the image, may differ from that of transformers by this much.
 BOUND = 0.02
 _DEFAULT_SIDE = 2048
-# In the mean, a pixel may be so many of its 255 levels from the processor's. A crop that is one pixel off is further.
+# The mean difference from the processor's pixels, in levels of 255. A crop that is one pixel off differs by more.
 _MOST_LEVELS_OFF = 0.5
 # Some processors resize for the usual crop of 224 out of 256, whatever their own size.
 _USUAL_CROP_SHARE = 224 / 256
-# Pillow makes grey of so many 65,536ths of red, green and blue.
+# The weights of red, green and blue in Pillow's grey, in 65,536ths.
 _LUMA = (19_595, 38_470, 7_471)
 
 

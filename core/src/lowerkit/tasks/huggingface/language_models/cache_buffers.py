@@ -61,7 +61,7 @@ def trimmed(cache: Any, positions: Tensor, max_length: int) -> Iterator[None]:
         yield
 
 
-class Slot:
+class CacheSlot:
     """One place in a layer of a cache that holds a tensor: an attribute, or an entry of an attribute that is a dict."""
 
     def __init__(self, layer: int, attribute: str, key: Any, tensor: Tensor) -> None:
@@ -116,9 +116,9 @@ class CacheBuffers(nn.Module):
                 self.get_buffer(slot.name).copy_(slot.read(cache))
 
 
-def _find_slots(cache: Any) -> Iterator[Slot]:
+def _find_slots(cache: Any) -> Iterator[CacheSlot]:
     for index, layer in enumerate(cache.layers):
         for attribute, held in vars(layer).items():
             for key, tensor in held.items() if isinstance(held, dict) else [(None, held)]:
                 if isinstance(tensor, Tensor):
-                    yield Slot(index, attribute, key, tensor)
+                    yield CacheSlot(index, attribute, key, tensor)

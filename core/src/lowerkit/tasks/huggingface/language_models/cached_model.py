@@ -22,13 +22,13 @@ from lowerkit.upstream.pytorch import EagerMode, Op
 
 # transformers has had these names for the argument, by version and by model.
 CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
-# The calls of a trial end after so many tokens. No cache is shorter than that.
+# The lengths of the text after each call of a trial. No cache is shorter than that.
 _TRIAL_ENDS = (2, 3)
 # Logits that are off by this share of the largest are wrong. In half precision rounding alone does more.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-2
 
 
-class _Way(Enum):
+class _CallStyle(Enum):
     """How a model is called. The ways are tried in this order."""
 
     # It works out its mask and its positions from the cache.
@@ -42,8 +42,8 @@ class _Way(Enum):
 
 
 @dataclass(frozen=True)
-class _Trial:
-    way: _Way
+class _TrialCall:
+    way: _CallStyle
     cache: Any
     mixers: list[Mixer]
     is_right: bool
@@ -117,7 +117,7 @@ class CachedModel(nn.Module):
 
     def _read(self, ids: Tensor, spans: Sequence[range], context: Mapping[str, Any]) -> Iterator[Tensor]:
         cache = import_transformers().DynamicCache(config=self.model.config)
-        way = _Way.POSITIONED if self._way in (_Way.POSITIONED, _Way.GUIDED) else _Way.PLAIN
+        way = _CallStyle.POSITIONED if self._way in (_CallStyle.POSITIONED, _CallStyle.GUIDED) else _CallStyle.PLAIN
         for positions in map(torch.tensor, spans):
             logits = self._call_model(way, ids[:, positions], positions, cache, self._ask_for_last_logits(context))
             yield logits[:, -1].clone()
@@ -127,17 +127,17 @@ class CachedModel(nn.Module):
         return {**context, "logits_to_keep": 1} if "logits_to_keep" in self._parameter_names else context
 
     def _call_model(
-        self, way: _Way, input_ids: Tensor, cache_position: Tensor, cache: Any, context: Mapping[str, Any]
+        self, way: _CallStyle, input_ids: Tensor, cache_position: Tensor, cache: Any, context: Mapping[str, Any]
     ) -> Tensor:
         keyword = next((name for name in CACHE_KEYWORDS if name in self._parameter_names), CACHE_KEYWORDS[-1])
         arguments = {"input_ids": input_ids, "use_cache": True, keyword: cache, **context}
         if "cache_position" in self._parameter_names:
             arguments["cache_position"] = cache_position
-        if way is _Way.GUIDED:
+        if way is _CallStyle.GUIDED:
             arguments["attention_mask"] = (torch.arange(self.max_length) <= cache_position[-1]).long().unsqueeze(0)
-        if way in (_Way.POSITIONED, _Way.GUIDED) and "position_ids" in self._parameter_names:
+        if way in (_CallStyle.POSITIONED, _CallStyle.GUIDED) and "position_ids" in self._parameter_names:
             arguments["position_ids"] = cache_position.unsqueeze(0)
-        with trimmed(cache, cache_position, self.max_length) if way is _Way.TRIMMED else nullcontext():
+        with trimmed(cache, cache_position, self.max_length) if way is _CallStyle.TRIMMED else nullcontext():
             logits: Tensor = self.model(**arguments).logits
         return logits
 
@@ -149,12 +149,12 @@ class CachedModel(nn.Module):
         )
         return not _measure_error(first[:, 0], second[:, 0]) > self._tolerance
 
-    def _choose_how_to_call(self, context: Mapping[str, Any]) -> _Trial:
+    def _choose_how_to_call(self, context: Mapping[str, Any]) -> _TrialCall:
         """Return the first way that gives the logits which the model has without a cache, or else one that runs."""
         ids = torch.arange(3, 3 + _TRIAL_ENDS[-1]).unsqueeze(0) % self.vocabulary_size
         wanted = self.predict_without_cache(ids, **context)
         trials, errors = [], []
-        for way in _Way:
+        for way in _CallStyle:
             try:
                 trials.append(self._try(way, ids, wanted, context))
             except Exception as error:
@@ -166,14 +166,14 @@ class CachedModel(nn.Module):
             raise errors[0]
         return next((trial for trial in trials if trial.is_right), trials[0])  # Verification tells of a wrong one.
 
-    def _try(self, way: _Way, ids: Tensor, wanted: Tensor, context: Mapping[str, Any]) -> _Trial:
+    def _try(self, way: _CallStyle, ids: Tensor, wanted: Tensor, context: Mapping[str, Any]) -> _TrialCall:
         cache = make_empty_cache(self.model.config, self.max_length)
         with _WatchingForReads() as watcher:
             for start, end in itertools.pairwise((0, *_TRIAL_ENDS)):
                 with watching_for_mixers(self.model, cache) as mixers:
                     logits = self._call_model(way, ids[:, start:end], torch.arange(start, end), cache, context)
         is_right = _measure_error(logits[:, -1], wanted) <= self._tolerance
-        return _Trial(way, cache, mixers, is_right, watcher.has_read_a_position and way is not _Way.TRIMMED)
+        return _TrialCall(way, cache, mixers, is_right, watcher.has_read_a_position and way is not _CallStyle.TRIMMED)
 
 
 def _measure_error(logits: Tensor, wanted: Tensor) -> float:

@@ -19,7 +19,7 @@ from lowerkit.tasks.checkpoint import import_transformers
 
 # The texts are written side by side. Longer ones would take more steps, and more of them more memory.
 _LONGEST_TEXT, _MOST_TEXTS = 128, 48
-# However few tokens are asked for, they come from so many texts at least.
+# However few tokens are asked for, they come from at least this number of texts.
 _FEWEST_TEXTS = 8
 # A method that takes few tokens in a call gets fewer texts, since each call takes a while however short it is.
 _MOST_CALLS = 128

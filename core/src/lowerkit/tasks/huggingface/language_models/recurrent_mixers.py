@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from lowerkit.tasks.huggingface.language_models.cache_buffers import Slot, copy_cache
+from lowerkit.tasks.huggingface.language_models.cache_buffers import CacheSlot, copy_cache
 from lowerkit.upstream.exporting import scan
 from lowerkit.upstream.pytorch import pytree
 
@@ -61,7 +61,7 @@ def watching_for_mixers(model: nn.Module, cache: Any) -> Iterator[list[Mixer]]:
 
 
 @contextmanager
-def token_by_token(model: nn.Module, mixers: Sequence[Mixer], cache: Any, slots: Sequence[Slot]) -> Iterator[None]:
+def token_by_token(model: nn.Module, mixers: Sequence[Mixer], cache: Any, slots: Sequence[CacheSlot]) -> Iterator[None]:
     """Have the mixers loop over the tokens, for a call in the block that has this cache."""
     with ExitStack() as stack:
         for mixer in mixers:
@@ -81,8 +81,8 @@ class _Loop:
     forward: Callable[..., Tensor]
     mixer: Mixer
     cache: Any
-    state: Sequence[Slot]
-    counts: Sequence[Slot]
+    state: Sequence[CacheSlot]
+    counts: Sequence[CacheSlot]
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
         x = _list_tensors((args, kwargs))[0]
