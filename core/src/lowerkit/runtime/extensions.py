@@ -15,6 +15,7 @@ import pluggy
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
 
 hookspec = pluggy.HookspecMarker("lowerkit")
+# This decorator marks the function with which a package offers its tasks or devices.
 hookimpl = pluggy.HookimplMarker("lowerkit")
 
 

@@ -35,6 +35,7 @@ def split_texts(given: Any) -> list[Any] | None:
 
 
 def read_text(given: Any, expected: str = "a text") -> str:
+    """Return the text, or refuse what is no `str`, too long or not valid Unicode. A message says what is `expected`."""
     if not isinstance(given, str):
         raise LowerkitError(f"this model takes {expected}, not {type(given).__name__}. Give each text as a str")
     if len(given) > MOST_CHARACTERS:
