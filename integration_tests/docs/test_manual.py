@@ -32,7 +32,8 @@ def list_examples():
 
 @pytest.mark.parametrize("example", list_examples())
 def test_an_example_runs(example, tmp_path):
-    assert "\nVerified: agrees" in run(sys.executable, example, cwd=tmp_path)
+    seeded = "import runpy, sys, torch; torch.manual_seed(0); runpy.run_path(sys.argv.pop(), run_name='__main__')"
+    assert "\nVerified: agrees" in run(sys.executable, "-c", seeded, example, cwd=tmp_path)
     assert list(tmp_path.glob("*.pte"))
 
 
