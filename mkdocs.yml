@@ -96,6 +96,7 @@ nav:
   - Extending:
       - architecture.md
       - extending.md
+      - adding-a-task.md
       - backends.md
       - plugin-api.md
       - CONTRIBUTING.md

@@ -19,7 +19,8 @@ class CommentsAsDocstrings(griffe.Extension):
 
     def on_package(self, *, pkg: griffe.Module, **_context: Any) -> None:
         """Fail the strict build if a public name, or a field of `Compiled`, would have no description."""
-        names = [module[str(name)] for module in (pkg, pkg["plugin"], pkg["testing"]) for name in module.exports]
+        modules = [pkg, pkg["plugin"], pkg["tasks"], pkg["tasks.recipe"], pkg["testing"]]
+        names = [module[str(name)] for module in modules for name in module.exports]
         for item in (*names, *pkg["plugin.Compiled"].attributes.values()):
             if not item.docstring:
                 log.warning("%s has neither a docstring nor a comment above it", item.path)

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import lowerkit
-from lowerkit import plugin, testing
+from lowerkit import plugin, tasks, testing
 from lowerkit.backends import hookspecs
+from lowerkit.tasks import recipe
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -17,8 +18,9 @@ def names_shown(page, module):
 
 
 def test_the_reference_shows_each_public_name_and_no_other():
-    for page, module in [("api.md", lowerkit), ("plugin-api.md", plugin), ("plugin-api.md", testing)]:
-        assert names_shown(page, module) == sorted(module.__all__)
+    assert names_shown("api.md", lowerkit) == sorted(lowerkit.__all__)
+    for module in (plugin, tasks, recipe, testing):
+        assert names_shown("plugin-api.md", module) == sorted(module.__all__)
 
 
 def test_the_reference_shows_each_hook():
