@@ -6,8 +6,9 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -40,51 +41,33 @@ def quiet() -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.callback(_MUTED.release)
-        stack.enter_context(_protect_root_logger())
+        stack.callback(setattr, logging, "basicConfig", logging.basicConfig)
+        logging.basicConfig = partial(_configure_unless_default, logging.basicConfig)
         if not os.environ.get("LOWERKIT_DUMP"):
-            stack.enter_context(_mute_log_records())
+            stack.callback(logging.setLogRecordFactory, logging.getLogRecordFactory())
+            logging.setLogRecordFactory(partial(_make_muted_record, logging.getLogRecordFactory()))
             stack.enter_context(_mute_warnings())
         yield
 
 
-@contextmanager
-def _mute_log_records() -> Iterator[None]:
-    """Put the libraries' records below every level, so that no handler takes them.
+def _make_muted_record(make_record: Callable[..., logging.LogRecord], *args: Any, **kwargs: Any) -> logging.LogRecord:
+    """Put a library's record below every level, so that no handler takes it.
 
     The levels of their loggers would not do: each sets its own as it is imported, and ExecuTorch uses the root logger.
     """
-    make_record = logging.getLogRecordFactory()
-
-    def make_muted_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make_record(*args, **kwargs)
-        if _FILE_OF_A_LIBRARY.search(record.pathname):
-            record.levelno = -1
-        return record
-
-    logging.setLogRecordFactory(make_muted_record)
-    try:
-        yield
-    finally:
-        logging.setLogRecordFactory(make_record)
+    record = make_record(*args, **kwargs)
+    if _FILE_OF_A_LIBRARY.search(record.pathname):
+        record.levelno = -1
+    return record
 
 
-@contextmanager
-def _protect_root_logger() -> Iterator[None]:
+def _configure_unless_default(configure: Callable[..., None], **settings: Any) -> None:
     """Ignore a `logging.basicConfig` that asks only for the defaults, since it would disable the user's own later.
 
     ExecuTorch calls it so, and also calls `logging.info`, which calls it if the root logger has no handler.
     """
-    configure = logging.basicConfig
-
-    def configure_unless_default(**settings: Any) -> None:
-        if settings not in ({}, {"level": logging.WARNING}):
-            configure(**settings)
-
-    logging.basicConfig = configure_unless_default
-    try:
-        yield
-    finally:
-        logging.basicConfig = configure
+    if settings not in ({}, {"level": logging.WARNING}):
+        configure(**settings)
 
 
 @contextmanager

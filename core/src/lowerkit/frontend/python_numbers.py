@@ -3,7 +3,7 @@
 import builtins
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -28,7 +28,7 @@ def sizes_kept_symbolic(files: Collection[str]) -> Iterator[None]:
     """
     loaded = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
     namespaces = [names for names in loaded if names.get("__file__") in files]
-    with patch.object(builtins, "len", _symbolic_len), _defined_in(namespaces, {"int": _Int, "float": _Float}):
+    with patch.object(builtins, "len", _symbolic_len), _defined_in(namespaces, ("int", "float")):
         yield
 
 
@@ -37,17 +37,17 @@ def values_kept_symbolic(error: BaseException) -> Iterator[None]:
     """Replace `int`, `float` and `bool` in those of the model's modules that a failed trace was in."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     namespaces = [frame.f_globals for frame in frames if provenance.is_users_file(frame.f_code.co_filename)]
-    with _defined_in(namespaces, {"int": _Int, "float": _Float, "bool": _Bool}):
+    with _defined_in(namespaces, ("int", "float", "bool")):
         yield
 
 
 @contextmanager
-def _defined_in(namespaces: Sequence[dict[str, Any]], replacements: Mapping[str, type]) -> Iterator[None]:
-    """Within the block, give each namespace those of the replacements whose names it does not have already."""
-    added = [(names, name) for names in namespaces for name in replacements if name not in names]
+def _defined_in(namespaces: Sequence[dict[str, Any]], types: Collection[str]) -> Iterator[None]:
+    """Within the block, give each namespace the replacement for each of these types whose name it does not have."""
+    added = [(names, name) for names in namespaces for name in types if name not in names]
     try:
         for names, name in added:
-            names[name] = replacements[name]
+            names[name] = _REPLACEMENTS[name]
         yield
     finally:
         for names, name in added:
@@ -79,13 +79,4 @@ class _SymbolicConversion(type):
         return isinstance(instance, cls.real)
 
 
-class _Int(metaclass=_SymbolicConversion):
-    real = int
-
-
-class _Float(metaclass=_SymbolicConversion):
-    real = float
-
-
-class _Bool(metaclass=_SymbolicConversion):
-    real = bool
+_REPLACEMENTS = {real.__name__: _SymbolicConversion(real.__name__, (), {"real": real}) for real in _DTYPES}

@@ -15,20 +15,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowerkit.upstream.pytorch import DEQUANTIZE, QUANTIZE
+from lowerkit.upstream import pytorch
 
-__all__ = [
-    "DEQUANTIZE",
-    "QUANTIZE",
-    "ROUND_ROWS",
-    "QParams",
-    "QuantizedWeight",
-    "int8_scales",
-    "round_to_int8",
-    "row_qparams",
-    "spread",
-]
-
+QUANTIZE = pytorch.QUANTIZE
+DEQUANTIZE = pytorch.DEQUANTIZE
 # No scale is smaller, so that dividing by one is safe.
 TINY = 1e-20
 

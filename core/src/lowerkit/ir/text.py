@@ -32,17 +32,10 @@ class Printer:
         self._origins = origins
 
     def format_method(self, method: MethodGraph) -> str:
-        lines = [*self._format_nodes(method.graph), *self.format_ending(method)]
+        lines = list(self._format_graph(method.graph))
+        lines += [f"{node.name} <- {self._format_argument(new)}" for node, new in method.writes.items()]
+        lines.append(self._format_return(method.results))
         return "".join([f"method {method.name}:\n", *(f"{INDENT}{line}\n" for line in lines)])
-
-    def format_ending(self, method: MethodGraph) -> Iterator[str]:
-        """Yield the lines that say what the method writes and returns."""
-        for placeholder, new in method.writes.items():
-            yield f"{placeholder.name} <- {self._format_argument(new)}"
-        yield self.format_return(method.results)
-
-    def format_return(self, results: list[Any]) -> str:
-        return f"return {', '.join(map(self._format_argument, results))}"
 
     def format_node(self, node: Node) -> str:
         """Return the line of a placeholder, a constant or an op."""
@@ -55,14 +48,20 @@ class Printer:
                 comments.append(f"part of {origin.part_of[0]}")
         return f"{line}  # {', '.join(comments)}" if comments else line
 
-    def _format_nodes(self, graph: Graph) -> Iterator[str]:
-        for node in graph.nodes:
+    def _format_graph(self, graph: Graph) -> Iterator[str]:
+        for node in self._list_nodes(graph):
             if (body := ir.body(node)) is not None:
                 yield f"{node.name}:"
-                for line in (*self._format_nodes(body), self.format_return(ir.outputs(body))):
+                for line in (*self._format_graph(body), self._format_return(ir.outputs(body))):
                     yield INDENT + line
-            elif node.op != "output":
+            else:
                 yield self.format_node(node)
+
+    def _list_nodes(self, graph: Graph) -> list[Node]:
+        return [node for node in graph.nodes if node.op != "output"]
+
+    def _format_return(self, results: list[Any]) -> str:
+        return f"return {', '.join(map(self._format_argument, results))}"
 
     def _format_definition(self, node: Node) -> str:
         if node.op == "placeholder":

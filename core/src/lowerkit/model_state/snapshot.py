@@ -11,6 +11,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -240,16 +241,25 @@ def _hold_dict(held: dict[Any, Any], key_format: str) -> _Holder:
     return _Holder(lambda: dict(kind.items(held)), write, key_format)
 
 
+def _hold_by_key(read: Callable[[], Contents], put: Callable[[Any, Any], Any], delete: Callable[[Any], Any]) -> _Holder:
+    """Hold places that are set and deleted one at a time. Only those that have changed are touched."""
+
+    def write(old: Contents) -> None:
+        now = read()
+        for key in now.keys() - old.keys():
+            delete(key)
+        for key, value in old.items():
+            if now.get(key, _ABSENT) is not value:
+                put(key, value)
+
+    return _Holder(read, write)
+
+
 def _hold_names(namespace: dict[str, Any], names: Iterable[str]) -> _Holder:
     def read() -> Contents:
         return {name: namespace[name] for name in names if name in namespace}
 
-    def write(old: Contents) -> None:
-        for name in read().keys() - old.keys():
-            del namespace[name]
-        namespace.update(old)
-
-    return _Holder(read, write)
+    return _hold_by_key(read, namespace.__setitem__, namespace.pop)
 
 
 def _hold_items(held: Any) -> _Holder:
@@ -266,34 +276,18 @@ def _hold_slots(owner: object, slots: dict[str, Any]) -> _Holder:
     def read() -> Contents:
         contents = {}
         for name, slot in slots.items():
-            try:
+            with suppress(AttributeError, ValueError):  # The slot, or the cell of a closure, is empty.
                 contents[name] = slot.__get__(owner)
-            except (AttributeError, ValueError):  # The slot, or the cell of a closure, is empty.
-                continue
         return contents
 
-    def write(old: Contents) -> None:
-        for name in read().keys() - old.keys():
-            slots[name].__delete__(owner)
-        for name, value in old.items():
-            slots[name].__set__(owner, value)
-
-    return _Holder(read, write)
+    return _hold_by_key(read, lambda name, x: slots[name].__set__(owner, x), lambda name: slots[name].__delete__(owner))
 
 
 def _hold_class_attributes(owner: type) -> _Holder:
     def read() -> Contents:  # Python itself adds names with underscores, such as `__annotations__`, when asked for one.
         return {name: value for name, value in vars(owner).items() if not name.startswith("__") or name == "__call__"}
 
-    def write(old: Contents) -> None:
-        now = read()
-        for name in now.keys() - old.keys():
-            delattr(owner, name)
-        for name, value in old.items():
-            if now.get(name, _ABSENT) is not value:
-                setattr(owner, name, value)
-
-    return _Holder(read, write)
+    return _hold_by_key(read, functools.partial(setattr, owner), functools.partial(delattr, owner))
 
 
 def _hold_tensor(tensor: torch.Tensor) -> _Holder:
