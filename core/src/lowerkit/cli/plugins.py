@@ -8,10 +8,11 @@ from typing import Any
 from lowerkit.backends.backend import Backend, backend
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime import bridge
+from lowerkit.runtime.plugins import BACKENDS
 
 
 def describe_plugins() -> list[dict[str, Any]]:
-    entries = sorted(metadata.entry_points(group="lowerkit"), key=lambda entry: entry.name)
+    entries = sorted(metadata.entry_points(group=BACKENDS), key=lambda entry: entry.name)
     return [_describe_plugin(entry) for entry in entries]
 
 

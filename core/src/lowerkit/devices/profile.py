@@ -59,7 +59,7 @@ class Profile:
             )
             for x in facts["fallbacks"]
         ]
-        lines = [self._format_headline(), *self._format_loading()]
+        lines = [self._format_headline(), self._format_loading()]
         lines += self._format_table("Steps", steps)
         lines += self._format_table("Inside the delegates", kernels)
         lines += self._format_table("Fallbacks", fallbacks)
@@ -69,7 +69,7 @@ class Profile:
 
     def _format_headline(self) -> str:
         facts = self._facts
-        call = facts["method"] if facts.get("device", HOST) == HOST else f"{facts['method']} on {facts['device']}"
+        call = facts["method"] if facts["device"] == HOST else f"{facts['method']} on {facts['device']}"
         total = describe_call_cost(facts)
         if self._unit == "instructions":
             return f"A call of {call}: {total}, on one thread. A count leaves out caches and memory traffic"
@@ -78,11 +78,9 @@ class Profile:
             headline += ". A delegate is simulated, so this says nothing of a device"
         return headline
 
-    def _format_loading(self) -> list[str]:
-        if (loading := self._facts.get(f"load_{self._unit}")) is None:
-            return []
-        peak = self._facts["peak_memory_bytes"]
-        return [f"Load: {cost(loading, self._unit)}" + ("" if peak is None else f". Peak memory: {in_bytes(peak)}")]
+    def _format_loading(self) -> str:
+        loading, peak = self._facts[f"load_{self._unit}"], self._facts["peak_memory_bytes"]
+        return f"Load: {cost(loading, self._unit)}" + ("" if peak is None else f". Peak memory: {in_bytes(peak)}")
 
     def _format_table(self, title: str, rows: Sequence[tuple[float, str]]) -> list[str]:
         if not rows:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any, TextIO
 
@@ -10,28 +10,33 @@ from typing import Any, TextIO
 @contextmanager
 def log_held_back() -> Iterator[list[str]]:
     """Collect what this thread writes to stderr in the block. What is still in the list after it is written out."""
-    stream = _HoldingStream(sys.stderr)
+    held: list[str] = []
+    thread: int | None = threading.get_ident()
+    stderr = sys.stderr
+
+    def take(text: str) -> None:
+        if threading.get_ident() == thread:
+            held.append(text)
+        else:
+            stderr.write(text)
+
     try:
-        with redirect_stderr(stream):
-            yield stream.held
+        with redirect_stderr(DivertedStream(stderr, take)):
+            yield held
     finally:
-        stream.thread = None
-        if stream.held:
-            stream.write("".join(stream.held))
+        thread = None  # Whoever has kept the stream meanwhile must not lose what they write later.
+        if held:
+            stderr.write("".join(held))
 
 
-class _HoldingStream:
-    """This stands in for a stream, and keeps the writes of one thread."""
+class DivertedStream:
+    """This stands in for a stream, and gives what is written to a function instead."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self.thread: int | None = threading.get_ident()
-        self.held: list[str] = []
+    def __init__(self, stream: TextIO, take: Callable[[str], object]) -> None:
+        self._stream, self._take = stream, take
 
     def write(self, text: str) -> int:
-        if threading.get_ident() != self.thread:
-            return self._stream.write(text)
-        self.held.append(text)
+        self._take(text)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -116,7 +116,7 @@ class Runner:
             try:
                 return self._loaded.call(method, inputs)
             except RuntimeError as error:
-                if (place := runtime.find_failed_instruction("".join(log))) in checks:
+                if (place := runtime.find_failed_instruction("".join(log))) is not None and place in checks:
                     log.clear()
                     raise LowerkitError(f"{method!r} refuses this call: {checks[place]}") from None
                 state = " The state is kept, with any rows that the call had written by then."

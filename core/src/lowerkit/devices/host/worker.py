@@ -22,6 +22,7 @@ from lowerkit.devices.host.surroundings import Surroundings
 from lowerkit.devices.rounds import Rounds, time_rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.logs import quiet
+from lowerkit.runtime.held_log import DivertedStream
 
 # Whatever imports torch is imported in the functions, once `main` has switched the garbage collector off.
 if TYPE_CHECKING:
@@ -149,25 +150,11 @@ def _load_simulation(send: Send, simulator: "Simulator", blob: "Blob") -> "Simul
 
 @contextmanager
 def _forward_prints(send: Send) -> Iterator[None]:
-    """Send the parent what is printed in this block. Other output goes to the log, which explains a failure."""
-    with redirect_stdout(_ForwardedStream("stdout", send)), redirect_stderr(_ForwardedStream("stderr", send)), quiet():
+    """Send the parent each print at once, so that no crash loses it. Other output goes to the log of a failure."""
+    stdout = DivertedStream(sys.stdout, lambda text: send(Printed("stdout", text)))
+    stderr = DivertedStream(sys.stderr, lambda text: send(Printed("stderr", text)))
+    with redirect_stdout(stdout), redirect_stderr(stderr), quiet():
         yield
-
-
-class _ForwardedStream:
-    """This stands in for a stream, and sends each write to the parent at once, so that a crash cannot lose it."""
-
-    def __init__(self, name: Literal["stdout", "stderr"], send: Send) -> None:
-        self._name = name
-        self._stream = getattr(sys, name)
-        self._send = send
-
-    def write(self, text: str) -> int:
-        self._send(Printed(self._name, text))
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
 
 
 def benchmark(
