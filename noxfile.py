@@ -135,6 +135,34 @@ def long(session: nox.Session) -> None:
 
 
 @nox.session(requires=["packages"])
+def runtimes(session: nox.Session) -> None:
+    """Files on the wheels of ExecuTorch's older releases, which this downloads. `-- table` rewrites their kernels."""
+    use_shared_packages(session)
+    if session.posargs == ["table"]:
+        session.run("python", "runtime_tests/test_kernel_table.py")
+    else:
+        pytest(session, "runtime_tests", "-n", "0")  # Several processes would each download the wheels.
+
+
+@nox.session(venv_backend="micromamba")
+@nox.parametrize(
+    ("python", "wanted"),
+    # The newest ExecuTorch declares an older torch than the newest, and Core ML's plugin an older Python than the core.
+    [("3.14", "executorch==1.6.*"), ("3.13", "executorch==1.6.*"), ("3.13", "torch==2.16.*")],
+    ids=["python", "executorch", "torch"],
+)
+def newest(session: nox.Session, wanted: str) -> None:
+    """The quick tests on the newest Python, ExecuTorch and torch that are declared. Micromamba gets the Python."""
+    projects, tests = list(PROJECTS), list(ALL_TESTS)
+    if session.python == "3.14":  # The integration tests need all the plugins.
+        projects.remove("plugins/coreml")
+        tests = [f"{path}/tests" for path in projects]
+    tools = ["cmake", "selenium", "tflite-micro>=0.dev0"]
+    session.install(wanted, *PYTEST, *TASKS, *tools, *(f"--editable={path}" for path in projects))
+    pytest(session, *tests, marks="not slow and not long")
+
+
+@nox.session(requires=["packages"])
 def fuzz(session: nox.Session) -> None:
     """The random-graph tests at length, from a new seed."""
     use_shared_packages(session)

@@ -68,12 +68,12 @@ def lower(
     Raises:
         LowerkitError: If no correct program can be made. The model and inputs are never changed.
     """
-    release, _ = read_runtime(runtime)
+    release, wheel = read_runtime(runtime)
     with (
         crashes_explained(),
         isolated(),
         _older_objects_frozen(),
-        open_device(device) as target,
+        open_device(device, wheel if verify else None) as target,
     ):
         debugger = Debugger.from_environment()
         plan = make_plan(Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration), verify)

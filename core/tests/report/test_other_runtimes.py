@@ -61,8 +61,9 @@ def test_a_linear_layer_needs_only_the_portable_kernels():
 
 @pytest.fixture
 def like_windows(monkeypatch):
-    """Its wheel has no shared library of the runtime."""
+    """Its wheel of ExecuTorch 1.5 has no shared library of the runtime."""
     monkeypatch.setattr(runtime, "library", lambda: None)
+    monkeypatch.setattr(runtime, "can_set_options", lambda _version: False)
     bridge.library.cache_clear()
 
 

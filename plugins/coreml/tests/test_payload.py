@@ -111,3 +111,7 @@ def test_methods_share_their_weights_in_one_multifunction_model():
     assert len({one["functionName"] for one in references}) == 2
     assert len(program.buffer) < 1.2 * 2 * 256 * 256
     assert_agrees(lowerkit.load(program.buffer)["bent"](x), layer(x).tanh(), 1e-2)
+
+    before_sharing = lowerkit.lower(methods, backends=["coreml"], verify=False, runtime="1.1")
+    assert [one.report.to_dict()["oldest_runtime"]["release"] for one in (program, before_sharing)] == ["1.2", "1.1"]
+    assert not any(payload.startswith(b"CMJR") for _, _, payload in delegates(before_sharing.buffer))

@@ -70,6 +70,7 @@ def test_with_the_sdk_the_payload_is_what_the_runtime_reads(stand_in, version, r
     stand_in(f"version {version}", release)
     model = Fn(lambda a, b, c: (a * b, b + c))
     program = lowered(model, *[(2, 4)] * 3, backends=nxp(sdk="require"), verify=True)
+    assert program.report.to_dict()["oldest_runtime"]["release"] == "1.2"
     name, payload = delegate(program)
     assert name == "NeutronBackend"
     assert as_the_runtime_reads(payload) == {

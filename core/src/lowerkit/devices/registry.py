@@ -5,7 +5,7 @@ from typing import Any
 
 from lowerkit.devices.device import HOST, Device, DeviceSpec
 from lowerkit.devices.emulated import CORES, Emulated
-from lowerkit.devices.host.host import Host
+from lowerkit.devices.host.older_host import open_host
 from lowerkit.devices.ssh import Board
 from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.runtime.extensions import collect, hookimpl, hookspec
@@ -19,20 +19,26 @@ def lowerkit_devices() -> list[DeviceSpec]:
 
 
 class _BuiltInDevices:
+    def __init__(self, wheel: str | None) -> None:
+        self._wheel = wheel
+
     @hookimpl
     def lowerkit_devices(self) -> list[DeviceSpec]:
         return [
-            DeviceSpec(HOST, lambda _: Host()),
+            DeviceSpec(HOST, lambda _: open_host(self._wheel)),
             DeviceSpec("emulated", Emulated, list(CORES)),
             DeviceSpec("ssh", Board, ["[USER@]HOST[:PORT]"]),
         ]
 
 
-def open_device(name: Any) -> "closing[Device]":
-    """Return the device of that name, for a `with` block. Nothing is started or contacted until it is used."""
+def open_device(name: Any, wheel: str | None = None) -> "closing[Device]":
+    """Return the device of that name, for a `with` block. Nothing is started or contacted until it is used.
+
+    If `wheel` is an older version of ExecuTorch than the installed one, this host verifies programs on that.
+    """
     if name is None:  # Most lowerings name none, and need not import the packages that offer devices.
-        return closing(Host())
-    specs = collect(lowerkit_devices, _BuiltInDevices(), ENTRY_POINT_GROUP).values()
+        return closing(open_host(wheel))
+    specs = collect(lowerkit_devices, _BuiltInDevices(wheel), ENTRY_POINT_GROUP).values()
     kind, _, argument = name.strip().partition(":") if isinstance(name, str) else ("", "", "")
     for spec in specs:
         if spec.name.lower() == kind.lower() and (spec.arguments or not argument):

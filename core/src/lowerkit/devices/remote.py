@@ -16,6 +16,7 @@ from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.plugins import choose_options
+from lowerkit.upstream import runtime
 
 _SECONDS_TO_MEASURE = 600
 # A faulty program raises these signals. The numbers are Linux's, whatever system lowerkit runs on.
@@ -64,6 +65,10 @@ class Remote(Device):
         found = {name: re.findall(rf"^{name}\s*: (.+)$", link.cpu_info, re.MULTILINE) for name in _CPU_FIELDS}
         name = next((found[field][0] for field in _CPU_FIELDS[:3] if found[field]), f"the CPU of {self.name}")
         return Cpu(name, repr([sorted(set(values)) for values in found.values()]), link.adds_in_float16)
+
+    def find_runtime_version(self, program: Loadable) -> str:  # noqa: ARG002
+        """The runner is built from the same version of the wheel as this host has."""
+        return runtime.VERSION
 
     def prepare(self) -> None:
         self._open_link()

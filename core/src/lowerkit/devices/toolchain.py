@@ -10,7 +10,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 
 from lowerkit.errors import DeviceError
@@ -45,7 +45,7 @@ def list_runner_flags() -> list[str]:
 
 def name_runner() -> str:
     """Return a name that changes whenever a runner must be built again."""
-    return f"runner-{_read_version()}-{_digest(RUNNER_SOURCE.read_bytes(), list_runner_flags())}"
+    return f"runner-{runtime.VERSION}-{_digest(RUNNER_SOURCE.read_bytes(), list_runner_flags())}"
 
 
 def fetch_runtime(machine: str) -> Path:
@@ -59,7 +59,7 @@ def fetch_runtime(machine: str) -> Path:
             for name in _list_libraries():
                 shutil.copy(home / "lib" / f"lib{name}.so", folder / "lib")
 
-    return user_cache.provide_folder(f"devices/runtime-{_read_version()}-{_digest(_list_libraries())}-{machine}", fill)
+    return user_cache.provide_folder(f"devices/runtime-{runtime.VERSION}-{_digest(_list_libraries())}-{machine}", fill)
 
 
 def build_runner(machine: str) -> Path:
@@ -111,7 +111,7 @@ def _download_wheel(machine: str, folder: Path) -> Path:
             f"pip with: {shlex.quote(sys.executable)} -m ensurepip"
         )
     progress.debug("Downloading the runtime")
-    wanted = f"executorch=={_read_version()}"
+    wanted = f"executorch=={runtime.VERSION}"
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", wanted]
     run_tool([*command, f"--platform=manylinux_2_28_{machine}", f"--dest={folder}"], f"getting {wanted} with pip")
     [wheel] = folder.glob("*.whl")
@@ -131,7 +131,3 @@ def _digest(*parts: object) -> str:
 
 def _is_this_host(machine: str) -> bool:
     return (platform.system(), platform.machine()) == ("Linux", machine)
-
-
-def _read_version() -> str:
-    return metadata.version("executorch").partition("+")[0]

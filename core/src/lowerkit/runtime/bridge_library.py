@@ -21,7 +21,7 @@ def load_library() -> ctypes.CDLL:
     """Load the cached library. If it is missing, damaged or of no use on this host, build it again."""
     if not runtime.library():
         raise LowerkitError(
-            "a delegate cannot be simulated on this host, since its ExecuTorch has no shared library to link to, as on "
+            "a delegate cannot be simulated on this host, since its ExecuTorch has no library for GCC or Clang, as on "
             "Windows. Use Linux, which may be WSL, or macOS"
         )
     name = f"bridge-{metadata.version('executorch')}-{_digest(_SOURCE.read_bytes()).decode()[:12]}.so"

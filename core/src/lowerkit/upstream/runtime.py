@@ -5,11 +5,12 @@ import io
 import os
 import platform
 import re
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,27 @@ import torch  # It loads the libraries that the bindings link to.
 
 from lowerkit.errors import LowerkitError
 
+
+def _read_release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 try:
-    from executorch.extension.pybindings import _C
+    # This is the version of the wheel, without a suffix such as "+cpu". A worker that verifies may have an older one.
+    VERSION = metadata.version("executorch").partition("+")[0]
+    _C = import_module(
+        f"executorch.extension.pybindings.{'_C' if _read_release(VERSION) >= (1, 5) else '_portable_lib'}"
+    )
 except (ImportError, OSError) as error:
     raise LowerkitError(
         f"ExecuTorch's runtime does not load with torch {torch.__version__} on {platform.platform()}: {error}. It "
-        "needs torch 2.13 or 2.14, and Linux on x86-64 or aarch64, macOS on Apple silicon, or Windows on x86-64"
+        "needs torch 2.13 to 2.16, and Linux on x86-64 or aarch64, macOS on Apple silicon, or Windows on x86-64"
     ) from error
 
 __all__ = [
     "HOME",
     "VERSION",
+    "can_set_options",
     "delegate_options",
     "delegates",
     "find_failed_instruction",
@@ -38,11 +49,9 @@ __all__ = [
     "threads",
 ]
 
-# This is the version of the wheel, without a suffix such as "+cpu".
-VERSION = metadata.version("executorch").partition("+")[0]
 # This is the folder of the wheel, which has the headers and libraries too.
-HOME = Path(_C.__file__).parents[2]
-# The C++ functions `executorch::runtime::get_option` and `set_option`, for which Python has no binding.
+HOME = Path(str(_C.__file__)).parents[2]
+# The C++ functions `executorch::runtime::get_option` and `set_option`, for which Python has bindings only from 1.6.
 _GET_OPTION = "_ZN10executorch7runtime10get_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
 _SET_OPTION = "_ZN10executorch7runtime10set_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
 # An option belongs to the whole process.
@@ -67,7 +76,7 @@ def open_program(pte: bytes | Path, weights: Path | None = None, *, traced: bool
     it needs it, and unmaps it when it frees it.
     """
     _start_pool()
-    settings = (traced, 0, _C.Verification.InternalConsistency, weights and str(weights))
+    settings = (traced, 0, _C.Verification.InternalConsistency, *([str(weights)] if weights else []))
     if isinstance(pte, Path):
         return _C._load_program(str(pte), *settings)
     return _C._load_program_from_buffer(pte, *settings)
@@ -75,30 +84,42 @@ def open_program(pte: bytes | Path, weights: Path | None = None, *, traced: bool
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """Return the runtime as a shared library. The wheel for Windows has none: it is linked into the bindings."""
+    """Return the runtime as a shared library that GCC or Clang can link to.
+
+    There is none on Windows. Release 1.5 has it inside the bindings, and the DLL of later ones is for MSVC.
+    """
     paths = [HOME / "lib" / name for name in ("libexecutorch.so", "libexecutorch.dylib")]
     return next((ctypes.CDLL(str(path)) for path in paths if path.exists()), None)
 
 
+def can_set_options(version: str) -> bool:
+    """Return whether `delegate_options` has any effect on this host, in that version of the wheel."""
+    oldest = {"linux": (1, 3), "darwin": (1, 5)}.get(sys.platform, (1, 6))
+    return _read_release(version) >= oldest
+
+
 @contextmanager
 def delegate_options(options: Mapping[str, Mapping[str, bool]]) -> Iterator[None]:
-    """Set options, by delegate id, for the methods that are loaded in this block. Without `library` none is set."""
-    if not (runtime := library()):
-        yield
-        return
-
-    def call(function: str, delegate_id: str, key: str, value: bool) -> bool:
-        option = _BoolOption(key=key.encode(), value=value)
-        if error := runtime[function](delegate_id.encode(), ctypes.byref(option), ctypes.c_size_t(1)):
-            raise RuntimeError(f"the runtime cannot switch the option {key} of {delegate_id}: error {error:#x}")
-        return bool(option.value)
-
+    """Set options, by delegate id, for the methods that are loaded in this block, if the wheel can."""
     with _OPTION_LOCK, ExitStack() as restore:
-        for delegate_id in options.keys() & delegates():
+        for delegate_id in options.keys() & delegates() if can_set_options(VERSION) else ():
             for key, value in options[delegate_id].items():
-                restore.callback(call, _SET_OPTION, delegate_id, key, call(_GET_OPTION, delegate_id, key, False))
-                call(_SET_OPTION, delegate_id, key, value)
+                restore.callback(_set_option, delegate_id, key, _set_option(delegate_id, key, value))
         yield
+
+
+def _set_option(delegate_id: str, key: str, value: bool) -> bool:
+    """Set the option, and return the value that it had."""
+    if _read_release(VERSION) >= (1, 6):
+        before = _C._get_option(delegate_id, {key: False})[key]
+        _C._set_option(delegate_id, {key: value})
+        return bool(before)
+    bindings = ctypes.CDLL(_C.__file__)
+    old, new = (_BoolOption(key=key.encode(), value=one) for one in (False, value))
+    for function, option in ((_GET_OPTION, old), (_SET_OPTION, new)):
+        if error := bindings[function](delegate_id.encode(), ctypes.byref(option), ctypes.c_size_t(1)):
+            raise RuntimeError(f"the runtime cannot switch the option {key} of {delegate_id}: error {error:#x}")
+    return bool(old.value)
 
 
 def find_failed_instruction(log: str) -> int | None:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -31,7 +32,9 @@ _SENT_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGQUIT", "SIGTERM", "SIGU
 class Connection:
     """This holds a worker process and its watchdog, the pipes to them, and the file that takes the worker's log."""
 
-    def __init__(self) -> None:
+    def __init__(self, packages: Sequence[Path]) -> None:
+        """The worker imports what these folders hold, in place of the installed packages."""
+        self.packages = packages
         self.jobs_begun = 0
         self._imports = list_imports()
         try:
@@ -41,7 +44,7 @@ class Connection:
 
     def _start_processes(self) -> None:
         surroundings = Surroundings.capture()
-        search_path = os.pathsep.join(surroundings.search_path)
+        search_path = os.pathsep.join([*map(str, self.packages), *surroundings.search_path])
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (It lives as long as the process.)
         # The worker is a new interpreter and not a fork, which is unsafe once torch has started its threads.
         self.process = subprocess.Popen(

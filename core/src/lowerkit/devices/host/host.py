@@ -78,12 +78,13 @@ class Host(Device):
         return runtime.VERSION
 
     def list_caveats(self, program: Loadable) -> list[str]:
-        if runtime.library():
+        version = self.find_runtime_version(program)
+        if runtime.can_set_options(version):
             return []
         delegates = reading.read(program.pte, "the program").delegates
         return [
-            f"It was verified without the option {key} of {delegate_id}, which Android and Apple builds set. This "
-            "host's ExecuTorch cannot set it, as on Windows. Linux and macOS can."
+            f"It was verified without the option {key} of {delegate_id}, which Android and Apple builds set. The "
+            f"wheel of ExecuTorch {version} cannot set it on this host."
             for delegate_id in delegates
             for key in program.options.get(delegate_id, ())
         ]

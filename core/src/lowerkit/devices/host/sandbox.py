@@ -24,10 +24,13 @@ from lowerkit.runtime.plugins import choose_options
 _BENCHMARK_SECONDS = 600
 
 
-def run(program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
+def run(
+    program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float, packages: Sequence[Path] = ()
+) -> list[list[Any]]:
     """Load the program as an app on a phone does, and return the results of the calls, each made within `seconds`.
 
     An app loads from a file, so what the runtime frees is gone. Bytes in memory would stay readable, and hide that.
+    `packages` are folders with another ExecuTorch for the worker, from `provide_wheel`.
     """
     try:
         # cloudpickle sends a simulator by value if it is in no module, as when a notebook defines it.
@@ -41,7 +44,7 @@ def run(program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: floa
             _loaded, *results, _unloaded = _do_job(connection, job, [None, *range(len(calls)), None], seconds)
         return results
 
-    return repeat_while_in_doubt(HOST, start, stop, attempt)
+    return repeat_while_in_doubt(HOST, partial(start, packages), stop, attempt)
 
 
 def benchmark(
@@ -85,15 +88,15 @@ def _do_job(connection: Connection, job: worker.Job, steps: Sequence[int | None]
 _connection: Connection | None = None
 
 
-def start() -> Connection:
-    """Start the worker unless a usable one is running.
+def start(packages: Sequence[Path] = ()) -> Connection:
+    """Start the worker unless a usable one is running with these packages.
 
     It takes seconds to import torch, so it is started before it is needed, and it serves later lowerings too.
     """
     global _connection  # noqa: PLW0603
-    if _connection is None or not _connection.is_usable():
+    if _connection is None or _connection.packages != packages or not _connection.is_usable():
         stop()
-        _connection = Connection()
+        _connection = Connection(packages)
     return _connection
 
 
