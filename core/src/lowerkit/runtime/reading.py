@@ -65,6 +65,11 @@ class Contents:
             "as Android and Apple builds do. It runs here, but may crash or give wrong results on a phone"
         ]
 
+    def find_failed_check(self, method: str, log: str) -> str | None:
+        """Return why the method refused a call, if the runtime's log shows that one of its checks failed."""
+        place = runtime.find_failed_instruction(log)
+        return None if place is None else self.checks.get(method, {}).get(place)
+
     def signature(self, method: str) -> Signature:
         if method not in self.signatures:
             methods = list(self.signatures)

@@ -110,15 +110,15 @@ class Runner:
     def _run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Make the call. After a failure or an interrupt the methods stay loaded with their state, as in an app."""
         assert self._loaded
-        checks = self._contents.checks.get(method, {})
+        checks = self._contents.checks.get(method)
         holding: AbstractContextManager[list[str]] = log_held_back() if checks else nullcontext([])
         with holding as log:
             try:
                 return self._loaded.call(method, inputs)
             except RuntimeError as error:
-                if (place := runtime.find_failed_instruction("".join(log))) is not None and place in checks:
+                if (reason := self._contents.find_failed_check(method, "".join(log))) is not None:
                     log.clear()
-                    raise LowerkitError(f"{method!r} refuses this call: {checks[place]}") from None
+                    raise LowerkitError(f"{method!r} refuses this call: {reason}") from None
                 state = " The state is kept, with any rows that the call had written by then."
                 raise LowerkitError(
                     f"the runtime failed in {method!r}, and its log says where. The usual cause is an index out of "

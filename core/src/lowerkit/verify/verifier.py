@@ -19,7 +19,6 @@ from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
-from lowerkit.upstream import runtime
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.branches import selects_nothing
 from lowerkit.verify.calls import Kind, Probe
@@ -169,9 +168,9 @@ class Verifier:
             if failure.call is None:
                 raise VerificationFailed(f"the program does not load: {failure}", build, None) from None
             probe = probes[failure.call]
-            checks = reading.read(build.host_pte, "the program").checks.get(probe.method.name, {})
-            if (place := runtime.find_failed_instruction(str(failure))) in checks:
-                raise _Refusal(f"on {probe.label}, the program refuses the call: {checks[place]}", probe) from None
+            contents = reading.read(build.host_pte, "the program")
+            if (reason := contents.find_failed_check(probe.method.name, str(failure))) is not None:
+                raise _Refusal(f"on {probe.label}, the program refuses the call: {reason}", probe) from None
             raise Mismatch(f"the program fails on {probe.label}: {failure}", probe) from None
 
     def _fails_a_check_once_quantized(self, probe: Probe) -> bool:
