@@ -4,7 +4,7 @@ import torch
 
 from lowerkit.backends.kit.rules import require
 from lowerkit.backends.kit.stored import Stored
-from lowerkit.ir.quantized import QParams, QuantizedWeight, spread
+from lowerkit.ir.quantized import QParams, spread
 
 # Kernels take only scales that are normal float32 numbers, as their inverses must be.
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-37, 1e37
@@ -37,8 +37,8 @@ def per_channel(weight: Stored) -> Stored | None:
     The result is None unless that holds the weight exactly. Zero points are subtracted from the integers where those
     have room for it, as 4-bit ones always have.
     """
-    quantized = _read_quantized(weight)
-    if quantized is None:
+    quantized = weight.quantized
+    if quantized is None or weight.data is None or weight.dtype != torch.float32:
         return None
     integers = quantized.integers
     by_channel = spread(quantized.scales, integers.shape[:1] + quantized.scales.shape[1:]).flatten(1)
@@ -51,15 +51,6 @@ def per_channel(weight: Stored) -> Stored | None:
         if integers.abs().max() > 127:
             return None
     return Stored("Constant", weight.shape, torch.int8, data=integers.to(torch.int8), scales=scales)
-
-
-def _read_quantized(weight: Stored) -> QuantizedWeight | None:
-    if weight.data is None or weight.dtype != torch.float32:
-        return None
-    if weight.quantized is None and weight.scales is not None:  # A backend may make a constant with only `scales`.
-        integers = (weight.data / spread(weight.scales, weight.data.shape)).round_()
-        return QuantizedWeight(integers.to(torch.int8), 8, weight.scales)
-    return weight.quantized
 
 
 def int32_bias(bias: torch.Tensor | None, scales: torch.Tensor) -> Stored | None:
