@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "lowerkit.devices"
 
 
 @hookspec
-def lowerkit_devices() -> list[DeviceSpec]:
+def lowerkit_devices() -> list[DeviceSpec]:  # type: ignore[empty-body]
     """Return the kinds of device that the package offers."""
 
 

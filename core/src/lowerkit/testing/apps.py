@@ -8,7 +8,6 @@ from typing import Any
 
 from lowerkit.devices.device import Device, RunFailed
 from lowerkit.devices.registry import open_device
-from lowerkit.errors import LowerkitError
 from lowerkit.program import Program
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
@@ -21,11 +20,7 @@ _SECONDS_PER_CALL = 600
 def accepts(program: Program, call: Sequence[Any]) -> bool:
     """Return whether the signature that the program stores for `forward` allows this call."""
     signature = reading.read(program.buffer, "the program").signatures["forward"]
-    try:
-        signature.checked(signature.flatten(call, {}))
-    except LowerkitError:
-        return False
-    return True
+    return signature.takes(signature.flatten(call, {}))
 
 
 def run_as_apps(

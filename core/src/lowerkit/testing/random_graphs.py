@@ -41,7 +41,7 @@ class Generated(nn.Module):
         return "\n".join([*lines, *(f"{k} = {v}" for k, v in self.lines.items()), f"return {', '.join(self.outputs)}"])
 
 
-class _Draft:
+class _ModelWriter:
     """A model that is being written, with the values that it has computed so far in each call."""
 
     def __init__(self, inputs: list[str], calls: list[list[torch.Tensor]], dtype: torch.dtype) -> None:
@@ -49,8 +49,8 @@ class _Draft:
         self.lines: dict[str, str] = {}
         self.constants: Values = {}
         self.runs = [dict(zip(inputs, call, strict=True)) for call in calls]
-        # Each call is also made with every value nudged, which shows an op that would magnify rounding.
-        self.nudged_runs = [{name: _nudge(x) for name, x in run.items()} for run in self.runs]
+        # Each call is also made with every value perturbed, which shows an op that would magnify rounding.
+        self.perturbed_runs = [{name: _perturb(x) for name, x in run.items()} for run in self.runs]
 
     @property
     def names(self) -> list[str]:
@@ -65,10 +65,10 @@ class _Draft:
         constants = {name: data.to(self.dtype) for name, data in site.constants.items()}
         try:
             results = [_evaluate(expression, {**constants, **run}) for run in self.runs]
-            nudged_results = [_evaluate(expression, {**constants, **run}) for run in self.nudged_runs]
+            perturbed_results = [_evaluate(expression, {**constants, **run}) for run in self.perturbed_runs]
         except (RuntimeError, ValueError, IndexError, NotImplementedError, AssertionError):
             return False
-        if not all(map(_is_fit_to_compare, results, nudged_results)):
+        if not all(map(_is_fit_to_compare, results, perturbed_results)):
             return False
 
         name = f"v{len(self.lines)}"
@@ -76,8 +76,8 @@ class _Draft:
         self.constants = constants
         for run, result in zip(self.runs, results, strict=True):
             run[name] = result
-        for run, result in zip(self.nudged_runs, nudged_results, strict=True):
-            run[name] = _nudge(result)
+        for run, result in zip(self.perturbed_runs, perturbed_results, strict=True):
+            run[name] = _perturb(result)
         return True
 
 
@@ -92,20 +92,20 @@ def examples(
     inputs = ["x0", "x1"][: random.choice([1, 1, 2])]
     calls = [[_draw_layout(torch.randn(shape).to(dtype), random) for _ in inputs] for shape in shapes]
 
-    draft = _Draft(inputs, calls, dtype)
+    writer = _ModelWriter(inputs, calls, dtype)
     steps = _layered_steps() if layered else STEPS
     length = draw(st.integers(1, 10))
     for _ in range(20 * length):
         # The newest value is the likeliest operand, which makes chains.
-        site = draft.site(random.choice(draft.names + draft.names[-1:] * 4), random)
+        site = writer.site(random.choice(writer.names + writer.names[-1:] * 4), random)
         step = random.choice([step for ranks, step in steps if site.rank in ranks])
-        draft.try_to_add(step(site), site)
-        if len(draft.lines) == length:
+        writer.try_to_add(step(site), site)
+        if len(writer.lines) == length:
             break
-    assume(draft.lines)
+    assume(writer.lines)
 
-    outputs = [draft.names[-1], *(name for name in draft.names if random.random() < 0.2)]
-    model = Generated(draft.lines, inputs, outputs, draft.constants)
+    outputs = [writer.names[-1], *(name for name in writer.names if random.random() < 0.2)]
+    model = Generated(writer.lines, inputs, outputs, writer.constants)
     if not dynamic_dims:
         return Example(model, calls)
     axes = {dim: Dim.AUTO(min=2, max=11) for dim in dynamic_dims}
@@ -119,20 +119,20 @@ def one_of_each_op(dtype: torch.dtype) -> Example:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         call = [torch.randn(shape).to(dtype) for shape in shapes.values()]
-        draft = _Draft(list(shapes), [call], dtype)
+        writer = _ModelWriter(list(shapes), [call], dtype)
         # Arithmetic calls no function by name, so the loop below would keep only one of its ops.
         for template in (*UNARY, *BINARY):
-            draft.try_to_add(template.format(x="x0", y="x1"), draft.site("x0", random))
+            writer.try_to_add(template.format(x="x0", y="x1"), writer.site("x0", random))
 
-        called = {_functions_in(expression, draft.site("x0", random)) for expression in draft.lines.values()}
+        called = {_functions_in(expression, writer.site("x0", random)) for expression in writer.lines.values()}
         for _ in range(5000):
-            site = Site(random, random.choice(list(shapes)), shapes, dict(draft.constants))
+            site = Site(random, random.choice(list(shapes)), shapes, dict(writer.constants))
             step = random.choice([step for ranks, step in STEPS if site.rank in ranks])
             expression = step(site)
             functions = _functions_in(expression, site)
-            if functions not in called and draft.try_to_add(expression, site):
+            if functions not in called and writer.try_to_add(expression, site):
                 called.add(functions)
-    return Example(Generated(draft.lines, list(shapes), list(draft.lines), draft.constants), [call])
+    return Example(Generated(writer.lines, list(shapes), list(writer.lines), writer.constants), [call])
 
 
 def _functions_in(expression: str, site: Site) -> frozenset[str]:
@@ -162,16 +162,16 @@ def _evaluate(expression: str, values: Values) -> torch.Tensor:
     return eval(expression, {"torch": torch, "F": F}, values)
 
 
-def _is_fit_to_compare(result: torch.Tensor, nudged: torch.Tensor) -> bool:
+def _is_fit_to_compare(result: torch.Tensor, perturbed: torch.Tensor) -> bool:
     """Return whether a result is small, finite and well conditioned."""
     if not 0 < result.numel() <= MAX_ELEMENTS or result.dim() > 6 or not result.isfinite().all():
         return False
     largest = result.abs().max()
     limit = 2e-5 if result.dtype == torch.float32 else 3e-3
-    return bool((result - nudged).abs().max() <= limit * largest and 1e-3 < largest < 1e3)
+    return bool((result - perturbed).abs().max() <= limit * largest and 1e-3 < largest < 1e3)
 
 
-def _nudge(x: torch.Tensor) -> torch.Tensor:
+def _perturb(x: torch.Tensor) -> torch.Tensor:
     size = 4e-7 if x.dtype == torch.float32 else 3e-4
     return (x + size * torch.randn(x.shape) * x.abs().max()).to(x.dtype)
 

@@ -19,7 +19,6 @@ from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
 from lowerkit.runtime.loaded import Loadable
-from lowerkit.runtime.plugins import choose_options
 
 _BENCHMARK_SECONDS = 600
 
@@ -51,12 +50,9 @@ def benchmark(
     ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds
 ) -> list[tuple[list[Any], list[int]]]:
     """Return the results of each program, and its nanoseconds in each round."""
-    job = partial(
-        worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds, options=choose_options()
-    )
-    [timings] = repeat_while_in_doubt(
-        HOST, start, stop, lambda connection: _do_job(connection, job, [None], _BENCHMARK_SECONDS)
-    )
+    job = partial(worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds)
+    attempt = partial(_do_job, job=job, steps=[None], seconds=_BENCHMARK_SECONDS)
+    [timings] = repeat_while_in_doubt(HOST, start, stop, attempt)
     return timings
 
 

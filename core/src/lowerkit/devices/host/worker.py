@@ -157,20 +157,19 @@ def _forward_prints(send: Send) -> Iterator[None]:
         yield
 
 
-def benchmark(
-    send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, rounds: Rounds, options: "DelegateOptions"
-) -> None:
+def benchmark(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, rounds: Rounds) -> None:
     """Time the programs against each other, and answer with the results of each and its nanoseconds in each round."""
     import torch
 
     from lowerkit.runtime.loaded import LoadedProgram
+    from lowerkit.runtime.plugins import choose_options
     from lowerkit.upstream import runtime
 
     send([])
     runtime_threads, torch_threads = runtime.threads(), torch.get_num_threads()
     runtime.set_threads(threads)
     torch.set_num_threads(1)
-    calls = [partial(LoadedProgram(pte, {}, options=options).call, "forward", inputs) for pte in ptes]
+    calls = [partial(LoadedProgram(pte, {}, options=choose_options()).call, "forward", inputs) for pte in ptes]
     results = [call() for call in calls]
     nanoseconds = time_rounds(calls, rounds)
     calls.clear()  # The programs point to the thread pool that is about to be freed.
