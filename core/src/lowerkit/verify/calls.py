@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from lowerkit.errors import LowerkitError
+from lowerkit.ir import MethodGraph
 from lowerkit.settings import as_call
 from lowerkit.verify.reference import Reference
 from lowerkit.verify.sizes import list_corner_sizes, list_enumerated_sizes, resize_example
@@ -47,6 +48,12 @@ class Probe:
     unquantized: Sequence[Any] = ()
     # If the exported graph differs from the model on this call, this tells the user why.
     explanation: str = ""
+
+
+def find_result(graph: MethodGraph, probe: Probe, index: int) -> Any:
+    """Return what gives a result of the call in a graph of its method, or None for an input that it writes to."""
+    place = index - len(probe.expected)  # Those inputs come first.
+    return graph.results[place] if -place <= len(graph.results) else None
 
 
 def list_chosen_calls(method: Reference, more_calls: Sequence[Any]) -> Iterator[Probe]:

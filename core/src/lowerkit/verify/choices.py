@@ -21,9 +21,9 @@ from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.placement.place import Placement
-from lowerkit.runtime.signature.signature import Signature
 from lowerkit.verify.calls import Probe
 from lowerkit.verify.probes import replay
+from lowerkit.verify.reference import Reference
 from lowerkit.verify.ties import Operand, is_decision, is_ranking
 
 _ORDERING = frozenset({"argsort", "sort", "topk"})
@@ -51,14 +51,11 @@ class Choices:
         self.probes, self._seen = probes, seen
         self.scores: dict[Operand, tuple[Tensor, Tensor]] = {}
         self._results: dict[tuple[Node, int], Tensor] = {}
-        self.expected = dict(zip(probes, replay(probes, graphs, *self._make_hooks(learns=True)), strict=True))
+        self.expected = dict(zip(probes, replay(probes, graphs, *self.follow(learns=True)), strict=True))
         self.unguided = dict(zip(probes, replay(probes, graphs), strict=True))
 
-    def follow(self) -> tuple[Watcher, Observer]:
-        """Return the hooks with which another run of the calls chooses the same."""
-        return self._make_hooks(learns=False)
-
-    def _make_hooks(self, *, learns: bool) -> tuple[Watcher, Observer]:
+    def follow(self, *, learns: bool = False) -> tuple[Watcher, Observer]:
+        """Return the hooks with which a run of the calls chooses the same. The first run `learns` what that is."""
         runs: Counter[Node] = Counter()
         args: list[Any] = []
 
@@ -112,14 +109,12 @@ class Inspector:
     """Looks into one program, and only once that is asked for."""
 
     def __init__(
-        self,
-        build: Build,
-        graphs: Mapping[str, MethodGraph],
-        signatures: Mapping[str, Signature],
-        run: Callable[[Build], Mapping[Probe, Sequence[Any]] | None],
+        self, build: Build, methods: Sequence[Reference], run: Callable[[Build], Mapping[Probe, Sequence[Any]]]
     ) -> None:
-        """`run` makes the calls on a program, and returns None if that fails."""
-        self._build, self._graphs, self._signatures, self._run = build, graphs, signatures, run
+        """`run` makes the calls on a program, and returns no answers if that fails."""
+        self._build, self._run = build, run
+        self._graphs = {method.name: method.graph for method in methods}
+        self._signatures = {method.name: (method.quantization or method).signature for method in methods}
         self._seen: dict[Probe, dict[Node, list[Tensor]]] | None = None
         self._choices: dict[Probe, Choices | None] = {}
 
@@ -156,7 +151,7 @@ class Inspector:
             except LowerkitError:  # The program itself was emitted, and is judged without this help.
                 return {}
         seen = {}
-        for probe, results in (self._run(build) or {}).items():
+        for probe, results in self._run(build).items():
             name = probe.method.name
             values = dict(zip(added[name], results[len(probe.expected) :], strict=True))
             seen[probe] = {op: [values[x] for x in tensors] for op, tensors in around[name].items() if tensors}

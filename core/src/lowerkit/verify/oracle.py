@@ -1,16 +1,16 @@
 """The test oracle: judges the answers to calls, within the tolerance or else within what rounding explains."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.report.verdict import DEPENDS_ON_RANDOM_NUMBERS
-from lowerkit.verify.calls import Kind, Probe
+from lowerkit.verify.calls import Kind, Probe, find_result
 from lowerkit.verify.choices import Choices, Inspector
 from lowerkit.verify.compare import (
     DEFAULT_TOLERANCE,
@@ -22,9 +22,8 @@ from lowerkit.verify.compare import (
     count_differences,
     form_differs,
 )
-from lowerkit.verify.error_bound import ErrorBound
 from lowerkit.verify.perturbation import Precision
-from lowerkit.verify.rounding_analysis import RoundingAnalysis, rounds_activations
+from lowerkit.verify.rounding_analysis import RoundingAnalysis
 
 # In float32, rounding explains no more error than this.
 _FLOAT32_CAP = 0.02
@@ -33,6 +32,8 @@ _HALF_CAP = 0.1
 # This is the most where activations are quantized.
 _QUANTIZED_CAP = 0.25
 _FLOAT32 = Precision()
+# An analysis takes several runs, so it is made only once a comparison needs it.
+_LazyAnalysis: TypeAlias = Callable[[], RoundingAnalysis]
 
 
 class Mismatch(Exception):
@@ -84,8 +85,8 @@ class Oracle:
             # On ordinary inputs, float16 must be as good as its tolerance says, or give way to float32.
             is_strict = can_widen and probe.kind is not Kind.EXTREME and limits.cap != _QUANTIZED_CAP
             limits = ErrorLimits(narrow, narrow if is_strict else max(limits.cap, _HALF_CAP), is_strict)
-        get_analysis = partial(self._get_analysis, probe, precision)
-        comparisons = self._compare_all(probe, results, probe.expected, limits, get_analysis)
+        analyze = partial(self._analyze, probe, precision)
+        comparisons = self._compare_all(probe, results, probe.expected, limits, analyze)
         is_unclear = any(one.fault or one.doubt not in ("", DEPENDS_ON_RANDOM_NUMBERS) for one in comparisons)
         # An order that float16 has changed is no tie, as long as float32 can restore it.
         if is_unclear and inspector and not limits.cap_is_strict:
@@ -103,39 +104,28 @@ class Oracle:
             return []
         if not (choices := inspector.find_choices(probe, has_state=self.has_state)):
             return []
-        if not (get_analysis := self._accept_scores(choices, limits, precision)):
+        if not (analyze := self._accept_scores(choices, limits, precision)):
             return []
         # From here on the graph stands for the model, so it must agree with it where each chooses for itself.
         own_results = choices.unguided[probe]
-        own = self._compare_all(
-            probe, own_results, probe.expected, limits, partial(self._get_analysis, probe, precision)
-        )
+        own = self._compare_all(probe, own_results, probe.expected, limits, partial(self._analyze, probe, precision))
         if any(one.fault for one in own):
             return []
-        comparisons = self._compare_all(probe, results, choices.expected[probe], limits, get_analysis)
+        comparisons = self._compare_all(probe, results, choices.expected[probe], limits, analyze)
         counts = map(partial(count_differences, tolerance=limits.tolerance), choices.expected[probe], probe.expected)
         return [replace(one, excused=one.excused + count) for one, count in zip(comparisons, counts, strict=False)]
 
-    def _check_scores(
-        self, choices: Choices, limits: ErrorLimits, precision: Precision
-    ) -> Callable[[], RoundingAnalysis] | None:
+    def _check_scores(self, choices: Choices, limits: ErrorLimits, precision: Precision) -> _LazyAnalysis | None:
         """If the scores that the program ranked are right, return what gives the analysis of runs that follow them."""
-        get_analysis = cache(partial(RoundingAnalysis, choices.probes, self._graphs, precision, choices))
+        analyze = cache(partial(RoundingAnalysis, choices.probes, self._graphs, precision, choices))
         for operand, (got, want) in choices.scores.items():
-            scores = self._compare(
-                got, want, limits, get_analysis, partial(RoundingAnalysis.bound_of_operand, operand=operand)
-            )
+            scores = self._compare(got, want, limits, analyze, operand)
             if scores.fault or scores.doubt:
                 return None
-        return get_analysis
+        return analyze
 
     def _compare_all(
-        self,
-        probe: Probe,
-        results: Sequence[Any],
-        expected: Sequence[Any],
-        limits: ErrorLimits,
-        get_analysis: Callable[[], RoundingAnalysis],
+        self, probe: Probe, results: Sequence[Any], expected: Sequence[Any], limits: ErrorLimits, analyze: _LazyAnalysis
     ) -> list[Comparison]:
         """Compare the results, up to the first that is wrong."""
         comparisons: list[Comparison] = []
@@ -143,8 +133,7 @@ class Oracle:
             if index in self.random_results[probe.method.name]:
                 comparison = self._compare_form(probe, index, got)
             else:
-                find_bound = partial(RoundingAnalysis.bound_of, probe=probe, index=index)
-                comparison = self._compare(got, want, limits, get_analysis, find_bound)
+                comparison = self._compare(got, want, limits, analyze, (probe, index))
             comparisons.append(comparison)
             if comparison.fault:
                 break
@@ -152,37 +141,28 @@ class Oracle:
 
     def _compare_form(self, probe: Probe, index: int, got: Any) -> Comparison:
         """Compare a result that depends on random numbers."""
-        results = self._graphs[probe.method.name].results
-        place = index - len(probe.expected)  # The inputs that are written to come first.
-        has_random_size = -place <= len(results) and bool(ir.data_dependent_sizes(results[place]))
+        result = find_result(self._graphs[probe.method.name], probe, index)
+        has_random_size = result is not None and bool(ir.data_dependent_sizes(result))
         fault = "" if has_random_size else form_differs(got, probe.expected[index])
         return Comparison(fault, doubt=DEPENDS_ON_RANDOM_NUMBERS)
 
-    def _compare(
-        self,
-        got: Any,
-        want: Any,
-        limits: ErrorLimits,
-        get_analysis: Callable[[], RoundingAnalysis],
-        find_bound: Callable[[RoundingAnalysis], ErrorBound | None],
-    ) -> Comparison:
+    def _compare(self, got: Any, want: Any, limits: ErrorLimits, analyze: _LazyAnalysis, key: Hashable) -> Comparison:
         if self._fixed_tolerance is not None:
             return compare(got, want, self._fixed_tolerance)
         comparison = compare_within(got, want, limits)
         if not comparison.fault:
             return comparison
-        analysis = get_analysis()  # Rounding may yet explain it.
+        analysis = analyze()  # Rounding may yet explain it.
         while True:
-            comparison = compare_within(got, want, limits, find_bound(analysis))
+            comparison = compare_within(got, want, limits, analysis.bounds.get(key))
             if not comparison.fault or not analysis.widen():
                 return comparison
 
-    def _get_analysis(self, probe: Probe, precision: Precision) -> RoundingAnalysis:
+    def _analyze(self, probe: Probe, precision: Precision) -> RoundingAnalysis:
         key = (None if self.has_state else probe, precision)
         if key not in self._analyses:
-            self._analyses[key] = RoundingAnalysis(
-                list(self.probes) if self.has_state else [probe], self._graphs, precision
-            )
+            probes = list(self.probes) if self.has_state else [probe]
+            self._analyses[key] = RoundingAnalysis(probes, self._graphs, precision)
         return self._analyses[key]
 
 
@@ -190,7 +170,8 @@ def _choose_limits(method: MethodGraph) -> ErrorLimits:
     """Return the limits of the coarsest precision that the method computes in."""
     dtypes = {tensor.dtype for node in method.ops() for tensor in ir.tensors(ir.value(node))}
     tolerance = max((TOLERANCES.get(dtype, DEFAULT_TOLERANCE) for dtype in dtypes), default=DEFAULT_TOLERANCE)
-    if rounds_activations(method):
+    # Where activations are quantized, a tiny difference can move a value by a whole step.
+    if any(op_info.family(node).startswith(("quantize_", "round_rows")) for node in method.ops()):
         return ErrorLimits(tolerance, _QUANTIZED_CAP)
     return ErrorLimits(tolerance, _FLOAT32_CAP if tolerance == DEFAULT_TOLERANCE else _HALF_CAP)
 

@@ -1,7 +1,8 @@
 """Measures how far rounding alone can move the results of some calls, by running their graphs with noise."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
-from lowerkit.verify.calls import Probe
+from lowerkit.verify.calls import Probe, find_result
 from lowerkit.verify.choices import Choices
 from lowerkit.verify.error_bound import ErrorBound
 from lowerkit.verify.perturbation import Perturber, Precision
 from lowerkit.verify.probes import replay
-from lowerkit.verify.ties import Operand, Ties
+from lowerkit.verify.ties import Operand, at_each_decision, flip_ties
 
 # The gains of the noisy runs, in rounds. After each round the near ties are flipped. A sound program seldom needs more
 # than the first run. The doubled noise also moves a quantized value that lies in the middle of its step.
@@ -24,7 +25,7 @@ _ROUNDS = ((1,), (1, 1, 1, 2, 2), (1, 1, 1, 1, 2, 2))
 
 
 class RoundingAnalysis:
-    """The error bound of each result of some calls. Each run takes time, so `widen` makes one only when asked."""
+    """Learns the error bounds of some calls. Each run takes time, so `widen` makes one only when asked."""
 
     def __init__(
         self,
@@ -35,23 +36,17 @@ class RoundingAnalysis:
     ) -> None:
         """With `choices`, every run makes those, so that their ties move nothing."""
         self._probes, self._graphs, self._precision, self._choices = probes, graphs, precision, choices
-        self._ties = Ties()
-        self._bounds: dict[tuple[Probe, int], ErrorBound] = {}
-        for probe, results in zip(probes, self._replay(self._ties.watch_exact_run()), strict=True):
+        # This is what is known so far of each result, by its probe and its index, and of each `Operand` of a decision.
+        self.bounds: dict[Hashable, ErrorBound] = {}
+        exact = self._replay(at_each_decision(self._add_operand))
+        self._has_decisions = bool(self.bounds)
+        for probe, results in zip(probes, exact, strict=True):
             for index, result in enumerate(results):
                 if isinstance(result, torch.Tensor | float):
-                    step = _step_of(graphs[probe.method.name], index - len(results))
-                    self._bounds[probe, index] = ErrorBound(torch.as_tensor(result), step)
+                    step = _step_of(find_result(graphs[probe.method.name], probe, index))
+                    self.bounds[probe, index] = ErrorBound(torch.as_tensor(result), step)
         self._runs = self._make_runs()
         self.widen()
-
-    def bound_of(self, probe: Probe, index: int) -> ErrorBound | None:
-        """Return what is known so far of one result, unless it is neither a tensor nor a float."""
-        return self._bounds.get((probe, index))
-
-    def bound_of_operand(self, operand: Operand) -> ErrorBound | None:
-        """Return the same of an operand of a decision."""
-        return self._ties.bound_of(operand)
 
     def widen(self) -> bool:
         """Make one more run, and return False if none is left."""
@@ -63,21 +58,30 @@ class RoundingAnalysis:
             for gain in gains:
                 seed += 1
                 perturber = Perturber(seed, gain, self._precision)
-                watcher = _chain(perturber.perturb_operands, self._ties.watch_noisy_run(gain))
+                watcher = _chain(perturber.perturb_operands, at_each_decision(partial(self._measure_operand, gain)))
                 for bound, result in self._run(watcher, perturber.perturb_result):
                     bound.add_noisy_run(result, gain)
                 yield True
-            for sign in (1, -1) if self._ties else ():
-                for bound, result in self._run(self._ties.flip(sign)):
+            for sign in (1, -1) if self._has_decisions else ():
+                for bound, result in self._run(flip_ties(self.bounds, sign)):
                     bound.add_flipped_run(result)
                 yield True
+
+    def _add_operand(self, operand: Operand, x: torch.Tensor) -> torch.Tensor:
+        self.bounds[operand] = ErrorBound(x)
+        return x
+
+    def _measure_operand(self, gain: float, operand: Operand, x: torch.Tensor) -> torch.Tensor:
+        if operand in self.bounds:
+            self.bounds[operand].add_noisy_run(x, gain)
+        return x
 
     def _run(self, watcher: Watcher, observer: Observer | None = None) -> Iterator[tuple[ErrorBound, torch.Tensor]]:
         # A perturbed value may become an index that is out of range. Such a run teaches nothing.
         with suppress(RuntimeError, IndexError):
             for probe, results in zip(self._probes, self._replay(watcher, observer), strict=True):
                 for index, result in enumerate(results):
-                    if bound := self.bound_of(probe, index):
+                    if bound := self.bounds.get((probe, index)):
                         yield bound, torch.as_tensor(result)
 
     def _replay(self, watcher: Watcher, observer: Observer | None = None) -> list[list[Any]]:
@@ -97,18 +101,11 @@ def _chain(first: Watcher, second: Watcher) -> Watcher:
     return lambda node, arguments: second(node, first(node, arguments))
 
 
-def rounds_activations(method: MethodGraph) -> bool:
-    """Return whether the method quantizes activations, so that a tiny difference can move a value by a whole step."""
-    return any(op_info.family(node).startswith(("quantize_", "round_rows")) for node in method.ops())
-
-
-def _step_of(method: MethodGraph, place: int) -> float:
+def _step_of(node: object) -> float:
     """Return the gap between the values that a result can have, if its last op leaves it on a grid, and else 0.
 
-    A short result may meet no tie by chance, so noise alone would not show that it can move by a step. `place` counts
-    from the end of the results, since the inputs that the method writes to come first.
+    A short result may meet no tie by chance, so noise alone would not show that it can move by a step.
     """
-    node = method.results[place] if -place <= len(method.results) else None
     while isinstance(node, Node) and op_info.only_moves_data(node):
         node = node.args[0]
     if isinstance(node, Node) and node.target is DEQUANTIZE:

@@ -5,7 +5,7 @@ those operands are pushed by that much, in the direction that changes the decisi
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -41,50 +41,22 @@ def is_decision(node: Node) -> bool:
     return is_discrete and not op_info.family(node).startswith(("quantize_", "choose_qparams"))
 
 
-class Ties:
-    """Holds the error bounds of the operands of each decision, for one sequence of calls."""
+def flip_ties(bounds: Mapping[Hashable, ErrorBound], sign: int) -> Watcher:
+    """Return a watcher that pushes each `Operand` by its bound. Each near tie flips with one of the two signs."""
 
-    def __init__(self) -> None:
-        self._bounds: dict[Operand, ErrorBound] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._bounds)
-
-    def bound_of(self, operand: Operand) -> ErrorBound | None:
-        return self._bounds.get(operand)
-
-    def watch_exact_run(self) -> Watcher:
-        def remember(key: Operand, x: torch.Tensor) -> torch.Tensor:
-            self._bounds[key] = ErrorBound(x)
+    def push(key: Operand, x: torch.Tensor) -> torch.Tensor:
+        node, _, place = key
+        if (bound := bounds.get(key)) is None or bound.own.shape != x.shape:
             return x
+        distance = bound.own + bound.typical
+        if op_info.family(node) in _RANKINGS:  # Neighbours in the order go towards each other, half way each.
+            distance *= _alternate_by_rank(x, ir.arguments(node).get("dim")) / 2
+        return (x + (-sign if place else sign) * distance).to(x.dtype)
 
-        return _at_each_decision(remember)
-
-    def watch_noisy_run(self, gain: float) -> Watcher:
-        def measure(key: Operand, x: torch.Tensor) -> torch.Tensor:
-            if key in self._bounds:
-                self._bounds[key].add_noisy_run(x, gain)
-            return x
-
-        return _at_each_decision(measure)
-
-    def flip(self, sign: int) -> Watcher:
-        """Return a watcher that pushes the operands. Each near tie flips with one of the two signs."""
-
-        def push(key: Operand, x: torch.Tensor) -> torch.Tensor:
-            node, _, place = key
-            bound = self._bounds.get(key)
-            if bound is None or bound.own.shape != x.shape:
-                return x
-            distance = bound.own + bound.typical
-            if op_info.family(node) in _RANKINGS:  # Neighbours in the order go towards each other, half way each.
-                distance *= _alternate_by_rank(x, ir.arguments(node).get("dim")) / 2
-            return (x + (-sign if place else sign) * distance).to(x.dtype)
-
-        return _at_each_decision(push)
+    return at_each_decision(push)
 
 
-def _at_each_decision(function: Callable[[Operand, torch.Tensor], torch.Tensor]) -> Watcher:
+def at_each_decision(function: Callable[[Operand, torch.Tensor], torch.Tensor]) -> Watcher:
     """Return a watcher that applies the function to each float operand of each decision."""
     runs: Counter[Node] = Counter()
 

@@ -20,10 +20,10 @@ from lowerkit.logs import progress
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
-from lowerkit.verify.branches import selects_nothing
 from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import Comparison
+from lowerkit.verify.control_flow import selects_nothing
 from lowerkit.verify.oracle import Mismatch, Oracle
 from lowerkit.verify.perturbation import Precision
 from lowerkit.verify.probes import ask_the_model, ask_the_quantized_graphs, replay
@@ -97,7 +97,7 @@ class Verifier:
         while True:
             try:
                 answers = self._run(build, self.calls_until(only))
-                inspector = self._make_inspector(build, list(answers))
+                inspector = Inspector(build, self._methods, partial(self._try_to_run, list(answers)))
                 comparisons = {probe: self._compare(build, probe, got, inspector) for probe, got in answers.items()}
                 break
             except Mismatch as mismatch:
@@ -185,15 +185,10 @@ class Verifier:
             replay(self.calls_until(probe), {method.name: method.graph for method in self._methods}, observe=observe)
         return not all(conditions)
 
-    def _make_inspector(self, build: Build, probes: Sequence[Probe]) -> Inspector:
-        def try_to_run(other: Build) -> dict[Probe, list[Any]] | None:
-            with suppress(Mismatch, VerificationFailed):
-                return self._run(other, probes)
-            return None
-
-        graphs = {method.name: method.graph for method in self._methods}
-        signatures = {one.name: (one.quantization or one).signature for one in self._methods}
-        return Inspector(build, graphs, signatures, try_to_run)
+    def _try_to_run(self, probes: Sequence[Probe], build: Build) -> dict[Probe, list[Any]]:
+        with suppress(Mismatch, VerificationFailed):
+            return self._run(build, probes)
+        return {}
 
     def _compare(self, build: Build, probe: Probe, results: Sequence[Any], inspector: Inspector) -> list[Comparison]:
         can_widen = bool(_list_ops_in_float16(build))

@@ -1,9 +1,11 @@
-"""Looks for inputs that reach the branches of a method that the other calls miss.
+"""Follows a method's branches and loops in PyTorch, to choose the inputs that verification derives.
 
-A selection by a mask counts as two branches, since the program jumps over what follows one that is empty.
+Some inputs must reach the branches that the other calls miss, and none may keep a `while_loop` from ending. A selection
+by a mask counts as two branches, since the program jumps over what follows one that is empty.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,6 +22,8 @@ _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 _SELECTING = frozenset({"index", "masked_select", "nonzero"})
 _FACTORS = (1, -1, 1e-3, -1e-3, 100, -100)
 _DRAWS = 8
+# A call may take this number of steps in its loops, all together.
+_MOST_STEPS = 2048
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,28 @@ class Selection:
 
 
 Branch: TypeAlias = Graph | Selection
+
+
+class _TooLong(Exception):
+    pass
+
+
+def loops_for_long(method: MethodGraph, inputs: Sequence[Any]) -> bool:
+    """Return whether a call would go on for longer than is worth waiting for, judged from the starting state."""
+    loops = [node for node in method.ops() if node.target is torch.ops.higher_order.while_loop]
+    starts = {next(iter(ir.bodies(loop)[0].nodes)) for loop in loops}
+    steps = 0
+
+    def count(node: Node, _result: Any) -> None:
+        nonlocal steps
+        steps += node in starts
+        if steps > _MOST_STEPS:
+            raise _TooLong
+
+    if loops:
+        with suppress(_TooLong, RuntimeError, IndexError):  # An input that fails is the model's to refuse.
+            run(method, inputs, {}, observe=count)
+    return steps > _MOST_STEPS
 
 
 def list_branches(method: MethodGraph) -> dict[Branch, str]:
