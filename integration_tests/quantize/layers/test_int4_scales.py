@@ -6,7 +6,7 @@ from torch import nn
 
 import lowerkit
 from harness import ops_on
-from lowerkit.quantize.layers.rounding import Int4Format
+from lowerkit.quantize.layers.weights import Int4Format
 from quantized import precisions
 
 

@@ -1,21 +1,22 @@
 """The mode "auto": tries each mode that the backends have, and takes the fastest program that keeps the bound.
 
-In each mode, the layers that lose most for their cost are raised until the bound holds. The program is then built, and
-is timed against the best one so far on the device. Only those two are kept, since each can be as large as the model.
+In each mode, a search for mixed precision changes the fewest layers with which the bound holds. The program is then
+built, and timed against the best one so far on the device. Only those two are kept, since each can be as large as the
+model.
 """
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from lowerkit import ir
-from lowerkit.devices.device import Device, RunFailed
+from lowerkit.devices.device import CostUnit, Device, RunFailed
 from lowerkit.devices.rounds import Rounds
 from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
-from lowerkit.driver.mode_result import CHOSEN, ModeResult
 from lowerkit.driver.quantizing import quantize_in_mode
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.emit.compile import BackendFailed
@@ -30,15 +31,39 @@ from lowerkit.runtime.loaded import Loadable
 from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
 from lowerkit.wording import in_bytes
 
-# The modes are tried from the most exact. A later one must cost less than this share of the best so far.
+# The modes are tried from the most exact.
 _MODES = (FLOAT, FP16, INT8_DYNAMIC, INT8, INT4)
+# A later one must cost less than this share of the best so far.
 _MARGIN = 0.97
 _ROUNDS = Rounds(min_rounds=7, max_rounds=41, seconds=1.5, in_cpu_time=True)
-# Where programs cannot be timed, an op on the portable kernels counts for so many times its arithmetic.
+# Where programs cannot be timed, an op on the portable kernels counts for this multiple of its arithmetic.
 _SLOWNESS_OF_PORTABLE = 50
 _SECONDS_FOR_A_CALL = 600
 # The search knows only the size of the weights. This share of the limit is left for what quantizing adds beside them.
 _SPARE_SIZE = 0.01
+
+
+@dataclass
+class _ModeResult:
+    """How one mode came out."""
+
+    mode: str
+    # This is "chosen", or else says why not.
+    outcome: str = ""
+    # This is what it reached for the bound, as a score and in words.
+    score: float | None = None
+    accuracy: str = ""
+    # This is the number of layers that were given a higher precision for the sake of the bound.
+    promoted: int = 0
+    size_bytes: int | None = None
+    # This is what a call costs on the device, if the program could be timed there.
+    cost: float | None = None
+    unit: CostUnit = CostUnit.MS
+
+    def to_json(self) -> dict[str, Any]:
+        described = {name: getattr(self, name) for name in ("mode", "outcome", "accuracy")}
+        described |= {"raised": self.promoted, "size_bytes": self.size_bytes}
+        return described if self.cost is None else described | {self.unit.value: self.cost}
 
 
 @dataclass(frozen=True)
@@ -46,7 +71,7 @@ class _Candidate:
     method: Prepared
     # This program has the method alone, under the name "forward".
     build: Build
-    trial: ModeResult
+    trial: _ModeResult
 
     @property
     def can_be_timed(self) -> bool:
@@ -55,7 +80,7 @@ class _Candidate:
 
 def choose_fastest(method: Prepared, job: Job, debugger: Debugger, device: Device) -> Prepared:
     """Return the method in the fastest mode that keeps the job's bound, with the record of all that were tried."""
-    contest = _Contest(method, job, debugger, device)
+    search = _ModeSearch(method, job, debugger, device)
     offered = {FLOAT, *(mode for backend in job.backends for mode in list_modes(backend))}
     if offered == {FLOAT, INT8} and not job.data.calibration:
         raise LowerkitError(
@@ -65,8 +90,8 @@ def choose_fastest(method: Prepared, job: Job, debugger: Debugger, device: Devic
     for mode in _MODES:
         if mode in offered:
             progress.debug(f"Trying {mode}")
-            contest.try_mode(mode)
-    return contest.finish()
+            search.try_mode(mode)
+    return search.finish()
 
 
 def require_size(methods: Sequence[Prepared], build: Build) -> None:
@@ -79,18 +104,18 @@ def require_size(methods: Sequence[Prepared], build: Build) -> None:
         )
 
 
-class _Contest:
+class _ModeSearch:
     def __init__(self, method: Prepared, job: Job, debugger: Debugger, device: Device) -> None:
         assert job.bound
         self._method, self._job, self._bound, self._debugger, self._device = method, job, job.bound, debugger, device
         self._most_bytes = job.settings.max_bytes or math.inf
-        self._trials: list[ModeResult] = []
+        self._trials: list[_ModeResult] = []
         self._best: _Candidate | None = None
         # This is the float method if its program failed. As a last resort, verification can find the op at fault.
         self._in_need_of_repair: Prepared | None = None
 
     def try_mode(self, mode: str) -> None:
-        trial = ModeResult(mode, unit=self._device.unit)
+        trial = _ModeResult(mode, unit=self._device.unit)
         float_size = self._trials[0].size_bytes if self._trials else None
         self._trials.append(trial)
         if mode == INT8 and not self._job.data.calibration:
@@ -116,13 +141,14 @@ class _Contest:
                 self._in_need_of_repair = method
 
     def finish(self) -> Prepared:
-        if not self._best and self._in_need_of_repair:
-            self._trials[0].outcome = CHOSEN
-            return replace(self._in_need_of_repair, trials=self._trials)
-        if not self._best:
+        if self._best:
+            method, trial = self._best.method, self._best.trial
+        elif self._in_need_of_repair:
+            method, trial = self._in_need_of_repair, self._trials[0]
+        else:
             raise LowerkitError(self._explain_failure())
-        self._best.trial.outcome = CHOSEN
-        return replace(self._best.method, trials=self._trials)
+        trial.outcome = "chosen"
+        return replace(method, trials=[one.to_json() for one in self._trials])
 
     def _judge(self, candidate: _Candidate) -> None:
         trial = candidate.trial

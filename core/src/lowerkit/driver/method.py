@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowerkit.backends.backend import Backend
-from lowerkit.driver.mode_result import ModeResult
 from lowerkit.frontend.export import Exported
 from lowerkit.ir import MethodGraph
 from lowerkit.passes.context import PassContext
@@ -36,8 +35,8 @@ class Prepared:
     # This is what the passes made, and what is placed.
     graph: MethodGraph
     quantization: Quantization | None = None
-    # This is what "auto" has tried.
-    trials: Sequence[ModeResult] = ()
+    # This is what "auto" has tried, as the report has it.
+    trials: Sequence[dict[str, Any]] = ()
 
     @property
     def request(self) -> Request:

@@ -34,7 +34,7 @@ def find_float32_ops(graph: Graph) -> dict[Node, str]:
 
 
 class Float32Ops(Set[Node]):
-    """The ops that no backend may compute in less than float32. It acts as a frozenset.
+    """The ops that no backend may compute in less than float32.
 
     The analysis reads every weight, so it waits until a backend first asks. One that has no float16 never does.
     """
@@ -63,11 +63,6 @@ class Float32Ops(Set[Node]):
 
     def __hash__(self) -> int:
         return hash(self._nodes)
-
-    def __getattr__(self, name: str) -> Any:
-        if not hasattr(frozenset, name):
-            raise AttributeError(name)
-        return getattr(self._nodes, name)
 
     @classmethod
     def _from_iterable(cls, nodes: Any) -> frozenset[Any]:

@@ -31,7 +31,7 @@ _VALUE_TYPES = frozenset({"Tensor", "Optional[Tensor]", "List[Tensor]", "number"
 
 
 @dataclass(frozen=True)
-class Operand:
+class ValueOperand:
     """A tensor or a number that an op computes with. An index or a condition is none."""
 
     # This is the argument's name in the op's schema.
@@ -47,7 +47,7 @@ class Operand:
 
 
 # This has every op and getitem of a graph, in order.
-Operands: TypeAlias = Mapping[Node, Sequence[Operand]]
+Operands: TypeAlias = Mapping[Node, Sequence[ValueOperand]]
 
 
 def read_operands(graph: Graph) -> Operands:
@@ -56,13 +56,15 @@ def read_operands(graph: Graph) -> Operands:
     for node in graph.nodes:
         if node.op == "call_function":
             operands[node] = [
-                Operand(name, x, magnitudes.get(x)) if isinstance(x, Node) else Operand(name, None, _measure_number(x))
+                ValueOperand(name, x, magnitudes.get(x))
+                if isinstance(x, Node)
+                else ValueOperand(name, None, _measure_number(x))
                 for name, x in _list_values(node)
             ]
     return operands
 
 
-def list_variables(operands: Sequence[Operand]) -> list[Node]:
+def list_variables(operands: Sequence[ValueOperand]) -> list[Node]:
     """List the operands that are only known at run time."""
     return [operand.node for operand in operands if operand.node and not operand.is_constant]
 

@@ -15,8 +15,8 @@ from lowerkit.float16.operands import (
     CLAMPS,
     PRODUCTS,
     SUMS,
-    Operand,
     Operands,
+    ValueOperand,
     count_terms,
     get_exponent,
     is_float32,
@@ -57,7 +57,7 @@ def find_extreme_values(operands: Operands) -> Iterator[tuple[Node, str]]:
             scales.pop(node, None)
 
 
-def _estimate_scale(node: Node, given: Sequence[Operand], sizes: Sequence[float]) -> float:
+def _estimate_scale(node: Node, given: Sequence[ValueOperand], sizes: Sequence[float]) -> float:
     """Return about how large the op's result is. It is 1 for an op that bounds or normalizes, or that is not known."""
     family = op_info.family(node)
     if not sizes:
@@ -82,7 +82,7 @@ def _estimate_scale(node: Node, given: Sequence[Operand], sizes: Sequence[float]
     return 1.0
 
 
-def _estimate_product(node: Node, given: Sequence[Operand], sizes: Sequence[float]) -> float:
+def _estimate_product(node: Node, given: Sequence[ValueOperand], sizes: Sequence[float]) -> float:
     bias_name = "self" if op_info.family(node) in ("addmm", "baddbmm") else "bias"
     bias = max((size for x, size in zip(given, sizes, strict=True) if x.name == bias_name), default=0.0)
     factors = [size for x, size in zip(given, sizes, strict=True) if x.name != bias_name]

@@ -1,7 +1,7 @@
 """Quantizes one method: choose the layers, learn from the calibration data, meet the user's bound, and round."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +21,9 @@ from lowerkit.quantize.calibration.channels import ChannelObserver
 from lowerkit.quantize.calibration.ranges import Ranges
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.layers.groups import group_layers
-from lowerkit.quantize.layers.other_weights import list_other_weights
-from lowerkit.quantize.layers.precisions import Layer, choose_layers, is_table, read_requested
+from lowerkit.quantize.layers.precisions import Layer, choose_layers, is_table, list_other_weights, read_requested
 from lowerkit.quantize.layers.roles import Roles, find_roles
-from lowerkit.quantize.layers.rounding import Int4Format
-from lowerkit.quantize.layers.weights import RoundedWeights, find_spare_weights
+from lowerkit.quantize.layers.weights import Int4Format, RoundedWeights, find_spare_weights
 from lowerkit.quantize.mixed_precision import joins
 from lowerkit.quantize.mixed_precision.bit_allocation import allocate_bits
 from lowerkit.quantize.mixed_precision.search import (
@@ -68,9 +66,8 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     plan.layers = {op_id: plan.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in plan.layers}
 
     quantized, plan, float_samples = _apply(plan, original)
-    _explain_float_ops(quantized, plan.roles, [*requested, *plan.layers.values()])
-    if FP16 in (mode, *settings.modes):
-        _keep_in_float32(quantized, [*requested, *plan.layers.values()])
+    choices = [*requested, *plan.layers.values()]
+    _note_float_ops(quantized, plan.roles, choices, has_float16=FP16 in (mode, *settings.modes))
     signature, inputs = int8_io.take_int8(quantized, job.signature) if settings.int8_inputs else (job.signature, {})
     outputs = int8_io.return_int8(quantized, job.signature) if settings.int8_outputs else {}
     return Quantization(
@@ -207,17 +204,12 @@ def _apply(
     return plan.apply(plan.precisions, spare), of_original, samples
 
 
-def _explain_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Layer]) -> None:
+def _note_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Layer], *, has_float16: bool) -> None:
     """Note on each op why it was left in float, for a backend without float to give as its reason to decline."""
-    reasons = roles.obstacles | {ir.identity(one.node): one.reason for one in choices if one.precision == FLOAT}
+    chosen = {ir.identity(one.node): one.reason for one in choices if one.precision == FLOAT}
+    reasons = roles.obstacles | chosen
     for node in method.ops():
         is_quantized_table = is_table(node) and any(map(ir.quantized_weight, node.all_input_nodes))
         ir.set_why_in_float(node, None if is_quantized_table else reasons.get(ir.identity(node)))
-
-
-def _keep_in_float32(method: MethodGraph, choices: Collection[Layer]) -> None:
-    """Mark the ops that were chosen to stay in float32, for a backend that computes in float16 unless it is told."""
-    in_float32 = {ir.identity(one.node) for one in choices if one.precision == FLOAT}
-    for node in method.ops():
-        if ir.identity(node) in in_float32:
+        if has_float16 and ir.identity(node) in chosen:  # A backend may compute in float16 unless it is told.
             ir.add_mark(node, ir.Mark.IN_FLOAT32)

@@ -10,7 +10,7 @@ from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
 from lowerkit.quantize.calibration.batches import Batches
 from lowerkit.quantize.layers.precisions import Layer
-from lowerkit.quantize.layers.rounding import Int4Format
+from lowerkit.quantize.layers.weights import Int4Format
 from lowerkit.quantize.metrics.bounds import Bound
 from lowerkit.quantize.metrics.loss import Loss, overall_sqnr
 from lowerkit.quantize.metrics.measures import Sqnr

@@ -32,13 +32,15 @@ class Accuracy:
     # For the results that are logits, this is over the calls of the worst kind, and `worst_kl` is of the worst call.
     logits: Mapping[str, Agreement]
     worst_kl: Mapping[str, float]
+    # See `OutputRoles`.
+    certain_logits: Collection[str]
     # The report calls the inputs this.
     inputs: str
     # If they are too few to tell of other inputs, this says what they amount to.
     too_few: str
 
 
-class _Measurement(NamedTuple):
+class _LossOnData(NamedTuple):
     """The loss on one kind of data."""
 
     loss: Loss
@@ -61,7 +63,7 @@ def measure_accuracy(answers: Mapping[Probe, Sequence[Any]], random: Mapping[str
     return accuracy
 
 
-def _measure(quantization: Quantization, answers: Mapping[Probe, Sequence[Any]]) -> tuple[list[_Measurement], str]:
+def _measure(quantization: Quantization, answers: Mapping[Probe, Sequence[Any]]) -> tuple[list[_LossOnData], str]:
     """Return the loss on each kind of data, and `Accuracy.too_few`. The first of the answers is to the example."""
     is_language_model, given = quantization.output_roles.is_language_model, quantization.calibration
     example, *further = answers
@@ -71,10 +73,10 @@ def _measure(quantization: Quantization, answers: Mapping[Probe, Sequence[Any]])
     measurements = []
     if quantization.loss_on_calibration.sqnrs:
         labels = [f"calibration batch {place}" for place in given.places]
-        measurements.append(_Measurement(quantization.loss_on_calibration, given.description + in_pytorch, labels))
+        measurements.append(_LossOnData(quantization.loss_on_calibration, given.description + in_pytorch, labels))
     if is_language_model and (too_few or not further) and (text := quantization.written):
         labels = ["text that the model wrote"] * len(text)
-        measurements.append(_Measurement(quantization.measure_loss(text), text.description + in_pytorch, labels))
+        measurements.append(_LossOnData(quantization.measure_loss(text), text.description + in_pytorch, labels))
         too_few = ""
 
     # A language model's example is arbitrary tokens, and one of zeros only gives the shapes. Other data says more.
@@ -87,7 +89,7 @@ def _measure(quantization: Quantization, answers: Mapping[Probe, Sequence[Any]])
         calls, description = dict(answers), "the example inputs and Verify.inputs" if further else "the example inputs"
     if calls:
         labels = [probe.label for probe in calls]
-        measurements.insert(0, _Measurement(_measure_answers(quantization, calls), description, labels))
+        measurements.insert(0, _LossOnData(_measure_answers(quantization, calls), description, labels))
     return measurements, too_few if quantization.is_lossy else ""
 
 
@@ -103,7 +105,7 @@ def _measure_answers(quantization: Quantization, answers: Mapping[Probe, Sequenc
 
 
 def _sum_up(
-    measurements: Sequence[_Measurement], names: Mapping[int, str], roles: OutputRoles, too_few: str
+    measurements: Sequence[_LossOnData], names: Mapping[int, str], roles: OutputRoles, too_few: str
 ) -> Accuracy:
     sqnr, worst_calls, noisy, logits, worst_kl = {}, {}, set(), {}, {}
     for index, name in names.items():
@@ -118,7 +120,8 @@ def _sum_up(
             logits[name] = max(map(pool, agreements), key=lambda agreement: agreement.kl)
             worst_kl[name] = max(call.kl for call in itertools.chain(*agreements))
     inputs = " and on ".join(one.description for one in measurements)
-    return Accuracy(sqnr, worst_calls, noisy, logits, worst_kl, inputs, too_few)
+    certain = {name for index, name in names.items() if index in roles.certain_logits}
+    return Accuracy(sqnr, worst_calls, noisy, logits, worst_kl, certain, inputs, too_few)
 
 
 def _is_noise(loss: Loss, index: int, roles: OutputRoles) -> bool:

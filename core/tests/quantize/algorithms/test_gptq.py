@@ -5,7 +5,7 @@ import torch
 
 from lowerkit.ir.quantized import spread
 from lowerkit.quantize.algorithms.gptq import GptqSolver
-from lowerkit.quantize.layers.rounding import Int4Format, round_to_nearest
+from lowerkit.quantize.layers.weights import Int4Format, round_to_nearest
 
 INT4 = Int4Format(32, [torch.bfloat16])
 

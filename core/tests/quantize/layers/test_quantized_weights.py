@@ -9,7 +9,7 @@ import lowerkit
 from harness import Fn, check, ops_on
 from lowerkit import ir
 from lowerkit.ir.quantized import int8_scales, round_to_int8
-from lowerkit.quantize.layers.rounding import Int4Format, round_to_nearest
+from lowerkit.quantize.layers.weights import Int4Format, round_to_nearest
 from lowerkit.upstream import exir  # noqa: F401  (registers the quantized ops)
 from toy import Toy
 

@@ -26,19 +26,19 @@ def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer:
     """There is no `accuracy` if the program was not run, and then the layers are not measured either."""
     quantization = method.quantization
     assert quantization and method.request.quantize
-    noise = _describe_noise(method, quantization, accuracy) if accuracy else ""
+    noise = _describe_noise(accuracy) if accuracy else ""
     ranking = quantization.rank_by_sensitivity(is_urgent=bool(noise)) if accuracy and accuracy.sqnr else None
     noise_warning = _warn_of_noise(noise, ranking) if noise and ranking else ""
     return {
         "mode": method.request.quantize.mode,
         "sqnr_db": dict(accuracy.sqnr) if accuracy else {},
-        "logits": _describe_logits(method, quantization, accuracy) if accuracy else {},
+        "logits": _describe_logits(accuracy) if accuracy else {},
         "measured_on": accuracy.inputs if accuracy else None,
         "worst_on": dict(accuracy.worst_calls) if accuracy else {},
         "too_little_data": accuracy.too_few if accuracy else "",
         "bound": quantization.bound.label if quantization.bound else None,
         "judged_on": _name_validation_data(quantization),
-        "trials": [trial.to_json() for trial in method.trials],
+        "trials": list(method.trials),
         "layers": list(_describe_layers(quantization, repairer, is_measured=bool(accuracy and accuracy.sqnr))),
         "harms": list(_describe_sensitivities(ranking)) if ranking else [],
         "harms_are_estimates": bool(ranking and ranking.are_estimates),
@@ -89,14 +89,9 @@ def _count_weight_bytes(layer: Layer, quantization: Quantization) -> int:
     return size // 2 if layer.precision == FP16 else size
 
 
-def _name_certain_logits(method: Prepared, quantization: Quantization) -> set[str]:
-    return {method.reference.result_names[index] for index in quantization.output_roles.certain_logits}
-
-
-def _describe_logits(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> dict[str, Any]:
-    certain = _name_certain_logits(method, quantization)
+def _describe_logits(accuracy: Accuracy) -> dict[str, Any]:
     return {
-        name: {**one._asdict(), "worst_kl": accuracy.worst_kl[name], "is_certain": name in certain}
+        name: {**one._asdict(), "worst_kl": accuracy.worst_kl[name], "is_certain": name in accuracy.certain_logits}
         for name, one in accuracy.logits.items()
     }
 
@@ -114,22 +109,21 @@ def _describe_sensitivities(ranking: Ranking) -> Iterator[dict[str, Any]]:
         }
 
 
-def _describe_noise(method: Prepared, quantization: Quantization, accuracy: Accuracy) -> str:
+def _describe_noise(accuracy: Accuracy) -> str:
     """Return the worst output with what it has lost, if that makes it useless."""
-    certain_logits, losses = _name_certain_logits(method, quantization), []
     for name, ratio in sorted(accuracy.sqnr.items(), key=lambda one: one[1]):
-        logits = accuracy.logits[name] if name in certain_logits else None
+        logits = accuracy.logits[name] if name in accuracy.certain_logits else None
         if logits and logits.kl > USELESS_KL:
-            losses.append(
+            return (
                 f"{name} with a KL divergence of {logits.kl:.2g}, and the same top choice in only "
                 f"{logits.same_top_choice:.0%} of the rows"
             )
-        elif name in accuracy.noisy:
-            losses.append(
+        if name in accuracy.noisy:
+            return (
                 f"{name} with an SQNR of {ratio:.1f} dB on {accuracy.worst_calls[name]}, so it is mostly noise, or "
                 "else its small values are"
             )
-    return losses[0] if losses else ""
+    return ""
 
 
 def _warn_of_noise(noise: str, ranking: Ranking) -> str:

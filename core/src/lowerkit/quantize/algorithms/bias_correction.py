@@ -9,8 +9,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.ir import OpId
-from lowerkit.quantize.layers.precisions import list_integer_layers
-from lowerkit.quantize.layers.weights import read_weight
+from lowerkit.quantize.layers.precisions import list_integer_layers, read_weight
 from lowerkit.quantize.plan import QuantizationPlan
 from lowerkit.settings import INT8
 

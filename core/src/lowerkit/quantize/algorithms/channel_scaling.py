@@ -16,8 +16,8 @@ from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.types import regrouping, type_of
 from lowerkit.ir.weights import memory
-from lowerkit.quantize.layers.precisions import is_table
-from lowerkit.quantize.layers.weights import read_weight, weight_key
+from lowerkit.quantize.layers.precisions import is_table, read_weight
+from lowerkit.quantize.layers.weights import weight_key
 
 aten = torch.ops.aten
 # Each of these multiplies one constant of the graph.
@@ -39,11 +39,10 @@ def has_own_weight(layer: Node, shared: Collection[object]) -> bool:
 
 def spread_over_inputs(layer: Node, by_channel: Tensor) -> Tensor:
     """Return a number for each channel of the layer's activation, in a form that broadcasts to its weight."""
-    weight = op_info.weight_of(layer)
-    assert weight
+    data, channel_dim = read_weight(layer)
     if layer.target is not aten.convolution.default:
-        return by_channel.unsqueeze(weight.channel_dim)
-    shape, groups = ir.constant_data(weight.node).shape, ir.arguments(layer)["groups"]
+        return by_channel.unsqueeze(channel_dim)
+    shape, groups = data.shape, ir.arguments(layer)["groups"]
     by_output = by_channel.view(groups, -1).repeat_interleave(shape[0] // groups, 0)
     return by_output.view(*shape[:2], *[1] * (len(shape) - 2))
 
@@ -89,7 +88,7 @@ def plan_scaling_outputs(layer: Node, factors: Tensor) -> Edits | None:
     bias = ir.arguments(layer)[name] if name else None
     if bias is not None and ir.constant(bias) is None:
         return None
-    edits: Edits = [lambda: _multiply_weight(layer, factors)]
+    edits: Edits = [partial(_multiply_constant, layer, weight.node, _along(factors, weight.channel_dim, weight.node))]
     return edits if bias is None else [*edits, partial(_multiply_constant, layer, bias, factors)]
 
 
@@ -204,12 +203,6 @@ def _plan_norm(norm: Node, factors: Tensor) -> Edits | None:
 
 def _join(plans: list[Edits | None]) -> Edits | None:
     return None if None in plans else [edit for plan in plans for edit in plan or ()]
-
-
-def _multiply_weight(layer: Node, by_output: Tensor) -> None:
-    weight = op_info.weight_of(layer)
-    assert weight
-    _multiply_constant(layer, weight.node, _along(by_output, weight.channel_dim, weight.node))
 
 
 def _multiply_constant(reader: Node, constant: Node, factors: Tensor) -> None:

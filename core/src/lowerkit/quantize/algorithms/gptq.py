@@ -19,9 +19,8 @@ from lowerkit import ir
 from lowerkit.ir import OpId, op_info
 from lowerkit.ir.quantized import QuantizedWeight, int8_scales
 from lowerkit.logs import show_progress
-from lowerkit.quantize.layers.precisions import list_integer_layers
-from lowerkit.quantize.layers.rounding import LIMITS, Int4Format
-from lowerkit.quantize.layers.weights import count_bits, read_weight, weight_key
+from lowerkit.quantize.layers.precisions import list_integer_layers, read_weight
+from lowerkit.quantize.layers.weights import LIMITS, Int4Format, count_bits, weight_key
 from lowerkit.quantize.plan import QuantizationPlan
 
 # The Hessians of one pass take at most this share of the memory of the float weights.

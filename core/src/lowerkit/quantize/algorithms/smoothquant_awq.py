@@ -29,9 +29,8 @@ from lowerkit.quantize.algorithms.channel_scaling import (
 )
 from lowerkit.quantize.calibration.channels import ChannelObserver, Channels
 from lowerkit.quantize.layers.int8_region import Int8Region, find_int8_region
-from lowerkit.quantize.layers.precisions import Precisions, list_integer_layers
+from lowerkit.quantize.layers.precisions import Precisions, list_integer_layers, read_weight
 from lowerkit.quantize.layers.roles import only_picks_values
-from lowerkit.quantize.layers.weights import read_weight
 from lowerkit.quantize.plan import QuantizationPlan
 from lowerkit.settings import INT8
 from lowerkit.wording import counted

@@ -9,9 +9,8 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import OpId, op_info
 from lowerkit.ir.weights import memory
-from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table
-from lowerkit.quantize.layers.rounding import Int4Format
-from lowerkit.quantize.layers.weights import read_weight
+from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, read_weight
+from lowerkit.quantize.layers.weights import Int4Format
 from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
 
 

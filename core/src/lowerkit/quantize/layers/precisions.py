@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from lowerkit import ir
@@ -22,6 +22,8 @@ from lowerkit.settings import AUTO, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, INTEG
 aten = torch.ops.aten
 # Under "int4", a table with at least this number of elements has 4 bits too. A smaller one would save little.
 _LARGE_TABLE = 1 << 20
+# A constant with fewer numbers than this, or with one dim as a bias has, is not reported as a weight.
+_SMALLEST_WEIGHT = 64
 # This has a mode, or FLOAT, for each layer.
 Precisions: TypeAlias = Mapping[OpId, str]
 
@@ -130,10 +132,10 @@ def _only_picks_taps(request: Layer) -> bool:
     if request.node.target is not aten.convolution.default or request.precision not in (INT8_DYNAMIC, INT4):
         return False
     named = ir.arguments(request.node)
-    return bool(ir.value(named["weight"]).shape[1] == 1) and is_a_pattern(ir.constant_data(named["weight"]))
+    return bool(ir.value(named["weight"]).shape[1] == 1) and _is_a_pattern(ir.constant_data(named["weight"]))
 
 
-def is_a_pattern(data: torch.Tensor) -> bool:
+def _is_a_pattern(data: torch.Tensor) -> bool:
     """Return whether a constant has at most two values, as a mask or a starting state does, and no learnt weight."""
     low, high = data.aminmax()
     return bool(((data == low) | (data == high)).all())
@@ -158,9 +160,7 @@ def _fit_to_table(request: Layer, data: torch.Tensor, group_size: int, *, may_ha
 
 def _fit_to_weight(request: Layer, roles: Roles, int8_tables: Collection[object], group_size: int) -> Layer:
     node, mode = request.node, request.precision
-    weight = op_info.weight_of(node)
-    assert weight
-    data = ir.constant_data(weight.node)
+    data, channel_dim = read_weight(node)
     if mode == FLOAT:
         return request
     if obstacle := roles.obstacles.get(ir.identity(node)):
@@ -173,7 +173,7 @@ def _fit_to_weight(request: Layer, roles: Roles, int8_tables: Collection[object]
         return Layer(node, FLOAT, _explain_convolution(node, mode))
     if mode == INT4 and memory(data) in int8_tables:
         return Layer(node, INT8_DYNAMIC, "its weight is tied to an int8 table, and is stored once")
-    if mode == INT4 and (inputs := data.shape[1 - weight.channel_dim]) % group_size:
+    if mode == INT4 and (inputs := data.shape[1 - channel_dim]) % group_size:
         return Layer(node, INT8_DYNAMIC, f"its {inputs} inputs do not make groups of {group_size}")
     return request
 
@@ -191,6 +191,48 @@ def _explain_convolution(node: Node, mode: str) -> str:
     return f"{mode} quantizes only matrix products, and {kind} is not written as one"
 
 
+def list_other_weights(requested: Sequence[Layer], followers: Collection[OpId]) -> dict[OpId, Layer]:
+    """Return those of some ops that have a float weight, though they are no layers, so that the report has them too.
+
+    `followers` are the ops that take the precision of their operands, and their constants with them.
+    """
+    layers = {}
+    for request in requested:
+        node = request.node
+        constants = [x for x in node.all_input_nodes if ir.constant(x) is not None and not ir.quantized_weight(x)]
+        # The first step of a recurrent layer has had its starting state folded into a constant.
+        if ir.identity(node) in followers or ir.has_mark(node, ir.Mark.RECURRENT):
+            continue
+        if any(_is_a_weight(ir.constant_data(x)) for x in constants):
+            reason = request.reason if request.precision == FLOAT else _explain_other_weight(node, request.precision)
+            layers[ir.identity(node)] = Layer(node, FLOAT, reason)
+    return layers
+
+
+def _is_a_weight(data: torch.Tensor) -> bool:
+    is_vector = data.numel() == max(data.shape, default=1)
+    return data.is_floating_point() and not is_vector and data.numel() >= _SMALLEST_WEIGHT and not _is_a_pattern(data)
+
+
+def _explain_other_weight(node: Node, mode: str) -> str:
+    if (dtype := ir.tensors(ir.value(node))[0].dtype) != torch.float32:
+        return f"it computes in {dtype}, and only float32 is quantized"
+    if mode == FP16:
+        return "float16 cannot hold its values, or it does not run on a backend that has that mode"
+    if op_info.family(node) in op_info.RECURRENT:
+        return "a recurrent layer is quantized only on a backend that takes it and has the mode int8-dynamic"
+    if op_info.family(node) in ("bmm", "baddbmm", "matmul", "mm", "addmm"):
+        return "its constant is not the right operand of a product, as one matrix or a batch of up to 256"
+    return "only the weights of convolutions, matrix products and embeddings are quantized"
+
+
 def is_table(node: Node) -> bool:
     """Return whether the op looks up rows of a weight. It has no activation, so only that weight is quantized."""
     return node.target is aten.embedding.default
+
+
+def read_weight(layer: Node) -> tuple[Tensor, int]:
+    """Return the weight of a layer that has one, and the dim along which its outputs run."""
+    weight = op_info.weight_of(layer)
+    assert weight
+    return ir.constant_data(weight.node), weight.channel_dim

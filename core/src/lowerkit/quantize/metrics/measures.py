@@ -1,14 +1,15 @@
 """The measures in which a loss of accuracy is bounded, and by which layers are ranked.
 
 Each has a distortion, which is 0 without loss, and to which small errors from different layers add up. The sensitivity
-of a layer is the distortion that it causes if it alone is quantized.
+of a layer is the distortion that it causes if it alone is quantized. Each also has a score, for which higher is
+better.
 """
 
 import math
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,26 +27,6 @@ _DEVIATION_OF_ONE_CALL = 0.7
 _STANDARD_ERRORS = 2
 
 
-class Measure(Protocol):
-    def read_distortion(self, loss: Loss) -> float: ...
-
-    def rank_calls(self, loss: Loss) -> list[int]:
-        """Return the places of the calls, starting with the one that has lost most."""
-
-    def read_score(self, loss: Loss, *, with_margin: bool) -> float:
-        """Return the figure that a bound applies to, such that higher is better.
-
-        `with_margin` lowers it to what can be expected on other inputs like those that were judged.
-        """
-
-    def describe_distortion(self, distortion: float) -> str: ...
-
-    def describe_score(self, score: float) -> str: ...
-
-    def draw_probes(self, results: Sequence[Any], generator: torch.Generator) -> dict[int, Tensor]:
-        """Return random tensors for the results. Their product with a small error has its distortion as mean square."""
-
-
 class Sqnr:
     """The SQNR of the worst output in the worst call. Its distortion is the noise's energy over the signal's."""
 
@@ -53,10 +34,12 @@ class Sqnr:
         return float(10 ** (-loss.worst_sqnr / 10))
 
     def rank_calls(self, loss: Loss) -> list[int]:
+        """Return the places of the calls, starting with the one that has lost most."""
         ratios = [min(of_call) for of_call in zip(*loss.sqnrs.values(), strict=True)]
         return sorted(range(len(ratios)), key=ratios.__getitem__)
 
     def read_score(self, loss: Loss, *, with_margin: bool) -> float:
+        """Return what a bound applies to. `with_margin` lowers it to what can be expected on other such inputs."""
         if not with_margin:
             return loss.worst_sqnr
         return min(map(_predict_least, loss.sqnrs.values()), default=NOISELESS)
@@ -68,6 +51,7 @@ class Sqnr:
         return f"an SQNR of {score:.1f} dB"
 
     def draw_probes(self, results: Sequence[Any], generator: torch.Generator) -> dict[int, Tensor]:
+        """Return random tensors for the results. Their product with a small error has its distortion as mean square."""
         probes = {}
         for index, result in enumerate(results):
             if isinstance(result, Tensor) and result.is_floating_point():
@@ -122,6 +106,9 @@ class Kl:
             rows = max(shares.numel() // shares.shape[-1], 1)
             probes[index] = (probe - shares * probe.sum(-1, keepdim=True)) / math.sqrt(2 * rows)
         return probes
+
+
+Measure: TypeAlias = Sqnr | Kl
 
 
 def _draw_signs(like: Tensor, generator: torch.Generator) -> Tensor:

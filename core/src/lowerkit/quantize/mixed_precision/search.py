@@ -37,7 +37,7 @@ _ROUNDS = 2
 _MOST_KEPT = 32
 
 
-class _Step(NamedTuple):
+class _Promotion(NamedTuple):
     """One group goes to a higher precision."""
 
     group: LayerGroup
@@ -106,11 +106,11 @@ class PrecisionSearch:
         reason = "one range for all rows loses too much here, so each row gets its own, and the result stays in float"
         return self._make_layers(self._take_fewest(steps, target), lambda _step: reason)
 
-    def _take_fewest(self, steps: Sequence[_Step], least: float) -> list[_Step]:
+    def _take_fewest(self, steps: Sequence[_Promotion], least: float) -> list[_Promotion]:
         count = bisect.bisect_left(range(len(steps)), True, lo=1, key=lambda count: self._score(steps[:count]) >= least)
         return list(steps[:count])
 
-    def _list_steps(self, *, to_float: bool) -> list[_Step]:
+    def _list_steps(self, *, to_float: bool) -> list[_Promotion]:
         """Return every step there is, with those first that take away most distortion for their cost."""
         precisions = self.plan.precisions
         groups = group_layers(self.plan.layers.values())
@@ -126,9 +126,9 @@ class PrecisionSearch:
         for group, sensitivity, cost in zip(groups, sensitivities, self._weigh(groups), strict=False):
             left = min(if_dynamic.get(group, sensitivity), sensitivity)
             if group in if_dynamic:
-                merits[_Step(group, INT8_DYNAMIC, sensitivity)] = (sensitivity - left) / cost
+                merits[_Promotion(group, INT8_DYNAMIC, sensitivity)] = (sensitivity - left) / cost
             if to_float:
-                merits[_Step(group, FLOAT, sensitivity)] = left / (cost * _COST_OF_FLOAT)
+                merits[_Promotion(group, FLOAT, sensitivity)] = left / (cost * _COST_OF_FLOAT)
         return sorted(merits, key=lambda step: -merits[step])
 
     def _weigh(self, groups: Sequence[LayerGroup]) -> list[float]:
@@ -140,7 +140,7 @@ class PrecisionSearch:
         all_flops, all_sizes, least = max(sum(flops), 1), max(sum(sizes), 1), 0.1 / max(len(groups), 1)
         return [own / all_flops + size / all_sizes + least for own, size in zip(flops, sizes, strict=True)]
 
-    def _keep_within_size(self, steps: Sequence[_Step]) -> list[_Step]:
+    def _keep_within_size(self, steps: Sequence[_Promotion]) -> list[_Promotion]:
         sizes = {group: self._count_bytes(group, group.precision) for group in {step.group for step in steps}}
         room, kept = self.most_bytes - sum(sizes.values()), []
         for step in steps:
@@ -157,7 +157,7 @@ class PrecisionSearch:
     def _can_be_dynamic(self, group: LayerGroup) -> bool:
         return _can_be_dynamic(group, self.plan.roles)
 
-    def _score(self, steps: Sequence[_Step]) -> float:
+    def _score(self, steps: Sequence[_Promotion]) -> float:
         changed = list_precisions(self._make_layers(steps, lambda _step: ""))
         if (key := frozenset(changed.items())) not in self._scores:
             self._scores[key] = self._measure_score(self.plan.precisions | changed)
@@ -175,13 +175,13 @@ class PrecisionSearch:
     def _exact_results(self) -> list[list[Any]] | None:
         return list(self.plan.job.run_all(self.plan.method, self.batches)) if len(self.batches) <= _MOST_KEPT else None
 
-    def _make_layers(self, steps: Sequence[_Step], explain: Callable[[_Step], str]) -> dict[OpId, Layer]:
+    def _make_layers(self, steps: Sequence[_Promotion], explain: Callable[[_Promotion], str]) -> dict[OpId, Layer]:
         layers: dict[OpId, Layer] = {}
         for step in sorted(steps, key=lambda step: step.precision == FLOAT):  # The highest precision counts.
             layers |= step.group.make_layers(step.precision, explain(step))
         return layers
 
-    def _explain(self, step: _Step) -> str:
+    def _explain(self, step: _Promotion) -> str:
         alone = self.bound.measure.describe_distortion(step.sensitivity)
         return f"it has a higher precision to meet {self.bound.label}: quantized alone, it leaves {alone}"
 
