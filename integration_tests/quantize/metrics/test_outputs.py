@@ -80,7 +80,7 @@ def test_other_zeros_and_ones_leave_every_row_judged_even_if_they_are_called_a_m
 
 
 def test_a_declared_mask_needs_no_proof():
-    assert precisions(lower(row_by_row, LEFT, "b", QuantizationHints(padding_mask="b"))) == ["int8-dynamic"]
+    assert precisions(lower(row_by_row, LEFT.float(), "b", QuantizationHints(padding_mask="b"))) == ["int8-dynamic"]
 
 
 @pytest.mark.parametrize("hint", ["logits", "padding_mask", "positions"])

@@ -14,7 +14,7 @@ from lowerkit.report.verdict import USELESS_SQNR
 from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.reference import Reference
 
-# RoundingAnalysis in logits is harmless if it leaves the top choice alone in this share of the rows.
+# Noise in logits is harmless if it leaves the top choice alone in this share of the rows.
 _ENOUGH_SAME_CHOICES = 0.5
 # Fewer values than this may all lie near 0 by chance, where any error is large beside them.
 _ENOUGH_VALUES = 32

@@ -17,6 +17,7 @@ from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.model_state.restore import RestorePoint, restored_after_calls
 from lowerkit.protocols import Scripted
 from lowerkit.upstream.pytorch import QUANTIZE, pytree
+from lowerkit.verify import control_flow
 from lowerkit.verify.attributes import find_drifting_attributes
 from lowerkit.verify.calls import (
     Kind,
@@ -26,14 +27,7 @@ from lowerkit.verify.calls import (
     list_repeated_calls,
     list_resized_calls,
 )
-from lowerkit.verify.control_flow import (
-    Branch,
-    Selection,
-    list_branches,
-    list_candidates,
-    loops_for_long,
-    trace_branches,
-)
+from lowerkit.verify.control_flow import Branch, Selection, loops_for_long
 from lowerkit.verify.derived import Deriver, Variation
 from lowerkit.verify.reference import Reference
 
@@ -177,7 +171,7 @@ class _Caller:
 
     def reach_branches(self, method: Reference, deriver: Deriver) -> None:
         """Add calls that take the branches which no call has taken yet, and note those for which none is found."""
-        if not (names := list_branches(method.exported)):
+        if not (names := control_flow.list_branches(method.exported)):
             return
         # For each branch that a call has taken, this says whether it got anything but zeros.
         reached: dict[Branch, bool] = {}
@@ -187,15 +181,15 @@ class _Caller:
             return [one for one in names if one in trace and not reached.get(one) and trace[one] != reached.get(one)]
 
         for probe in self.answers.probes:
-            trace = trace_branches(probe.method.exported, probe.inputs, state)
+            trace = control_flow.trace_branches(probe.method.exported, probe.inputs, state)
             reached.update({branch: trace[branch] for branch in list_gains(trace)})
-        for inputs in list_candidates(method.exported, deriver):
+        for inputs in control_flow.list_candidates(method.exported, deriver):
             if all(map(reached.get, names)):
                 break
             if loops_for_long(method.exported, inputs):
                 continue
             later_state = dict(state)
-            trace = trace_branches(method.exported, inputs, later_state)
+            trace = control_flow.trace_branches(method.exported, inputs, later_state)
             gains = list_gains(trace)
             if gains and not self._try(Probe(method, f"inputs for {names[gains[-1]]}", inputs, Kind.EXTREME)):
                 reached.update({branch: trace[branch] for branch in gains})

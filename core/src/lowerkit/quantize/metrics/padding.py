@@ -28,7 +28,7 @@ def find_padding_masks(method: MethodGraph, first: int, declared: int | None, ba
     masks: dict[int, int] = {}
     for place, node in enumerate(method.inputs):
         padded = [index for index, result in enumerate(method.results, first) if _has_rows_for(result, node)]
-        if padded and declared is None:
+        if padded and declared is None and not ir.value(node).is_floating_point():
             with suppress(RuntimeError, IndexError):  # The model may refuse the changed inputs.
                 masks = dict.fromkeys(_find_results_masked_by(method, place, padded, batches), place) | masks
         elif place == declared:
@@ -39,7 +39,7 @@ def find_padding_masks(method: MethodGraph, first: int, declared: int | None, ba
 def _has_rows_for(result: object, mask_node: Node) -> bool:
     """Return whether a result has a row for each element of an input that has the form of a mask."""
     mask, value = ir.value(mask_node), ir.value(result) if isinstance(result, Node) else None
-    if not (isinstance(mask, Tensor) and isinstance(value, Tensor)) or mask.is_floating_point() or mask.dim() != 2:
+    if not (isinstance(mask, Tensor) and isinstance(value, Tensor)) or mask.dim() != 2:
         return False
     return value.dim() == 3 and type_of(value).shape[:2] == type_of(mask).shape
 
