@@ -141,9 +141,9 @@ def test_a_model_that_cannot_write_is_rounded_to_the_nearest_with_a_warning(monk
 def test_a_checkpoints_settings_for_generating_do_not_change_the_text_that_it_is_calibrated_on():
     model = build("llama", GROUPED)
     module = lowerkit.causal_lm(model, 32)["forward"].module
-    plain = module.write_text(lambda _: True, 128, 0)
+    plain = module.quantization_hints().write_calibration(lambda _: True, 128, 0)
     model.generation_config.update(stop_strings=["."], max_time=1e-9, no_repeat_ngram_size=1, num_beams=2)
-    assert_agrees(module.write_text(lambda _: True, 128, 0), plain)
+    assert_agrees(module.quantization_hints().write_calibration(lambda _: True, 128, 0), plain)
     assert model.generation_config.stop_strings == ["."]
 
 
