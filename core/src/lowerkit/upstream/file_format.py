@@ -32,7 +32,7 @@ __all__ = [
     "write_ptd",
 ]
 
-# A delegate's kernels may read this many bytes past the end of a tensor, as XNNPACK's do.
+# A delegate's kernels may read this many bytes past the end of a tensor.
 OVERREAD = 16
 
 

@@ -35,7 +35,7 @@ class _Wrapper(Partitioner):  # type: ignore[misc]
         return [op for op in ops if self._may_preserve(op)], wants_node
 
     def partition(self, program: ExportedProgram) -> Any:
-        # What it leaves untagged must stay an argument: with the weight cache on, XNNPACK frees any other constant.
+        # What it leaves untagged must stay an argument: a delegate may free any other constant once it has loaded.
         return self._partitioner.partition(program)
 
 
