@@ -49,11 +49,15 @@ class Probe:
     # If the exported graph differs from the model on this call, this tells the user why.
     explanation: str = ""
 
+    @property
+    def graph(self) -> MethodGraph:
+        """The graph that should give `expected`."""
+        return self.method.graph if self.unquantized else self.method.exported
 
-def find_result(graph: MethodGraph, probe: Probe, index: int) -> Any:
-    """Return what gives a result of the call in a graph of its method, or None for an input that it writes to."""
-    place = index - len(probe.expected)  # Those inputs come first.
-    return graph.results[place] if -place <= len(graph.results) else None
+    def find_result(self, index: int) -> Any:
+        """Return what gives a result in that graph, or None for an input that it writes to."""
+        place = index - len(self.expected)  # Those inputs come first.
+        return self.graph.results[place] if -place <= len(self.graph.results) else None
 
 
 def list_chosen_calls(method: Reference, more_calls: Sequence[Any]) -> Iterator[Probe]:

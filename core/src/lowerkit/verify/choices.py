@@ -41,18 +41,13 @@ class Choices:
         scores: For each operand of a decision, the program's values and the graph's own. They are yet to be compared.
     """
 
-    def __init__(
-        self,
-        probes: Sequence[Probe],
-        graphs: Mapping[str, MethodGraph],
-        seen: Mapping[Node, Sequence[Sequence[Tensor]]],
-    ) -> None:
+    def __init__(self, probes: Sequence[Probe], seen: Mapping[Node, Sequence[Sequence[Tensor]]]) -> None:
         """`seen` has, for each time that an op of the graphs runs, the tensors that the program had around it."""
         self.probes, self._seen = probes, seen
         self.scores: dict[Operand, tuple[Tensor, Tensor]] = {}
         self._results: dict[tuple[Node, int], Tensor] = {}
-        self.expected = dict(zip(probes, replay(probes, graphs, *self.follow(learns=True)), strict=True))
-        self.unguided = dict(zip(probes, replay(probes, graphs), strict=True))
+        self.expected = dict(zip(probes, replay(probes, *self.follow(learns=True)), strict=True))
+        self.unguided = dict(zip(probes, replay(probes), strict=True))
 
     def follow(self, *, learns: bool = False) -> tuple[Watcher, Observer]:
         """Return the hooks with which a run of the calls chooses the same. The first run `learns` what that is."""
@@ -130,7 +125,7 @@ class Inspector:
                     by_op[node].append(tensors)
             self._choices |= dict.fromkeys(probes)
             with suppress(RuntimeError, IndexError):  # Wrong scores may select more than memory is planned for.
-                self._choices |= dict.fromkeys(probes, Choices(probes, self._graphs, dict(by_op)))
+                self._choices |= dict.fromkeys(probes, Choices(probes, dict(by_op)))
         return self._choices.get(probe)
 
     def _look(self) -> dict[Probe, dict[Node, list[Tensor]]]:

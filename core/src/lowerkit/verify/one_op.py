@@ -63,5 +63,5 @@ def isolate_ops(
             isolated[node] = OneOp(node, arguments)
         return arguments
 
-    replay(probes, {method.name: method for method in methods}, watcher)
+    replay(probes, watcher, graphs=methods)
     return isolated

@@ -1,6 +1,6 @@
 """The test oracle: judges the answers to calls, within the tolerance or else within what rounding explains."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.report.verdict import DEPENDS_ON_RANDOM_NUMBERS
-from lowerkit.verify.calls import Kind, Probe, find_result
+from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.choices import Choices, Inspector
 from lowerkit.verify.compare import (
     DEFAULT_TOLERANCE,
@@ -47,9 +47,10 @@ class Mismatch(Exception):
 class Oracle:
     """Knows the right answers to some calls, and the graphs from which it learns what rounding does to them."""
 
-    def __init__(self, probes: list[Probe], graphs: Mapping[str, MethodGraph], fixed_tolerance: float | None) -> None:
+    def __init__(self, probes: list[Probe], fixed_tolerance: float | None) -> None:
         """`fixed_tolerance` is the user's own bound, which replaces both the tolerance and the error bound."""
-        self.probes, self._graphs, self._fixed_tolerance = probes, graphs, fixed_tolerance
+        self.probes, self._fixed_tolerance = probes, fixed_tolerance
+        graphs = {probe.method.name: probe.graph for probe in probes}
         self.has_state = any(probe.method.signature.stateful for probe in probes)
         self._limits = {name: _choose_limits(graph) for name, graph in graphs.items()}
         self.random_results = {name: _find_random_results(graph) for name, graph in graphs.items()}
@@ -117,7 +118,7 @@ class Oracle:
 
     def _check_scores(self, choices: Choices, limits: ErrorLimits, precision: Precision) -> _LazyAnalysis | None:
         """If the scores that the program ranked are right, return what gives the analysis of runs that follow them."""
-        analyze = cache(partial(RoundingAnalysis, choices.probes, self._graphs, precision, choices))
+        analyze = cache(partial(RoundingAnalysis, choices.probes, precision, choices))
         for operand, (got, want) in choices.scores.items():
             scores = self._compare(got, want, limits, analyze, operand)
             if scores.fault or scores.doubt:
@@ -131,20 +132,16 @@ class Oracle:
         comparisons: list[Comparison] = []
         for index, (got, want) in enumerate(zip(results, expected, strict=True)):
             if index in self.random_results[probe.method.name]:
-                comparison = self._compare_form(probe, index, got)
+                result = probe.find_result(index)  # Only its form can be compared, unless its size is random too.
+                has_random_size = result is not None and bool(ir.data_dependent_sizes(result))
+                fault = "" if has_random_size else form_differs(got, want)
+                comparison = Comparison(fault, doubt=DEPENDS_ON_RANDOM_NUMBERS)
             else:
                 comparison = self._compare(got, want, limits, analyze, (probe, index))
             comparisons.append(comparison)
             if comparison.fault:
                 break
         return comparisons
-
-    def _compare_form(self, probe: Probe, index: int, got: Any) -> Comparison:
-        """Compare a result that depends on random numbers."""
-        result = find_result(self._graphs[probe.method.name], probe, index)
-        has_random_size = result is not None and bool(ir.data_dependent_sizes(result))
-        fault = "" if has_random_size else form_differs(got, probe.expected[index])
-        return Comparison(fault, doubt=DEPENDS_ON_RANDOM_NUMBERS)
 
     def _compare(self, got: Any, want: Any, limits: ErrorLimits, analyze: _LazyAnalysis, key: Hashable) -> Comparison:
         if self._fixed_tolerance is not None:
@@ -162,7 +159,7 @@ class Oracle:
         key = (None if self.has_state else probe, precision)
         if key not in self._analyses:
             probes = list(self.probes) if self.has_state else [probe]
-            self._analyses[key] = RoundingAnalysis(probes, self._graphs, precision)
+            self._analyses[key] = RoundingAnalysis(probes, precision)
         return self._analyses[key]
 
 

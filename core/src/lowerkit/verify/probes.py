@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,91 +37,19 @@ _MANY_CALLS = 256
 _SECONDS_FOR_MANY_CALLS = 20
 
 
-@dataclass
 class Answers:
-    """What the user's model did."""
-
-    # These are in the order in which the calls must be made.
-    probes: list[Probe] = field(default_factory=list)
-    # These sentences say what was not tried, and why.
-    notes: list[str] = field(default_factory=list)
-    # The calls changed these attributes of the model, which are not state.
-    changed_attributes: Sequence[str] = ()
-    # These of them change again with each call.
-    drifting_attributes: list[str] = field(default_factory=list)
-
-
-def ask_the_model(
-    methods: Sequence[Reference],
-    more_calls: Mapping[str, Sequence[Any]],
-    state: Mapping[str, torch.Tensor],
-    *,
-    derives_inputs: bool,
-) -> Answers:
-    """Make all the calls, and leave the models as they were. `state` is their own tensors that they write to."""
-    caller = _Caller(methods, state)
-    unscripted = [method for method in methods if not isinstance(method.model, Scripted)]
-    with restored_after_calls(caller.models.values(), state.values()) as restore_point:
-        for method in methods:
-            for call in list_chosen_calls(method, more_calls.get(method.name, ())):
-                caller.make(call)
-            for call in () if isinstance(method.model, Scripted) else list_resized_calls(method):
-                caller.make(call)
-            for call in list_hardest_calls(method):
-                caller.make(call)
-        # Two more rounds show whether state persists, and whether one method spoils another's.
-        for call in list_repeated_calls(unscripted, rounds=2 if state else 0):
-            caller.make(call)
-        for method in unscripted if derives_inputs else ():
-            deriver = Deriver(method)
-            for variation in deriver.list_variations():
-                caller.try_variation(method, variation)
-            caller.reach_branches(method, deriver)
-        # Without state the answers must be as at first, unless the calls since have left something in an attribute.
-        for call in list_repeated_calls(unscripted, rounds=0 if state else 1):
-            caller.make(call)
-        # A script's answers come from no call to the model, whose state would then lag behind the program's.
-        for method in methods:
-            if isinstance(method.model, Scripted):
-                caller.follow_script(method, method.model)
-        caller.answers.changed_attributes = restore_point.changed_attributes()
-        for method in unscripted if caller.answers.changed_attributes else ():
-            if caller.note_drifting_attributes(method, restore_point) and not state:
-                caller.call_many_times(method)
-    return caller.answers
-
-
-def ask_the_quantized_graphs(probes: Sequence[Probe]) -> list[Probe]:
-    """Return the same calls with the graphs' answers. Float methods are run too, as they may share the state."""
-    state: dict[str, torch.Tensor] = {}
-    answered = []
-    for probe in probes:
-        inputs, unquantized = list(probe.inputs), probe.unquantized
-        if quantization := probe.method.quantization:
-            unquantized = probe.expected
-            for index, qparams in quantization.inputs.items():
-                inputs[index] = QUANTIZE(inputs[index], *qparams.arguments)
-        expected = run(probe.method.graph, inputs, state)
-        answered.append(replace(probe, inputs=inputs, expected=expected, unquantized=unquantized))
-    return answered
-
-
-def replay(
-    probes: Sequence[Probe],
-    graphs: Mapping[str, MethodGraph],
-    watcher: Watcher | None = None,
-    observe: Observer | None = None,
-) -> list[list[Any]]:
-    """Make the calls in order on these graphs of their methods, and return the results of each."""
-    state: dict[str, torch.Tensor] = {}
-    return [run(graphs[probe.method.name], probe.inputs, state, watcher, observe) for probe in probes]
-
-
-class _Caller:
     """Calls the user's models, and keeps each call that they take."""
 
     def __init__(self, methods: Sequence[Reference], state: Mapping[str, torch.Tensor]) -> None:
-        self.answers, self._state = Answers(), state
+        self._state = state
+        # These are in the order in which the calls must be made.
+        self.probes: list[Probe] = []
+        # These sentences say what was not tried, and why.
+        self.notes: list[str] = []
+        # The calls changed these attributes of the model, which are not state.
+        self.changed_attributes: Sequence[str] = ()
+        # These of them change again with each call.
+        self.drifting_attributes: list[str] = []
         self.models = {
             method.name: method.model.module() if isinstance(method.model, ExportedProgram) else method.model
             for method in methods
@@ -129,7 +57,7 @@ class _Caller:
 
     def make(self, call: Probe) -> None:
         if objection := self._try(call):
-            self.answers.notes.append(f"Not verified on {call.label}, on which the model {objection}")
+            self.notes.append(f"Not verified on {call.label}, on which the model {objection}")
 
     def note_drifting_attributes(self, method: Reference, restore_point: RestorePoint) -> bool:
         """Return whether the model has any. This starts the model afresh, so it comes after all other calls."""
@@ -139,12 +67,12 @@ class _Caller:
         with suppress(Exception):  # A method may take its example only after a call to another.
             ask()
             found = find_drifting_attributes(self.models[method.name], restore_point, ask)
-        self.answers.drifting_attributes += found
+        self.drifting_attributes += found
         return bool(found)
 
     def call_many_times(self, method: Reference) -> None:
         """Keep the answers after many calls, since a model may read its history only once that is full."""
-        probes = [probe for probe in self.answers.probes if probe.method is method and probe.kind is not Kind.EXTREME]
+        probes = [probe for probe in self.probes if probe.method is method and probe.kind is not Kind.EXTREME]
         calls = [Probe(method, f"{probe.label}, after many calls", probe.inputs, Kind.IMPLIED) for probe in probes]
         deadline = time.monotonic() + _SECONDS_FOR_MANY_CALLS
         with suppress(Exception):  # If the model fails, it does so on the call that is kept too.
@@ -155,7 +83,7 @@ class _Caller:
 
     def try_variation(self, method: Reference, variation: Variation) -> None:
         """Keep the first candidate that is new, and that the model takes."""
-        tried = [probe.inputs for probe in self.answers.probes if probe.method is method]
+        tried = [probe.inputs for probe in self.probes if probe.method is method]
         kind = Kind.TYPICAL if variation.is_typical else Kind.EXTREME
         objections: list[str] = []
         for inputs in variation.candidates:
@@ -167,7 +95,7 @@ class _Caller:
                 return
             objections.append(objection)
             tried.append(inputs)
-        self.answers.notes.append(f"Not verified on {variation.label}, on which the model {objections[0]}")
+        self.notes.append(f"Not verified on {variation.label}, on which the model {objections[0]}")
 
     def reach_branches(self, method: Reference, deriver: Deriver) -> None:
         """Add calls that take the branches which no call has taken yet, and note those for which none is found."""
@@ -180,7 +108,7 @@ class _Caller:
         def list_gains(trace: Mapping[Branch, bool]) -> list[Branch]:
             return [one for one in names if one in trace and not reached.get(one) and trace[one] != reached.get(one)]
 
-        for probe in self.answers.probes:
+        for probe in self.probes:
             trace = control_flow.trace_branches(probe.method.exported, probe.inputs, state)
             reached.update({branch: trace[branch] for branch in list_gains(trace)})
         for inputs in control_flow.list_candidates(method.exported, deriver):
@@ -198,7 +126,7 @@ class _Caller:
             # Many a selection cannot be empty, and no note could say what to do about that.
             if not reached.get(branch) and not (isinstance(branch, Selection) and branch.is_empty):
                 how = " with anything but zeros" if branch in reached else ""
-                self.answers.notes.append(f"No call reached {name}{how}. Verify(inputs=...) can add one that does.")
+                self.notes.append(f"No call reached {name}{how}. Verify(inputs=...) can add one that does.")
 
     def follow_script(self, method: Reference, model: Scripted) -> None:
         start = time.perf_counter()
@@ -208,8 +136,8 @@ class _Caller:
             inputs = method.signature.checked(pytree.tree_leaves(call.args))
             expected = pytree.tree_leaves(call.outputs)
             probe = Probe(method, call.label, inputs, Kind.IMPLIED, expected, seconds, explanation=script.explanation)
-            self.answers.probes.append(probe)
-        self.answers.notes += script.notes
+            self.probes.append(probe)
+        self.notes += script.notes
 
     def _try(self, call: Probe) -> str:
         """Make the call and keep it. If it is of no use, undo it, and return what the model does on it."""
@@ -227,7 +155,7 @@ class _Caller:
             objection = f"fails in PyTorch{cause}"
         else:
             if not call.kind.is_derived or self._is_finite(probe, state_before):
-                self.answers.probes.append(probe)
+                self.probes.append(probe)
                 return ""
             objection = "gives NaN or infinity in PyTorch."
         for tensor, value in zip(self._state.values(), state_before, strict=True):
@@ -247,7 +175,7 @@ class _Caller:
 
     def _is_finite(self, probe: Probe, state_before: Sequence[torch.Tensor]) -> bool:
         """Return whether the results and the state are finite, but for the -inf with which a model may hide values."""
-        example = next(other for other in self.answers.probes if other.method is probe.method)
+        example = next(other for other in self.probes if other.method is probe.method)
         pairs = zip([*probe.expected, *self._state.values()], [*example.expected, *state_before], strict=False)
         for new, old in pairs:
             if not isinstance(new, torch.Tensor | float):
@@ -256,6 +184,73 @@ class _Caller:
             if values.isnan().any() or (values.isinf().any() and not torch.as_tensor(old).isinf().any()):
                 return False
         return True
+
+
+def ask_the_model(
+    methods: Sequence[Reference],
+    more_calls: Mapping[str, Sequence[Any]],
+    state: Mapping[str, torch.Tensor],
+    *,
+    derives_inputs: bool,
+) -> Answers:
+    """Make all the calls, and leave the models as they were. `state` is their own tensors that they write to."""
+    answers = Answers(methods, state)
+    unscripted = [method for method in methods if not isinstance(method.model, Scripted)]
+    with restored_after_calls(answers.models.values(), state.values()) as restore_point:
+        for method in methods:
+            for call in list_chosen_calls(method, more_calls.get(method.name, ())):
+                answers.make(call)
+            for call in () if isinstance(method.model, Scripted) else list_resized_calls(method):
+                answers.make(call)
+            for call in list_hardest_calls(method):
+                answers.make(call)
+        # Two more rounds show whether state persists, and whether one method spoils another's.
+        for call in list_repeated_calls(unscripted, rounds=2 if state else 0):
+            answers.make(call)
+        for method in unscripted if derives_inputs else ():
+            deriver = Deriver(method)
+            for variation in deriver.list_variations():
+                answers.try_variation(method, variation)
+            answers.reach_branches(method, deriver)
+        # Without state the answers must be as at first, unless the calls since have left something in an attribute.
+        for call in list_repeated_calls(unscripted, rounds=0 if state else 1):
+            answers.make(call)
+        # A script's answers come from no call to the model, whose state would then lag behind the program's.
+        for method in methods:
+            if isinstance(method.model, Scripted):
+                answers.follow_script(method, method.model)
+        answers.changed_attributes = restore_point.changed_attributes()
+        for method in unscripted if answers.changed_attributes else ():
+            if answers.note_drifting_attributes(method, restore_point) and not state:
+                answers.call_many_times(method)
+    return answers
+
+
+def ask_the_quantized_graphs(probes: Sequence[Probe]) -> list[Probe]:
+    """Return the same calls with the graphs' answers. Float methods are run too, as they may share the state."""
+    state: dict[str, torch.Tensor] = {}
+    answered = []
+    for probe in probes:
+        inputs, unquantized = list(probe.inputs), probe.unquantized
+        if quantization := probe.method.quantization:
+            unquantized = probe.expected
+            for index, qparams in quantization.inputs.items():
+                inputs[index] = QUANTIZE(inputs[index], *qparams.arguments)
+        expected = run(probe.method.graph, inputs, state)
+        answered.append(replace(probe, inputs=inputs, expected=expected, unquantized=unquantized))
+    return answered
+
+
+def replay(
+    probes: Sequence[Probe],
+    watcher: Watcher | None = None,
+    observe: Observer | None = None,
+    graphs: Sequence[MethodGraph] = (),
+) -> list[list[Any]]:
+    """Make the calls in order, on their own graphs or on these of their methods, and return the results of each."""
+    state: dict[str, torch.Tensor] = {}
+    by_name = {graph.name: graph for graph in graphs}
+    return [run(by_name.get(probe.method.name, probe.graph), probe.inputs, state, watcher, observe) for probe in probes]
 
 
 def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -1,6 +1,6 @@
 """Measures how far rounding alone can move the results of some calls, by running their graphs with noise."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.ir import MethodGraph, op_info
+from lowerkit.ir import op_info
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
-from lowerkit.verify.calls import Probe, find_result
+from lowerkit.verify.calls import Probe
 from lowerkit.verify.choices import Choices
 from lowerkit.verify.error_bound import ErrorBound
 from lowerkit.verify.perturbation import Perturber, Precision
@@ -27,15 +27,9 @@ _ROUNDS = ((1,), (1, 1, 1, 2, 2), (1, 1, 1, 1, 2, 2))
 class RoundingAnalysis:
     """Learns the error bounds of some calls. Each run takes time, so `widen` makes one only when asked."""
 
-    def __init__(
-        self,
-        probes: Sequence[Probe],
-        graphs: Mapping[str, MethodGraph],
-        precision: Precision,
-        choices: Choices | None = None,
-    ) -> None:
+    def __init__(self, probes: Sequence[Probe], precision: Precision, choices: Choices | None = None) -> None:
         """With `choices`, every run makes those, so that their ties move nothing."""
-        self._probes, self._graphs, self._precision, self._choices = probes, graphs, precision, choices
+        self._probes, self._precision, self._choices = probes, precision, choices
         # This is what is known so far of each result, by its probe and its index, and of each `Operand` of a decision.
         self.bounds: dict[Hashable, ErrorBound] = {}
         exact = self._replay(at_each_decision(self._add_operand))
@@ -43,8 +37,7 @@ class RoundingAnalysis:
         for probe, results in zip(probes, exact, strict=True):
             for index, result in enumerate(results):
                 if isinstance(result, torch.Tensor | float):
-                    step = _step_of(find_result(graphs[probe.method.name], probe, index))
-                    self.bounds[probe, index] = ErrorBound(torch.as_tensor(result), step)
+                    self.bounds[probe, index] = ErrorBound(torch.as_tensor(result), _step_of(probe.find_result(index)))
         self._runs = self._make_runs()
         self.widen()
 
@@ -86,7 +79,7 @@ class RoundingAnalysis:
 
     def _replay(self, watcher: Watcher, observer: Observer | None = None) -> list[list[Any]]:
         if not self._choices:
-            return replay(self._probes, self._graphs, watcher, observer)
+            return replay(self._probes, watcher, observer)
         choose_operands, choose_result = self._choices.follow()
 
         def observe(node: Node, result: Any) -> None:
@@ -94,7 +87,7 @@ class RoundingAnalysis:
                 observer(node, result)
             choose_result(node, result)
 
-        return replay(self._probes, self._graphs, _chain(watcher, choose_operands), observe)
+        return replay(self._probes, _chain(watcher, choose_operands), observe)
 
 
 def _chain(first: Watcher, second: Watcher) -> Watcher:

@@ -8,7 +8,7 @@ import torch
 
 from lowerkit import ir
 from lowerkit.verify.accuracy import Accuracy
-from lowerkit.verify.calls import Probe, find_result
+from lowerkit.verify.calls import Probe
 from lowerkit.verify.compare import Comparison
 
 
@@ -77,5 +77,5 @@ def _is_empty(result: Any) -> bool:
 
 def _is_always_empty(probe: Probe, index: int) -> bool:
     """Return whether a result has a fixed size of 0, unlike a list of detections that happened to be empty."""
-    result = find_result(probe.method.graph, probe, index)
+    result = probe.find_result(index)
     return result is None or any(type(size) is int and size == 0 for size in ir.value(result).shape)

@@ -62,18 +62,16 @@ class Verifier:
     ) -> None:
         """`state` is the user's own tensors that the methods write to, and `tolerance` the user's fixed bound."""
         self.device, self._methods = device, methods
-        answers = ask_the_model(methods, more_calls, state, derives_inputs=derives_inputs)
-        self._notes, self._changed_attributes = answers.notes, answers.changed_attributes
-        self._drifting_attributes = list(dict.fromkeys(answers.drifting_attributes))
+        self._answers = ask_the_model(methods, more_calls, state, derives_inputs=derives_inputs)
         self._warnings: list[str] = []
         # The export of each of these calls has been compared with the model.
         self._cleared: set[Probe] = set()
-        self._oracle = Oracle(answers.probes, {method.name: method.exported for method in methods}, tolerance)
+        self._oracle = Oracle(self._answers.probes, tolerance)
         if any(method.quantization for method in methods):
             # From here on the graphs stand for the model, so they must be held against it first.
             self._check_exports(self.probes)
             probes = ask_the_quantized_graphs(self.probes)
-            self._oracle = Oracle(probes, {method.name: method.graph for method in methods}, tolerance)
+            self._oracle = Oracle(probes, tolerance)
             self._cleared.update(probes)
 
     @property
@@ -119,18 +117,18 @@ class Verifier:
             probes=list(answers),
             outputs=outputs,
             accuracy=accuracy,
-            notes=list(dict.fromkeys([*self._notes, *list_doubts(comparisons, outputs), *caveats])),
+            notes=list(dict.fromkeys([*self._answers.notes, *list_doubts(comparisons, outputs), *caveats])),
             device=self.device.name,
             runtime=self.device.find_runtime_version(_make_loadable(build)),
             warnings=self._warnings,
-            drifting_attributes=self._drifting_attributes,
+            drifting_attributes=list(dict.fromkeys(self._answers.drifting_attributes)),
         )
 
     def compare_graphs(self, graphs: Sequence[MethodGraph], call: Probe | None) -> str | None:
         """Run these graphs of the methods in PyTorch, and return how they differ on the call, if they do."""
         probes = self.calls_until(call)
         try:
-            for probe, results in zip(probes, replay(probes, {graph.name: graph for graph in graphs}), strict=True):
+            for probe, results in zip(probes, replay(probes, graphs=graphs), strict=True):
                 self._oracle.judge(probe, results)
         except Mismatch as mismatch:
             return str(mismatch)
@@ -142,9 +140,9 @@ class Verifier:
         self, build: Build, call: Probe, passes_with: Callable[[Sequence[Node]], bool]
     ) -> dict[Node, str]:
         """Return the ops that must be in float32 for a call to pass, with the reasons. See `float16.fallback`."""
-        graphs = {placement.method.name: placement.method for placement in build.placements}
-        run_calls = partial(replay, self.calls_until(call), graphs, None)
-        return find_ops_to_widen(_list_ops_in_float16(build), list(graphs.values()), run_calls, passes_with)
+        graphs = [placement.method for placement in build.placements]
+        run_calls = partial(replay, self.calls_until(call), None, graphs=graphs)
+        return find_ops_to_widen(_list_ops_in_float16(build), graphs, run_calls, passes_with)
 
     def give_up_on(self, probe: Probe, reason: str) -> None:
         """Stop making a derived call on which no program is right, and tell the user."""
@@ -155,7 +153,7 @@ class Verifier:
         start = self.probes.index(probe)
         # With state, the answers to all later calls follow from this one.
         for later in self.probes[start + 1 :] if self._oracle.has_state else ():
-            self._notes.append(f"Not verified on {later.label}, which would have followed {probe.label}.")
+            self._answers.notes.append(f"Not verified on {later.label}, which would have followed {probe.label}.")
         del self.probes[start : None if self._oracle.has_state else start + 1]
 
     def _run(self, build: Build, probes: Sequence[Probe]) -> dict[Probe, list[Any]]:
@@ -182,7 +180,7 @@ class Verifier:
                 conditions.append(bool(result.all()))
 
         if probe.method.quantization:
-            replay(self.calls_until(probe), {method.name: method.graph for method in self._methods}, observe=observe)
+            replay(self.calls_until(probe), observe=observe)
         return not all(conditions)
 
     def _try_to_run(self, probes: Sequence[Probe], build: Build) -> dict[Probe, list[Any]]:
@@ -215,7 +213,9 @@ class Verifier:
             except (RuntimeError, IndexError) as error:
                 if not probe.kind.is_derived:
                     raise self._explain_export(probe, f"on {probe.label} it fails: {summary(error)}") from error
-                self._notes.append(f"Not verified on {probe.label}, which the export rules out: {summary(error)}")
+                self._answers.notes.append(
+                    f"Not verified on {probe.label}, which the export rules out: {summary(error)}"
+                )
                 self._drop(probe)
                 has_changed = True
         return has_changed
@@ -227,13 +227,13 @@ class Verifier:
                 f"the model takes another way for an empty tensor at {' or '.join(probe.method.shortcuts)}, which a "
                 f"program cannot follow: {difference}. Remove that branch, or write it with torch.cond."
             )
-        if not probe.kind.is_derived or (probe.kind is Kind.TYPICAL and self._changed_attributes):
+        if not probe.kind.is_derived or (probe.kind is Kind.TYPICAL and self._answers.changed_attributes):
             raise self._explain_export(probe, difference)
         message = f"the graph that torch.export recorded differs from the model: {difference}"
         if probe.kind is Kind.TYPICAL:
             self._warnings.append(f"{message}. Its Python code may depend on the values in a tensor")
         else:
-            self._notes.append(f"{message.capitalize()}. There the program was compared with that graph.")
+            self._answers.notes.append(f"{message.capitalize()}. There the program was compared with that graph.")
         probe.expected = results
 
     def _explain_export(self, probe: Probe, difference: str) -> LowerkitError:
@@ -241,8 +241,8 @@ class Verifier:
             "Export does not see state in Python attributes (use a buffer), nor what a model does only at size 0 "
             "or 1 (give that Dim min=1 or min=2)."
         )
-        if self._changed_attributes and not probe.explanation:
-            advice += f" The calls changed these attributes: {', '.join(self._changed_attributes[:5])}."
+        if self._answers.changed_attributes and not probe.explanation:
+            advice += f" The calls changed these attributes: {', '.join(self._answers.changed_attributes[:5])}."
         return LowerkitError(f"the graph that torch.export recorded differs from the model: {difference}. {advice}")
 
 
