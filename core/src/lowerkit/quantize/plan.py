@@ -21,7 +21,7 @@ from lowerkit.logs import show_progress
 from lowerkit.quantize.calibration.batches import Batches
 from lowerkit.quantize.calibration.ranges import Ranges
 from lowerkit.quantize.job import Job
-from lowerkit.quantize.layers.int8_region import KEEPS_QPARAMS, Int8Region, find_int8_region
+from lowerkit.quantize.layers.int8_region import KEEPS_QPARAMS, Int8Region
 from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, list_precisions
 from lowerkit.quantize.layers.roles import Roles
 from lowerkit.quantize.layers.weights import RoundedWeights
@@ -70,7 +70,7 @@ class QuantizationPlan:
         method = self.method.copy()
         in_float16 = {op_id for op_id, precision in precisions.items() if precision == FP16}
         for graph in list(method.graphs()):
-            region = find_int8_region(graph, precisions, self.roles, self.ranges)
+            region = Int8Region(graph, precisions, self.roles, self.ranges)
             for node in ir.ops(graph):
                 if (precision := precisions.get(ir.identity(node), FLOAT)) != FLOAT:
                     with graph.inserting_before(node):
@@ -83,7 +83,7 @@ class QuantizationPlan:
 
     def find_regions(self) -> list[Int8Region]:
         """Return what is in static int8, in each of the method's graphs."""
-        return [find_int8_region(graph, self.precisions, self.roles, self.ranges) for graph in self.method.graphs()]
+        return [Int8Region(graph, self.precisions, self.roles, self.ranges) for graph in self.method.graphs()]
 
     def round_one_result(self, op_id: OpId, qparams: QParams) -> MethodGraph:
         """Return a copy of the method in which nothing is quantized but the result of one op."""

@@ -28,7 +28,7 @@ from lowerkit.quantize.algorithms.channel_scaling import (
     spread_over_inputs,
 )
 from lowerkit.quantize.calibration.channels import ChannelObserver, Channels
-from lowerkit.quantize.layers.int8_region import Int8Region, find_int8_region
+from lowerkit.quantize.layers.int8_region import Int8Region
 from lowerkit.quantize.layers.precisions import Precisions, list_integer_layers, read_weight
 from lowerkit.quantize.layers.roles import only_picks_values
 from lowerkit.quantize.plan import QuantizationPlan
@@ -100,7 +100,7 @@ class _Smoother:
     def smooth_graph(self, graph: Graph) -> None:
         quantized = list_integer_layers(ir.ops(graph), self._precisions)
         layers = [x for x in quantized if has_own_weight(x, self._shared)]
-        region = find_int8_region(graph, self._precisions, self._roles, self._ranges)
+        region = Int8Region(graph, self._precisions, self._roles, self._ranges)
         by_activation: dict[tuple[OpId, int], list[Node]] = defaultdict(list)
         for layer in (*layers, *(x for x in quantized if x in self._tied)):
             by_activation[_key(op_info.activation_of(layer), layer)].append(layer)

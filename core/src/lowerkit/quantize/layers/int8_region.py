@@ -4,8 +4,7 @@ The region starts at the static layers, and spreads forward. An op that is no la
 are in int8 already, so masks and integer arithmetic never do.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
@@ -22,34 +21,22 @@ from lowerkit.settings import FLOAT, FP16, INT8
 KEEPS_QPARAMS = (Int8.SHARES_QPARAMS, Int8.ACTIVATION)
 
 
-@dataclass(frozen=True)
 class Int8Region:
-    # These are the ops that run in int8, and their getitems.
-    nodes: Collection[Node]
-    # This has every tensor that one of them reads or writes in int8.
-    qparams: Mapping[Node, QParams]
-    # For each op that puts several tensors on one scale, this is how many times wider that makes the narrowest's range.
-    widenings: Mapping[Node, float]
+    """The region that spreads out from one graph's layers in static int8."""
 
-
-def find_int8_region(graph: Graph, precisions: Precisions, roles: Roles, ranges: Ranges) -> Int8Region:
-    """Return the region that spreads out from the graph's layers in static int8."""
-    layers = {node for node in ir.ops(graph) if precisions.get(ir.identity(node)) == INT8 and not is_table(node)}
-    in_float = {op_id for op_id, precision in precisions.items() if precision in (FLOAT, FP16)}
-    return _RegionFinder(layers, roles.without(in_float), ranges).find(graph)
-
-
-class _RegionFinder:
-    def __init__(self, layers: Collection[Node], roles: Roles, ranges: Ranges) -> None:
-        self._layers, self._roles, self._ranges = layers, roles, ranges
-        self._nodes: set[Node] = set()
+    def __init__(self, graph: Graph, precisions: Precisions, roles: Roles, ranges: Ranges) -> None:
+        self._layers = {x for x in ir.ops(graph) if precisions.get(ir.identity(x)) == INT8 and not is_table(x)}
+        self._roles = roles.without({op_id for op_id, precision in precisions.items() if precision in (FLOAT, FP16)})
+        self._ranges = ranges
+        # These are the ops that run in int8, and their getitems.
+        self.nodes: set[Node] = set()
+        # For each op that puts several tensors on one scale, this is the factor by which the narrowest range grows.
+        self.widenings: dict[Node, float] = {}
         # Tensors that must have the same qparams are in one group, and each of them maps to that very list.
         self._groups: dict[Node, list[Node]] = {}
         # A group's qparams cover the ranges of these members. The others hold only values of those.
         self._observed: set[Node] = set()
-        self._widenings: dict[Node, float] = {}
 
-    def find(self, graph: Graph) -> Int8Region:
         entries = self._find_entries(graph)
         for node in graph.nodes:
             if self._roles.of(node) in KEEPS_QPARAMS:
@@ -59,7 +46,8 @@ class _RegionFinder:
                 self._add_rescaling_op(node)
             if node in entries and node not in self._groups:
                 self._start_group(node)
-        return Int8Region(self._nodes, self._choose_qparams(), self._widenings)
+        # This has every tensor that one of the `nodes` reads or writes in int8.
+        self.qparams = self._choose_qparams()
 
     def _find_entries(self, graph: Graph) -> set[Node]:
         """Return the tensors that must be in int8 for a layer to read them, whatever computes them."""
@@ -99,12 +87,12 @@ class _RegionFinder:
     def _add_rescaling_op(self, node: Node) -> None:
         # The result is rounded only after a fused activation, and so over that one's range.
         last = self._fused_activation(node) or node
-        self._nodes.update([node, last, *ir.results(last)])
+        self.nodes.update([node, last, *ir.results(last)])
         for result in ir.results(last):
             self._start_group(result)
 
     def _add_sharing_op(self, node: Node) -> None:
-        self._nodes.update([node, *ir.results(node)])
+        self.nodes.update([node, *ir.results(node)])
         group, *other_groups = self._list_groups(self._list_fed_operands(node))
         widths = [self._measure_width(one) for one in (group, *other_groups)] if is_join(node) else []
         for member in [*(member for other in other_groups for member in other), *ir.results(node)]:
@@ -113,7 +101,7 @@ class _RegionFinder:
         if not only_picks_values(node):
             self._observed.update(ir.results(node))
         if narrowest := min(filter(None, widths), default=0):
-            self._widenings[node] = self._measure_width(group) / narrowest
+            self.widenings[node] = self._measure_width(group) / narrowest
 
     def _start_group(self, tensor: Node) -> None:
         self._groups[tensor] = [tensor]
