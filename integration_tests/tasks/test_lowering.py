@@ -224,7 +224,7 @@ def test_a_mode_is_calibrated_on_the_tasks_own_inputs_and_spares_the_preprocessi
     given = TYPICAL[name][-1]
     got, wanted = lowerkit.pipeline(program.buffer)(given), lowered(name, **LIMITS.get(name, {})).run(given)
     if isinstance(wanted, str):
-        assert all(check["difference"] == 0 for check in facts["task"]["checks"])
+        assert all(check["difference"] < 0.1 * task.lossy_bound for check in facts["task"]["checks"])
         assert wanted and got[:4] == wanted[:4]  # A random model soon comes to a token that is as likely as another.
     elif isinstance(wanted, list):
         assert got[0] == {"label": wanted[0]["label"], "score": pytest.approx(wanted[0]["score"], abs=0.1)}
@@ -244,7 +244,7 @@ def test_with_fewer_bits_a_text_that_transformers_finds_unlikely_is_beyond_the_b
             return task.compare_lossy(make_handler(task.stored, methods), TYPICAL[name][0])
 
     assert judge(lambda logits: logits).size == 0
-    assert judge(lambda logits: logits + 0.1 * torch.randn_like(logits)).size == 0
+    assert judge(lambda logits: logits + 0.1 * torch.randn_like(logits)).size < 0.1 * task.lossy_bound
     wrong = judge(lambda logits: -logits)
     assert wrong.size > task.lossy_bound and wrong.got != wrong.wanted
 

@@ -11,18 +11,12 @@ from torch import Tensor
 
 from lowerkit.tasks.generation.chat import is_unfinished
 from lowerkit.tasks.generation.messages import read_messages
+from lowerkit.tasks.huggingface import transcripts
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
-from lowerkit.tasks.huggingface.transcripts import (
-    TextWriting,
-    compare_texts,
-    is_near_tie,
-    is_unlikely,
-    quote_texts,
-)
 from lowerkit.tasks.media.text import UNFINISHED
 from lowerkit.tasks.plan import Call
-from lowerkit.tasks.recipe import Difference
+from lowerkit.tasks.recipe import Difference, Recipe
 from lowerkit.tasks.stored import GENERATION_CONFIG
 
 # The number of tokens that are written to verify the result.
@@ -40,7 +34,14 @@ class Written:
     arguments: Mapping[str, Any]
 
 
-class Generation(TextWriting):
+class Generation(Recipe):
+    """With fewer bits, a program often picks a token that is nearly as likely, and then all that follows differs.
+
+    So transformers judges each of its tokens after the program's own tokens before it, which is teacher forcing.
+    """
+
+    measure, lossy_measure = transcripts.TEXT_MEASURE, "share of the tokens that transformers finds unlikely"
+    lossy_bound, is_any_loss_noticed = 0.25, True
     # The task sees to these settings of generation itself.
     own_settings: ClassVar[tuple[str, ...]] = ()
 
@@ -75,20 +76,23 @@ class Generation(TextWriting):
         """Compare the greedy texts up to the first near tie."""
         written = self._write(handler, given)
         got, steps = written.text, self._generate(written.arguments)
-        certain = next((place for place, scores in enumerate(steps) if is_near_tie(scores)), len(steps))
+        certain = next((place for place, scores in enumerate(steps) if transcripts.is_near_tie(scores)), len(steps))
         wanted = self._decode_best(steps[:certain])
         if certain < len(steps):  # What follows the tie may also change the last word before it.
             wanted = wanted.rstrip(UNFINISHED).rpartition(" ")[0]
             got = got.strip()[: len(wanted)]
-        return compare_texts(got, wanted)
+        return transcripts.compare_texts(got, wanted)
 
     def compare_lossy(self, handler: Any, given: Any) -> Difference:
         written = self._write(handler, given)
         steps = self._generate(written.arguments, written.tokens)[: len(written.tokens)]
-        share = float(is_unlikely(torch.stack(steps), written.tokens[: len(steps)]).float().mean()) if steps else 0.0
-        # Only a message needs the text that transformers writes by itself.
-        wanted = self._decode_best(self._generate(written.arguments)) if share else ""
-        return quote_texts(share, written.text, wanted)
+        if not (unlikely := transcripts.is_unlikely(torch.stack(steps), written.tokens[: len(steps)])).any():
+            return Difference(0, 0)
+        own = self._generate(written.arguments)
+        # A text that ends where that is unlikely lacks the rest of what transformers writes.
+        missing = max(len(own) - len(steps), 0) if unlikely[-1] else 0
+        share = (int(unlikely.sum()) + missing) / max(len(steps) + missing, transcripts.FEWEST_TOKENS)
+        return transcripts.quote_texts(share, written.text, self._decode_best(own))
 
     def _generate(self, arguments: Mapping[str, Any], forced: Sequence[int] = ()) -> list[Tensor]:
         """Have transformers write greedily, or write the forced tokens, and return its scores at each step."""

@@ -7,25 +7,17 @@ from difflib import SequenceMatcher
 import torch
 from torch import Tensor
 
-from lowerkit.tasks.recipe import Difference, Recipe
+from lowerkit.tasks.recipe import Difference
 
+TEXT_MEASURE = "share of the text that differs"
+# A shorter text counts as one of this length, since one wrong token says little of a program.
+FEWEST_TOKENS = 8
 # A token is unlikely if its probability is below this share of that of the likeliest.
 _UNLIKELY = 0.02
 # Two scores are in a near tie if they are closer than this share of the largest. Rounding may then pick either.
 _TIE = 3e-4
 # A message quotes this number of characters.
 _QUOTED = 200
-
-
-class TextWriting(Recipe):
-    """A recipe whose result is a text.
-
-    With fewer bits, a program often picks a token that is nearly as likely, and then all that follows differs. So
-    transformers judges each of its tokens after the program's own tokens before it, which is known as teacher forcing.
-    """
-
-    measure, lossy_measure = "share of the text that differs", "share of the tokens that transformers finds unlikely"
-    lossy_bound, is_any_loss_noticed = 0.25, True
 
 
 def is_near_tie(scores: Tensor) -> Tensor:

@@ -2,28 +2,23 @@
 
 from typing import Any
 
+import torch
+
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
 from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
 from lowerkit.tasks.huggingface.labels import store_labels
-from lowerkit.tasks.huggingface.transcripts import (
-    TextWriting,
-    compare_texts,
-    is_near_tie,
-    is_unlikely,
-    quote_texts,
-)
-from lowerkit.tasks.recipe import Difference, Limits
+from lowerkit.tasks.huggingface.transcripts import FEWEST_TOKENS, TEXT_MEASURE, compare_texts, is_near_tie, quote_texts
+from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
-# A clip without speech has a stray letter or two, and these are counted as a share of at least this number of frames.
-_FEWEST_FRAMES = 16
 
-
-class CtcRecognition(TextWriting):
+class CtcRecognition(Recipe):
     name, limits = "speech-recognition", ("max_seconds",)
     heads = "MODEL_FOR_CTC_MAPPING_NAMES"
+    measure, lossy_measure = TEXT_MEASURE, "loss of log-likelihood for each letter"
+    lossy_bound, is_any_loss_noticed = 1, True
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForCTC)
@@ -50,13 +45,14 @@ class CtcRecognition(TextWriting):
         return compare_texts(handler.run(window), wanted, min(letters_in_doubt / max(len(wanted), 1), 1))
 
     def compare_lossy(self, handler: Any, given: Any) -> Difference:
-        """Judge the program's label for each frame in which either hears a letter, since most frames are blank."""
+        """Compare how likely transformers finds the two texts, since a letter may come a frame earlier or later."""
         window, blank = self._audio.read_first_window(given), self._tokenizer.pad_token_id
         logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
-        got, wanted = handler.methods["forward"](window)[0].argmax(-1), logits.argmax(-1)
-        frames = max(int(((got != blank) | (wanted != blank)).sum()), _FEWEST_FRAMES)
-        share = int(is_unlikely(logits, got.tolist()).sum()) / frames
-        return quote_texts(share, handler.run(window), self._tokenizer.decode(wanted))
+        paths = [scores.argmax(-1).unique_consecutive() for scores in (handler.methods["forward"](window)[0], logits)]
+        texts, frames = [path[path != blank] for path in paths], logits.log_softmax(-1)
+        got, wanted = (torch.nn.functional.ctc_loss(frames, x, (len(frames),), (len(x),), blank, "sum") for x in texts)
+        size = max(float(got - wanted), 0) / max(*map(len, texts), FEWEST_TOKENS)
+        return quote_texts(size, handler.run(window), self._tokenizer.decode(logits.argmax(-1)))
 
 
 def _refuse_language_model(checkpoint: Checkpoint) -> None:
