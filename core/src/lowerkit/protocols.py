@@ -97,8 +97,8 @@ class Scripted(nn.Module, ABC):
 class QuantizationHints:
     """What a module tells the quantizer of its tensors, by returning this from a method `quantization_hints()`.
 
-    Inputs and outputs have the names that the report gives them, such as "input_ids" and "output". The quantizer never
-    reads a meaning into a name. It finds logits, a mask or positions that are not declared from the graph and the data.
+    Inputs and outputs have the names that the report gives them, such as "input_ids" and "output". The quantizer finds
+    logits, a mask or positions that are not declared from the graph and the data.
 
     Attributes:
         logits: The outputs that are logits, with their classes along the last dim. KL divergence judges them.
@@ -119,9 +119,11 @@ class QuantizationHints:
     write_calibration: Callable[[Callable[[tuple[Any, ...]], bool], int, int], list[tuple[Any, ...]]] | None = None
 
 
-def read_hints(model: Any) -> QuantizationHints:
-    """Return what a method's module declares, which is nothing for most."""
-    hints = model.quantization_hints() if hasattr(model, "quantization_hints") else QuantizationHints()
+def read_hints(model: Any, outputs: Sequence[str] = ()) -> QuantizationHints:
+    """Return what a method's module declares. Without the method, it can declare logits by calling an output that."""
+    if not hasattr(model, "quantization_hints"):
+        return QuantizationHints(logits=[name for name in outputs if name.lower().endswith("logits")])
+    hints = model.quantization_hints()
     if not isinstance(hints, QuantizationHints):
         raise LowerkitError(f"quantization_hints() must return QuantizationHints, not {type(hints).__name__}")
     return replace(hints, logits=[hints.logits]) if isinstance(hints.logits, str) else hints

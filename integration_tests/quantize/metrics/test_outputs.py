@@ -99,11 +99,18 @@ def capped_language_model():
     ("make", "output", "hints", "is_certain"),
     [
         (capped_language_model, "y", None, True),
-        (lambda: nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 5)), "logits", None, False),
+        (lambda: nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 5)), "logits", None, True),
+        (lambda: nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 5)), "logits", QuantizationHints(), False),
         (lambda: nn.Sequential(nn.Embedding(99, 32), nn.Linear(32, 5)), "y", QuantizationHints(["output.y"]), True),
         (lambda: Fn(lambda m, ids: m.table(ids).mean(1), table=nn.Embedding(99, 32)), "y", None, False),
     ],
-    ids=["a score for each token", "only named so", "declared", "only asked for by the bound"],
+    ids=[
+        "a score for each token",
+        "declared by its name",
+        "named so, and not among the hints",
+        "declared",
+        "only asked for by the bound",
+    ],
 )
 def test_logits_are_certain_if_they_are_declared_or_score_the_vocabulary(make, output, hints, is_certain):
     model, settings = Named(make(), output, hints).eval(), Quantize("int8-dynamic", max_kl=0.01)

@@ -26,9 +26,10 @@ from lowerkit.logs import progress
 from lowerkit.model_state.restore import list_parts_in_training_mode
 from lowerkit.passes import preserve
 from lowerkit.passes.context import PassContext
+from lowerkit.protocols import read_hints
 from lowerkit.quantize.job import Job, find_ops_that_share_weights
 from lowerkit.quantize.layers.precisions import require_patterns_match
-from lowerkit.runtime.signature import formulas
+from lowerkit.runtime.signature import formulas, structure
 from lowerkit.settings import AUTO, Request
 from lowerkit.targets.limits import require_sizes_fit
 from lowerkit.wording import describe_sizes
@@ -57,7 +58,8 @@ def _finish(method: Prepared, sharing: Collection[OpId], debugger: Debugger, dev
         run_passes(Stage.BEFORE_PLACEMENT, method.graph, method.context, debugger)
         return method
     progress.debug("Quantizing")
-    job = Job(method.graph, method.request, method.signature, method.example, sharing)
+    hints = read_hints(method.request.model, structure.leaf_names(method.signature.outputs, "output"))
+    job = Job(method.graph, method.request, hints, method.signature, method.example, sharing)
     if settings.mode == AUTO:
         return choose_fastest(method, job, debugger, device)
     return quantize_in_mode(method, job, settings.mode, debugger)

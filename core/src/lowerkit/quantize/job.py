@@ -14,7 +14,7 @@ from lowerkit.float16.operands import LAYERS
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.ir.weights import content_key, list_weights, memory
-from lowerkit.protocols import read_hints
+from lowerkit.protocols import QuantizationHints
 from lowerkit.quantize.calibration.batches import Batch, Batches
 from lowerkit.quantize.calibration.splits import Splits
 from lowerkit.quantize.calibration.variety import find_constant_inputs
@@ -38,14 +38,19 @@ class Job:
     """
 
     def __init__(
-        self, method: MethodGraph, request: Request, signature: Signature, example: Batch, sharing: Collection[OpId]
+        self,
+        method: MethodGraph,
+        request: Request,
+        hints: QuantizationHints,
+        signature: Signature,
+        example: Batch,
+        sharing: Collection[OpId],
     ) -> None:
         """`sharing` has the ops with a weight that another method has too."""
         assert request.quantize
         self.settings, self.model, self.backends = request.quantize, request.model, request.backends
         self.signature, self._sharing = signature, sharing
         require_modes(self.settings.modes, self.backends)
-        hints = read_hints(self.model)
         self.data = Splits(request, hints, signature, example)
         needs_logits = self.settings.max_kl is not None
         self.outputs = find_output_roles(method, signature, hints, self.data, needs_logits=needs_logits)
