@@ -3,25 +3,13 @@
 import mimetypes
 from pathlib import Path
 
-# Python knows some of these only where the system has a table of types. A video counts for its sound.
+# A video counts for its sound.
+_VIDEO = (".3gp", ".mov", ".mp4", ".webm")
+# Python knows some of these only where the system has a table of types.
 _SUFFIXES = {
     "text": (".tsv", ".txt"),
     "image": (".avif", ".webp"),
-    "audio": (
-        ".3gp",
-        ".aac",
-        ".amr",
-        ".caf",
-        ".flac",
-        ".m4a",
-        ".mov",
-        ".mp4",
-        ".oga",
-        ".ogg",
-        ".opus",
-        ".webm",
-        ".wma",
-    ),
+    "audio": (".aac", ".amr", ".caf", ".flac", ".m4a", ".oga", ".ogg", ".opus", ".wma", *_VIDEO),
 }
 
 

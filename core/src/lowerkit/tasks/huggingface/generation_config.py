@@ -13,32 +13,15 @@ _DEFAULT_NEW_TOKENS = 256
 _DEFAULT_TOP_K = 50
 # These say how transformers gets to a text, or what it returns beside it. The text is the same without them.
 _NEEDLESS = (
-    "assistant_confidence_threshold",
-    "assistant_early_exit",
-    "assistant_ensemble_weight",
-    "assistant_lookbehind",
-    "cache_config",
-    "cache_implementation",
-    "compile_config",
-    "continuous_batching_config",
-    "disable_compile",
-    "is_assistant",
-    "low_memory",
-    "max_cache_len",
-    "max_matching_ngram_size",
-    "num_assistant_tokens",
-    "num_assistant_tokens_schedule",
-    "output_attentions",
-    "output_hidden_states",
-    "output_logits",
-    "output_scores",
-    "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
-    "return_dict_in_generate",
-    "speculation_type",
-    "target_lookbehind",
-    "use_cache",
-    "use_mtp",
+    # Speculative decoding.
+    *("assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight", "assistant_lookbehind"),
+    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "target_lookbehind"),
+    *("max_matching_ngram_size", "prompt_lookup_num_tokens", "speculation_type", "use_mtp"),
+    # The cache, memory and compilation.
+    *("cache_config", "cache_implementation", "max_cache_len", "use_cache", "low_memory", "prefill_chunk_size"),
+    *("compile_config", "disable_compile", "continuous_batching_config"),
+    # Further results.
+    *("output_attentions", "output_hidden_states", "output_logits", "output_scores", "return_dict_in_generate"),
 )
 # Each of these is refused unless it has the value that switches it off. The words say what it asks for.
 _REFUSED = {

@@ -34,26 +34,13 @@ class WhisperRecognition(Generation):
     name, limits = "speech-recognition", ("max_length",)
     heads = "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"
     own_settings = (
-        "alignment_heads",
-        "compression_ratio_threshold",
-        "condition_on_prev_tokens",
-        "do_sample",
-        "force_unique_generate_call",
-        "forced_decoder_ids",
-        "is_multilingual",
-        "lang_to_id",
-        "language",
-        "logprob_threshold",
-        "max_initial_timestamp_index",
-        "max_length",
-        "no_speech_threshold",
-        "no_timestamps_token_id",
-        "prev_sot_token_id",
-        "prompt_condition_type",
-        "return_timestamps",
-        "task",
-        "task_to_id",
-        "temperature",
+        *_THRESHOLDS,
+        *("do_sample", "temperature", "max_length", "force_unique_generate_call"),
+        # The tokens with which a text starts.
+        *("forced_decoder_ids", "is_multilingual", "lang_to_id", "language", "task", "task_to_id"),
+        *("condition_on_prev_tokens", "prev_sot_token_id", "prompt_condition_type"),
+        # Timestamps.
+        *("alignment_heads", "max_initial_timestamp_index", "no_timestamps_token_id", "return_timestamps"),
     )
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:

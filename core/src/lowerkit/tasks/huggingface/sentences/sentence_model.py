@@ -11,12 +11,7 @@ from torch import Tensor, nn
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.logs import log
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
-from lowerkit.tasks.huggingface.inputs.text_input import (
-    DEFAULT_LENGTH,
-    TextInput,
-    load_tokenizer,
-    store_tokenizer,
-)
+from lowerkit.tasks.huggingface.inputs.text_input import DEFAULT_LENGTH, TextInput, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.huggingface.samples import SENTENCE
 from lowerkit.tasks.huggingface.sentences.pooling import Normalize, PooledModel, PooledModelWithOwnMask
