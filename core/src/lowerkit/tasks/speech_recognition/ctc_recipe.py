@@ -18,7 +18,8 @@ class CtcRecognition(Recipe):
     name, limits = "speech-recognition", ("max_seconds",)
     heads = "MODEL_FOR_CTC_MAPPING_NAMES"
     measure, lossy_measure = TEXT_MEASURE, "loss of log-likelihood for each letter"
-    lossy_bound, is_any_loss_noticed = 1, True
+    # With 4 bits, wav2vec2 loses up to 1.4 nats on a sound that is no speech. Silence or noise for speech loses over 7.
+    lossy_bound, is_any_loss_noticed = 2, True
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForCTC)
