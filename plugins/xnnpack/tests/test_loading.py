@@ -230,6 +230,12 @@ def test_a_host_that_cannot_switch_the_weight_cache_says_so(monkeypatch):
     assert "verified without the option weight_cache_enabled of XnnpackBackend" in str(report)
 
 
+def test_a_delegate_that_no_plugin_describes_is_not_called_verified_as_apps_load_it(monkeypatch):
+    monkeypatch.setattr("lowerkit.runtime.plugins.list_delegates", dict)
+    report = lowerkit.lower(nn.Linear(2, 2), torch.ones(2)).report
+    assert "No installed plugin tells with which options apps load XnnpackBackend" in str(report)
+
+
 def residual_stack(shared):
     def forward(m, x, mask):
         for layer in m.layers:

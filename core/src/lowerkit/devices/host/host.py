@@ -79,12 +79,17 @@ class Host(Device):
 
     def list_caveats(self, program: Loadable) -> list[str]:
         version = self.find_runtime_version(program)
-        if runtime.can_set_options(version):
-            return []
-        delegates = reading.read(program.pte, "the program").delegates
-        return [
-            f"It was verified without the option {key} of {delegate_id}, which Android and Apple builds set. The "
-            f"wheel of ExecuTorch {version} cannot set it on this host."
-            for delegate_id in delegates
-            for key in program.options.get(delegate_id, ())
-        ]
+        caveats = []
+        for delegate_id in reading.read(program.pte, "the program").delegates:
+            if delegate_id not in program.options and delegate_id not in program.simulators:
+                caveats.append(
+                    f"No installed plugin tells with which options apps load {delegate_id}, so it was verified with "
+                    "those of this host's wheel. If lowerkit has a plugin for it, install that."
+                )
+            elif not runtime.can_set_options(version):
+                caveats += (
+                    f"It was verified without the option {key} of {delegate_id}, which Android and Apple builds set. "
+                    f"The wheel of ExecuTorch {version} cannot set it on this host."
+                    for key in program.options.get(delegate_id, ())
+                )
+        return caveats
