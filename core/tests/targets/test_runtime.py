@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import as_module, check, ops_on, raising
+from harness import Fn, as_module, check, ops_on, raising
 from lowerkit import LowerkitError
 from lowerkit.devices.host import older_host
 from lowerkit.runtime import plugins, reading
@@ -150,3 +150,17 @@ def test_a_simulated_delegate_is_verified_on_the_installed_release(monkeypatch):
     facts = lowerkit.lower(as_module(lambda x: x * 2), X, [Scaler()], runtime="1.3").report.to_dict()
     assert (facts["verification"]["status"], facts["verification"]["runtime"]) == ("passed", runtime.VERSION)
     assert "It has not run on ExecuTorch 1.3.1, whose wheel cannot simulate a delegate." in facts["notes"]
+
+
+def test_the_emitter_of_each_installed_release_writes_the_same_instructions():
+    """ExecuTorch 1.6 would write the state back before the `tanh`, and have the two sums share their `alpha`."""
+    model = Fn(lambda m, x: (m.total.add_(x) + x).tanh(), total=nn.Buffer(torch.zeros(3)))
+    [plan] = reading.parse(lowerkit.lower(model, X, [], verify=False).buffer)[0].execution_plan
+    calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
+    assert [plan.operators[call.op_index].name for call in calls] == [
+        "aten::add",
+        "aten::add",
+        "aten::tanh",
+        "aten::copy_",
+    ]
+    assert calls[0].args[2] != calls[1].args[2]

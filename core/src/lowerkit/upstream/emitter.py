@@ -172,6 +172,7 @@ class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
                 node.target, extras[node] = instructions.CHECK, ()
             elif node.target in instructions.LOOPS:
                 extras[node] = ()
+        _write_back_last(module.graph)
         _share_memory_with_state(module.graph)
         result = super().call(module)
         for node, its_extras in extras.items():  # The pass above keeps only the keywords of an op's schema.
@@ -203,6 +204,13 @@ def _make_lowered_module(delegate: Delegate, result_count: int, handle: int | No
     source.graph.call_function(print).meta["debug_handle"] = handle
     source.graph.output([None] * result_count)
     return LoweredBackendModule(source, delegate.id, delegate.payload, specs)
+
+
+def _write_back_last(graph: Graph) -> None:
+    """Copy the new values of state at the end. From 1.6 on ExecuTorch does it early, even before a check refuses."""
+    for node in _outputs(graph):
+        if isinstance(node, Node) and _calls(node, torch.ops.aten.copy_.default):
+            graph.output_node().prepend(node)
 
 
 def _share_memory_with_state(graph: Graph) -> None:

@@ -37,6 +37,7 @@ def extending_the_emitter() -> Iterator[None]:
     with (
         patch.object(memory_planning, "get_while_nodes", _list_while_loops),
         patch.object(_Emitter, "call_function", _call_function_with_extras),
+        patch.object(_Emitter, "_emit_argument", _emit_own_argument),
     ):
         yield
 
@@ -160,6 +161,11 @@ def _call_function_with_extras(emitter: Any, target: Any, args: Any, kwargs: Any
     return assembler.write_unless_empty(target, args, own_kwargs, *kwargs[EXTRAS])
 
 
+def _emit_own_argument(emitter: Any, argument: Any, kind: Any, **_sharing: Any) -> Any:
+    """Give each argument a value of its own. From 1.6 on equal ones share one, so a file would depend on the wheel."""
+    return _emit_argument(emitter, argument, kind)
+
+
 def _list_while_loops(module: Any) -> list[Any]:
     """The memory planner looks for an older op of this name, and so would plan nothing for the bodies."""
     loops = [node for node in module.graph.nodes if node.target is higher_order.while_loop]
@@ -168,3 +174,4 @@ def _list_while_loops(module: Any) -> list[Any]:
 
 _list_older_while_loops = memory_planning.get_while_nodes
 _call_function = _Emitter.call_function
+_emit_argument = _Emitter._emit_argument
