@@ -96,7 +96,7 @@ def test_a_pass_that_raises_is_named():
     def stumble(ops):
         raise KeyError("lost")
 
-    with pytest.raises(LowerkitError, match=r"the pass stumble of backend 'rewriter' failed: KeyError.*lost"):
+    with pytest.raises(LowerkitError, match=r"the pass stumble of backend 'rewriter' raised KeyError.*lost"):
         lower(torch.sin, WithPasses([stumble]))
 
 

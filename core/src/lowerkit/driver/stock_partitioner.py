@@ -22,7 +22,8 @@ from lowerkit.backends.hookspecs import (
     Partition,
     hookimpl,
 )
-from lowerkit.emit.skeleton import Reordered, Skeleton, write_skeleton
+from lowerkit.emit.graph_writer import Reordered
+from lowerkit.emit.skeleton import Skeleton, write_skeleton
 from lowerkit.errors import summary
 from lowerkit.ir.types import Formats
 from lowerkit.logs import log

@@ -12,7 +12,8 @@ from lowerkit.backends.hookspecs import Compiled
 from lowerkit.emit import container
 from lowerkit.emit.compile import Compilation
 from lowerkit.emit.edge import emit_skeletons
-from lowerkit.emit.skeleton import Reordered, write_skeleton
+from lowerkit.emit.graph_writer import Reordered
+from lowerkit.emit.skeleton import write_skeleton
 from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
 from lowerkit.runtime import bridge

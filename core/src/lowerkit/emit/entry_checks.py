@@ -16,7 +16,8 @@ from lowerkit.upstream.file_outline import STATE_MEMORY
 from lowerkit.upstream.refusals import Prologue, Variable, make_tensor
 
 # Memory that nothing has written is most unlikely to hold this number.
-_MARK, _MARK_BYTES = 0x4C6F7765724B6974, 8
+_MARK = 0x4C6F7765724B6974
+_MARK_BYTES = torch.int64.itemsize
 
 
 def check_sizes(prologue: Prologue, plan: Any, signature: Signature) -> None:

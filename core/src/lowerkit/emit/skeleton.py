@@ -22,7 +22,7 @@ from torch.fx import GraphModule, Node
 
 from lowerkit import ir
 from lowerkit.backends.hookspecs import Compiled
-from lowerkit.emit.graph_writer import GraphWriter, Reordered, Shared
+from lowerkit.emit.graph_writer import GraphWriter, Shared
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.types import channels_last, contiguous
 from lowerkit.ir.weights import row_major
@@ -31,8 +31,6 @@ from lowerkit.placement.place import Placement
 from lowerkit.upstream.emitter import DecomposedProgram, OpaqueCall
 from lowerkit.upstream.pytorch import TrainingIRVerifier, pytree
 from lowerkit.upstream.symbols import forget_new_symbols
-
-__all__ = ["Reordered", "Skeleton", "write_skeleton"]
 
 _ARGUMENT_KINDS = {
     torch.Tensor: TensorArgument,
@@ -135,7 +133,7 @@ def _write_outputs(writer: GraphWriter, method: MethodGraph, input_names: Mappin
 
 
 def _make_flat_signature(inputs: int, results: int) -> ModuleCallSignature:
-    """Return the signature of a function from so many positional arguments to a tuple."""
+    """Return the signature of a function that takes `inputs` positional arguments, and returns a tuple."""
     arguments = pytree.tree_structure(((0,) * inputs, {}))
     return ModuleCallSignature([], [], arguments, pytree.tree_structure((0,) * results))
 

@@ -18,8 +18,10 @@ from lowerkit.passes.tidy import tidy
 from lowerkit.upstream.pytorch import untraced
 
 aten = torch.ops.aten
-# With more matrices or taps than this, the ops that split and join them cost more than integers gain.
-_MOST_MATRICES, _MOST_TAPS = 256, 32
+# With more matrices than this, the ops that split and join them cost more than integers gain.
+_MOST_MATRICES = 256
+# The same holds for a window with more taps than this.
+_MOST_TAPS = 32
 
 
 def write_as_products(method: MethodGraph, context: PassContext) -> None:

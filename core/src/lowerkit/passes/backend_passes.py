@@ -7,7 +7,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends.backend import Backend
 from lowerkit.backends.hookspecs import Claim, GraphPass
-from lowerkit.errors import LowerkitError, summary
+from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.invariants import find_violations
 from lowerkit.passes.context import PassContext
@@ -38,12 +38,8 @@ def _list_ops_left_by(backends: Sequence[Backend], method: MethodGraph) -> list[
 def _run(graph_pass: GraphPass, backend: Backend, ops: Sequence[Node], method: MethodGraph) -> bool:
     """Run one pass, and return whether it changed the graph. Its result is always checked, as it is foreign code."""
     who = f"the pass {getattr(graph_pass, '__name__', graph_pass)} of backend {backend.name!r}"
-    try:
+    with blamed_on(who):
         has_changed = bool(graph_pass(ops))
-    except LowerkitError:
-        raise
-    except Exception as error:
-        raise LowerkitError(f"{who} failed: {summary(error)}") from error
     if has_changed and (violation := next(find_violations(method), None)):
         raise LowerkitError(f"{who} broke the graph: {violation}")
     return has_changed

@@ -15,8 +15,10 @@ from lowerkit.ir.evaluate import run
 from lowerkit.passes.context import PassContext
 from lowerkit.upstream import symbols
 
-# Where nothing limits a size, memory is planned for so many times the example's, and for no less than the floor.
-_HEADROOM, _FLOOR = 4, 256
+# Where nothing limits a size, memory is planned for this multiple of the example's.
+_HEADROOM = 4
+# Such a guess is never smaller than this.
+_FLOOR = 256
 # Each dim of the results of these ops is at most that of their operand.
 _CUTTING = frozenset({"narrow", "slice", "split", "split_with_sizes", "tensor_split"})
 # No element of the result of these ops is above the largest of their operands'.

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from lowerkit.backends.backend import Backend
 from lowerkit.logs import log
-from lowerkit.upstream.pytorch import Op, OpFamily, schema
+from lowerkit.upstream.pytorch import Op, as_overloads, schema
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ def ask(backends: Sequence[Backend], program: ExportedProgram) -> list[Preservat
     answers = [
         Preservation(backend.name, op, refusal(op))
         for backend in backends
-        for op in dict.fromkeys(op for asked in backend.ops_to_preserve(program) for op in _list_overloads(asked))
+        for op in dict.fromkeys(
+            op for asked in backend.ops_to_preserve(program) for op in as_overloads(asked) or [asked]
+        )
     ]
     for answer in answers:
         if answer.reason:
@@ -37,10 +39,6 @@ def ask(backends: Sequence[Backend], program: ExportedProgram) -> list[Preservat
 def granted(answers: Sequence[Preservation]) -> frozenset[object]:
     """Return the ops that are kept whole."""
     return frozenset(answer.op for answer in answers if not answer.reason)
-
-
-def _list_overloads(op: object) -> list[object]:
-    return [getattr(op, name) for name in op.overloads()] if isinstance(op, OpFamily) else [op]
 
 
 def refusal(op: object) -> str:

@@ -30,20 +30,16 @@ def reduce_ranks(limit: int) -> GraphPass:
     """Return the graph pass for a backend whose tensors have at most `limit` dims."""
 
     def merge_dims(ops: Sequence[Node]) -> bool:
-        return _merge_dims(ops, limit)
+        has_changed = False
+        for node in ops:
+            tensors = ir.tensors([ir.value(x) for x in (node, *node.all_input_nodes)])
+            if not isinstance(node.target, Op) or all(x.dim() <= limit for x in tensors):
+                continue
+            if _can_merge_dims(node) and all(type_of(x).is_static() and x.numel() for x in tensors):
+                has_changed |= replace_op(node, partial(_compute_in_fewer_dims, node, limit))
+        return has_changed
 
     return merge_dims
-
-
-def _merge_dims(ops: Sequence[Node], limit: int) -> bool:
-    has_changed = False
-    for node in ops:
-        tensors = ir.tensors([ir.value(x) for x in (node, *node.all_input_nodes)])
-        if not isinstance(node.target, Op) or all(x.dim() <= limit for x in tensors):
-            continue
-        if _can_merge_dims(node) and all(type_of(x).is_static() and x.numel() for x in tensors):
-            has_changed |= replace_op(node, partial(_compute_in_fewer_dims, node, limit))
-    return has_changed
 
 
 def _can_merge_dims(node: Node) -> bool:

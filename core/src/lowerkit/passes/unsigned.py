@@ -9,8 +9,8 @@ from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.passes.context import PassContext
+from lowerkit.passes.upcast import retype
 from lowerkit.runtime.signature.signature import dtype_name
-from lowerkit.upstream.pytorch import pytree
 
 aten = torch.ops.aten
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
@@ -68,14 +68,7 @@ def _widen(node: Node, dtype: torch.dtype, method: MethodGraph) -> None:
     if dtype not in _WIDER:
         reader = node if node.op == "call_function" else next(iter(node.users))
         raise LowerkitError(f"{ir.describe(reader)} works on uint64, which ExecuTorch lacks. Use int64.")
-
-    def widen(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.dtype in _WIDER:
-            return ir.make_fake(leaf, method.fake_mode, _WIDER[leaf.dtype])
-        return _WIDER.get(leaf, leaf) if isinstance(leaf, torch.dtype) else leaf
-
-    node.args, node.kwargs = ir.map_arguments(node, widen)
-    ir.set_value(node, pytree.tree_map(widen, ir.value(node)))
+    retype(node, _WIDER, method)
     if (data := ir.constant(node)) is not None:
         ir.set_constant(node, data.to(_WIDER[dtype]))
     elif node.op == "call_function" and isinstance(ir.value(node), torch.Tensor):

@@ -1,6 +1,6 @@
 """Computes a half-precision model in float32, which every backend and kernel has and which holds it exactly."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -49,22 +49,27 @@ def _upcast(method: MethodGraph, half: torch.dtype) -> bool:
 
 def _widen_inner_nodes(method: MethodGraph, half: torch.dtype) -> None:
     """Put float32 for `half` in the arguments, the data and the result of all but the method's own placeholders."""
-
-    def widen(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.dtype == half:
-            return ir.make_fake(leaf, method.fake_mode, torch.float32)
-        return torch.float32 if leaf is half else leaf
-
     borders = set(ir.placeholders(method.graph))
     weights: dict[Hashable, torch.Tensor] = {}
     for node in [node for graph in method.graphs() for node in graph.nodes if node not in borders]:
-        node.args, node.kwargs = ir.map_arguments(node, widen)
         if (data := ir.constant(node)) is not None and _has_dtype(node, half):
             key = (memory(data), data.shape, data.stride())  # Tied weights stay tied.
             if key not in weights:
                 weights[key] = data.float()
             ir.set_constant(node, weights[key])
-        ir.set_value(node, pytree.tree_map(widen, ir.value(node)))
+        retype(node, {half: torch.float32}, method)
+
+
+def retype(node: Node, dtypes: Mapping[torch.dtype, torch.dtype], method: MethodGraph) -> None:
+    """Replace these dtypes in the node's arguments and in its fake result. The data of a constant is left alone."""
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and leaf.dtype in dtypes:
+            return ir.make_fake(leaf, method.fake_mode, dtypes[leaf.dtype])
+        return dtypes.get(leaf, leaf) if isinstance(leaf, torch.dtype) else leaf
+
+    node.args, node.kwargs = ir.map_arguments(node, replace)
+    ir.set_value(node, pytree.tree_map(replace, ir.value(node)))
 
 
 def _has_dtype(node: object, dtype: torch.dtype) -> bool:

@@ -22,15 +22,6 @@ RELAYOUT = torch.ops.dim_order_ops._clone_dim_order.default
 # This is the one kernel that converts to a complex dtype.
 CONVERT = torch.ops.dim_order_ops._to_dim_order_copy.default
 
-__all__ = [
-    "CONVERT",
-    "RELAYOUT",
-    "as_edge_op",
-    "decompositions",
-    "edge_config",
-    "kernel_name",
-]
-
 
 @cache
 def decompositions() -> dict[Op, Callable[..., Any]]:

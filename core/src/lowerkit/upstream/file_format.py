@@ -16,20 +16,15 @@ with quiet():
     from executorch.exir.tensor_layout import TensorLayout
     from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
+# Beside what it defines, it passes these names on.
 __all__ = [
-    "OVERREAD",
     "CompileSpec",
     "DataEntry",
     "ExtendedHeader",
     "TensorLayout",
     "get_scalar_type",
-    "insert_header",
-    "read_program",
-    "read_trace",
     "scalar_type_enum",
     "schema",
-    "write_program",
-    "write_ptd",
 ]
 
 # A delegate's kernels may read this many bytes past the end of a tensor.

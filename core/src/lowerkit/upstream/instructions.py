@@ -15,7 +15,7 @@ import torch
 
 from lowerkit.logs import quiet
 from lowerkit.upstream.pytorch import pytree
-from lowerkit.upstream.refusals import stand_in_for_refusal
+from lowerkit.upstream.refusals import JumpWriter
 
 with quiet():
     from executorch.exir import memory_planning, schema
@@ -42,28 +42,23 @@ def extending_the_emitter() -> Iterator[None]:
         yield
 
 
-class _Assembler:
+class _Assembler(JumpWriter):
     """Appends instructions for the node that an emitter is at. Values are the emitter's, which have an `id`."""
 
     def __init__(self, emitter: Any) -> None:
         self._emitter = emitter
+        self._instructions, self._start = emitter.chain.instructions, emitter.instruction_start_offset
 
     def write_unless_empty(self, target: Any, args: Any, kwargs: Any, has_work: Any, shapes: Sequence[Any]) -> Any:
         """Make the call if it has work, and else only give its results their empty shapes."""
         with self._only_if(has_work):
             results = _call_function(self._emitter, target, args, kwargs)
-            past_the_resizing = self._jump_unless(self._constant(False))
+            past_the_resizing = self._jump_unless(False)
         for result, shape in zip(pytree.tree_leaves(results), shapes, strict=True):
             sizes = self._emitter._emit_argument(list(shape), torch.ListType.ofInts())
             self._call("aten::empty", "out", sizes, self._constant(None), result, result)
         past_the_resizing.destination_instruction = self._next_place
         return results
-
-    def write_check(self, holds: Any, message: str) -> None:
-        with self._only_if(holds):
-            past_the_refusal = self._jump_unless(self._constant(False))
-        self._emitter.chain.instructions.append(stand_in_for_refusal(self._constant(message).id))
-        past_the_refusal.destination_instruction = self._next_place
 
     def write_while_loop(self, condition: Any, step: Any, start: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         carried = self._make_results()
@@ -72,7 +67,7 @@ class _Assembler:
         [goes_on] = self._write_body(condition, [*carried, *operands])
         with self._only_if(goes_on):
             self._copy(self._write_body(step, [*carried, *operands]), carried)
-            self._jump_unless(self._constant(False)).destination_instruction = top
+            self._jump_unless(False).destination_instruction = top
         return carried
 
     def write_scan(self, step: Any, start: Sequence[Any], sequences: Sequence[Any], operands: Any) -> list[Any]:
@@ -105,10 +100,6 @@ class _Assembler:
         self._jump_unless(is_done).destination_instruction = top
         return results
 
-    @property
-    def _next_place(self) -> int:
-        return int(self._emitter.instruction_start_offset + len(self._emitter.chain.instructions))
-
     def _make_results(self) -> list[Any]:
         return [self._emitter._emit_spec(spec) for spec in self._emitter.node.meta["spec"]]
 
@@ -131,20 +122,11 @@ class _Assembler:
         """Append a call to a kernel. One with an `out` takes it twice, as an argument and as its result."""
         op_index, _ = self._emitter._get_operator(name=name, overload=overload)
         call = schema.KernelCall(op_index=op_index, args=[value.id for value in values])
-        self._emitter.chain.instructions.append(schema.Instruction(call))
+        self._instructions.append(schema.Instruction(call))
         return call
 
-    def _jump_unless(self, condition: Any) -> Any:
-        """Append a jump, whose destination the caller sets."""
-        jump = schema.JumpFalseCall(cond_value_index=condition.id, destination_instruction=0)
-        self._emitter.chain.instructions.append(schema.Instruction(jump))
-        return jump
-
-    @contextmanager
-    def _only_if(self, condition: Any) -> Iterator[None]:
-        jump = self._jump_unless(condition)
-        yield
-        jump.destination_instruction = self._next_place
+    def _look_up(self, operand: Any) -> int:
+        return int((self._constant(operand) if isinstance(operand, bool | str) else operand).id)
 
 
 def _call_function_with_extras(emitter: Any, target: Any, args: Any, kwargs: Any) -> Any:
@@ -152,7 +134,7 @@ def _call_function_with_extras(emitter: Any, target: Any, args: Any, kwargs: Any
         return _call_function(emitter, target, args, kwargs)
     assembler = _Assembler(emitter)
     if target is CHECK:
-        return assembler.write_check(*args)
+        return assembler.require(*args)
     if target is higher_order.while_loop:
         return assembler.write_while_loop(*args)
     if target is higher_order.scan:

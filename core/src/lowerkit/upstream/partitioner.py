@@ -17,7 +17,8 @@ with quiet():
     from executorch.exir.backend.partitioner import Partitioner, PartitionResult
     from executorch.exir.delegate import executorch_call_delegate
 
-__all__ = ["Partitioner", "find_tags", "is_delegate_call", "lower_with", "read_constant", "read_delegate"]
+# Beside what it defines, it passes these names on.
+__all__ = ["Partitioner"]
 
 
 class _Wrapper(Partitioner):  # type: ignore[misc]

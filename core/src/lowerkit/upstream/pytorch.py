@@ -25,41 +25,16 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from lowerkit.upstream.trees import pytree
 
+# Beside what it defines, it passes these names on.
 __all__ = [
-    "DATA_ATTRIBUTE",
-    "DEQUANTIZE",
-    "MODULO",
-    "QUANTIZE",
-    "EagerMode",
     "FakeTensorMode",
     "FloorDiv",
     "HigherOrderOperator",
-    "Op",
-    "OpFamily",
     "PythonPrinter",
     "TorchDispatchMode",
     "TrainingIRVerifier",
-    "as_overloads",
-    "as_when_exporting",
-    "composites_kept_whole",
-    "compute",
-    "fake_mode_of",
-    "is_composite",
     "is_fake",
-    "is_part_of_a_derivative",
-    "is_part_of_vmap",
-    "largest_size",
-    "map_dim_specs",
-    "new_size",
-    "python_definition",
     "pytree",
-    "read_sparse_entries",
-    "reference_decomposition",
-    "registered_in",
-    "replaced",
-    "schema",
-    "shares_memory",
-    "storage_of",
     "untraced",
 ]
 
@@ -99,17 +74,6 @@ class EagerMode(TorchDispatchMode):
                 return body(*operands)
 
         return call
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an attribute of a library another value for the length of the block."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def schema(op: Any) -> Any:

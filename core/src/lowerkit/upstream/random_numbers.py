@@ -3,10 +3,11 @@
 import threading
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from lowerkit.upstream.pytorch import Op, replaced
+from lowerkit.upstream.pytorch import Op
 
 
 def random_state_kept() -> AbstractContextManager[Any]:
@@ -23,7 +24,7 @@ def random_state_kept() -> AbstractContextManager[Any]:
             set_state(state)
 
     # torch.export rewinds the generator after each trace, although a trace draws nothing.
-    return replaced(torch.random, "set_rng_state", set_state_in_other_threads)
+    return patch.object(torch.random, "set_rng_state", set_state_in_other_threads)
 
 
 def is_random(op: object) -> bool:

@@ -7,6 +7,7 @@ logs the number of the instruction, which tells the check.
 
 import math
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,12 +32,41 @@ _IMPOSSIBLE_SIZE = -0x5265_6675_7365_6421
 _SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double, str: schema.String}
 
 
-def stand_in_for_refusal(message: int) -> Any:
-    """Return an instruction that does nothing, and holds a refusal's place until `finish_refusals`.
+class JumpWriter(ABC):
+    """Appends instructions that branch. An operand is a value of the plan, or a Python number or text."""
 
-    `message` is the number of the plan's value that has the sentence for the user.
-    """
-    return schema.Instruction(schema.MoveCall(message, message))
+    # The instructions are appended to this list, whose first has the place `_start` in the method.
+    _instructions: list[Any]
+    _start = 0
+
+    def require(self, condition: Any, message: str) -> None:
+        """Fail the call unless the condition holds."""
+        with self._only_if(condition):
+            past_the_refusal = self._jump_unless(False)
+        # This move does nothing. It holds the refusal's place and its message until `finish_refusals`.
+        text = self._look_up(message)
+        self._instructions.append(schema.Instruction(schema.MoveCall(text, text)))
+        past_the_refusal.destination_instruction = self._next_place
+
+    @abstractmethod
+    def _look_up(self, operand: Any) -> int:
+        """Return the operand's number among the plan's values, to which a Python value is added."""
+
+    @property
+    def _next_place(self) -> int:
+        return self._start + len(self._instructions)
+
+    @contextmanager
+    def _only_if(self, condition: Any) -> Iterator[None]:
+        jump = self._jump_unless(condition)
+        yield
+        jump.destination_instruction = self._next_place
+
+    def _jump_unless(self, condition: Any) -> Any:
+        """Append a jump, whose destination the caller sets."""
+        jump = schema.JumpFalseCall(self._look_up(condition), 0)
+        self._instructions.append(schema.Instruction(jump))
+        return jump
 
 
 def finish_refusals(plan: Any) -> dict[int, str]:
@@ -69,15 +99,12 @@ class Variable:
     number: int
 
 
-class Prologue:
-    """Writes checks that a method makes before its first instruction.
-
-    An operand is a `Variable` or a Python number.
-    """
+class Prologue(JumpWriter):
+    """Writes checks that a method makes before its first instruction. Its values are `Variable`s."""
 
     def __init__(self, plan: Any) -> None:
         self._plan = plan
-        self._instructions: list[Any] = []
+        self._instructions = []
 
     def add_tensor(self, tensor: Any) -> Variable:
         return Variable(_add_value(self._plan, tensor))
@@ -97,14 +124,6 @@ class Prologue:
         if function in _BUILT_IN:
             return self._call(f"executorch_prim::{_BUILT_IN[function]}", "Scalar", *operands)
         return self._compose(function, *operands)
-
-    def require(self, condition: Any, message: str) -> None:
-        """Fail the call unless the condition holds."""
-        to_refusal = self._jump_unless(condition)
-        past_refusal = self._jump_unless(False)
-        to_refusal.destination_instruction = len(self._instructions)
-        self._instructions.append(stand_in_for_refusal(self._look_up(message)))
-        past_refusal.destination_instruction = len(self._instructions)
 
     def insert(self) -> int:
         """Put the instructions at the start of the method, and return by how many places its own have moved."""
@@ -136,18 +155,6 @@ class Prologue:
         with self._only_if(condition):
             self._instructions.append(schema.Instruction(schema.MoveCall(self._look_up(if_true), result)))
         return Variable(result)
-
-    @contextmanager
-    def _only_if(self, condition: Any) -> Iterator[None]:
-        jump = self._jump_unless(condition)
-        yield
-        jump.destination_instruction = len(self._instructions)
-
-    def _jump_unless(self, condition: Any) -> Any:
-        """Append a jump, whose destination the caller sets."""
-        jump = schema.JumpFalseCall(self._look_up(condition), 0)
-        self._instructions.append(schema.Instruction(jump))
-        return jump
 
     def _call(self, name: str, overload: str, *operands: Any) -> Variable:
         """Append a call to a built-in function, which overwrites its last argument with a result of any type."""

@@ -35,20 +35,6 @@ except (ImportError, OSError) as error:
         "needs torch 2.13 to 2.16, and Linux on x86-64 or aarch64, macOS on Apple silicon, or Windows on x86-64"
     ) from error
 
-__all__ = [
-    "HOME",
-    "VERSION",
-    "can_set_options",
-    "delegate_options",
-    "delegates",
-    "find_failed_instruction",
-    "kernels",
-    "library",
-    "open_program",
-    "set_threads",
-    "threads",
-]
-
 # This is the folder of the wheel, which has the headers and libraries too.
 HOME = Path(str(_C.__file__)).parents[2]
 # The C++ functions `executorch::runtime::get_option` and `set_option`, for which Python has bindings only from 1.6.

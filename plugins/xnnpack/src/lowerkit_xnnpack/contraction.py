@@ -15,7 +15,7 @@ TRANSPOSE_B = 0x1
 _KEEP_DIMS = 0x40
 # A longer row of ones costs more memory than an exact sum is worth.
 _MAX_ONES = 4096
-# A long row is averaged as a matrix with so many columns, which XNNPACK's mean takes side by side.
+# A long row is averaged as a matrix with this number of columns, which XNNPACK's mean takes side by side.
 _LANES = 16
 _FEW_ROWS = 8
 

@@ -10,8 +10,8 @@ from lowerkit_xnnpack.convolutions import convolve
 from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import take
 
-# XNNPACK has depthwise kernels for so many taps, and pads a smaller window to the next of them. Beyond the last it uses
-# a grouped kernel that is many times slower.
+# XNNPACK has depthwise kernels for these numbers of taps, and pads a smaller window to the next of them. Beyond the
+# last it uses a grouped kernel that is many times slower.
 KERNEL_TAPS = (4, 9, 25)
 # One more part costs a pass that adds it, and often one that crops its input, which is about as much as these taps.
 _TAPS_FOR_A_PART = 4

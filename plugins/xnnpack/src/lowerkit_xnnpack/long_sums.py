@@ -13,7 +13,7 @@ from lowerkit_xnnpack.graph import XnnGraph, XnnValue
 
 # No float16 sum has more terms than this. The core's estimate of the error relies on it.
 LONGEST_SUM = 400
-# A kernel takes so many channels at once, so a part has a multiple of this.
+# This is the number of channels that a kernel takes at once, so a part has a multiple of it.
 _CHANNELS_AT_ONCE = 8
 
 

@@ -13,10 +13,14 @@ FLOAT16_FILTERS = (1, 5)
 
 # By its number in the schema's union of nodes, this has each node that came later, with its release.
 _LATER_NODES = {45: ("Sin", (1, 1)), 46: ("Copy", (1, 1)), 47: ("Cos", (1, 1)), 48: ("ApproxGelu", (1, 6))}
-# These are the numbers of Conv2d and DepthwiseConv2d in that union, and of FullyConnected.
-_CONVOLUTIONS, _FULLY_CONNECTED = (7, 13), 2
-# These are the schema's numbers for two datatypes.
-_FLOAT16, _BFLOAT16 = 2, 14
+# These are the numbers of Conv2d and DepthwiseConv2d in that union.
+_CONVOLUTIONS = (7, 13)
+# This is the number of FullyConnected in it.
+_FULLY_CONNECTED = 2
+# This is the schema's number for the datatype fp16.
+_FLOAT16 = 2
+# This is its number for bf16.
+_BFLOAT16 = 14
 # A value of the graph has this number in the schema's union of values if it is not quantized.
 _PLAIN_TENSOR = 1
 

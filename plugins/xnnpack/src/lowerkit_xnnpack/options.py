@@ -8,9 +8,9 @@ from lowerkit import LowerkitError
 @dataclass(frozen=True)
 class XnnpackOptions:
     tune: bool = False
-    # Tuning assumes that the program runs on so many threads.
+    # The number of threads on which tuning assumes that the program runs.
     threads: int = 1
-    # Tuning may make the weights so many times as large, and no more.
+    # The largest factor by which tuning may make the weights grow.
     max_growth: float | None = None
 
     def __post_init__(self) -> None:

@@ -20,7 +20,10 @@ from lowerkit_xnnpack.graph import FLOATS
 
 MAX_ARGUMENTS = 4096
 _NO_ID = 0xFFFFFFFF
-_EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 0x1, 0x2
+# A value has this flag if the delegate call takes it.
+_EXTERNAL_INPUT = 0x1
+# A value has this flag if the delegate call returns it.
+_EXTERNAL_OUTPUT = 0x2
 _DATATYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",

@@ -13,10 +13,13 @@ from lowerkit.passes.decompositions.registry import aten, fixed, rewrite, uses
 from lowerkit.passes.decompositions.scans import doublings
 from lowerkit.upstream.pytorch import call
 
+# These are `embedding_bag`'s numbers for its modes.
 _SUM, _MEAN, _MAX = range(3)
-# These are `grid_sample`'s numbers for a mode of interpolation, and for two of padding.
-_BILINEAR, _ZEROS, _BORDER = 0, 0, 1
-# Frames that overlap at most so many times are added as shifted slices, which backends can take.
+# This is `grid_sample`'s number for that mode of interpolation.
+_BILINEAR = 0
+# These are its numbers for the modes of padding.
+_ZEROS, _BORDER = range(2)
+# Up to this number of overlaps, frames are added as shifted slices, which backends can take.
 _MOST_OVERLAPS = 16
 
 

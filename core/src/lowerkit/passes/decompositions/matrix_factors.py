@@ -14,7 +14,7 @@ from lowerkit.ir import op_info
 from lowerkit.passes.decompositions.linear_systems import identity_like, is_real
 from lowerkit.passes.decompositions.registry import aten, fixed, repeat, rewrite
 
-# Jacobi's method converges quadratically. It takes about so many sweeps, and one more for each doubling of the size.
+# Jacobi's method converges quadratically. It takes about this number of sweeps, and one more as the size doubles.
 _SWEEPS = 5
 # exp(A) is exp(A / 2**n) squared n times, and a Taylor series of this degree serves once the norm is below 1.
 _TAYLOR_DEGREE = 14

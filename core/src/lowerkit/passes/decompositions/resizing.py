@@ -19,7 +19,7 @@ from lowerkit.ir import op_info
 from lowerkit.passes.decompositions.registry import fixed, repeat, rewrite
 from lowerkit.targets import kernel_bugs
 
-# The weights for bytes are as precise as fits in an int16, with at most so many bits after the point.
+# The weights for bytes are as precise as fits in an int16, with at most this number of fraction bits.
 _MOST_FRACTION_BITS = 22
 # A filter with more taps than this is applied in a loop of the program.
 _MOST_UNROLLED_TAPS = 8
