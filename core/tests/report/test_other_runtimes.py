@@ -45,7 +45,7 @@ def test_every_kernel_that_embedded_builds_lack_is_known():
     everywhere = {name if "::" in name else f"aten::{name}" for name in listed}
     built_in = {"aten::_local_scalar_dense", "aten::sym_numel", "aten::sym_size.int"}
     here = {name.rstrip(".") for name in runtime.kernels() if name.startswith("aten::")}
-    assert here - everywhere - built_in == portable.OPTIMIZED_ONLY
+    assert here - everywhere - built_in == portable.OPTIMIZED_ONLY - everywhere  # A later release may add one.
 
 
 def test_a_kernel_that_embedded_builds_lack_is_noted():

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import lowerkit
 from harness import Fn, check, ops_on, partitions, trained
 from lowerkit.runtime import plugins, reading
+from lowerkit.targets.releases import Release
 from lowerkit.testing import assert_agrees
 from lowerkit.upstream import runtime
 from lowerkit_xnnpack import constants, serialize
@@ -172,6 +173,8 @@ def in_a_payload_that_is_freed(monkeypatch):
     ("plant", "operand"), itertools.product([as_named_data, in_a_payload_that_is_freed], [(), (8,)])
 )
 def test_verification_finds_a_constant_that_the_runtime_frees(monkeypatch, plant, operand):
+    if plant is as_named_data and Release.from_version(runtime.VERSION) >= (1, 6):
+        pytest.skip("from 1.6 on, the runtime keeps such a constant")
     plant(monkeypatch)
     model, x = Fn(lambda m, x: x.sigmoid() + m.w, w=weight(*operand)), torch.randn(2, 8)
     assert_agrees(lowerkit.lower(model, x, verify=False)(x), model(x))  # From bytes, the fault does not show.
@@ -225,7 +228,7 @@ def test_load_uses_the_weight_cache_only_for_a_file_that_was_written_for_it(monk
 
 
 def test_a_host_that_cannot_switch_the_weight_cache_says_so(monkeypatch):
-    monkeypatch.setattr(runtime, "library", lambda: None)  # The wheel for Windows has no shared library.
+    monkeypatch.setattr(runtime, "can_set_options", lambda _version: False)
     report = lowerkit.lower(nn.Linear(2, 2), torch.ones(2)).report
     assert "verified without the option weight_cache_enabled of XnnpackBackend" in str(report)
 
