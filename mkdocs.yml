@@ -83,6 +83,7 @@ nav:
       - devices.md
   - Shipping:
       - deploying.md
+      - versions.md
       - tasks-in-an-app.md
   - Backends:
       - xnnpack.md
