@@ -6,6 +6,7 @@ import importlib
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -44,6 +45,17 @@ def test_a_wheel_is_pure_typed_licensed_and_names_no_local_path(package, tmp_pat
     assert {f"{package}/py.typed", *files} <= set(names)
     assert any(name.endswith("LICENSE") for name in names)
     assert "file:" not in metadata.replace("License-File:", "")
+
+
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_a_plugin_is_released_with_the_core_and_requires_that_release(plugin):
+    core, own = (
+        tomllib.loads((PACKAGES[name] / "pyproject.toml").read_text())["project"] for name in ("lowerkit", plugin)
+    )
+    major, minor, _ = map(int, core["version"].split("."))
+    assert own["version"] == core["version"]
+    assert f"lowerkit>={major}.{minor},<{major}.{minor + 1}" in own["dependencies"]
+    assert f"\n## {core['version']}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)

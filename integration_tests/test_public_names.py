@@ -10,7 +10,7 @@ from lowerkit.backends import hookspecs
 from lowerkit.cli.main import main
 
 CURRENT = Path(__file__).with_name("public_names.txt")
-MODULES = ("lowerkit", "lowerkit.plugin", "lowerkit.testing")
+MODULES = ("lowerkit", "lowerkit.plugin", "lowerkit.tasks", "lowerkit.tasks.recipe", "lowerkit.testing")
 
 
 def describe_call(name, function):
