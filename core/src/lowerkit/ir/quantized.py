@@ -17,7 +17,9 @@ from torch import Tensor
 
 from lowerkit.upstream import pytorch
 
+# This op makes an int8 tensor of floats, with a scale and a zero point that calibration has fixed.
 QUANTIZE = pytorch.QUANTIZE
+# This op makes floats of such a tensor again.
 DEQUANTIZE = pytorch.DEQUANTIZE
 # No scale is smaller, so that dividing by one is safe.
 TINY = 1e-20

@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from lowerkit.plugin import Shape, Stored, in_order, rewrite_nodes
+from lowerkit.plugin import Stored, in_order, rewrite_nodes
 from lowerkit_xnnpack.convolutions import POINT, read_windows
 
 _NOTE = (
@@ -23,7 +23,7 @@ def avoid_float16_filters(outputs: Sequence[Stored]) -> tuple[list[Stored], list
     layers = list(filter(_is_float16_convolution, in_order(outputs)))
 
     @cache
-    def copy(constant: Stored, dtype: torch.dtype, shape: Shape) -> Stored:
+    def copy(constant: Stored, dtype: torch.dtype, shape: tuple[int, ...]) -> Stored:
         return Stored("Constant", shape, dtype, data=constant.scaled().to(dtype).reshape(shape))
 
     def rewrite(layer: Stored) -> Stored | None:

@@ -51,7 +51,8 @@ class CtcRecognition(Recipe):
         logits = self._model(**self._audio.process(window), return_dict=True).logits[0]
         paths = [scores.argmax(-1).unique_consecutive() for scores in (handler.methods["forward"](window)[0], logits)]
         texts, frames = [path[path != blank] for path in paths], logits.log_softmax(-1)
-        got, wanted = (torch.nn.functional.ctc_loss(frames, x, (len(frames),), (len(x),), blank, "sum") for x in texts)
+        loss = torch.nn.CTCLoss(blank, reduction="sum")
+        got, wanted = (loss(frames, text, (len(frames),), (len(text),)) for text in texts)
         size = max(float(got - wanted), 0) / max(*map(len, texts), FEWEST_TOKENS)
         return quote_texts(size, handler.run(window), self._tokenizer.decode(logits.argmax(-1)))
 
