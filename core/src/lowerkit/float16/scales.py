@@ -10,18 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Node
 
-from lowerkit.float16.operands import (
-    ADDITIONS,
-    CLAMPS,
-    PRODUCTS,
-    SUMS,
-    Operands,
-    ValueOperand,
-    count_terms,
-    get_exponent,
-    is_float32,
-    selects,
-)
+from lowerkit.float16 import operands
+from lowerkit.float16.operands import Operands, ValueOperand
 from lowerkit.ir import op_info
 
 _LARGEST, _SMALLEST = torch.finfo(torch.float16).max, 2.0**-24
@@ -34,16 +24,16 @@ _SMALL = 1e-5
 _UNBOUNDED_ACTIVATIONS = frozenset({"elu", "gelu", "hardswish", "leaky_relu", "mish", "prelu", "silu", "softplus"})
 
 
-def find_extreme_values(operands: Operands) -> Iterator[tuple[Node, str]]:
+def find_extreme_values(by_node: Operands) -> Iterator[tuple[Node, str]]:
     """Yield each op that reads or gives values of a scale that float16 cannot hold, with the reason."""
     scales: dict[Node | None, float] = {}
-    for node, given in operands.items():
+    for node, given in by_node.items():
         sizes = [scales.get(x.node, 1.0) if x.magnitude is None else x.magnitude for x in given]
-        result = _estimate_scale(node, given, sizes) if is_float32(node) else 1.0
+        result = _estimate_scale(node, given, sizes) if operands.is_float32(node) else 1.0
         read = [scales[x.node] for x in given if x.node in scales]
-        is_product = op_info.family(node) in PRODUCTS
+        is_product = op_info.family(node) in operands.PRODUCTS
         # Beside an ordinary value, a tiny one is lost in float32 too.
-        absorbs = op_info.family(node) in ADDITIONS and result >= _SMALL
+        absorbs = op_info.family(node) in operands.ADDITIONS and result >= _SMALL
 
         if max([result, *read]) >= (_LARGE_FOR_A_PRODUCT if is_product else _LARGE):
             scales[node] = result
@@ -62,22 +52,22 @@ def _estimate_scale(node: Node, given: Sequence[ValueOperand], sizes: Sequence[f
     family = op_info.family(node)
     if not sizes:
         return 1.0
-    if (exponent := get_exponent(node)) is not None:
+    if (exponent := operands.get_exponent(node)) is not None:
         return float(torch.tensor(sizes[0] or 1.0, dtype=torch.float64) ** exponent)  # Python's power can overflow.
     if family == "mul":
         return math.prod(sizes)
     if family == "div" and len(sizes) == 2:
         return sizes[0] / (sizes[1] or 1.0)
-    if family in PRODUCTS:
+    if family in operands.PRODUCTS:
         return _estimate_product(node, given, sizes)
-    if family in CLAMPS:
+    if family in operands.CLAMPS:
         values = max((size for x, size in zip(given, sizes, strict=True) if not x.is_constant), default=1.0)
         bounds = [x.magnitude for x in given if x.magnitude]
         has_both_bounds = len(given) == 3 and all(x.is_constant for x in given[1:])
         return min(values, max(bounds)) if has_both_bounds and bounds else values
     if family in _UNBOUNDED_ACTIVATIONS:
         return sizes[0]
-    if selects(node) or family in ADDITIONS or family in SUMS:
+    if operands.selects(node) or family in operands.ADDITIONS or family in operands.SUMS:
         return max(sizes)
     return 1.0
 
@@ -89,7 +79,7 @@ def _estimate_product(node: Node, given: Sequence[ValueOperand], sizes: Sequence
     if not any(size >= _LARGE or _is_small(size) for size in factors):
         return max(bias, 1.0)
     # Terms of either sign add up as the root of their count, and a typical weight is well below the largest.
-    return max(bias, math.prod(factors) * max(math.sqrt(count_terms(node)) / 2, 1.0))
+    return max(bias, math.prod(factors) * max(math.sqrt(operands.count_terms(node)) / 2, 1.0))
 
 
 def _is_small(scale: float) -> bool:

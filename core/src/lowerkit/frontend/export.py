@@ -15,14 +15,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lowerkit import ir
 from lowerkit.errors import ExportError, LowerkitError, summary
+from lowerkit.frontend import dynamic_dims
 from lowerkit.frontend.data_guards import DataGuards
-from lowerkit.frontend.dynamic_dims import (
-    Axes,
-    are_still_dynamic,
-    copy_for_tracing,
-    find_narrowest_guard,
-    read_dynamic_shapes,
-)
+from lowerkit.frontend.dynamic_dims import Axes
 from lowerkit.frontend.functionalize import Functional, functionalize
 from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
 from lowerkit.frontend.packed_weights import unpack_weights
@@ -34,19 +29,8 @@ from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size
 from lowerkit.model_state.restore import restored_after_tracing
 from lowerkit.settings import FP16, Request
-from lowerkit.upstream.exporting import (
-    lenient_export,
-    partial_graph_not_printed,
-    validation_of_distributions_kept,
-    without_guessing_from_the_example,
-)
+from lowerkit.upstream import exporting, symbols
 from lowerkit.upstream.pytorch import fake_mode_of, pytree
-from lowerkit.upstream.symbols import (
-    find_asking_file,
-    has_assert_from_dynamo,
-    raising_at_guard,
-    undecided_conditions_go_to,
-)
 
 
 @dataclass(frozen=True)
@@ -77,7 +61,7 @@ def export(request: Request, state: Collection[Any] = ()) -> Exported:
     try:
         if isinstance(model, ExportedProgram):
             require_no_sparse_tensors(model)
-            with undecided_conditions_go_to(answer_as_for_any_size):
+            with symbols.undecided_conditions_go_to(answer_as_for_any_size):
                 return Exported(request, functionalize(model, is_own=False))
         return _Exporter(model, request, state).export()
     except Exception as error:
@@ -91,9 +75,9 @@ class _Exporter:
         _require_initialized(model)
         self._model, self._request, self._state = model, request, state
         with _keywords_named(model, request):
-            self._dims, self._shapes = read_dynamic_shapes(model, request)
+            self._dims, self._shapes = dynamic_dims.read_dynamic_shapes(model, request)
         leaves, layout = pytree.tree_flatten((request.args, request.kwargs))
-        self._example = pytree.tree_unflatten(list(map(copy_for_tracing, leaves, self._dims)), layout)
+        self._example = pytree.tree_unflatten(list(map(dynamic_dims.copy_for_tracing, leaves, self._dims)), layout)
         self._axes_by_tensor = [axes for x, axes in zip(leaves, self._dims, strict=True) if isinstance(x, torch.Tensor)]
         self._export: Callable[..., ExportedProgram] = torch.export.export
         # This is the mode of the last trace.
@@ -112,7 +96,11 @@ class _Exporter:
         except Exception as error:
             guard = self._narrowest_guard
             if guard or isinstance(error, GuardOnDataDependentSymNode):
-                with suppress(Exception), without_guessing_from_the_example(), sizes_kept_symbolic(self._asking_files):
+                with (
+                    suppress(Exception),
+                    exporting.without_guessing_from_the_example(),
+                    sizes_kept_symbolic(self._asking_files),
+                ):
                     return self._attempt(strict=False)
             # A retrace fails on a write through a plain attribute, unless strict export has seen that it is a buffer.
             # Strict export would make an assignment to `.data` to the real tensor.
@@ -136,14 +124,16 @@ class _Exporter:
             f"it takes a dynamic size to be as in the example, and holds only if {condition}. Narrow that Dim to the "
             "sizes that the model treats alike, or write the step without a Python branch or loop on the size."
         )
-        with suppress(Exception), raising_at_guard(index, error):
+        with suppress(Exception), symbols.raising_at_guard(index, error):
             self._attempt(strict=False)
         raise error
 
     def _attempt_with_dynamo(self, error: Exception) -> Exported:
         """Export strictly. That loses an `assert` such as `int(x[0]) < 5`, so a model with one is traced once more."""
         exported = self._attempt(strict=True)
-        if not has_assert_from_dynamo(fake_mode_of([ir.value(x) for x in exported.program.graph.nodes]).shape_env):
+        if not symbols.has_assert_from_dynamo(
+            fake_mode_of([ir.value(x) for x in exported.program.graph.nodes]).shape_env
+        ):
             return exported
         with suppress(Exception), values_kept_symbolic(error):
             return self._attempt(strict=False)
@@ -153,7 +143,7 @@ class _Exporter:
     def _attempt(self, *, strict: bool) -> Exported:
         (program, mode), guards = DataGuards.resolve_during(functools.partial(self._trace, strict=strict))
         require_no_derivatives(program)
-        with undecided_conditions_go_to(answer_as_for_any_size):
+        with symbols.undecided_conditions_go_to(answer_as_for_any_size):
             functional = functionalize(program, is_own=True)
         notes, shortcuts = guards.list_notes(), list(guards.shortcuts)
         return Exported(self._request, functional, self._dims, mode.known.relied_on, notes, shortcuts)
@@ -163,24 +153,24 @@ class _Exporter:
         mode = self._mode = self._make_mode()
         with ExitStack() as stack:
             restore_point = stack.enter_context(restored_after_tracing(model))
-            stack.enter_context(validation_of_distributions_kept())
-            stack.enter_context(partial_graph_not_printed())
+            stack.enter_context(exporting.validation_of_distributions_kept())
+            stack.enter_context(exporting.partial_graph_not_printed())
             unpack_weights(model)
             replace_scripted_modules(model)
             hide_sparse_tensors(model)
             stack.enter_context(_keywords_named(model, self._request))
             if strict:  # Dynamo reads the model's code and does not run it, so no frame tells where an answer leads.
-                stack.enter_context(undecided_conditions_go_to(None))
+                stack.enter_context(symbols.undecided_conditions_go_to(None))
             else:
-                stack.enter_context(lenient_export(self._accepts))
+                stack.enter_context(exporting.lenient_export(self._accepts))
                 stack.enter_context(mode.attached_to(model, restore_point.snapshot.tensors))
             return self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), mode
 
     def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
-        if are_still_dynamic(self._axes_by_tensor, fakes, env):
+        if dynamic_dims.are_still_dynamic(self._axes_by_tensor, fakes, env):
             return True
-        self._narrowest_guard = find_narrowest_guard(self._axes_by_tensor, fakes, env)
-        self._asking_files = set(filter(provenance.is_users_file, map(find_asking_file, env.guards)))
+        self._narrowest_guard = dynamic_dims.find_narrowest_guard(self._axes_by_tensor, fakes, env)
+        self._asking_files = set(filter(provenance.is_users_file, map(symbols.find_asking_file, env.guards)))
         return False
 
 

@@ -6,15 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from lowerkit.ir.attributes import (
-    identity,
-    origin,
-    set_constant,
-    set_quantized_weight,
-    set_source,
-    set_value,
-    value,
-)
+from lowerkit.ir import attributes
 from lowerkit.ir.checks import may_fail
 from lowerkit.ir.data_sizes import find_size_sources
 from lowerkit.ir.graph import MethodGraph, getitems, map_arguments, op_name, symbols, tensors
@@ -45,19 +37,21 @@ def add_op(
         graph: The body that it goes to, if not to the graph of `beside`.
     """
     node = (beside.graph if graph is None else graph).call_function(op, tuple(args), dict(kwargs or {}))
-    set_value(node, _infer_result(node, beside) if result is None else result)
+    attributes.set_value(node, _infer_result(node, beside) if result is None else result)
     if isinstance(beside, MethodGraph):
-        set_source(node, (beside.name, f"{name}_{node.name}"), Origin())
+        attributes.set_source(node, (beside.name, f"{name}_{node.name}"), Origin())
     else:
-        where = origin(beside).piece_of(op_name(beside)) if is_piece else origin(beside).beside()
-        set_source(node, (*identity(beside), name), where)
+        where = attributes.origin(beside).piece_of(op_name(beside)) if is_piece else attributes.origin(beside).beside()
+        attributes.set_source(node, (*attributes.identity(beside), name), where)
     return node
 
 
 def _infer_result(node: Node, beside: Node | MethodGraph) -> Any:
-    source: Any = beside if isinstance(beside, MethodGraph) else tensors(value(beside))[0]
+    source: Any = beside if isinstance(beside, MethodGraph) else tensors(attributes.value(beside))[0]
     fake_mode = source.fake_mode
-    args, kwargs = map_arguments(node, lambda x: make_fake(value(x), fake_mode) if isinstance(x, Node) else x)
+    args, kwargs = map_arguments(
+        node, lambda x: make_fake(attributes.value(x), fake_mode) if isinstance(x, Node) else x
+    )
     op: Any = node.target
     with fake_mode, as_when_exporting():
         return op(*args, **kwargs)
@@ -68,15 +62,15 @@ def add_constant(
 ) -> Node:
     """Add a constant. If it is a `quantized` weight, then `data` is the floats that this stands for."""
     node = graph.get_attr("constant")
-    set_value(node, make_fake(data, fake_mode))
-    set_constant(node, data)
-    set_quantized_weight(node, quantized)
+    attributes.set_value(node, make_fake(data, fake_mode))
+    attributes.set_constant(node, data)
+    attributes.set_quantized_weight(node, quantized)
     return node
 
 
 def add_placeholder(graph: Graph, name: str, fake: Any) -> Node:
     node = graph.placeholder(name)
-    set_value(node, fake)
+    attributes.set_value(node, fake)
     return node
 
 

@@ -9,17 +9,8 @@ import torch
 
 from lowerkit import ir
 from lowerkit.ir.conditions import answer_as_for_any_size
-from lowerkit.upstream.pytorch import (
-    FakeTensorMode,
-    Op,
-    TorchDispatchMode,
-    as_when_exporting,
-    composites_kept_whole,
-    is_fake,
-    pytree,
-    schema,
-    untraced,
-)
+from lowerkit.upstream import pytorch
+from lowerkit.upstream.pytorch import FakeTensorMode, Op, TorchDispatchMode
 from lowerkit.upstream.symbols import undecided_conditions_go_to
 
 aten = torch.ops.aten
@@ -45,7 +36,7 @@ class Recording:
 def record(function: Callable[..., Any], args: Any, kwargs: Any, fake_mode: FakeTensorMode) -> Recording:
     """Call the function, and return the ops that it called, in their functional forms."""
     try:
-        with composites_kept_whole():
+        with pytorch.composites_kept_whole():
             return _record(function, args, kwargs, fake_mode)
     except _Mutates:
         return _record(torch.func.functionalize(function), args, kwargs, fake_mode)
@@ -62,7 +53,7 @@ def while_loop(
     Both functions take the carried tensors and then the operands, and may read no other fake tensor.
     """
     recorder = _active.get()
-    with untraced():
+    with pytorch.untraced():
         bodies = []
         for function in (condition, step):
             stand_ins = [ir.make_fake(x, recorder.fake_mode) for x in (*carried, *operands)]
@@ -86,7 +77,7 @@ class _Recorder(TorchDispatchMode):
         self.fake_mode = fake_mode
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if schema(func).is_mutable:
+        if pytorch.schema(func).is_mutable:
             raise _Mutates
         if func is aten.item.default:
             func = aten._local_scalar_dense.default
@@ -94,7 +85,9 @@ class _Recorder(TorchDispatchMode):
             self.calls.append(RecordedOp(func, args, {}, ()))
             return None
         # A real tensor is a constant that the function made.
-        fakes = pytree.tree_map_only(torch.Tensor, lambda x: x if is_fake(x) else ir.make_fake(x, self.fake_mode), args)
+        fakes = pytorch.pytree.tree_map_only(
+            torch.Tensor, lambda x: x if pytorch.is_fake(x) else ir.make_fake(x, self.fake_mode), args
+        )
         result = func(*(args if func is aten.lift_fresh.default else fakes), **(kwargs or {}))
         reads_a_number = func is aten._local_scalar_dense.default and isinstance(result, ir.SYMBOLIC)
         if reads_a_number or (ir.tensors(result) and not any(result is argument for argument in args)):
@@ -110,7 +103,7 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, fake_mode: Fak
     token = _active.set(recorder)
     try:
         answering = undecided_conditions_go_to(answer_as_for_any_size)
-        with torch.no_grad(), fake_mode, as_when_exporting(), answering, recorder:
+        with torch.no_grad(), fake_mode, pytorch.as_when_exporting(), answering, recorder:
             result = function(*args, **kwargs)
     finally:
         _active.reset(token)

@@ -6,17 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from lowerkit.report import reading
 from lowerkit.report.advice import advise, is_backends_fault
-from lowerkit.report.reading import (
-    PORTABLE,
-    Facts,
-    count_flops,
-    is_conversion,
-    name_users_op,
-    read_profiles,
-    read_unit,
-    shorten_op,
-)
+from lowerkit.report.reading import PORTABLE, Facts
 from lowerkit.wording import counted, in_percent, list_places, why_not
 
 # Portable kernels are tens of times slower than a delegate's, so this little of the arithmetic is felt.
@@ -64,15 +56,17 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
     ops = facts["ops"]
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     delegated = {
-        (op["first_piece"], shorten_op(op["op"])) for op in ops if not _has_fallen_back(op) and not is_conversion(op)
+        (op["first_piece"], reading.shorten_op(op["op"]))
+        for op in ops
+        if not _has_fallen_back(op) and not reading.is_conversion(op)
     }
     for index, op in enumerate(ops):
         if _has_fallen_back(op):
             # If the user's op itself is delegated, this one only helps it, as one that prepares a mask does.
-            is_helper = (op["first_piece"], name_users_op(op)) in delegated
-            name = shorten_op(op["op"]) if is_helper else name_users_op(op)
+            is_helper = (op["first_piece"], reading.name_users_op(op)) in delegated
+            name = reading.shorten_op(op["op"]) if is_helper else reading.name_users_op(op)
             groups[op["method"], name, op["backend"], op["source"]].append(index)
-    between, flops = _find_ops_between_delegates(ops), count_flops(facts)
+    between, flops = _find_ops_between_delegates(ops), reading.count_flops(facts)
     times = {method: _read_shares_of_time(facts, method) for method in flops}
     fallbacks = []
     for (method, name, backend, source), indices in groups.items():
@@ -151,9 +145,9 @@ def _find_ops_between_delegates(ops: Sequence[Mapping[str, Any]]) -> set[int]:
 
 def _read_shares_of_time(facts: Facts, method: str) -> dict[int, float]:
     """Return each instruction's share, unless there is no profile or a simulator's time would swamp it."""
-    profile = read_profiles(facts).get(method)
+    profile = reading.read_profiles(facts).get(method)
     if not profile or profile["simulated"]:
         return {}
-    unit = read_unit(profile)
+    unit = reading.read_unit(profile)
     total = sum(step[unit] for step in profile["steps"]) or 1
     return {step["instruction"]: step[unit] / total for step in profile["steps"]}

@@ -7,23 +7,11 @@ from typing import Any
 
 import jinja2
 
-from lowerkit.report import text
+from lowerkit.report import reading, text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks, sum_up_harmless
 from lowerkit.report.oldest_runtime import describe_oldest_runtime
-from lowerkit.report.reading import (
-    HOST,
-    PORTABLE,
-    Facts,
-    count_flops,
-    describe_call_cost,
-    describe_profiled_sizes,
-    describe_tensor,
-    name_users_op,
-    read_profiles,
-    read_unit,
-    shorten_op,
-)
+from lowerkit.report.reading import HOST, PORTABLE, Facts
 from lowerkit.report.tables.checks import list_checks, list_demotions
 from lowerkit.report.tables.fallbacks import tabulate_fallbacks
 from lowerkit.report.tables.sensitivity import list_sensitivities, list_widened
@@ -49,7 +37,7 @@ def choose_colour(backend: str) -> str:
 
 
 def make_page(facts: Facts) -> str:
-    methods, fallbacks = list(count_flops(facts)), list_fallbacks(facts)
+    methods, fallbacks = list(reading.count_flops(facts)), list_fallbacks(facts)
     harmless = [one for one in fallbacks if not one.matters]
     # Some lines are worded for each choice of the switch, with None for all methods.
     choices = [None, *methods] if len(methods) > 1 else [None]
@@ -69,7 +57,7 @@ def make_page(facts: Facts) -> str:
         calls=Counter((call["method"], call["label"]) for call in facts["verification"]["inputs"]),
         checks=list_checks(facts),
         demotions=list_demotions(facts),
-        profiles={method: _describe_profile(profile) for method, profile in read_profiles(facts).items()},
+        profiles={method: _describe_profile(profile) for method, profile in reading.read_profiles(facts).items()},
         times=list_times(facts),
         sizes=list_sizes(facts),
         sensitivities=list_sensitivities(facts),
@@ -96,14 +84,14 @@ def make_page(facts: Facts) -> str:
 def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:
     """Yield the method, the label and the value of each figure at the top."""
     yield None, "File", in_bytes(facts["size_bytes"])
-    methods = count_flops(facts)
+    methods = reading.count_flops(facts)
     for method, flops in methods.items():
         of_method = f" of {method}" if len(methods) > 1 else ""
-        if profile := read_profiles(facts).get(method):
+        if profile := reading.read_profiles(facts).get(method):
             yield (
                 method,
-                f"A call{of_method}{describe_profiled_sizes(profile)}{_qualify(profile)}",
-                describe_call_cost(profile),
+                f"A call{of_method}{reading.describe_profiled_sizes(profile)}{_qualify(profile)}",
+                reading.describe_call_cost(profile),
             )
         else:
             yield method, f"Arithmetic{of_method}", in_flops(flops)
@@ -116,13 +104,16 @@ def _qualify(profile: Mapping[str, Any]) -> str:
     """Return what must follow a cost that no real device has shown."""
     if profile["simulated"]:
         return ", simulated"
-    return ", emulated" if read_unit(profile) == "instructions" else ""
+    return ", emulated" if reading.read_unit(profile) == "instructions" else ""
 
 
 def _describe_profile(profile: Mapping[str, Any]) -> str:
-    where, sizes = "the host" if profile["device"] == HOST else profile["device"], describe_profiled_sizes(profile)
-    call = f"A call of {profile['method']}{sizes} on {where} takes {describe_call_cost(profile)}"
-    if read_unit(profile) == "instructions":
+    where, sizes = (
+        "the host" if profile["device"] == HOST else profile["device"],
+        reading.describe_profiled_sizes(profile),
+    )
+    call = f"A call of {profile['method']}{sizes} on {where} takes {reading.describe_call_cost(profile)}"
+    if reading.read_unit(profile) == "instructions":
         sentences = [f"{call}.", "That is a count, and no time."]
     else:
         sentences = [f"{call}, as the median of {counted(profile['calls'], 'call')}."]
@@ -138,9 +129,9 @@ def _describe_profile(profile: Mapping[str, Any]) -> str:
 
 def _describe_time(facts: Facts, op: Mapping[str, Any]) -> str:
     """A delegate's ops are timed only together."""
-    if not (profile := read_profiles(facts).get(op["method"])):
+    if not (profile := reading.read_profiles(facts).get(op["method"])):
         return ""
-    is_alone, unit = op["partition"] is None, read_unit(profile)
+    is_alone, unit = op["partition"] is None, reading.read_unit(profile)
     instruction = (op if is_alone else facts["partitions"][op["partition"]])["instruction"]
     step = next((step for step in profile["steps"] if step["instruction"] == instruction), None)
     return (
@@ -150,7 +141,7 @@ def _describe_time(facts: Facts, op: Mapping[str, Any]) -> str:
 
 def _describe_op(op: Mapping[str, Any], methods: list[str], time: str) -> dict[str, Any]:
     """Return what the graph shows of an op. What is empty is left out, since a large model has thousands."""
-    name, users_op = shorten_op(op["op"]), name_users_op(op)
+    name, users_op = reading.shorten_op(op["op"]), reading.name_users_op(op)
     described = {
         "name": name,
         "op": op["op"],
@@ -160,8 +151,8 @@ def _describe_op(op: Mapping[str, Any], methods: list[str], time: str) -> dict[s
         "backend": op["backend"],
         "why": why_not(op) if op["backend"] == PORTABLE or op["reasons"] else "",
         "precision": op["precision"],
-        "results": ", ".join(map(describe_tensor, op["results"])),
-        "operands": [f"{one['name']} {describe_tensor(one)}" for one in op["operands"]],
+        "results": ", ".join(map(reading.describe_tensor, op["results"])),
+        "operands": [f"{one['name']} {reading.describe_tensor(one)}" for one in op["operands"]],
         "time": time,
         "flops": op["flops"],
         "bytes": op["weight_bytes"],

@@ -5,18 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lowerkit.report import quantization
+from lowerkit.report import quantization, reading
 from lowerkit.report.agreement import describe_agreement
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks
 from lowerkit.report.oldest_runtime import describe_oldest_runtime
-from lowerkit.report.reading import (
-    PORTABLE,
-    Facts,
-    count_flops,
-    describe_call_cost,
-    describe_profiled_sizes,
-    read_profiles,
-)
+from lowerkit.report.reading import PORTABLE, Facts
 from lowerkit.report.verdict import judge
 from lowerkit.wording import cost, counted, in_bytes, list_places
 
@@ -54,7 +47,7 @@ def _task(facts: Facts) -> Iterator[str]:
 
 
 def _calls(facts: Facts) -> Iterator[str]:
-    verification, methods = facts["verification"], list(count_flops(facts)) or list(facts["methods"])
+    verification, methods = facts["verification"], list(reading.count_flops(facts)) or list(facts["methods"])
     methods_by_labels = defaultdict(list)
     for method in methods:
         if labels := dict.fromkeys(call["label"] for call in verification["inputs"] if call["method"] == method):
@@ -81,7 +74,7 @@ def _delegation(facts: Facts) -> Iterator[str]:
 def _size(facts: Facts) -> Iterator[str]:
     arena = max(method["arena_bytes"] for method in facts["methods"].values())
     line = f"Size: {in_bytes(facts['size_bytes'])}, and {in_bytes(arena)} of planned memory outside the delegates"
-    yield f"{line}, for the method that needs most" if len(count_flops(facts)) > 1 else line
+    yield f"{line}, for the method that needs most" if len(reading.count_flops(facts)) > 1 else line
     if planned := [one for one in facts["partitions"] if one["arena_bytes"] is not None]:
         weights, scratch = sum(one["weight_bytes"] or 0 for one in planned), max(one["arena_bytes"] for one in planned)
         yield (
@@ -96,9 +89,9 @@ def _runtime(facts: Facts) -> Iterator[str]:
 
 
 def _profiles(facts: Facts) -> Iterator[str]:
-    for method, profile in read_profiles(facts).items():
+    for method, profile in reading.read_profiles(facts).items():
         simulated = ", with a simulated delegate, which says nothing of a device" if profile["simulated"] else ""
-        call = describe_call_cost(profile) + describe_profiled_sizes(profile)
+        call = reading.describe_call_cost(profile) + reading.describe_profiled_sizes(profile)
         yield f"Profile of {method}: {call} on {profile['device']}{simulated}"
 
 

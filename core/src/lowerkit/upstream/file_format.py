@@ -1,5 +1,9 @@
 """ExecuTorch's readers and writers of its files: the .pte, the .ptd, and the trace of a run."""
 
+# What it imports is passed on too.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,17 +19,6 @@ with quiet():
     from executorch.exir.tensor import get_scalar_type, scalar_type_enum
     from executorch.exir.tensor_layout import TensorLayout
     from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
-
-# Beside what it defines, it passes these names on.
-__all__ = [
-    "CompileSpec",
-    "DataEntry",
-    "ExtendedHeader",
-    "TensorLayout",
-    "get_scalar_type",
-    "scalar_type_enum",
-    "schema",
-]
 
 # A delegate's kernels may read this many bytes past the end of a tensor.
 OVERREAD = 16

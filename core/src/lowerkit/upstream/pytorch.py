@@ -1,5 +1,9 @@
 """Every private name of torch that the core uses."""
 
+# What it imports is passed on too.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -25,25 +29,10 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from lowerkit.upstream.trees import pytree
 
-# Beside what it defines, it passes these names on.
-__all__ = [
-    "FakeTensorMode",
-    "FloorDiv",
-    "HigherOrderOperator",
-    "PythonPrinter",
-    "TorchDispatchMode",
-    "TrainingIRVerifier",
-    "is_fake",
-    "pytree",
-    "untraced",
-]
-
 # An operator with its overload, such as `torch.ops.aten.linear.default`.
 Op: TypeAlias = OpOverload
 OpFamily: TypeAlias = OpOverloadPacket
-# This op makes an int8 tensor of floats, with a scale and a zero point that calibration has fixed.
 QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
-# This op makes floats of such a tensor again.
 DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 MODULO = (Mod, PythonMod)
 # A function mode is given this descriptor's `__get__` for a read of `tensor.data`, and its `__set__` for an assignment.

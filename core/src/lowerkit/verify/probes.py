@@ -17,16 +17,9 @@ from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.model_state.restore import RestorePoint, restored_after_calls
 from lowerkit.protocols import Scripted
 from lowerkit.upstream.pytorch import QUANTIZE, pytree
-from lowerkit.verify import control_flow
+from lowerkit.verify import calls, control_flow
 from lowerkit.verify.attributes import find_drifting_attributes
-from lowerkit.verify.calls import (
-    Kind,
-    Probe,
-    list_chosen_calls,
-    list_hardest_calls,
-    list_repeated_calls,
-    list_resized_calls,
-)
+from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.control_flow import Branch, Selection, loops_for_long
 from lowerkit.verify.derived import Deriver, Variation
 from lowerkit.verify.reference import Reference
@@ -73,13 +66,13 @@ class Answers:
     def call_many_times(self, method: Reference) -> None:
         """Keep the answers after many calls, since a model may read its history only once that is full."""
         probes = [probe for probe in self.probes if probe.method is method and probe.kind is not Kind.EXTREME]
-        calls = [Probe(method, f"{probe.label}, after many calls", probe.inputs, Kind.IMPLIED) for probe in probes]
+        repeated = [Probe(method, f"{probe.label}, after many calls", probe.inputs, Kind.IMPLIED) for probe in probes]
         deadline = time.monotonic() + _SECONDS_FOR_MANY_CALLS
         with suppress(Exception):  # If the model fails, it does so on the call that is kept too.
-            for call in itertools.islice(itertools.cycle(calls), _MANY_CALLS):
+            for call in itertools.islice(itertools.cycle(repeated), _MANY_CALLS):
                 if time.monotonic() < deadline:
                     self._ask(call)
-        self.make(calls[0])
+        self.make(repeated[0])
 
     def try_variation(self, method: Reference, variation: Variation) -> None:
         """Keep the first candidate that is new, and that the model takes."""
@@ -198,14 +191,14 @@ def ask_the_model(
     unscripted = [method for method in methods if not isinstance(method.model, Scripted)]
     with restored_after_calls(answers.models.values(), state.values()) as restore_point:
         for method in methods:
-            for call in list_chosen_calls(method, more_calls.get(method.name, ())):
+            for call in calls.list_chosen_calls(method, more_calls.get(method.name, ())):
                 answers.make(call)
-            for call in () if isinstance(method.model, Scripted) else list_resized_calls(method):
+            for call in () if isinstance(method.model, Scripted) else calls.list_resized_calls(method):
                 answers.make(call)
-            for call in list_hardest_calls(method):
+            for call in calls.list_hardest_calls(method):
                 answers.make(call)
         # Two more rounds show whether state persists, and whether one method spoils another's.
-        for call in list_repeated_calls(unscripted, rounds=2 if state else 0):
+        for call in calls.list_repeated_calls(unscripted, rounds=2 if state else 0):
             answers.make(call)
         for method in unscripted if derives_inputs else ():
             deriver = Deriver(method)
@@ -213,7 +206,7 @@ def ask_the_model(
                 answers.try_variation(method, variation)
             answers.reach_branches(method, deriver)
         # Without state the answers must be as at first, unless the calls since have left something in an attribute.
-        for call in list_repeated_calls(unscripted, rounds=0 if state else 1):
+        for call in calls.list_repeated_calls(unscripted, rounds=0 if state else 1):
             answers.make(call)
         # A script's answers come from no call to the model, whose state would then lag behind the program's.
         for method in methods:

@@ -17,16 +17,8 @@ from torch.fx import Graph, Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId, op_info, weights
 from lowerkit.ir.quantized import int8_scales
-from lowerkit.quantize.algorithms.channel_scaling import (
-    ScaleFolder,
-    find_tied_lookups,
-    has_own_weight,
-    insert_multiplication,
-    plan_scaling_outputs,
-    retie_lookup,
-    scale_inputs,
-    spread_over_inputs,
-)
+from lowerkit.quantize.algorithms import channel_scaling
+from lowerkit.quantize.algorithms.channel_scaling import ScaleFolder
 from lowerkit.quantize.calibration.channels import ChannelObserver, Channels
 from lowerkit.quantize.layers.int8_region import Int8Region
 from lowerkit.quantize.layers.precisions import Precisions, list_integer_layers, read_weight
@@ -87,7 +79,9 @@ class _Smoother:
         fixed = [x for op in method.ops() if not job.uses_data_for(op) for x in op.all_input_nodes]
         constants = [data for x in (*weights.shared(method.ops()), *fixed) if (data := ir.constant(x)) is not None]
         self._shared = set(map(weights.memory, constants))
-        self._tied = {layer: ops for layer, ops in find_tied_lookups(method).items() if job.uses_data_for(layer)}
+        self._tied = {
+            layer: ops for layer, ops in channel_scaling.find_tied_lookups(method).items() if job.uses_data_for(layer)
+        }
         # If the method is to take or return int8, no op may be added at its borders.
         self._has_int8_borders = job.settings.int8_inputs or job.settings.int8_outputs
         # These layers have had their input or their result scaled.
@@ -99,7 +93,7 @@ class _Smoother:
 
     def smooth_graph(self, graph: Graph) -> None:
         quantized = list_integer_layers(ir.ops(graph), self._precisions)
-        layers = [x for x in quantized if has_own_weight(x, self._shared)]
+        layers = [x for x in quantized if channel_scaling.has_own_weight(x, self._shared)]
         region = Int8Region(graph, self._precisions, self._roles, self._ranges)
         by_activation: dict[tuple[OpId, int], list[Node]] = defaultdict(list)
         for layer in (*layers, *(x for x in quantized if x in self._tied)):
@@ -120,11 +114,13 @@ class _Smoother:
         # Each channel counts alike, since a small one may matter as much as a large one.
         shrinkage = channels.measure_span() / max(channels.measure_span(factors) * headroom, 1e-30)
         gain = (shrinkage / float(factors.log().mean().exp())) ** 2
-        if gain < _LEAST_GAIN_FOR_A_PASS or not (edits := plan_scaling_outputs(layer, 1 / factors)):
+        if gain < _LEAST_GAIN_FOR_A_PASS or not (edits := channel_scaling.plan_scaling_outputs(layer, 1 / factors)):
             return
         for edit in edits:
             edit()
-        product = insert_multiplication(layer, op_info.channel_dim(layer), factors, sorted(layer.users), "unsmooth")
+        product = channel_scaling.insert_multiplication(
+            layer, op_info.channel_dim(layer), factors, sorted(layer.users), "unsmooth"
+        )
         self._note([layer], layer, headroom, product)
 
     def _smooth_activation(self, readers: Sequence[Node], channels: Channels, region: Int8Region) -> None:
@@ -140,13 +136,13 @@ class _Smoother:
             for edit in edits:
                 edit()
         elif is_static and gain >= _LEAST_GAIN_FOR_A_PASS and self._comes_in_float(x, readers[0], region):
-            x = product = insert_multiplication(x, dim, 1 / factors, readers, "smooth")
+            x = product = channel_scaling.insert_multiplication(x, dim, 1 / factors, readers, "smooth")
         else:
             return
         for layer in readers:
-            scale_inputs(layer, factors)
+            channel_scaling.scale_inputs(layer, factors)
             for lookup in self._tied.get(layer, ()):
-                self.added.add(ir.identity(retie_lookup(lookup, layer, factors)))
+                self.added.add(ir.identity(channel_scaling.retie_lookup(lookup, layer, factors)))
         self._note(readers, x, headroom, product)
 
     def _note(self, layers: Sequence[Node], tensor: Node, headroom: float, added: Node | None) -> None:
@@ -210,9 +206,9 @@ def _predict_static_noise(layers: Sequence[Node], channels: Channels, factors: T
     activation_step, noise = channels.measure_span(factors) * headroom / 255, 0.0
     for layer in layers:
         scaled, dim = read_weight(layer)
-        scaled = scaled * spread_over_inputs(layer, factors)
+        scaled = scaled * channel_scaling.spread_over_inputs(layer, factors)
         weight_steps = int8_scales(scaled, dim)
-        energies = spread_over_inputs(layer, channels.mean_squares / factors.square())
+        energies = channel_scaling.spread_over_inputs(layer, channels.mean_squares / factors.square())
         noise += activation_step**2 * float(scaled.square().sum())
         noise += float((weight_steps.square() * energies).expand_as(scaled).sum())
     return noise

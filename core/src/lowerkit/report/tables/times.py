@@ -4,30 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lowerkit.report.reading import (
-    PORTABLE,
-    Facts,
-    count_flops,
-    describe_tensor,
-    name_users_op,
-    read_profiles,
-    read_unit,
-    shorten_op,
-)
+from lowerkit.report import reading
+from lowerkit.report.reading import PORTABLE, Facts
 from lowerkit.report.tables.table import Cell, Row, Table, describe_layer, group_ops, make_share
 from lowerkit.wording import cost, counted, in_flops, name_module, name_modules
 
 
 def list_times(facts: Facts) -> list[Table]:
     """What was measured, if there is a profile, and the layers by their arithmetic."""
-    profiles = read_profiles(facts)
+    profiles = reading.read_profiles(facts)
     steps = [row for profile in profiles.values() for row in _list_steps(facts, profile)]
     kernels = [row for profile in profiles.values() for row in _list_kernels(profile)]
-    flops, rows = count_flops(facts), []
+    flops, rows = reading.count_flops(facts), []
     for (method, module), indices in group_ops(facts, "flops").items():
         layer, op = describe_layer(facts, module, indices, "flops")
         amount = sum(facts["ops"][index]["flops"] for index in indices)
-        shape = Cell(", ".join(map(describe_tensor, op["results"])) or "not recorded")
+        shape = Cell(", ".join(map(reading.describe_tensor, op["results"])) or "not recorded")
         runs_on = Cell(op["backend"], backend=op["backend"], note=op["precision"])
         rows.append(
             Row(method, [layer, shape, runs_on, Cell(in_flops(amount), amount), make_share(amount / flops[method])])
@@ -41,7 +33,7 @@ def list_times(facts: Facts) -> list[Table]:
 
 
 def _list_steps(facts: Facts, profile: Mapping[str, Any]) -> Iterator[Row]:
-    method, unit = profile["method"], read_unit(profile)
+    method, unit = profile["method"], reading.read_unit(profile)
     total = sum(step[unit] for step in profile["steps"]) or 1
     by_instruction = defaultdict(list)
     for index, op in enumerate(facts["ops"]):
@@ -69,12 +61,12 @@ def _list_steps(facts: Facts, profile: Mapping[str, Any]) -> Iterator[Row]:
 
 
 def _name_kernel(op: Mapping[str, Any]) -> str:
-    name, users_op = shorten_op(op["op"]), name_users_op(op)
+    name, users_op = reading.shorten_op(op["op"]), reading.name_users_op(op)
     return name if name == users_op else f"{name}, part of {users_op}"
 
 
 def _list_kernels(profile: Mapping[str, Any]) -> Iterator[Row]:
-    unit = read_unit(profile)
+    unit = reading.read_unit(profile)
     total = sum(step[unit] for step in profile["steps"]) or 1
     for name, amount in profile["delegate_kernels"].items():
         yield Row(profile["method"], [Cell(name), Cell(cost(amount, unit), amount), make_share(amount / total)])

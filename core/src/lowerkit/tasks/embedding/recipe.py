@@ -7,16 +7,10 @@ import torch
 
 from lowerkit.errors import LowerkitWarning
 from lowerkit.tasks.huggingface import samples
+from lowerkit.tasks.huggingface.sentences import sentence_transformers
 from lowerkit.tasks.huggingface.sentences.pooling import Pooling
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
-from lowerkit.tasks.huggingface.sentences.sentence_transformers import (
-    CROSS_ENCODER,
-    EMBEDDER,
-    Description,
-    find_kind,
-    has_modules,
-    read_description,
-)
+from lowerkit.tasks.huggingface.sentences.sentence_transformers import Description
 from lowerkit.tasks.media.text import split_texts
 from lowerkit.tasks.recipe import Checkpoint, Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
@@ -31,15 +25,17 @@ class Embedding(Recipe):
 
     @classmethod
     def fit(cls, checkpoint: Checkpoint) -> Fit:
-        if find_kind(checkpoint) not in (None, CROSS_ENCODER):
+        if sentence_transformers.find_kind(checkpoint) not in (None, sentence_transformers.CROSS_ENCODER):
             return Fit.DECLARED
         saved_as = checkpoint.architecture
         has_no_head = saved_as and saved_as.__name__ in checkpoint.list_classes("MODEL_MAPPING_NAMES")
         return Fit.LIKELY if has_no_head and saved_as.main_input_name == "input_ids" else Fit.POSSIBLE
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        kind = EMBEDDER if has_modules(checkpoint) else None
-        description = read_description(checkpoint, kind) if kind else Description(Pooling(["mean"]))
+        kind = sentence_transformers.EMBEDDER if sentence_transformers.has_modules(checkpoint) else None
+        description = (
+            sentence_transformers.read_description(checkpoint, kind) if kind else Description(Pooling(["mean"]))
+        )
         self._model = model = SentenceModel(checkpoint, limits, description, kind)
         if not kind:
             warnings.warn(
