@@ -155,7 +155,8 @@ def test_the_report_leads_with_what_matters():
         "Delegated: 88.8% of the arithmetic, 1 of 3 ops, in 1 partition on toy",
     ]
     assert lines[5].startswith("Size: ")
-    assert lines[6:8] == ["Fallbacks: 2 ops", f"  erf x2 (toy: toy has no such op) in 1, 2 at test_lowering.py:{line}"]
+    assert lines[6].startswith("Runtime: ")
+    assert lines[7:9] == ["Fallbacks: 2 ops", f"  erf x2 (toy: toy has no such op) in 1, 2 at test_lowering.py:{line}"]
     stored = json.loads(json.dumps(report.to_dict()))
     assert stored == report.to_dict()
     assert str(lowerkit.Report(stored)) == str(report)
