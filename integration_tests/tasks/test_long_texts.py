@@ -7,7 +7,8 @@ import torch
 import transformers as hf
 
 import lowerkit
-from lowerkit.tasks.huggingface.bare_model import load_from_hub
+from lowerkit.tasks.checkpoint import Checkpoint
+from lowerkit.tasks.huggingface.bare_model import load_bare_model
 from lowerkit.tasks.huggingface.language_models.cache_script import list_changes, split_text
 from lowerkit.testing import assert_agrees
 
@@ -56,7 +57,7 @@ def test_a_cache_past_the_original_context_is_refused_with_the_length_that_works
 
 def test_the_default_cache_ends_with_the_original_context(tmp_path):
     build("phi3", PHI).save_pretrained(tmp_path)
-    assert load_from_hub(str(tmp_path), None, static=False).model["get_max_context_len"] == 16
+    assert load_bare_model(Checkpoint(tmp_path), None, static=False)[0]["get_max_context_len"] == 16
 
 
 @pytest.mark.parametrize(
