@@ -93,7 +93,7 @@ def lower(
 
         while True:
             try:
-                build = builder.build(plan.attachments)  # This compiles and emits.
+                build = builder.build(plan.attachments, plan.link)  # This compiles and emits.
                 verification = verifier.verify(build) if verifier else Verification(skipped="verify=False")
                 break
             except (BackendFailed, VerificationFailed) as error:
@@ -105,7 +105,7 @@ def lower(
         check_placement(build.compilation)
         require_size(methods, build)
         oldest_runtime = require_runtime(build.pte, release)
-        findings = plan.check(describe_finished(methods, build, verification))
+        findings = plan.check(describe_finished(methods, build, verification, target))
         facts = gather_facts(methods, build, verification, repairer, oldest_runtime) | dict(findings.facts)
         messages = [*list_warnings(methods, facts, is_verifying=settings is not None), *findings.warnings]
         program = Program(build.pte, Report(facts)._amend(), build.artifacts, build.simulators)

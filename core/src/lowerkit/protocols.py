@@ -21,12 +21,14 @@ class Finished:
         has_fewer_bits: It is quantized, or a backend computes it in less than float32.
         error_bound: The largest error that verification allowed in any output, as a share of its values.
         has_ties: A tie, or rounding alone, has decided a part of some output.
+        run_on_device: Returns the flat results of calls on the device or the older runtime that verified it, if any.
     """
 
     load: Callable[[], Runner] | None
     has_fewer_bits: bool
     error_bound: float
     has_ties: bool
+    run_on_device: Callable[[Sequence[tuple[str, list[Any]]]], list[list[Any]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Plan:
         arguments: The model, and the arguments that hold for each of its methods that has none of its own.
         verify: As `lower` takes it.
         attachments: By key, further data for the file.
+        link: Takes what has been emitted of the methods, and adds further ones that call them.
         check: Judges the finished program. It raises a LowerkitError if that must not be returned.
     """
 
@@ -52,6 +55,7 @@ class Plan:
     verify: bool | Verify
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     check: Callable[[Finished], Findings] = lambda _program: Findings()
+    link: Callable[[Any], Any] | None = None
 
 
 class Lowerable(ABC):

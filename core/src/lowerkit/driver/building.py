@@ -5,14 +5,20 @@ from functools import partial
 
 import torch
 
+from lowerkit.devices.device import Device
+from lowerkit.devices.host.host import Host
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared, make_restrictions
-from lowerkit.emit.build import Build, RunsOn, emit_program
+from lowerkit.emit.build import Build, Linker, RunsOn, emit_program
 from lowerkit.emit.compile import PartitionsDeclined, compile_partitions
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.protocols import Finished
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.runner import Runner
 from lowerkit.verify.verification import Verification
+
+# A call of a linked method may read a whole prompt.
+_SECONDS_FOR_A_CALL = 600
 
 
 class ProgramBuilder:
@@ -35,7 +41,7 @@ class ProgramBuilder:
         for placement in self.placements:
             self._debugger.observe_placement(placement)
 
-    def build(self, attachments: Mapping[str, bytes] = {}) -> Build:
+    def build(self, attachments: Mapping[str, bytes] = {}, link: Linker | None = None) -> Build:
         """Return an unverified program. Ops that a backend gives back while it compiles are placed elsewhere.
 
         Raises:
@@ -44,19 +50,25 @@ class ProgramBuilder:
         signatures = {method.graph.name: method.stored_signature for method in self._methods}
         while True:
             try:
-                return emit_program(compile_partitions(self.placements, self.restrictions), signatures, attachments)
+                compilation = compile_partitions(self.placements, self.restrictions)
+                return emit_program(compilation, signatures, attachments, link)
             except PartitionsDeclined as declined:
                 declined.restrict(self.restrictions)
             self.place()
 
 
-def describe_finished(methods: Sequence[Prepared], build: Build, verification: Verification) -> Finished:
+def describe_finished(
+    methods: Sequence[Prepared], build: Build, verification: Verification, device: Device
+) -> Finished:
     """Return what the check of a `Plan` is told of a program."""
     # A device may have run what this host cannot.
     runs_here = not verification.skipped and RunsOn.NOTHING not in build.runners.values()
+    is_elsewhere = not verification.skipped and type(device) is not Host
+    loadable = Loadable(build.host_pte, simulators=build.simulators)
     return Finished(
         load=partial(Runner, build.host_pte, "the program", simulators=build.simulators) if runs_here else None,
         has_fewer_bits=any(one.request.quantize or build.precision(one.name) != torch.float32 for one in methods),
         error_bound=max((output.bound or 0 for output in verification.outputs), default=0),
         has_ties=any(output.reason or output.excused for output in verification.outputs),
+        run_on_device=partial(device.run, loadable, seconds=_SECONDS_FOR_A_CALL) if is_elsewhere else None,
     )

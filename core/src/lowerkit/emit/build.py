@@ -1,9 +1,10 @@
 """Turns compiled methods into the bytes of a .pte."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeAlias
 
 import torch
 from torch.fx import Node
@@ -19,6 +20,9 @@ from lowerkit.placement.place import Placement
 from lowerkit.runtime import bridge
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.runtime.simulation import Simulator
+
+# This adds further methods to those that have been emitted. See `lowerkit.assembly`.
+Linker: TypeAlias = Callable[[container.Emitted], container.Emitted]
 
 
 class RunsOn(Enum):
@@ -83,15 +87,18 @@ class Build:
 
 
 def emit_program(
-    compilation: Compilation, signatures: Mapping[str, Signature], attachments: Mapping[str, bytes] = {}
+    compilation: Compilation,
+    signatures: Mapping[str, Signature],
+    attachments: Mapping[str, bytes] = {},
+    link: Linker | None = None,
 ) -> Build:
     """Have ExecuTorch emit what lies around the partitions, and write the file, with `attachments` as named data."""
     placements, compiled = compilation.placements, compilation.compiled
-    pte, arena_bytes, instructions = _write(placements, compiled, signatures, attachments)
+    pte, arena_bytes, instructions = _write(placements, compiled, signatures, attachments, link)
     on_host = {step: partition.stand_in or partition for step, partition in compiled.items()}
     host_pte = pte
     if any(partition.stand_in for partition in compiled.values()):
-        host_pte, _, _ = _write(placements, on_host, signatures, attachments)
+        host_pte, _, _ = _write(placements, on_host, signatures, attachments, link)
     simulators, runners = _find_runners(placements, on_host)
     return Build(compilation, pte, arena_bytes, instructions, host_pte, simulators, runners)
 
@@ -101,12 +108,15 @@ def _write(
     compiled: Mapping[Step, Compiled],
     signatures: Mapping[str, Signature],
     attachments: Mapping[str, bytes],
+    link: Linker | None,
 ) -> tuple[bytes, dict[str, int], Mapping[Node, int]]:
     """Return the file, with `Build.arena_bytes` and `Build.instructions`."""
     skeletons = {placement.method.name: write_skeleton(placement, compiled) for placement in placements}
-    emitted = emit_skeletons(skeletons, signatures)
+    emitted = emit_skeletons(skeletons, signatures, will_be_linked=link is not None)
     del skeletons
     gc.collect()  # ExecuTorch's graphs hold copies of the weights, in cycles.
+    if link:
+        emitted = link(emitted)
     named_data = {key: data for partition in compiled.values() for key, data in partition.named_data.items()}
     # A stock partitioner is no plugin that `load` could find again.
     plugins = {

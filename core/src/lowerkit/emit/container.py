@@ -39,6 +39,8 @@ class Emitted:
     lasting_payloads: Collection[bytes] = ()
     # See `Contents.checks`.
     checks: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    # This has the signature of each method that was linked in afterwards. See `lowerkit.assembly`.
+    routines: Mapping[str, Signature] = field(default_factory=dict)
 
 
 class _Segments:
@@ -82,9 +84,9 @@ def write(
     plugins: Mapping[str, str],
 ) -> bytes:
     """Return the file. This takes the constants out of `emitted`, so that each can be freed once it is written."""
-    methods = {name: signature.to_json() for name, signature in signatures.items()}
+    methods = {name: signature.to_json() for name, signature in {**signatures, **emitted.routines}.items()}
     metadata = {"version": FORMAT_VERSION, "revision": REVISION, "methods": methods, "plugins": plugins}
-    metadata |= {"checks": emitted.checks}
+    metadata |= {"checks": emitted.checks} | ({"routines": list(emitted.routines)} if emitted.routines else {})
     segments = _Segments()
     program = _lay_out(emitted, {**named_data, METADATA_KEY: json.dumps(metadata).encode()}, segments)
     return _assemble(program, segments)

@@ -14,11 +14,15 @@ from lowerkit.upstream.refusals import Prologue, finish_refusals
 from lowerkit.upstream.symbols import undecided_conditions_go_to
 
 
-def emit_skeletons(skeletons: Mapping[str, Skeleton], signatures: Mapping[str, Signature] = {}) -> Emitted:
+def emit_skeletons(
+    skeletons: Mapping[str, Skeleton], signatures: Mapping[str, Signature] = {}, *, will_be_linked: bool = False
+) -> Emitted:
     """Return a program with a method for each skeleton. One that has a signature checks its calls against that."""
     try:
         with undecided_conditions_go_to(answer_as_for_any_size):
-            output = emitter.emit({name: skeleton.program for name, skeleton in skeletons.items()})
+            output = emitter.emit(
+                {name: skeleton.program for name, skeleton in skeletons.items()}, will_be_linked=will_be_linked
+            )
     except Exception as error:
         raise LowerkitError(f"ExecuTorch cannot emit the ops outside the delegates: {summary(error, 3)}") from error
     plans = output.program.execution_plan

@@ -1,6 +1,6 @@
 """A program's methods, loaded into this process's runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,9 @@ class Loadable:
 
 
 class LoadedProgram:
-    """This loads all the methods at once, since loading one sets the state that it shares with the others.
+    """This loads the methods at once, since loading one sets the state that it shares with the others.
+
+    Those that are `deferred` share none, and are loaded at their first call.
 
     A failure is the runtime's RuntimeError, or a LowerkitError from a simulator.
     """
@@ -36,15 +38,25 @@ class LoadedProgram:
         options: Mapping[str, Mapping[str, bool]] = {},
         *,
         traced: bool = False,
+        deferred: Collection[str] = (),
     ) -> None:
         # The runtime reads the bytes in place, and a method crashes if it outlives its program.
         self._pte = pte
         self._program = runtime.open_program(pte, weights, traced=traced)
+        self._simulators, self._options = simulators, options
+        self._methods: dict[str, Any] = {}
+        self._simulations: list[Any] = []
         names = map(self._program.get_method_name, range(self._program.num_methods()))
-        with bridge.loading(simulators) as self._simulations, runtime.delegate_options(options):
-            self._methods = {name: self._program.load_method(name) for name in names}
+        self._load([name for name in names if name not in deferred])
+
+    def _load(self, names: Sequence[str]) -> None:
+        with bridge.loading(self._simulators) as simulations, runtime.delegate_options(self._options):
+            self._simulations.append(simulations)
+            self._methods |= {name: self._program.load_method(name) for name in names}
 
     def call(self, name: str, inputs: Sequence[Any]) -> list[Any]:
+        if name not in self._methods:
+            self._load([name])
         with bridge.passing_errors():
             return self._methods[name](inputs)
 

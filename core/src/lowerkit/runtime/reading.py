@@ -41,6 +41,8 @@ class Contents:
     # For each method that can refuse a call, this says why, by the number of the instruction that then fails.
     checks: Mapping[str, Mapping[int, str]]
     has_checksum: bool
+    # These methods have their own copies of the others that they call, and share no state with any.
+    routines: Collection[str] = ()
 
     @property
     def main_method(self) -> str:
@@ -142,7 +144,7 @@ def _read_contents(data: bytes, name: str) -> Contents:
     program, segments = parse(data, name)
     plans = program.execution_plan
     signatures = {plan.name: _infer_signature(plan) for plan in plans}
-    plugins, revision, split_from, checks = {}, None, None, {}
+    plugins, revision, split_from, checks, routines = {}, None, None, {}, ()
     extras = filter(None, (tensor.extra_tensor_info for tensor in tensors(program)))
     external = [extra.fully_qualified_name for extra in extras if extra.location == EXTERNAL]
     for entry in program.named_data or ():
@@ -153,14 +155,15 @@ def _read_contents(data: bytes, name: str) -> Contents:
             signatures = {method: Signature.from_json(one) for method, one in stored["methods"].items()}
             plugins, revision = stored.get("plugins", {}), stored.get("revision", 0)
             external += stored.get("external", [])
-            split_from = stored.get("split_from")
+            split_from, routines = stored.get("split_from"), stored.get("routines", ())
             for method, messages in stored.get("checks", {}).items():
                 checks[method] = {int(place): message for place, message in messages.items()}
     delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
     has_checksum = any(entry.key == checksums.PROGRAM_KEY for entry in program.named_data or ())
+    keys = frozenset(external)
     return Contents(
-        data, name, signatures, delegates, kernels, frozenset(external), revision, split_from, checks, has_checksum
+        data, name, signatures, delegates, kernels, keys, revision, split_from, checks, has_checksum, routines
     )
 
 

@@ -86,7 +86,9 @@ class Runner:
         with self._lock:
             self._loaded, program = None, self._loadable
             try:
-                self._loaded = LoadedProgram(program.pte, program.simulators, program.weights, program.options)
+                self._loaded = LoadedProgram(
+                    program.pte, program.simulators, program.weights, program.options, deferred=self._contents.routines
+                )
             except RuntimeError as error:
                 raise LowerkitError(f"the runtime cannot load {self._contents.name}: {summary(error)}") from error
             self._has_state = False

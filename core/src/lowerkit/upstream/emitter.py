@@ -113,8 +113,8 @@ class Output:
     instructions: Mapping[str, Mapping[int, int]]
 
 
-def emit(programs: Mapping[str, ExportedProgram]) -> Output:
-    """Emit a method for each program. The methods that compute something come first."""
+def emit(programs: Mapping[str, ExportedProgram], *, will_be_linked: bool = False) -> Output:
+    """Emit a method for each program. Those that compute something come first. Others may be linked in later."""
     # ExecuTorch's memory planner fails on a method that has no tensor, so that must be a "constant method".
     constants = {name: _outputs(program.graph) for name, program in programs.items() if len(program.graph.nodes) == 1}
     programs = {name: program for name, program in programs.items() if name not in constants}
@@ -125,7 +125,7 @@ def emit(programs: Mapping[str, ExportedProgram]) -> Output:
 
     # Unless state has memory of its own, one method's scratch memory lies over another's state.
     has_state = any(program.graph_signature.buffers for program in programs.values())
-    planner = MemoryPlanningPass(share_mutable_buffers=has_state and len(programs) > 1)
+    planner = MemoryPlanningPass(share_mutable_buffers=has_state and (len(programs) > 1 or will_be_linked))
     config = ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
     with instructions.extending_the_emitter():
         manager = edge.to_executorch(config)

@@ -89,7 +89,7 @@ def without_refusals(pte: bytes) -> bytes:
 def _make_failing_call(plan: Any) -> Any:
     size = _add_value(plan, schema.Int(_IMPOSSIBLE_SIZE))
     arguments = [make_tensor(torch.uint8, [0]), schema.IntList([size]), make_tensor(torch.uint8, [0])]
-    return _make_call(plan, "executorch_prim::et_view", "default", [_add_value(plan, x) for x in arguments])
+    return make_call(plan, "executorch_prim::et_view", "default", [_add_value(plan, x) for x in arguments])
 
 
 @dataclass(frozen=True)
@@ -159,13 +159,17 @@ class Prologue(JumpWriter):
     def _call(self, name: str, overload: str, *operands: Any) -> Variable:
         """Append a call to a built-in function, which overwrites its last argument with a result of any type."""
         arguments = [*map(self._look_up, operands), self._look_up(0)]
-        self._instructions.append(schema.Instruction(_make_call(self._plan, name, overload, arguments)))
+        self._instructions.append(schema.Instruction(make_call(self._plan, name, overload, arguments)))
         return Variable(arguments[-1])
 
     def _look_up(self, operand: Any) -> int:
         if isinstance(operand, Variable):
             return operand.number
-        return _add_value(self._plan, _SCALARS[type(operand)](operand))
+        return _add_value(self._plan, make_scalar(operand))
+
+
+def make_scalar(value: float | str | None) -> Any:
+    return schema.Null() if value is None else _SCALARS[type(value)](value)
 
 
 def make_tensor(dtype: torch.dtype, sizes: Sequence[int], place: Any = None, start: int = 0) -> Any:
@@ -188,7 +192,7 @@ def _add_value(plan: Any, value: Any) -> int:
     return len(plan.values) - 1
 
 
-def _make_call(plan: Any, name: str, overload: str, arguments: list[int]) -> Any:
+def make_call(plan: Any, name: str, overload: str, arguments: list[int]) -> Any:
     if (wanted := schema.Operator(name, overload)) not in plan.operators:
         plan.operators.append(wanted)
     return schema.KernelCall(plan.operators.index(wanted), arguments)
