@@ -17,7 +17,7 @@ _ATTRIBUTES = {"input_ids": "ids", "attention_mask": "attention_mask", "token_ty
 # This input is the attention mask, with zeros also for the tokens of the prompt.
 POOLING_MASK = "pooling_mask"
 # Some tokenizers ask that the space before punctuation and contractions be taken out of decoded text.
-_UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # What follows three characters that are not spaces cannot make any of these with them.
 _SETTLED = re.compile(".*[^ ]{3}", re.DOTALL)
 # A decoder gives this for the bytes of a character whose other bytes are in the tokens to come.
@@ -63,7 +63,7 @@ def warn_of_cut(what: str, limit: int, kept: str) -> None:
 
 
 def tidy_spaces(text: str) -> str:
-    for untidy in _UNTIDY:
+    for untidy in UNTIDY:
         text = text.replace(untidy, untidy.strip())
     return text
 
