@@ -64,7 +64,7 @@ def _upgrade_fields(facts: Facts) -> dict[str, Any]:
     upgraded["verification"] = _upgrade_verification(facts["verification"])
     upgraded["quantization"] = {method: _upgrade_quantization(one) for method, one in facts["quantization"].items()}
     if upgraded["task"]:
-        upgraded["task"] = _with_defaults(facts["task"], reference="transformers")
+        upgraded["task"] = _with_defaults(facts["task"], reference="transformers", app=None)
     if "profiles" in facts:  # Steps used to be stored as they were traced.
         upgraded["profiles"] = {method: fit_steps_to_call(one) for method, one in facts["profiles"].items()}
     return upgraded

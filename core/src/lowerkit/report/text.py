@@ -46,6 +46,14 @@ def _task(facts: Facts) -> Iterator[str]:
         yield f"{line}the {task['measure']} is at most {worst['difference']:.2g}{allowed}"
 
 
+def _app(facts: Facts) -> Iterator[str]:
+    if (app := facts["task"] and facts["task"]["app"]) and app["methods"]:
+        line = f"For an app: {', '.join(app['methods'])}"
+        if app["compared"]:
+            line += f". On {counted(len(app['compared']), 'input')}, run gives what the pipeline gives"
+        yield ". ".join([line, *app["notes"]])
+
+
 def _calls(facts: Facts) -> Iterator[str]:
     verification, methods = facts["verification"], list(reading.count_flops(facts)) or list(facts["methods"])
     methods_by_labels = defaultdict(list)
@@ -192,6 +200,7 @@ _SECTIONS = (
     _verdict,
     _agreement,
     _task,
+    _app,
     _delegation,
     _size,
     _runtime,

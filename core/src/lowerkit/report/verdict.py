@@ -127,6 +127,11 @@ def _task(facts: Facts) -> Iterator[Finding]:
             f"The task's result was not compared with that of {task['reference']}.",
             _on_a_device(facts, "Try it on the device."),
         )
+    if task and task["app"] and (reason := task["app"]["why_no_run"]):
+        yield Finding(
+            f"The file has no method run, since {reason}.",
+            "An app must prepare the input and read the result itself, as lowerkit.pipeline does.",
+        )
     if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
         yield Finding(_quote_warning(task["warning"]), step, blocks=True, is_wrong=True)

@@ -18,6 +18,7 @@ from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, read_item
 from lowerkit.logs import progress
 from lowerkit.protocols import Findings, Finished, Plan, read_hints
 from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
+from lowerkit.tasks.app.methods import AppMethods
 from lowerkit.tasks.handler import Handler, make_handler
 from lowerkit.tasks.registry import find_task
 
@@ -60,7 +61,8 @@ class TaskPlanner:
 
     def make_plan(self) -> Plan:
         arguments = Method(self._make_methods(), backends=self._backends)
-        return Plan(arguments, self._make_verify(), self._recipe.stored.to_named_data(), self._check)
+        app = AppMethods(self._recipe.run_method, self._recipe.stored)
+        return Plan(arguments, self._make_verify(), app.stored.to_named_data(), partial(self._check, app), app.link)
 
     def _make_methods(self) -> Any:
         """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
@@ -91,10 +93,11 @@ class TaskPlanner:
                 calls[name] += made
         return replace(self._verify, inputs=dict(calls))
 
-    def _check(self, program: Finished) -> Findings:
+    def _check(self, app: AppMethods, program: Finished) -> Findings:
         """Run the pipeline on a program whose methods have passed, and return the report's `task`."""
         recipe, stored = self._recipe, self._recipe.stored
-        checks, warning = self._compare(make_handler(stored, program.load()), program) if program.load else ([], "")
+        runner = program.load() if program.load else None
+        checks, warning = self._compare(make_handler(stored, runner), program) if runner else ([], "")
         task = {
             "name": stored.name,
             "model": stored.model,
@@ -103,6 +106,7 @@ class TaskPlanner:
             "checks": checks,
             "warning": warning,
             "file_bytes": {name: len(data) for name, data in stored.files.items()},
+            "app": app.check(runner, recipe.samples, program.run_on_device),
         }
         return Findings({"model": stored.model, "task": task}, [warning] if warning else [])
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from lowerkit.protocols import Lowerable, Plan, QuantizationHints
 from lowerkit.settings import Method, Verify
+from lowerkit.tasks.app.run_method import RunMethod
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.plan import Call, TaskPlanner
@@ -64,6 +65,7 @@ class Recipe(Lowerable):
         lossy_measure: What `compare_lossy` measures, if that is not `measure`.
         is_any_loss_noticed: A user would notice any difference, as a wrong word. So one within `lossy_bound` is a
             caveat in the report.
+        run_method: Writes the method `run`, with which an app does the whole task. Without it, the file has none.
         stored: What goes into the file beside the methods.
         methods: As `lower` takes them. A `Method` without inputs gets those that the pipeline makes of a sample.
         samples: By its label, each input on which the result is verified if the user gives none.
@@ -77,6 +79,7 @@ class Recipe(Lowerable):
     lossy_bound: ClassVar[float | None] = None
     lossy_measure: ClassVar[str] = ""
     is_any_loss_noticed: ClassVar[bool] = False
+    run_method: ClassVar[type[RunMethod] | None] = None
 
     stored: StoredTask
     methods: Mapping[str, Any]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lowerkit.tasks.audio_classification.run import AudioClassificationRun
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
@@ -11,6 +12,7 @@ from lowerkit.tasks.stored import StoredTask
 
 class AudioClassification(Recipe):
     name, limits = "audio-classification", ("max_seconds",)
+    run_method = AudioClassificationRun
     heads = "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES"
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitWarning
+from lowerkit.tasks.embedding.run import EmbeddingRun
 from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.sentences import sentence_transformers
 from lowerkit.tasks.huggingface.sentences.pooling import Pooling
@@ -20,6 +21,7 @@ _BOUND = 1e-3
 
 class Embedding(Recipe):
     name, limits = "embedding", ("max_length",)
+    run_method = EmbeddingRun
     # That bound is a cosine of about 0.97.
     measure, lossy_bound = "relative distance of an embedding", 0.25
 

@@ -64,8 +64,7 @@ class ChatTemplate:
         control = self._find_control_tokens(source, options)
         if control is not None:
             variables = control.mark(variables)
-        variables = {**dict.fromkeys(LISTS), **self._special_tokens, **variables}
-        variables["add_generation_prompt"] = asks
+        variables = self._complete(variables, asks=asks)
         text = _render_unfinished(source, variables) if continues else render_template(source, variables)
         if text is None:
             return None
@@ -74,6 +73,27 @@ class ChatTemplate:
         # A template writes the special tokens itself.
         ids: list[int] = self._tokenizer.backend.encode(read_text(text), add_special_tokens=False).ids
         return ids
+
+    @property
+    def default_source(self) -> str:
+        return self._choose_source({})
+
+    def render(self, messages: Sequence[Message]) -> str | None:
+        """Return the text that asks for an answer to these messages, with no options."""
+        return render_template(self.default_source, self._complete({"messages": list(messages)}, asks=True))
+
+    def list_control_tokens(self, source: str) -> dict[int, Any]:
+        """Return by their ids the added tokens that only the template may write."""
+        listed, written = self._config.get("chat_control_tokens"), "\0".join(describe_template(source)["strings"])
+
+        def is_control(token: str) -> bool:
+            return token in written and not token.isspace() if listed is None else token in listed
+
+        added = self._tokenizer.backend.get_added_tokens_decoder()
+        return {number: token for number, token in added.items() if token.special or is_control(token.content)}
+
+    def _complete(self, variables: Mapping[str, Any], *, asks: bool) -> dict[str, Any]:
+        return {**dict.fromkeys(LISTS), **self._special_tokens, **variables, "add_generation_prompt": asks}
 
     def _choose_source(self, options: Mapping[str, Any]) -> str:
         if not self._sources:
@@ -99,10 +119,9 @@ class ChatTemplate:
         name = "sanitize_control_tokens"
         if not read_switch(name, options.get(name, self._config.get(name, False))):
             return None
-        if (listed := self._config.get("chat_control_tokens")) is not None:
-            return ControlTokens(self._tokenizer.backend, lambda token: token in listed)
-        written = "\0".join(describe_template(source)["strings"])
-        return ControlTokens(self._tokenizer.backend, lambda token: token in written and not token.isspace())
+        return ControlTokens(
+            self._tokenizer.backend, [one.content for one in self.list_control_tokens(source).values()]
+        )
 
 
 def _render_unfinished(source: str, variables: Mapping[str, Any]) -> str | None:

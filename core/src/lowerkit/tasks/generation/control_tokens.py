@@ -15,11 +15,9 @@ _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
 
 
 class ControlTokens:
-    def __init__(self, backend: Any, is_control: Callable[[str], bool]) -> None:
-        """`backend` is a `Tokenizer` of tokenizers. `is_control` is asked of each added token that is not special."""
-        self._backend = backend
-        added = backend.get_added_tokens_decoder().values()
-        tokens = _match_any(token.content for token in added if token.special or is_control(token.content))
+    def __init__(self, backend: Any, spellings: Iterable[str]) -> None:
+        """`backend` is a `Tokenizer` of tokenizers."""
+        self._backend, tokens = backend, _match_any(spellings)
         self._tokens = re.compile(tokens)
         # A template may cut a text between two marks. One that is left alone still parts what stands around it.
         self._marked = re.compile(f"{_OPEN}({tokens}){_CLOSE}|[{_OPEN}{_CLOSE}]")

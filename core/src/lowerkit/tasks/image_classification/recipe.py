@@ -8,6 +8,7 @@ from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
+from lowerkit.tasks.image_classification.run import ImageClassificationRun
 from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
@@ -26,6 +27,7 @@ class _Classifier(nn.Module):
 
 class ImageClassification(Recipe):
     name, limits = "image-classification", ("max_side",)
+    run_method = ImageClassificationRun
     heads = "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
 

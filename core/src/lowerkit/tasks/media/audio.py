@@ -18,7 +18,7 @@ _MOST_CHANNELS = 8
 # An array is converted in blocks of this many samples, so that a long one is never copied whole.
 _BLOCK = 65_536
 # Floats may overshoot 1, as they do after a filter. Beyond this they are on the scale of an integer type.
-_LOUDEST = 16
+LOUDEST = 16
 # The mean of two channels has less than this share of the power of one only if they have opposite polarity.
 _CANCELLED = 0.01
 # A long recording is cut within this last share of the window, in the middle of the quietest stretch of this length.
@@ -53,8 +53,7 @@ def read_audio(given: Any, rate: int) -> Iterator[torch.Tensor]:
 
 def split_into_windows(blocks: Iterable[torch.Tensor], settings: Mapping[str, Any]) -> Iterator[torch.Tensor]:
     """Yield pieces that the program takes. They end at pauses, so that few words are cut in two."""
-    most = settings["max_samples"]
-    pause, start = min(int(_PAUSE_SECONDS * settings["sampling_rate"]), most // 10), int((1 - _SHARE_SEARCHED) * most)
+    most, (pause, start) = settings["max_samples"], plan_search_for_pause(settings)
     waiting, count = [], 0
     for block in blocks:
         waiting.append(block)
@@ -67,6 +66,12 @@ def split_into_windows(blocks: Iterable[torch.Tensor], settings: Mapping[str, An
             waiting, count = [samples[end:]], count - end
     if count:
         yield pad_window(torch.cat(waiting), settings)
+
+
+def plan_search_for_pause(settings: Mapping[str, Any]) -> tuple[int, int]:
+    """Return the number of samples in a pause, and the sample of a window from which one is looked for."""
+    most = settings["max_samples"]
+    return min(int(_PAUSE_SECONDS * settings["sampling_rate"]), most // 10), int((1 - _SHARE_SEARCHED) * most)
 
 
 def pad_window(samples: torch.Tensor, settings: Mapping[str, Any]) -> torch.Tensor:
@@ -151,7 +156,7 @@ def _check_range(samples: Any, name: str) -> None:
     peak = _measure_peak(samples)
     if not np.isfinite(peak):
         raise LowerkitError(f"{name} holds NaN or infinity")
-    if peak > _LOUDEST:
+    if peak > LOUDEST:
         raise LowerkitError(
             f"{name} has samples as large as {peak:.5g}, and floats or a list must run from -1 to 1. If these are "
             "samples of 16 bits, give them as int16, or divide them by 32768"

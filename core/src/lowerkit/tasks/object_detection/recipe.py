@@ -11,6 +11,7 @@ from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
 from lowerkit.tasks.huggingface.inputs.resizing import measure_sides
 from lowerkit.tasks.media.images import read_image
+from lowerkit.tasks.object_detection.run import DetectionRun
 from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
@@ -43,6 +44,7 @@ class _Detector(nn.Module):
 
 class ObjectDetection(Recipe):
     name, limits = "object-detection", ("max_side",)
+    run_method = DetectionRun
     heads = "MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES"
     measure, lossy_bound = "largest difference of a score or an edge", labels.LOSSY_SCORE_BOUND
 

@@ -11,11 +11,13 @@ from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
 from lowerkit.tasks.huggingface.labels import store_labels
 from lowerkit.tasks.huggingface.transcripts import FEWEST_TOKENS, TEXT_MEASURE, compare_texts, is_near_tie, quote_texts
 from lowerkit.tasks.recipe import Difference, Limits, Recipe
+from lowerkit.tasks.speech_recognition.ctc_run import CtcRun
 from lowerkit.tasks.stored import StoredTask
 
 
 class CtcRecognition(Recipe):
     name, limits = "speech-recognition", ("max_seconds",)
+    run_method = CtcRun
     heads = "MODEL_FOR_CTC_MAPPING_NAMES"
     measure, lossy_measure = TEXT_MEASURE, "loss of log-likelihood for each letter"
     # With 4 bits, wav2vec2 loses up to 1.4 nats on a sound that is no speech. Silence or noise for speech loses over 7.

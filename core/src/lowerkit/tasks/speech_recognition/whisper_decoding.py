@@ -21,7 +21,7 @@ from lowerkit.tasks.media.warning import warn_each_time
 
 # Whisper writes words into silence. With no threshold, a window is skipped only if it holds no more than the last two
 # bits of a 16-bit sample, and the model agrees that there is no speech.
-_SILENCE, _NO_SPEECH_IN_SILENCE = 2**-13, 0.6
+SILENCE, NO_SPEECH_IN_SILENCE = 2**-13, 0.6
 # A text that was sampled at this temperature or above is not given to the next window as its context.
 _HOTTEST_CONTEXT = 0.5
 
@@ -189,8 +189,8 @@ class Transcript:
 
     def _hears_no_speech(self, window: torch.Tensor, encoded: torch.Tensor) -> bool:
         token, threshold = self._settings.get("no_speech_id"), self._thresholds.no_speech_threshold
-        if threshold is None and window.abs().max() <= _SILENCE:
-            threshold = _NO_SPEECH_IN_SILENCE
+        if threshold is None and window.abs().max() <= SILENCE:
+            threshold = NO_SPEECH_IN_SILENCE
         if token is None or threshold is None:
             return False
         logits = self._decoder.predict([*self._context, self._settings["prompt"][0]], encoded)

@@ -16,6 +16,7 @@ from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDeco
 from lowerkit.tasks.huggingface.transcripts import is_unlikely
 from lowerkit.tasks.recipe import Limits
 from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds
+from lowerkit.tasks.speech_recognition.whisper_run import WhisperRun
 from lowerkit.tasks.stored import StoredTask
 
 _THRESHOLDS = ("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")
@@ -32,6 +33,7 @@ class _Encoder(nn.Module):
 
 class WhisperRecognition(Generation):
     name, limits = "speech-recognition", ("max_length",)
+    run_method = WhisperRun
     heads = "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"
     own_settings = (
         *_THRESHOLDS,

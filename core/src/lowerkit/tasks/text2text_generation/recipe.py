@@ -13,11 +13,13 @@ from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, d
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.recipe import Fit, Limits
 from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.text2text_generation.run import TextToTextRun
 from lowerkit.tasks.text2text_generation.translation import set_up_languages
 
 
 class TextToText(Generation):
     name, limits = "text2text-generation", ("max_length",)
+    run_method = TextToTextRun
     heads = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"
 
     @classmethod

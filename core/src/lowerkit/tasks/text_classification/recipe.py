@@ -12,6 +12,7 @@ from lowerkit.tasks.huggingface.sentences.sentence_transformers import CROSS_ENC
 from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.text_classification.pipeline import read_pair
+from lowerkit.tasks.text_classification.run import TextClassificationRun
 
 _BOUND = 1e-3
 _QUESTION = "How did Anna travel?"
@@ -19,6 +20,7 @@ _QUESTION = "How did Anna travel?"
 
 class TextClassification(Recipe):
     name, limits = "text-classification", ("max_length",)
+    run_method = TextClassificationRun
     heads = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"
     measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
 
@@ -46,6 +48,7 @@ class CrossEncoding(Recipe):
     """A classifier of pairs that sentence-transformers saved, and whose scores are those of its `predict`."""
 
     name, limits = TextClassification.name, TextClassification.limits
+    run_method = TextClassificationRun
     measure, lossy_bound = TextClassification.measure, TextClassification.lossy_bound
 
     @classmethod

@@ -16,6 +16,7 @@ from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.media.text import MOST_CHARACTERS, Tokenizer
 from lowerkit.tasks.recipe import Limits
 from lowerkit.tasks.stored import CHAT_TEMPLATE, StoredTask
+from lowerkit.tasks.text_generation.run import TextGenerationRun
 
 _DEFAULT_CACHE = 1024
 # A template may write the assistant's turns otherwise than the user's.
@@ -28,6 +29,7 @@ _CHAT = [
 
 class TextGeneration(Generation):
     name, limits = "text-generation", ("max_length",)
+    run_method = TextGenerationRun
     heads = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:

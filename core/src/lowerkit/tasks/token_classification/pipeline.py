@@ -14,11 +14,11 @@ from lowerkit.tasks.labelling import Labeller
 from lowerkit.tasks.media.text import Tokenizer, read_text
 from lowerkit.tasks.stored import StoredTask
 
-_OUTSIDE = "O"
+OUTSIDE = "O"
 # In the schemes BIO, BIOES and BILOU, a label starts with a letter that tells where in its entity the word is.
-_OPENING, _CLOSING, _ALL_MARKS = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-"), ("B-", "I-", "E-", "L-", "S-", "U-")
+OPENING, CLOSING, _ALL_MARKS = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-"), ("B-", "I-", "E-", "L-", "S-", "U-")
 # The windows of a long text overlap by half, up to this number of tokens.
-_MOST_OVERLAP = 128
+MOST_OVERLAP = 128
 # These scripts put no space between words. Unicode's name of a character starts with that of its script.
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "FULLWIDTH", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
@@ -32,22 +32,17 @@ class _Word:
 
     @property
     def kind(self) -> str:
-        return self.label[2:] if self.label.startswith(_ALL_MARKS) else self.label
+        return find_kind(self.label)
 
     def continues(self, before: "_Word") -> bool:
-        return (
-            self.kind == before.kind and not self.label.startswith(_OPENING) and not before.label.startswith(_CLOSING)
-        )
+        return self.kind == before.kind and not self.label.startswith(OPENING) and not before.label.startswith(CLOSING)
 
 
 class Tagger(Labeller):
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
         super().__init__(stored, methods)
         self._tokenizer = Tokenizer(stored)
-        backend = self._tokenizer.backend
-        # Llama's and Mistral's tokenizers take a whole text for one word.
-        self._finds_words = len(set(backend.encode("a b", add_special_tokens=False).word_ids)) > 1
-        self._marks_pieces = self._finds_words and bool(getattr(backend.model, "continuing_subword_prefix", None))
+        self._finds_words, self._marks_pieces = describe_splitting(self._tokenizer.backend)
 
     def run(self, given: Any, /) -> list[dict[str, Any]]:
         text = read_text(given, "a text or a list of them")
@@ -57,7 +52,7 @@ class Tagger(Labeller):
                 entities[-1].append(word)
             else:
                 entities.append([word])
-        described = [_describe(words, text) for words in entities if words[0].label != _OUTSIDE]
+        described = [_describe(words, text) for words in entities if words[0].label != OUTSIDE]
         return [entity for entity in described if entity["word"]]
 
     def _format_finding(self, found: Mapping[str, Any]) -> str:
@@ -104,7 +99,24 @@ class Tagger(Labeller):
         if self._finds_words and before.end - before.start <= 1 and not text[before.start : before.end].strip():
             return False
         around = text[max(start - 1, 0) : start + 1]
-        return any(one.isspace() or unicodedata.name(one, "").startswith(_UNSPACED) for one in around)
+        return any(map(parts_words, around))
+
+
+def find_kind(label: str) -> str:
+    """Return "PER" for "B-PER"."""
+    return label[2:] if label.startswith(_ALL_MARKS) else label
+
+
+def describe_splitting(backend: Any) -> tuple[bool, bool]:
+    """Return whether a tokenizer finds words, and whether it marks their later pieces as such."""
+    # Llama's and Mistral's tokenizers take a whole text for one word.
+    finds_words = len(set(backend.encode("a b", add_special_tokens=False).word_ids)) > 1
+    return finds_words, finds_words and bool(getattr(backend.model, "continuing_subword_prefix", None))
+
+
+def parts_words(character: str) -> bool:
+    """Return whether a word ends on either side of this character, as of a space or an ideograph."""
+    return character.isspace() or unicodedata.name(character, "").startswith(_UNSPACED)
 
 
 def plan_windows(count: int, room: int) -> list[tuple[slice, slice]]:
@@ -113,7 +125,7 @@ def plan_windows(count: int, room: int) -> list[tuple[slice, slice]]:
     Two windows share their overlap in the middle, so that each token has text on both sides if the whole text has.
     """
     last = max(count - room, 0)
-    starts = [*range(0, last, room - min(room // 2, _MOST_OVERLAP)), last]
+    starts = [*range(0, last, room - min(room // 2, MOST_OVERLAP)), last]
     borders = [0, *((start + room + following) // 2 for start, following in pairwise(starts)), count]
     return [(slice(start, start + room), slice(*kept)) for start, kept in zip(starts, pairwise(borders), strict=True)]
 

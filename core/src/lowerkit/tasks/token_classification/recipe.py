@@ -9,12 +9,14 @@ from lowerkit.tasks.huggingface import labels, samples
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
 from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.token_classification.run import TaggingRun
 
 _BOUND = 1e-3
 
 
 class TokenClassification(Recipe):
     name, limits = "token-classification", ("max_length",)
+    run_method = TaggingRun
     heads = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"
     # Among many tokens there is always one near a border, whose score moves far. So fewer bits have no bound.
     measure = labels.SCORE_MEASURE

@@ -1,0 +1,96 @@
+"""Picks a token by its scores, with the settings of sampling as transformers understands them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lowerkit import assembly as asm
+from lowerkit.assembly import Array, Number
+from lowerkit.tasks.app.run_method import Option
+from lowerkit.tasks.tokenization.text import NotCompilable
+
+# These filters are refused unless they have a value that switches them off.
+_LACKING = {"top_h": (), "typical_p": (1,), "epsilon_cutoff": (0, 1), "eta_cutoff": (0, 1)}
+# Random numbers are those below this prime. Their squares fit in an int64, and their fifth powers are all different.
+_PRIME = 2**31 - 1
+_ROUND_CONSTANTS = (0x243F_6A88, 0x1319_8A2E, 0x0370_7344, 0x299F_31D0)
+
+
+def list_sampling_options(config: Mapping[str, Any]) -> list[Option]:
+    for name, neutral in _LACKING.items():
+        if name in config and config[name] not in neutral:
+            raise NotCompilable(f"it cannot follow the checkpoint's generation setting {name}")
+    temperature = config.get("temperature", 1) if config.get("do_sample") else 0
+    return [
+        Option("temperature", float(temperature), "At 0 the likeliest token is taken. Above it, tokens are drawn."),
+        Option(
+            "top_k", int(config.get("top_k", 0)), "Draw from this number of the likeliest tokens, or with 0 from all."
+        ),
+        Option("top_p", float(config.get("top_p", 1)), "Draw from the likeliest tokens that make up this probability."),
+        Option(
+            "min_p", float(config.get("min_p", 0)), "Draw no token below this share of the likeliest's probability."
+        ),
+        Option("seed", -1, "The same seed gives the same text. With a negative one, each text is drawn afresh."),
+    ]
+
+
+class Sampler:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._key, self._draws = asm.kept(0), asm.kept(0)
+        temperature = options["temperature"]
+        asm.require((temperature >= 0) & (temperature < math.inf), "temperature must be a number of at least 0")
+        asm.require(options["top_k"] >= 0, "top_k must be at least 0")
+        for name in ("top_p", "min_p"):
+            asm.require((options[name] >= 0) & (options[name] <= 1), f"{name} must be from 0 to 1")
+
+    def start(self) -> None:
+        """Start the random numbers of a new text."""
+        seed = self._options["seed"]
+        self._key.set(seed % _PRIME)
+        with asm.when(seed >= _PRIME):
+            self._key.set(_scramble(seed // _PRIME % _PRIME, self._key))
+        with asm.when(seed < 0):
+            self._key.set(asm.draw_integer(_PRIME))
+        self._draws.set(0)
+
+    def pick(self, scores: Array) -> Number:
+        token = asm.variable(scores.argmax())
+        best = scores[token]
+        asm.require(best > -math.inf, "no token can be picked: the scores are NaN, or the settings forbid every token")
+        with asm.when((self._options["temperature"] > 0) & (best < math.inf)):
+            tokens, shares = self._weigh(scores, best)
+            self._draws.set(self._draws + 1)
+            sums = shares.to(torch.float64).cumsum()
+            drawn = sums[-1] * (_scramble(self._draws, self._key) / _PRIME)
+            token.set(tokens[(sums > drawn).positions()[0]])
+        return token
+
+    def _weigh(self, scores: Array, best: Number) -> tuple[Array, Array]:
+        """Return the tokens that may be drawn, with numbers in proportion to their probabilities."""
+        top_k, top_p, min_p = (self._options[name] for name in ("top_k", "top_p", "min_p"))
+        scores, tokens = asm.variable(scores), asm.arange(scores.size, scores.room)
+        with asm.when((top_k > 0) & (top_k < scores.size)):
+            values, places = scores.topk(top_k)
+            scores.set(values)
+            tokens.set(places)
+        shares = ((scores - best) / self._options["temperature"]).softmax()
+        with asm.when(top_p < 1):
+            # The tokens below this share cannot make up what `top_p` leaves out, so they need not be sorted.
+            likely = (shares >= (1 - top_p) / (2 * shares.size)).positions()
+            ranked, order = shares[likely].topk(likely.size)
+            count = asm.larger(asm.sum_up(ranked.cumsum() - ranked < top_p), 1)
+            tokens.set(tokens[likely[order[:count]]])
+            shares.set(ranked[:count])
+        return tokens, shares.fill_where(shares < min_p * shares.max(), 0)
+
+
+def _scramble(number: Number, key: asm.Int) -> Number:
+    """Return another number below the prime, by a few rounds of the cipher MiMC. Each key gives another permutation."""
+    for constant in _ROUND_CONSTANTS:
+        number = (number + key + constant) % _PRIME
+        square = number * number % _PRIME
+        number = square * square % _PRIME * number % _PRIME
+    return (number + key) % _PRIME

@@ -1,0 +1,71 @@
+"""The method `run` of a language model. It holds a conversation if the model has a chat template."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lowerkit import assembly as asm
+from lowerkit.assembly import Array
+from lowerkit.tasks.app import writing
+from lowerkit.tasks.app.run_method import App, Option
+from lowerkit.tasks.app.writing import Writer, WritingRun
+from lowerkit.tasks.generation.chat import ChatTemplate
+from lowerkit.tasks.generation.token_rules import as_list
+from lowerkit.tasks.media.text import Tokenizer
+from lowerkit.tasks.stored import CHAT_TEMPLATE, StoredTask
+from lowerkit.tasks.text_generation.chat_pieces import derive_pieces
+from lowerkit.tasks.text_generation.chat_run import Chat
+from lowerkit.tasks.tokenization import utf8
+from lowerkit.tasks.tokenization.text import as_codes
+
+
+class TextGenerationRun(WritingRun):
+    reads_text = True
+
+    def __init__(self, stored: StoredTask) -> None:
+        super().__init__(stored)
+        self._is_chat = CHAT_TEMPLATE in stored.files
+        if self._is_chat:
+            template = ChatTemplate(stored, Tokenizer(stored))
+            self._pieces, self._control = derive_pieces(template), template.list_control_tokens(template.default_source)
+            self.options = [
+                *self.options,
+                Option("system", "", "The system prompt. Empty for the template's own.", self.most_bytes),
+                Option("reset", 0, "With 1, a new message starts a new conversation."),
+            ]
+            if "strftime_now" in template.default_source:
+                self.notes = ["The runtime has no clock, so run's chat template keeps the date of this lowering"]
+
+    def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
+        data, writer = utf8.read_bytes(given), Writer(self, options, self.config)
+        if self._is_chat:
+            chat = Chat(self._pieces, self.tokenizer, self._control, writer, self.most_bytes)
+            return chat.write_piece(writer.is_new_text(data), utf8.decode(data)[0], options)
+        with asm.when(writer.is_new_text(data)):
+            self._start(writer, asm.cat(as_codes(self.settings["prefix"]), utf8.decode(data)[0]))
+        return writer.write_piece()
+
+    def _start(self, writer: Writer, codes: Array) -> None:
+        ids = self.tokenizer.find_frame().add_special_tokens(self.tokenizer.encode(codes).ids)
+        asm.require(
+            ids.size < writer.capacity, f"the text is too long: it must have fewer than {writer.capacity} tokens"
+        )
+        starts = as_list(self.config.get("bos_token_id")) or as_list(self.config.get("eos_token_id"))
+        asm.require(
+            (ids.size > 0) | bool(starts), "the text is empty, and the model has no token with which one starts"
+        )
+        prompt = asm.cat(ids, asm.array(starts[:1])).narrow(0, asm.larger(ids.size, 1), writer.capacity)
+        writer.start(prompt, is_continued=self.detokenizer.keep_shown(ids).size > 0)
+
+    def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any] | None:
+        if not self._is_chat:
+            return writing.compare_text(app, given, writing.ask_pipeline(handler, given))
+        questions = [given] if isinstance(given, str) else [one["content"] for one in given if one["role"] == "user"]
+        messages: list[dict[str, str]] = []
+        pairs = []
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            if (answer := writing.ask_pipeline(handler, messages)) is None:
+                break
+            pairs.append(writing.compare_text(app, question, answer, reset=len(messages) == 1))
+            messages.append({"role": "assistant", "content": answer})
+        return tuple(zip(*pairs, strict=True)) if pairs else None
