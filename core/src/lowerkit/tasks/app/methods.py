@@ -32,12 +32,13 @@ class AppMethods:
 
     Attributes:
         stored: The task, whose setting "run" describes that method if the file has it.
+        routines: By its name, each method.
         link: What adds them to a program, if there are any.
     """
 
     def __init__(self, kind: type[RunMethod] | None, stored: StoredTask) -> None:
         self.stored = stored
-        self._routines: dict[str, Routine] = {}
+        self.routines: dict[str, Routine] = {}
         self._run: RunMethod | None = None
         self._why_no_run: str | None = None
         if kind:
@@ -46,10 +47,10 @@ class AppMethods:
                 self._add_all(kind)
             except NotCompilable as reason:
                 self._why_no_run = str(reason)
-        self.link = partial(asm.link, self._routines) if self._routines else None
+        self.link = partial(asm.link, self.routines) if self.routines else None
 
     def _add_all(self, kind: type[RunMethod]) -> None:
-        stored, routines, most_bytes = self.stored, self._routines, run_method.find_most_bytes(self.stored)
+        stored, routines, most_bytes = self.stored, self.routines, run_method.find_most_bytes(self.stored)
         if kind.reads_text:
             routines["tokenize"] = make_tokenize(run_method.compile_tokenizer(stored), most_bytes)
         if kind.writes_tokens:
@@ -81,14 +82,14 @@ class AppMethods:
                     _require_alike(*results, f"on {label}, the method run differs from the pipeline")
                     compared.append(label)
                     first_calls = first_calls or list(app.calls)
-        if runner and run_on_device and self._routines:
+        if runner and run_on_device and self.routines:
             self._check_device(runner, run_on_device, first_calls)
         notes = list(self._run.notes) if self._run else []
-        return {"methods": sorted(self._routines), "compared": compared, "notes": notes, "why_no_run": self._why_no_run}
+        return {"methods": sorted(self.routines), "compared": compared, "notes": notes, "why_no_run": self._why_no_run}
 
     def _check_device(self, runner: Runner, run: Callable[[Sequence[_Call]], Any], calls: Sequence[_Call]) -> None:
         """The ids must be the same there. The model's results have been verified, and may be rounded otherwise."""
-        texts = AWKWARD_TEXTS if "tokenize" in self._routines else ()
+        texts = AWKWARD_TEXTS if "tokenize" in self.routines else ()
         tokenizing = [("tokenize", [utf8.as_tensor(text)]) for text in texts]
         for call, got in zip(tokenizing, run([*tokenizing, *calls]), strict=False):
             _require_alike(got, runner.call_flat(*call), "the method tokenize differs between the device and this host")

@@ -1,9 +1,12 @@
 """Compiles a file's tokenizer, and holds the result against the library on the runtime itself."""
 
+import hashlib
+import json
 import random
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -37,6 +40,10 @@ _PER_CALL = 2048
 # This many added tokens are tried between others and beside spaces.
 _ADDED_TOKENS_IN_CONTEXT = 64
 _QUOTED = 40
+# These parts of a tokenizer.json decide the tokens of a code point.
+_SPLITTING_PARTS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+# This has the digest of those parts for each tokenizer that this process has found exact on every code point.
+_EXACT: set[bytes] = set()
 
 
 @lru_cache(maxsize=8)
@@ -50,11 +57,15 @@ def compile_tokenizer(description: bytes, *, splits_special_tokens: bool) -> Com
     def differs(text: str, ids: list[int]) -> bool:
         return bool(program.call("forward", [utf8.as_tensor(text)])[0].tolist() != ids)
 
-    for texts in _list_batches(backend):
+    # Many checkpoints have one vocabulary, with other special tokens around a text.
+    parts = json.loads(description)
+    vocabulary = hashlib.sha256(json.dumps([parts[name] for name in _SPLITTING_PARTS]).encode()).digest()
+    for texts in chain(_list_awkward_batches(backend), () if vocabulary in _EXACT else _list_every_code_point()):
         for text, encoding in zip(texts, backend.encode_batch_fast(texts), strict=True):
             if differs(text, encoding.ids):
                 text = next((word for word in text.split(" ") if differs(word, backend.encode(word).ids)), text)
                 raise NotCompilable(f"the compiled tokenizer would split {text[:_QUOTED]!a} otherwise than the library")
+    _EXACT.add(vocabulary)
     return tokenizer
 
 
@@ -80,12 +91,15 @@ def _load(routine: asm.Routine) -> LoadedProgram:
     return LoadedProgram(asm.write_program({"forward": routine}), {})
 
 
-def _list_batches(backend: Any) -> Iterator[list[str]]:
+def _list_awkward_batches(backend: Any) -> Iterator[list[str]]:
     added = [token.content for token in backend.get_added_tokens_decoder().values()]
     contexts = ["{0}", "a{0}b {0}{0} c\n{0}\n", " {0}  {1}\t{0}", "{0:.3}{0}{1:.3}"]
     pairs = list(zip(added, reversed(added), strict=True))[:_ADDED_TOKENS_IN_CONTEXT]
     yield [*AWKWARD_TEXTS, *(context.format(*pair) for pair in pairs for context in contexts)]
     yield [" ".join(added[start : start + _PER_CALL // 8]) for start in range(0, len(added), _PER_CALL // 8)]
+
+
+def _list_every_code_point() -> Iterator[list[str]]:
     for plane in range(0, CODE_POINTS, 0x10000):
         starts = range(plane, plane + 0x10000, _PER_CALL)
         yield [" ".join(probing.list_characters(start, start + _PER_CALL)) for start in starts]
