@@ -32,6 +32,12 @@ def test_finite_input(name):
     torch.testing.assert_close(program(x), function(x.double()).float(), rtol=2e-5, atol=1e-6, equal_nan=True)
 
 
+@pytest.mark.usefixtures("emulator")
+def test_the_logarithm_of_infinity_is_infinite_on_arm():
+    x = torch.tensor([0, 1, 1e38, torch.inf])
+    assert ops_on(check(torch.log, x, backends=["xnnpack"], device="emulated:cortex-a76"), "portable") == []
+
+
 def test_a_logarithm_is_demoted_if_the_inputs_go_past_its_limit():
     with pytest.warns(lowerkit.LowerkitWarning, match="aten.log"):
         assert ops_on(check(torch.log, FINITE, backends=["xnnpack"], verify=True), "portable") == ["log"]

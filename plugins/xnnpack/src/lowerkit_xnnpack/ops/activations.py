@@ -13,7 +13,13 @@ from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
 
 # In float16 XNNPACK's own are only estimates.
-_log, _sqrt, _rsqrt = map(in_float32, (log, sqrt, rsqrt))
+_sqrt, _rsqrt = map(in_float32, (sqrt, rsqrt))
+
+
+@in_float32
+def _log(x: XnnValue) -> XnnValue:
+    """Some of XNNPACK's kernels give 88.4 for infinity. The second term is infinite then, and otherwise 0."""
+    return log(x) + clamp(x - torch.finfo(torch.float32).max, low=0)
 
 
 @in_float32
