@@ -1,11 +1,15 @@
 """What the tests of every package share."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
 import lowerkit
+from lowerkit import assembly
+from lowerkit.protocols import Lowerable, Plan
 from lowerkit.testing import assert_agrees
 from lowerkit.testing.apps import run_as_apps
 
@@ -90,3 +94,13 @@ def partitions(program):
 
 def reasons(program, backend):
     return [op["reasons"][backend] for op in program.report.to_dict()["ops"] if backend in op["reasons"]]
+
+
+class Linked(Lowerable):
+    """Methods for `lower`, with routines that call them."""
+
+    def __init__(self, methods, routines):
+        self._methods, self._routines = methods, routines
+
+    def plan(self, given, verify):
+        return Plan(replace(given, module=self._methods), verify, link=partial(assembly.link, self._routines))

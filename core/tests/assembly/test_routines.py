@@ -1,18 +1,15 @@
 """Routines on ExecuTorch's runtime: their operations, their control flow and memory, and their calls to methods."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
 
 import lowerkit
-from harness import Fn
+from harness import Fn, Linked
 from lowerkit import LowerkitError, Method
 from lowerkit import assembly as asm
 from lowerkit.assembly import Parameter, Routine
-from lowerkit.protocols import Lowerable, Plan
 from lowerkit.runtime import reading
 
 VECTOR = Parameter("x", torch.int32, ["n"], [100])
@@ -180,14 +177,6 @@ def test_mistakes_in_writing_a_routine_are_told():
         load(lambda x: x if x.size > 0 else x + 1, VECTOR)
 
 
-class Linked(Lowerable):
-    def __init__(self, methods, routines):
-        self._methods, self._routines = methods, routines
-
-    def plan(self, given, verify):
-        return Plan(Method(self._methods, backends=[]), verify, link=partial(asm.link, self._routines))
-
-
 @pytest.fixture(scope="module")
 def adder():
     """Return a program whose `forward` keeps a running sum, and whose `twice` calls that from two places."""
@@ -203,7 +192,7 @@ def adder():
     model = Fn(forward, layer=nn.Linear(2, 50_000), total=nn.Buffer(torch.ones(50_000))).eval().requires_grad_(False)
     method = Method(model, torch.ones(3, 2), dynamic_shapes=(({0: Dim("rows", min=1, max=4)},),))
     rows = Parameter("x", torch.float32, ["rows", 2], [6, 2])
-    return model, lowerkit.lower(Linked({"forward": method}, {"twice": Routine(twice, [rows])}))
+    return model, lowerkit.lower(Linked({"forward": method}, {"twice": Routine(twice, [rows])}), backends=[])
 
 
 def test_a_routine_runs_a_method_with_state_of_its_own(adder, tmp_path):

@@ -12,7 +12,8 @@ from torch import nn
 from torch.export import Dim
 
 import lowerkit
-from harness import Fn, check, ops_on
+from harness import Fn, Linked, check, ops_on
+from lowerkit.assembly import Parameter, Routine, call
 from lowerkit.testing import assert_agrees
 from mil import delegates, model_of
 
@@ -97,6 +98,14 @@ def test_the_runtimes_warm_up_on_zeros_reads_nothing_out_of_range(read):
     program = check(lambda x, n: read(x, n).tanh(), (5, 3), lengths, backends=backends)
     assert ops_on(program, "portable") == []
     assert not program(torch.zeros(5, 3), torch.zeros_like(lengths)).any()
+
+
+def test_a_method_of_another_name_can_load_what_it_is_linked_to():
+    layer, x = nn.Linear(256, 256).eval(), torch.randn(2, 256)
+    methods = {name: lowerkit.Method(layer, x) for name in ("first", "second")}
+    both = Routine(lambda x: call("second", *call("first", x)), [Parameter("x", torch.float32, [2, 256])])
+    program = lowerkit.lower(Linked(methods, {"both": both}), backends=["coreml"])
+    assert_agrees(lowerkit.load(program.buffer)["both"](x), layer(layer(x)), 1e-2)
 
 
 def test_methods_share_their_weights_in_one_multifunction_model():

@@ -113,6 +113,8 @@ class Partition:
     dim_names: Mapping[Any, str] = field(default_factory=dict, hash=False)
     # A backend that has the mode "fp16" may compute these float32 ops, and store their weights, in float16.
     in_float16: Set[Node] = frozenset()
+    # Another method, such as a task's `run`, loads this payload too. So it may not depend on its method's name.
+    is_linked: bool = False
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class ProgramBuilder:
         signatures = {method.graph.name: method.stored_signature for method in self._methods}
         while True:
             try:
-                compilation = compile_partitions(self.placements, self.restrictions)
+                compilation = compile_partitions(self.placements, self.restrictions, is_linked=link is not None)
                 return emit_program(compilation, signatures, attachments, link)
             except PartitionsDeclined as declined:
                 declined.restrict(self.restrictions)

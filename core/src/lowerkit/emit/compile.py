@@ -52,7 +52,9 @@ class BackendFailed(LowerkitError):
     """A backend raised an exception on ops that it had claimed."""
 
 
-def compile_partitions(placements: Sequence[Placement], restrictions: Restrictions) -> Compilation:
+def compile_partitions(
+    placements: Sequence[Placement], restrictions: Restrictions, *, is_linked: bool = False
+) -> Compilation:
     """Compile every partition. A backend gets those of all its methods at once, so that they can share weights.
 
     Raises:
@@ -65,7 +67,7 @@ def compile_partitions(placements: Sequence[Placement], restrictions: Restrictio
     required = [x for x in ops if ir.has_mark(x, ir.Mark.IN_FLOAT32) or restrictions.needs_float32(ir.identity(x))]
     in_float32 = Float32Ops(graphs, required)
     compiled, declines = {}, {}
-    for backend, by_method in _list_partitions(placements, in_float32).items():
+    for backend, by_method in _list_partitions(placements, in_float32, is_linked=is_linked).items():
         for step, answer in _compile_with(backend, by_method).items():
             if isinstance(answer, Decline):
                 declines[step] = answer
@@ -90,7 +92,7 @@ def check_placement(compilation: Compilation) -> None:
 
 
 def _list_partitions(
-    placements: Sequence[Placement], in_float32: Float32Ops
+    placements: Sequence[Placement], in_float32: Float32Ops, *, is_linked: bool = False
 ) -> dict[Backend, dict[str, dict[Step, Partition]]]:
     """Return what each backend has to compile, by method."""
     shared = weights.shared(node for placement in placements for node in placement.method.ops())
@@ -108,6 +110,7 @@ def _list_partitions(
                     in_float32,
                     placement.dim_names,
                     frozenset(x for x in step.nodes if ir.has_mark(x, ir.Mark.IN_FLOAT16) and x not in in_float32),
+                    is_linked,
                 )
                 for step in placement.partitions()
                 if step.backend == backend.name

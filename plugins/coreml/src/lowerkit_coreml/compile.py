@@ -30,13 +30,14 @@ def compile_partitions(
 ) -> dict[str, list[Compiled]]:
     """Compile the partitions of all methods.
 
-    The runtime finds a function by its method's name, so one model can hold the nth partition of each method.
+    The runtime finds a function by its method's name, so one model can hold the nth partition of each method. A
+    method of another name could not load that model, so linked partitions each get their own.
     """
     compiled: dict[str, list[Compiled]] = {method: [] for method in partitions}
     can_share = options.newest_target >= _MULTIFUNCTION and runtime >= SHARED_MODELS
     for row in zip_longest(*partitions.values()):
         nth = {method: partition for method, partition in zip(partitions, row, strict=True) if partition}
-        together = can_share and _share_weights(list(nth.values()))
+        together = can_share and not any(one.is_linked for one in nth.values()) and _share_weights(list(nth.values()))
         for group in [nth] if together else [{method: partition} for method, partition in nth.items()]:
             for method, one in _compile(group, options).items():
                 compiled[method].append(one)

@@ -55,6 +55,8 @@ class Writer:
     """The state of the text that is being written, which lasts from one call to the next.
 
     Attributes:
+        capacity: The most tokens that the cache holds.
+        max_length: The checkpoint's limit on a text with its prompt, which holds unless a call gives its own.
         prompt: The tokens with which the text starts. Whoever changes them must keep them below the cache's length.
         written: The tokens after those.
         source: The tokens that an encoder has read. Without an encoder, they are the prompt's.
@@ -66,6 +68,7 @@ class Writer:
         """`config` has the settings of generation. The one for a translator's language may be a `Number`."""
         self._run, self._options, self._config, self._sampler = run, options, config, Sampler(options)
         self.capacity: int = run.settings["cache_length"]
+        self.max_length: int = config.get("max_length", _NO_LIMIT)
         self.prompt, self.written, self._cached, self._unshown = (asm.kept_array(self.capacity) for _ in range(4))
         self.source, self._encoded = self.prompt, list[Array]()
         if run.settings["decoder"] != "forward":
@@ -90,7 +93,7 @@ class Writer:
 
     def start(self, prompt: Array, *, is_continued: Number | bool = False) -> None:
         """With `is_continued`, the text joins on to the prompt's, so it keeps the space before its first word."""
-        most_new, max_length = self._options["max_new_tokens"], self._config.get("max_length", _NO_LIMIT)
+        most_new, max_length = self._options["max_new_tokens"], self.max_length
         message = f"the prompt is as long as the checkpoint's max_length of {max_length}. Give max_new_tokens"
         asm.require((most_new >= 0) | (prompt.size < max_length), message)
         self._most_new.set(asm.smaller(asm.where(most_new >= 0, most_new, max_length - prompt.size), _NO_LIMIT))

@@ -87,8 +87,9 @@ class Chat:
     def _fit_prompt(self, is_new: Number, most_new: Number) -> None:
         """Leave out the oldest turns until the answer has room: up to half of the cache, or later twice its length."""
         writer, capacity = self._writer, self._writer.capacity
-        wanted = asm.larger(asm.smaller(asm.where(most_new < 0, capacity, most_new), capacity // 2), 1)
-        limit = capacity - asm.where(is_new, wanted, 2 * writer.written.size)
+        size = asm.where(most_new < 0, min(capacity, writer.max_length), capacity)
+        wanted = asm.larger(asm.smaller(asm.where(most_new < 0, size, most_new), size // 2), 1)
+        limit = size - asm.where(is_new, wanted, 2 * writer.written.size)
         history, turns = asm.variable(self._history), asm.variable(self._turns)
         prompt = asm.variable(asm.empty(), capacity)
         with asm.loop() as tries:
