@@ -19,7 +19,7 @@ from lowerkit.tasks.app.run_method import Option, RunMethod
 from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.tokenization import utf8
-from lowerkit.tasks.tokenization.comparison import AWKWARD_TEXTS
+from lowerkit.tasks.tokenization.awkward_texts import AWKWARD_TEXTS
 from lowerkit.tasks.tokenization.methods import make_detokenize, make_text_parameter, make_tokenize
 from lowerkit.tasks.tokenization.text import NotCompilable
 
