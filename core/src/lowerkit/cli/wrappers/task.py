@@ -1,0 +1,88 @@
+"""Reads how to call the method `run` of a task's file, for a wrapper that takes a text, an image or a recording."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowerkit.runtime.reading import Contents
+from lowerkit.tasks.stored import StoredTask
+
+# By its result and then its input, this names the function that calls `run`. The templates know no other pair.
+_VERBS = {
+    "embedding": dict.fromkeys(("text", "image", "audio"), "embed"),
+    "scores": dict.fromkeys(("text", "image", "audio"), "classify"),
+    "entities": {"text": "tag"},
+    "objects": {"image": "detect"},
+    "text": {"text": "generate", "audio": "transcribe"},
+}
+_WITH_LABELS = ("scores", "entities", "objects")
+_TYPES: Mapping[str, type] = {"float": float, "int": int, "text": str, "bool": bool}
+_CONTINUES = "continues"
+# The method takes these as 0 or 1. A wrapper takes a boolean, so it has its own words for them.
+_SWITCHES = {
+    "reset": "Whether this message starts a new conversation.",
+    _CONTINUES: "Whether more of this recording follows in a later call, as from a microphone.",
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    """A further input of `run`.
+
+    Attributes:
+        type: "float", "int", "text" or "bool".
+        most: The most bytes of a text.
+        continues: It says that more of a recording follows.
+    """
+
+    name: str
+    type: str
+    default: float | int | str | bool
+    meaning: str
+    most: int
+    continues: bool
+
+
+@dataclass(frozen=True)
+class Task:
+    """What `run` takes and returns. docs/tasks-in-an-app.md has the kinds of input and of result.
+
+    Attributes:
+        most: The most bytes of a text, pixels of an image's side, or samples in one call.
+    """
+
+    title: str
+    verb: str
+    input: str
+    result: str
+    most: int
+    sampling_rate: int | None
+    options: Sequence[Option]
+
+    @property
+    def has_labels(self) -> bool:
+        return self.result in _WITH_LABELS
+
+
+def read_run(stored: StoredTask, contents: Contents) -> Task | None:
+    """Return None unless the file has a `run` of a kind that the templates know. Another package may add kinds."""
+    run = stored.settings.get("run")
+    if not run or not (verb := _VERBS.get(run["result"], {}).get(run["input"])):
+        return None
+    signature = contents.signatures["run"]
+    sizes = [slot.shape[0] for slot in signature.inputs]
+    most, *bounds = (int(signature.bounds[size][1] if isinstance(size, str) else size) for size in sizes)
+    options = [_read_option(option, bound) for option, bound in zip(run["options"], bounds, strict=True)]
+    if run["result"] in _WITH_LABELS and "labels" not in contents.signatures:
+        return None
+    if (verb == "transcribe") != any(option.continues for option in options):
+        return None
+    rate = int(stored.settings["sampling_rate"]) if run["input"] == "audio" else None
+    return Task(f"{stored.name} by {stored.model}", verb, run["input"], run["result"], most, rate, options)
+
+
+def _read_option(stored: Mapping[str, Any], most: int) -> Option:
+    name, kind, meaning = str(stored["name"]), stored["type"], stored["meaning"]
+    if kind == "int" and name in _SWITCHES:
+        kind, meaning = "bool", _SWITCHES[name]
+    return Option(name, kind, _TYPES[kind](stored["default"]), meaning, most, kind == "bool" and name == _CONTINUES)
