@@ -26,9 +26,10 @@ def folder(tmp_path_factory):
         ("import lowerkit, torch; lowerkit.load('m.pte', weights='m.ptd')(torch.ones(2))", {"lowerkit.ir", "sympy"}),
         (COMMAND("'run m.pte --weights m.ptd'"), {"lowerkit.ir", "sympy"}),
         (COMMAND("'inspect m.pte'"), {"lowerkit.ir", "sympy"}),
+        (COMMAND("'extract m.pte --code cpp'"), {"lowerkit.assembly", "lowerkit.ir", "sympy"}),
         (COMMAND("'backends'"), set()),
     ],
-    ids=["load", "run", "inspect", "backends"],
+    ids=["load", "run", "inspect", "extract", "backends"],
 )
 def test_it_imports_only_what_it_needs(folder, code, also_unneeded):
     script = f"{code}; import sys; print(*sys.modules)"

@@ -271,14 +271,34 @@ def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) 
 
 @main.command()
 @click.argument("program", type=_PATH)
-@click.option("-o", "--output", type=_PATH, required=True, metavar="FOLDER", help="It is made if need be.")
+@click.option(
+    "-o", "--output", type=_PATH, metavar="FOLDER", help="It is made if need be. With --code: a folder or a file."
+)
+@click.option("--code", type=click.Choice(["kotlin", "swift", "cpp"]), help="Write a typed wrapper of any .pte.")
+@click.option("--package", metavar="NAME", help="Of a Kotlin wrapper, such as com.example.app.")
 @click.option("--force", is_flag=True, help="Replace files that are there.")
 @_as_json
-def extract(program: Path, output: Path, force: bool, as_json: bool) -> None:
-    """Write out the tokenizer, chat template, labels and settings of a task's .pte, for ExecuTorch's runners."""
-    from lowerkit.cli.extraction import extract_files
+def extract(
+    program: Path, output: Path | None, code: str | None, package: str | None, force: bool, as_json: bool
+) -> None:
+    """Write a wrapper for an app, or the files that other runners read.
 
-    paths = [str(path) for path in extract_files(program, output, overwrites=force)]
+    With --code, write one source file with a class that calls the .pte, by default into the current folder. The class
+    is named after the .pte, or after the file that -o names.
+
+    Without it, write the tokenizer, chat template, labels and settings of a task's .pte, for ExecuTorch's runners and
+    react-native-executorch. A warning says if ExecuTorch's C++ tokenizer would fail on them or give other ids.
+    """
+    from lowerkit.cli.extraction import extract_code, extract_files
+
+    if code:
+        paths = [
+            str(extract_code(program, code, output or files.make_absolute("."), package=package, overwrites=force))
+        ]
+    elif output and package is None:
+        paths = [str(path) for path in extract_files(program, output, overwrites=force)]
+    else:
+        raise click.UsageError("--package is only for --code kotlin." if output else "Give -o FOLDER, or --code.")
     _show(paths, "\n".join(paths), as_json)
 
 
