@@ -4,9 +4,8 @@ find_package(executorch REQUIRED)
 
 add_executable(run_pte main.cpp)
 add_executable(generate generate.cpp)
-add_executable(tasks tasks.cpp)
 
-foreach(program run_pte generate tasks)
+foreach(program run_pte generate)
   set_property(TARGET ${program} PROPERTY CXX_STANDARD ${EXECUTORCH_CXX_STANDARD})
   target_include_directories(${program} PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
   target_compile_definitions(${program} PRIVATE ${EXECUTORCH_COMPILE_DEFINITIONS})

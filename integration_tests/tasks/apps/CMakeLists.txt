@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.24)
+project(wrapper_tests CXX)
+find_package(executorch REQUIRED)
+
+add_executable(app app.cpp)
+set_target_properties(app PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS ON)
+target_include_directories(app PRIVATE ${WRAPPERS})
+target_include_directories(app SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
+target_compile_definitions(app PRIVATE ${EXECUTORCH_COMPILE_DEFINITIONS})
+target_compile_options(app PRIVATE -Wall -Wextra -Werror -trigraphs)
+target_link_libraries(app PRIVATE ${EXECUTORCH_LIBRARIES})
