@@ -30,6 +30,10 @@ TEMPLATES = {
         "{% for m in messages %}<s>{{ m.role[0] }}\n{% if m.role == 'assistant' and '</think>' in m.content %}"
         "{{ m.content.split('</think>')[-1].lstrip('\n') }}{% else %}{{ m.content }}{% endif %}</s>{% endfor %}" + ASK
     ),
+    "reasoning is left out of a trimmed answer": (
+        "{% for m in messages %}<s>{{ m.role[0] }}\n{% set text = m.content | trim %}"
+        "{{ text.split('</think>')[-1] if m.role == 'assistant' else text }}</s>{% endfor %}" + ASK
+    ),
     "no system prompt, and a phrase with a meaning": (
         "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system.') }}{% endif %}"
         "<s>{{ m.role[0] }}\n{{ m.content }}{% if m.role == 'user' and '/quick' in m.content %}!{% endif %}</s>"

@@ -6,7 +6,7 @@ A program cannot run Jinja. It joins these pieces and the messages, which is che
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, product
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.generation.chat import ChatTemplate
@@ -36,7 +36,8 @@ class ChatPieces:
         around_answer: An earlier turn is the user's message, and the answer between these two.
         trims: By role, whether the spaces at the left and at the right of a message are taken off.
         reasoning_end: An earlier answer loses all up to the last place of this text, if it is not empty.
-        after_reasoning: It then also loses these characters at its start. None stands for all white space.
+        after_reasoning: It then also loses these characters at its start, or with None the spaces at both ends.
+        trims_first: It is trimmed before that, and not after.
         refused: By role, the phrases with which a message would be rendered otherwise.
     """
 
@@ -47,16 +48,22 @@ class ChatPieces:
     trims: Mapping[str, tuple[bool, bool]]
     reasoning_end: str = ""
     after_reasoning: str | None = ""
+    trims_first: bool = False
     refused: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def join(self, system: str, messages: Sequence[str]) -> str:
         """Return the prompt as the program makes it. The messages are the user's and the answers by turns."""
         text = self._trim("system", system).join(self.around_system) if system and self.around_system else self.opening
         for message, role in zip(messages, cycle(["user", "assistant"])):
-            if role == "assistant" and self.reasoning_end and self.reasoning_end in message:
-                message = message.rpartition(self.reasoning_end)[2].lstrip(self.after_reasoning)
-            text += self._trim(role, message) if role == "user" else self._trim(role, message).join(self.around_answer)
+            text += self._trim(role, message) if role == "user" else self._shorten(message).join(self.around_answer)
         return text + self.asking
+
+    def _shorten(self, answer: str) -> str:
+        answer = self._trim("assistant", answer) if self.trims_first else answer
+        if self.reasoning_end and self.reasoning_end in answer:
+            answer = answer.rpartition(self.reasoning_end)[2]
+            answer = answer.strip() if self.after_reasoning is None else answer.lstrip(self.after_reasoning)
+        return answer if self.trims_first else self._trim("assistant", answer)
 
     def _trim(self, role: str, text: str) -> str:
         left, right = self.trims[role]
@@ -72,7 +79,10 @@ def derive_pieces(template: ChatTemplate) -> ChatPieces:
     phrases = sorted({text.strip() for text in strings if 0 < len(text.strip()) <= _LONGEST_PHRASE})
     for phrase in phrases:
         if not renderer.agrees(pieces, "assistant", phrase):
-            ways = [replace(pieces, reasoning_end=phrase, after_reasoning=rest) for rest in ("", "\n", None)]
+            ways = [
+                replace(pieces, reasoning_end=phrase, after_reasoning=stripped, trims_first=trims_first)
+                for trims_first, stripped in product((False, True), ("", "\n", None))
+            ]
             pieces = next((way for way in ways if renderer.agrees(way, "assistant", phrase)), pieces)
     if not all(renderer.agrees(pieces, "assistant", phrase) for phrase in phrases):
         raise NotCompilable("the chat template rewrites earlier answers in a way that lowerkit cannot follow")
@@ -87,6 +97,7 @@ def derive_pieces(template: ChatTemplate) -> ChatPieces:
 
 
 def _list_conversations() -> Iterator[list[str]]:
+    yield ["", "", ""]
     for turns in range(1, _MOST_TURNS + 1):
         for start in range(len(_CONTENTS) if turns <= 2 else 1):
             yield [_CONTENTS[(start + place) % len(_CONTENTS)] for place in range(2 * turns - 1)]
@@ -119,7 +130,7 @@ class _Renderer:
 
     def agrees(self, pieces: ChatPieces, role: str, phrase: str) -> bool:
         """Return whether the pieces give the template's text if the messages of this role hold the phrase."""
-        for content in (phrase, f"One {phrase}\n\n two {phrase}\n \nthree"):
+        for content in (phrase, f"One {phrase}\n\n two {phrase}\n \nthree \n"):
             system, user, answer = (content if role == one else "Hello" for one in ("system", "user", "assistant"))
             conversation = system if role == "system" else "", [user, answer, user]
             if pieces.join(*conversation) != self.render(*conversation):

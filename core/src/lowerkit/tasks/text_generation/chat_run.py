@@ -67,7 +67,7 @@ class Chat:
 
         self._writer.stop()
         with asm.when(self._has_message):
-            answer = self._trim("assistant", self._drop_reasoning(self._answer)) + _BY_MODEL
+            answer = self._shorten(self._answer) + _BY_MODEL
             turn = asm.cat(self._message, self._surround(answer, pieces.around_answer))
             history = asm.cat(self._history, turn)
             turns = asm.cat(self._turns, asm.array([turn.size]))
@@ -135,6 +135,11 @@ class Chat:
     def _surround(self, codes: Array, pieces: tuple[str, str]) -> Array:
         return asm.cat(as_codes(pieces[0]), codes, as_codes(pieces[1]))
 
+    def _shorten(self, answer: Array) -> Array:
+        if self._pieces.trims_first:
+            return self._drop_reasoning(self._trim("assistant", answer))
+        return self._trim("assistant", self._drop_reasoning(answer))
+
     def _drop_reasoning(self, answer: Array) -> Array:
         end, stripped = self._pieces.reasoning_end, self._pieces.after_reasoning
         if not end:
@@ -142,7 +147,7 @@ class Chat:
         answer, places = asm.variable(answer), find_literal(answer, end).positions()
         with asm.when(places.size > 0):
             spaces = None if stripped is None else CodeTable.of_codes(list(map(ord, stripped)))
-            answer.set(texts.strip(answer[places[-1] + len(end) :], right=False, spaces=spaces))
+            answer.set(texts.strip(answer[places[-1] + len(end) :], right=stripped is None, spaces=spaces))
         return answer
 
 
