@@ -16,7 +16,9 @@ import lowerkit
 from bare_app import as_tensor, as_text
 from lowerkit import LowerkitError
 from lowerkit import assembly as asm
-from lowerkit.tasks.media.text import tidy_spaces
+from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.media.text import load_backend, tidy_spaces
+from lowerkit.tasks.stored import TOKENIZER
 from lowerkit.tasks.tokenization import comparison, methods, utf8
 from lowerkit.tasks.tokenization import pre_tokenizers as compiled_pre_tokenizers
 from lowerkit.tasks.tokenization.detokenizer import CompiledDetokenizer
@@ -223,6 +225,14 @@ def test_the_comparison_of_a_lowering_passes(name):
     description = compiled(name)[0].to_str().encode()
     assert comparison.compile_tokenizer(description, splits_special_tokens=False).backend.get_vocab_size() > 1000
     assert comparison.compile_detokenizer(description, tidies_spaces=True).count > 1000
+
+
+def test_ties_fall_as_in_transformers_after_the_tokenizer_has_been_stored():
+    original = hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    stored = load_backend(store_tokenizer(original)[TOKENIZER])
+    tokenize = load(stored)["tokenize"]
+    for text in (sign * count for sign in "-=.*" for count in range(1, 120)):
+        assert tokenize(as_tensor(text))[0].tolist() == stored.encode(text).ids == original(text).input_ids
 
 
 def test_the_comparison_finds_one_wrong_code_point(monkeypatch):

@@ -1,5 +1,6 @@
 """From a text to the tokens that a program takes, and from tokens back to text."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -87,6 +88,22 @@ def _share_room(lengths: Sequence[int], room: int) -> list[int]:
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
 
 
+def load_backend(description: bytes) -> Any:
+    """Return the `Tokenizer` of the library tokenizers for a tokenizer.json.
+
+    The library's reader of JSON may be off in a float's last bit. A Unigram model's ties, as in a run of dashes, then
+    fall otherwise than in the tokenizer that was saved. So its scores are read again, exactly.
+    """
+    library = import_extra("tokenizers")
+    backend = library.Tokenizer.from_buffer(description)
+    if isinstance(backend.model, library.models.Unigram):
+        model = json.loads(description)["model"]
+        backend.model = library.models.Unigram(
+            list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"]
+        )
+    return backend
+
+
 class Tokenizer:
     """The file's tokenizer. If the task has a `max_length`, a longer text is cut to that, with a warning.
 
@@ -98,7 +115,7 @@ class Tokenizer:
         self._settings = stored.settings
         self._limit = stored.settings.get("max_length")
         self._side = None if self._limit is None else stored.settings["truncation_side"]
-        self.backend = import_extra("tokenizers").Tokenizer.from_buffer(stored.files[TOKENIZER])
+        self.backend = load_backend(stored.files[TOKENIZER])
         # tokenizer.json has no place for this setting.
         config = stored.read_json(TOKENIZER_CONFIG) if TOKENIZER_CONFIG in stored.files else {}
         self.backend.encode_special_tokens = config.get("split_special_tokens", False)

@@ -12,8 +12,7 @@ import torch
 
 from lowerkit import assembly as asm
 from lowerkit.runtime.loaded import LoadedProgram
-from lowerkit.tasks.media.extras import import_extra
-from lowerkit.tasks.media.text import tidy_spaces
+from lowerkit.tasks.media.text import load_backend, tidy_spaces
 from lowerkit.tasks.tokenization import methods, probing, utf8
 from lowerkit.tasks.tokenization.awkward_texts import AWKWARD_TEXTS
 from lowerkit.tasks.tokenization.detokenizer import CompiledDetokenizer
@@ -35,7 +34,7 @@ _EXACT: set[bytes] = set()
 @lru_cache(maxsize=8)
 def compile_tokenizer(description: bytes, *, splits_special_tokens: bool) -> CompiledTokenizer:
     """Take a tokenizer.json. Raise NotCompilable unless the result is exact on all code points and awkward texts."""
-    backend = import_extra("tokenizers").Tokenizer.from_buffer(description)
+    backend = load_backend(description)
     backend.encode_special_tokens = splits_special_tokens
     tokenizer = CompiledTokenizer(backend)
     program = _load(methods.make_tokenize(tokenizer, methods.choose_most_bytes(0)))
@@ -58,7 +57,7 @@ def compile_tokenizer(description: bytes, *, splits_special_tokens: bool) -> Com
 @lru_cache(maxsize=8)
 def compile_detokenizer(description: bytes, *, tidies_spaces: bool) -> CompiledDetokenizer:
     """Take a tokenizer.json. Raise NotCompilable unless the result is exact on every id and on awkward texts."""
-    backend = import_extra("tokenizers").Tokenizer.from_buffer(description)
+    backend = load_backend(description)
     detokenizer = CompiledDetokenizer(backend, tidies_spaces=tidies_spaces)
     program = _load(methods.make_detokenize(detokenizer, methods.choose_most_bytes(0)))
     generator, every_id = random.Random(0), list(range(detokenizer.count))

@@ -16,7 +16,7 @@ from lowerkit.tasks.huggingface.labels import name_logits
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.huggingface.samples import SENTENCE, TEXTS
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.media.extras import import_extra
+from lowerkit.tasks.media.text import load_backend
 from lowerkit.tasks.stored import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 
 DEFAULT_LENGTH = 512
@@ -65,7 +65,7 @@ def _copy_backend(tokenizer: Any) -> Any:
     probes = [*TEXTS.values(), " Two  spaces,\ta tab\nand a line. ", f"a {tokenizer.eos_token or ''} b"]
     # This comes first, since a call also puts the token of `src_lang` into the backend.
     wanted = [tokenizer(probe)["input_ids"] for probe in probes]
-    plain = import_extra("tokenizers").Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    plain = load_backend(tokenizer.backend_tokenizer.to_str().encode())
     plain.no_truncation()
     plain.no_padding()
     plain.encode_special_tokens = tokenizer.split_special_tokens
