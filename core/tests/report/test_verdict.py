@@ -1,6 +1,7 @@
 """What the report says first, and how it names fallbacks."""
 
 import json
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -144,7 +145,11 @@ def test_the_report_names_the_file_that_was_saved_last(tmp_path):
     assert program.report.to_dict()["file"] is None
     program.save(tmp_path / "relu.pte")
     facts = program.report.to_dict()
-    assert (facts["model"], facts["file"], facts["versions"]["torch"]) == ("ReLU", "relu.pte", torch.__version__)
+    assert (facts["model"], facts["file"], facts["versions"]["torch"]) == (
+        "ReLU",
+        "relu.pte",
+        metadata.version("torch"),
+    )
 
 
 @pytest.mark.parametrize(

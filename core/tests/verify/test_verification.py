@@ -9,6 +9,8 @@ from harness import Fn, check
 from lowerkit import LowerkitError, Verify
 from lowerkit.devices.host import sandbox
 from lowerkit.passes.decompositions import registry
+from lowerkit.targets.releases import Release
+from lowerkit.upstream import runtime
 
 X = torch.randn(4, 8)
 
@@ -50,6 +52,7 @@ def test_topk_may_pick_any_of_equal_values():
     assert verification(program)["status"] == "passed"
 
 
+@pytest.mark.skipif(Release.from_version(runtime.VERSION) >= (1, 6), reason="that release has mended the kernel")
 def test_a_faulty_kernel_is_found_and_rewritten(monkeypatch):
     monkeypatch.setitem(registry._REWRITES, torch.ops.aten.native_layer_norm.default, [])
     model = nn.Sequential(nn.ReLU(), nn.LayerNorm(64), nn.Tanh())

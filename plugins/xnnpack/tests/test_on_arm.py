@@ -56,8 +56,8 @@ def test_tuning_chooses_for_the_device_by_its_instructions(core, form):
     assert line.endswith(" instructions")
 
 
-@pytest.mark.parametrize("function", [torch.sqrt, torch.rsqrt, torch.log])
-def test_a_root_or_a_logarithm_is_one_kernel(function):
+@pytest.mark.parametrize(("function", "kernels"), [(torch.sqrt, 1), (torch.rsqrt, 1), (torch.log, 4)])
+def test_a_root_is_one_kernel_and_a_logarithm_has_three_more_for_infinity(function, kernels):
     x = torch.tensor([0, 1e-30, 0.5, 1, 7, 1e38, -1])
     program = check(function, x, backends=["xnnpack"], device=A76)
-    assert len(program.profile(x, device=A76).to_dict()["delegate_kernels"]) == 1
+    assert len(program.profile(x, device=A76).to_dict()["delegate_kernels"]) == kernels
