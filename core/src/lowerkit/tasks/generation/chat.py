@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowerkit.errors import LowerkitError, one_of
+from lowerkit.tasks.generation.answer_format import AnswerFormat
 from lowerkit.tasks.generation.control_tokens import ControlTokens
 from lowerkit.tasks.generation.messages import Message, read_json_value
 from lowerkit.tasks.generation.settings import read_switch
@@ -42,6 +43,7 @@ class ChatTemplate:
         self._config = stored.read_json(TOKENIZER_CONFIG) if self._sources else {}
         texts = {name: value for name, value in self._config.items() if isinstance(value, str)}
         self._special_tokens = {name: token for name, token in texts.items() if name != "chat_template"}
+        self._formats: dict[str, AnswerFormat] = {}
 
     def list_options(self) -> list[str]:
         """Return the options that go with messages, among them each variable that a template leaves to its caller."""
@@ -81,6 +83,19 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str | None:
         """Return the text that asks for an answer to these messages, with no options."""
         return render_template(self.default_source, self._complete({"messages": list(messages)}, asks=True))
+
+    def find_answer_format(self, options: Mapping[str, Any], ends: Sequence[int]) -> AnswerFormat:
+        """Return the format of the template that these options choose. `ends` are the tokens that end an answer."""
+        source, backend = self._choose_source(options), self._tokenizer.backend
+
+        def render(variables: Mapping[str, Any], asks: bool) -> str | None:
+            return render_template(source, self._complete(variables, asks=asks))
+
+        if source not in self._formats:
+            added = [token.content for token in backend.get_added_tokens_decoder().values()]
+            known = "\0".join([*describe_template(source)["strings"], *added])
+            self._formats[source] = AnswerFormat(render, list(filter(None, map(backend.id_to_token, ends))), known)
+        return self._formats[source]
 
     def list_control_tokens(self, source: str) -> dict[int, Any]:
         """Return by their ids the added tokens that only the template may write."""
