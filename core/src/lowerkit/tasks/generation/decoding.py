@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lowerkit.tasks.generation.beam_search import search_beams
+from lowerkit.tasks.generation.json_constraint import JsonConstraint
 from lowerkit.tasks.generation.sampling import Sampler
 from lowerkit.tasks.generation.settings import read_stop_strings
 from lowerkit.tasks.generation.streams import FinishReason, Stream
@@ -47,6 +48,7 @@ class Decoder:
         encoded: torch.Tensor | None = None,
         source: Sequence[int] = (),
         config: Mapping[str, Any] | None = None,
+        constraint: JsonConstraint | None = None,
     ) -> Stream[int]:
         """Yield new tokens up to the one that ends the text.
 
@@ -57,9 +59,10 @@ class Decoder:
             encoded: The encoder's result, if there is one.
             source: The tokens that the encoder has read.
             config: The settings, if they are not the file's.
+            constraint: It holds the text to a JSON schema.
         """
         longest = len(prompt) + max_new_tokens
-        rules = TokenRules(config or self.config, len(prompt), min(longest, self.capacity), source)
+        rules = TokenRules(config or self.config, len(prompt), min(longest, self.capacity), source, constraint)
         ending = _Ending(rules, "length" if longest <= self.capacity else "cache_full", self._tokenizer)
         return Stream(self._write(list(prompt), rules, ending, sampler, encoded))
 
@@ -123,7 +126,14 @@ class _Ending:
         # An end token that was forced at the limit does not make the text whole.
         if tokens[-1] in self._rules.ends and not (is_at_limit and "forced_eos_token_id" in self._rules.config):
             return "end_token"
+        if tokens[-1] not in self._rules.ends and self._rules.is_complete(tokens):
+            return "end_token"
         if any(self._completes(tokens, text) for text in self._stop_strings):
+            return "stop_string"
+        # Unlike those of `stop_strings`, these cannot start in the prompt.
+        if any(
+            self._completes(tokens[self._rules.prompt_length :], text) for text in self._rules.config.get("stop", ())
+        ):
             return "stop_string"
         if is_at_limit:
             return self.at_limit

@@ -3,22 +3,29 @@
 import math
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from lowerkit.errors import LowerkitError
+from lowerkit.tasks.generation.answers import AnswerReader, ChatTurn
 from lowerkit.tasks.generation.chat import LISTS, ChatTemplate
 from lowerkit.tasks.generation.decoding import Decoder
-from lowerkit.tasks.generation.messages import Conversation, read_messages
+from lowerkit.tasks.generation.json_constraint import JsonConstraint, load_vocabulary
+from lowerkit.tasks.generation.messages import Conversation, read_json_value, read_messages
 from lowerkit.tasks.generation.sampling import Sampler
 from lowerkit.tasks.generation.settings import OPTIONS, choose_settings
 from lowerkit.tasks.generation.streams import FinishReason, GeneratedText, Stream
+from lowerkit.tasks.generation.token_rules import as_list
+from lowerkit.tasks.generation.tool_calls import index_tools
 from lowerkit.tasks.handler import Methods, Writer
 from lowerkit.tasks.media.text import Tokenizer
 from lowerkit.tasks.media.warning import warn_each_time
 from lowerkit.tasks.stored import StoredTask
 
 _LANGUAGE_OPTIONS = ("language", "source_language")
+# No marker of reasoning, with the white space after it, has more tokens than this.
+_LONGEST_MARKER = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class CallOptions:
         has_own_limit: The call gives `max_new_tokens`.
         for_template: The options that go to the chat template.
         languages: The options of a translator.
+        constraint: It holds the text to the call's `json_schema`.
     """
 
     settings: Mapping[str, Any]
@@ -38,6 +46,7 @@ class CallOptions:
     has_own_limit: bool
     for_template: Mapping[str, Any]
     languages: Mapping[str, Any]
+    constraint: JsonConstraint | None = None
 
 
 @dataclass(frozen=True)
@@ -62,11 +71,12 @@ class PromptedWriter(Writer):
         self._tokenizer = Tokenizer(stored)
         self._template = ChatTemplate(stored, self._tokenizer)
         self._decoder = Decoder(stored, methods, decoder, self._tokenizer)
+        self._ends = as_list(self._decoder.config.get("eos_token_id"))
 
     def run(self, given: Any, /, **options: Any) -> GeneratedText:
         pieces = self.stream(given, **options)
         text = GeneratedText("".join(pieces))
-        text.finish_reason = pieces.finish_reason
+        text.finish_reason, text.message = pieces.finish_reason, pieces.message
         return text
 
     def stream(self, given: Any, /, **options: Any) -> Stream[str]:
@@ -75,7 +85,22 @@ class PromptedWriter(Writer):
             name = next(iter(request.for_template))
             raise LowerkitError(f"{name} is for the chat template, so give a list of messages and not a text")
         prompt = self._make_prompt(given, request)
-        return Stream(self._decode(self._generate(prompt, request), prompt, request))
+        turn = None if isinstance(given, str) else self._expect_turn(given, prompt, request)
+        if is_json := "json_schema" in request.settings:
+            request = replace(request, constraint=self._constrain(request.settings["json_schema"], prompt, turn))
+        before = prompt.ids if prompt.is_continued else []
+        reader = AnswerReader(self._tokenizer, request.settings, before, turn, is_json=is_json)
+        tokens = self._generate(prompt, request)
+
+        def write() -> Generator[str, None, FinishReason | None]:
+            is_stopped = yield from reader.read(tokens)
+            reason = "stop_string" if is_stopped else tokens.finish_reason
+            self._tell_of_cut(reason, request)
+            pieces.message = reader.make_message(prompt.ids)
+            return reason
+
+        pieces = Stream(write())
+        return pieces
 
     def write_briefly(self, given: Any, max_new_tokens: int) -> tuple[Prompt, list[int], str]:
         """Return the prompt and the start of the greedy text, also as tokens, for calibration and verification."""
@@ -112,6 +137,32 @@ class PromptedWriter(Writer):
         conversation = Conversation(messages, lambda kept: self._template.encode(kept, options))
         return conversation, self._template.continues(messages, options)
 
+    def _expect_turn(self, given: Any, prompt: Prompt, request: CallOptions) -> ChatTurn:
+        form = self._template.find_answer_format(request.for_template, self._ends)
+        tools = index_tools(read_json_value("tools", request.for_template.get("tools", [])))
+        if tools and "json_schema" in request.settings:
+            raise LowerkitError("json_schema leaves the model no way to call tools. Give one or the other in a call")
+        if tools and form.calls is None:
+            warn_each_time("the chat template shows no known format of tool calls, so they stay in the text, unparsed")
+        begun, may_reason = {"role": "assistant", "content": ""}, True
+        if prompt.is_continued:
+            begun = dict(read_messages(given)[-1])
+        elif form.reasoning:
+            end = self._tokenizer.backend.decode(prompt.ids[-_LONGEST_MARKER:], skip_special_tokens=False).rstrip()
+            begun["content"] = form.reasoning.opening if end.endswith(form.reasoning.opening) else ""
+            may_reason = not end.endswith(form.reasoning.closing)
+        return ChatTurn(begun, form.reasoning, may_reason, tools, form.calls if tools else None)
+
+    def _constrain(self, schema: Mapping[str, Any], prompt: Prompt, turn: ChatTurn | None) -> JsonConstraint:
+        if turn and prompt.is_continued:
+            raise LowerkitError("json_schema holds for a whole answer, so the last message cannot be continued")
+        reasoning = turn.reasoning if turn and turn.may_reason else None
+        return JsonConstraint(self._vocabulary, schema, reasoning, is_reasoning=bool(turn and turn.begun["content"]))
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        return load_vocabulary(self._tokenizer.backend, self._ends)
+
     def _count_new_tokens(self, start: Sequence[int], settings: Mapping[str, Any]) -> int:
         if "max_new_tokens" in settings:
             return int(settings["max_new_tokens"])
@@ -122,14 +173,14 @@ class PromptedWriter(Writer):
             )
         return int(settings["max_length"]) - len(start)
 
-    def _decode(
-        self, tokens: Stream[int], prompt: Prompt, request: CallOptions
-    ) -> Generator[str, None, FinishReason | None]:
-        before, skips = prompt.ids if prompt.is_continued else [], request.settings.get("skip_special_tokens", True)
-        yield from self._tokenizer.decode_in_pieces(tokens, before, skips_special_tokens=skips)
-        if cause := self._explain_cut(tokens.finish_reason, request):
+    def _tell_of_cut(self, reason: FinishReason | None, request: CallOptions) -> None:
+        cause = self._explain_cut(reason, request)
+        # A warning would not do, since the start of a value, such as 12 of 125, may pass for a whole one.
+        if request.constraint is not None and reason != "end_token":
+            asked = "by a stop string" if reason == "stop_string" else "by max_new_tokens"
+            raise LowerkitError(f"the text does not fit json_schema: it was cut short, {cause or asked}")
+        if cause:
             warn_each_time(f"the text was cut short, {cause}")
-        return tokens.finish_reason
 
     def _explain_cut(self, reason: FinishReason | None, request: CallOptions) -> str | None:
         """Return why a text is not whole, unless it is whole or has just the length that was asked for."""

@@ -1,7 +1,7 @@
 """Generated tokens and text that say why they ended."""
 
 from collections.abc import Generator, Iterator
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 FinishReason: TypeAlias = Literal["end_token", "stop_string", "length", "time", "cache_full"]
 _Item = TypeVar("_Item")
@@ -12,11 +12,13 @@ class Stream(Iterator[_Item]):
 
     Attributes:
         finish_reason: Why they ended. It is None until they have.
+        message: The assistant's message, once the text that answers a conversation has ended.
     """
 
     def __init__(self, items: Generator[_Item, None, FinishReason | None]) -> None:
         self._items = items
         self.finish_reason: FinishReason | None = None
+        self.message: dict[str, Any] | None = None
 
     def __next__(self) -> _Item:
         try:
@@ -34,7 +36,24 @@ class GeneratedText(str):
 
     Attributes:
         finish_reason: Why it ended.
+        message: If it answers a conversation, this is the assistant's message to append for the next turn.
     """
 
-    __slots__ = ("finish_reason",)
+    __slots__ = ("finish_reason", "message")
     finish_reason: FinishReason | None
+    message: dict[str, Any] | None
+
+    @property
+    def content(self) -> str:
+        """The text without its reasoning and its tool calls."""
+        return str(self.message["content"] if self.message else self)
+
+    @property
+    def reasoning(self) -> str | None:
+        """What the model thought before it answered."""
+        return (self.message or {}).get("reasoning_content")
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each call has an "id", and a "function" with its "name" and a dict of "arguments"."""
+        return list((self.message or {}).get("tool_calls", ()))

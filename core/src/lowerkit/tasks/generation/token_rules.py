@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lowerkit.tasks.generation.json_constraint import JsonConstraint
+
 RULE_SETTINGS = (
     "bad_words_ids",
     "begin_suppress_tokens",
@@ -40,20 +42,33 @@ class TokenRules:
 
     Attributes:
         source: The tokens that an encoder has read, or else those of the prompt.
+        constraint: It holds the text to a JSON schema.
     """
 
     config: Mapping[str, Any]
     prompt_length: int
     max_length: int
     source: Sequence[int] = ()
+    constraint: JsonConstraint | None = None
 
     @property
     def ends(self) -> list[int]:
         return as_list(self.config.get("eos_token_id"))
 
+    @property
+    def _start(self) -> int:
+        """The text begins after its forced first token."""
+        return self.prompt_length + (self.prompt_length == 1 and "forced_bos_token_id" in self.config)
+
+    def is_complete(self, tokens: Sequence[int]) -> bool:
+        """Return whether the constraint leaves the text nothing but to end."""
+        return self.constraint is not None and self.constraint.is_complete(tokens[self._start :])
+
     def apply(self, logits: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
         """Return the scores of the token that follows these. The rules apply in the order that transformers has."""
         config, scores = self.config, logits.clone()
+        if self.constraint is not None:
+            scores = self.constraint.restrict(scores, tokens[self._start :])
         for phrase, bias in config.get("sequence_bias", ()):
             if _is_one_short(tokens, phrase):
                 scores[phrase[-1]] += bias
@@ -91,9 +106,7 @@ class TokenRules:
 
     def _list_suppressed(self, tokens: Sequence[int]) -> Iterator[int]:
         yield from self.config.get("suppress_tokens", ())
-        # The text begins after its forced first token.
-        has_forced_first = self.prompt_length == 1 and "forced_bos_token_id" in self.config
-        if len(tokens) == self.prompt_length + has_forced_first:
+        if len(tokens) == self._start:
             yield from self.config.get("begin_suppress_tokens", ())
 
     def _favour_the_end(self, scores: torch.Tensor, written: int) -> None:

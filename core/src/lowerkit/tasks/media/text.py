@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,11 @@ class Tokenizer:
         config = stored.read_json(TOKENIZER_CONFIG) if TOKENIZER_CONFIG in stored.files else {}
         self.backend.encode_special_tokens = config.get("split_special_tokens", False)
 
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The tokens that decoding leaves out, by their ids."""
+        return {number: one.content for number, one in self.backend.get_added_tokens_decoder().items() if one.special}
+
     def encode(self, text: str, second: str | None = None, *, adds_special_tokens: bool = True) -> Any:
         """Return an `Encoding` of the library tokenizers."""
         encoding = self.backend.encode(text, second, add_special_tokens=adds_special_tokens)
@@ -153,14 +159,14 @@ class Tokenizer:
         return tidy_spaces(text) if self._settings["tidy_spaces"] else text
 
     def decode_in_pieces(
-        self, ids: Iterable[int], before: Sequence[int] = (), *, skips_special_tokens: bool = True
+        self, ids: Iterable[int], before: Sequence[int] = (), *, skips_special_tokens: bool = True, tidies: bool = True
     ) -> Iterator[str]:
         """Yield the text as the tokens come. What a later token could still change is held back until then.
 
         `before` are the tokens of a text to which this one joins on.
         """
         pieces = self._decode_characters(ids, list(before), skips_special_tokens)
-        return _tidy_in_pieces(pieces) if self._settings["tidy_spaces"] else pieces
+        return _tidy_in_pieces(pieces) if tidies and self._settings["tidy_spaces"] else pieces
 
     def _decode_characters(self, ids: Iterable[int], before: list[int], skips_special_tokens: bool) -> Iterator[str]:
         """Decode each piece after the one before it, since a decoder drops the space with which a text starts."""

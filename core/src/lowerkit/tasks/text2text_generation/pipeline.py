@@ -56,7 +56,7 @@ class TextToTextGenerator(PromptedWriter):
             settings[self.stored.settings["language_setting"]] = self._find_language(request, "language")
         start = [settings["decoder_start_token_id"]]
         count, encoded = self._count_new_tokens(start, settings), self.methods["encoder"](torch.tensor([prompt.ids]))
-        return self._decoder.generate(start, count, request.sampler, encoded, prompt.ids, settings)
+        return self._decoder.generate(start, count, request.sampler, encoded, prompt.ids, settings, request.constraint)
 
     def _find_language(self, request: CallOptions, option: str) -> int:
         languages: Mapping[str, int] = self.stored.settings["languages"]

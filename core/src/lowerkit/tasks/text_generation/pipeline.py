@@ -23,7 +23,9 @@ class TextGenerator(PromptedWriter):
 
     def _generate(self, prompt: Prompt, request: CallOptions) -> Stream[int]:
         count = self._count_new_tokens(prompt.ids, request.settings)
-        return self._decoder.generate(prompt.ids, count, request.sampler, None, prompt.ids, request.settings)
+        return self._decoder.generate(
+            prompt.ids, count, request.sampler, None, prompt.ids, request.settings, request.constraint
+        )
 
     def _make_prompt(self, given: Any, request: CallOptions) -> Prompt:
         """Return at least one token, and fewer than the cache holds."""
