@@ -60,6 +60,7 @@ def test_a_chat_reads_standard_input_and_options_and_says_why_each_answer_ended(
 
     answer = model.run([{"role": "user", "content": "café"}], max_new_tokens=4, num_beams=2)
     wanted = {"task": "text-generation", "result": answer, "finish_reason": "length"}
+    wanted["message"] = {"role": "assistant", "content": answer}
     assert json.loads(run("-", stdin="café\n".encode()).stdout) == wanted
     facts = json.loads(run(stdin="café\r\nWhy?\r\n".encode("utf-16")).stdout)
     assert facts["result"][1]["content"] == answer and facts["finish_reasons"] == ["length", "length"]

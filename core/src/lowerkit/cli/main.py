@@ -22,7 +22,19 @@ if TYPE_CHECKING:
 _STATUS_OF_ERROR = 1
 _STATUS_OF_GATE = 3
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_TASK_OPTIONS = ("top_k", "threshold", "max_new_tokens", "temperature", "top_p", "seed", "language", "option")
+_TASK_OPTIONS = (
+    "top_k",
+    "threshold",
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "seed",
+    "language",
+    "stop",
+    "tools",
+    "json_schema",
+    "option",
+)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _on_device = click.option(
     "--device", metavar="NAME", help="Such as emulated:cortex-a76 or ssh:HOST. Default: this host."
@@ -233,12 +245,15 @@ def _add_call_flags(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--top-p", type=float, help="Sample only from the likeliest tokens that make up this share.")
 @click.option("--seed", type=int, help="For sampling.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End the text before this string. It may be repeated.")
+@click.option("--tools", type=_PATH, help="For a chat model: a JSON file with the list of tools that it may call.")
+@click.option("--json-schema", type=_PATH, help="A file with the JSON schema that the text must fit.")
 @click.option("--language", help="Of speech, such as de or German, or to translate into, such as deu_Latn.")
 @click.option(
     "--option",
     multiple=True,
     metavar="NAME=VALUE",
-    help="Any other option of the task, such as num_beams=1. VALUE is JSON or a word.",
+    help="Any other option of the task, such as enable_thinking=false. VALUE is JSON or a word.",
 )
 def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) -> None:
     """Do the task of a .pte on INPUT, or call a method of any .pte once.
@@ -247,7 +262,7 @@ def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) 
     without one holds a conversation.
     """
     guard = OutputGuard([output])
-    guard.protect(flags["program"], flags["weights"], flags["inputs"])
+    guard.protect(flags["program"], flags["weights"], flags["inputs"], flags["tools"], flags["json_schema"])
     options = {name: value for name in _TASK_OPTIONS if (value := flags.pop(name)) not in (None, ())}
     takes_tensors = flags["method"] or flags["inputs"] or flags["sizes"]
     if takes_tensors and (given or options):

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from lowerkit.cli import arrays
-from lowerkit.cli.text_files import read_argument, read_standard_input
+from lowerkit.cli.text_files import read_argument, read_json_file, read_standard_input
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.tasks.generation.streams import Stream
 from lowerkit.tasks.handler import Writer
@@ -37,8 +37,11 @@ class TaskCall:
         given = self._read_inputs(inputs)
         if isinstance(self._handler, Writer):
             pieces = self._pipeline.stream(*given, **self._options)
-            facts = {"task": task, "result": _gather(pieces, is_printed=not as_json)}
-            return {**facts, "finish_reason": pieces.finish_reason} if isinstance(pieces, Stream) else facts, None
+            facts: dict[str, Any] = {"task": task, "result": _gather(pieces, is_printed=not as_json)}
+            if isinstance(pieces, Stream):
+                facts["finish_reason"] = pieces.finish_reason
+                facts |= {"message": pieces.message} if pieces.message else {}
+            return facts, None
         result = self._pipeline(*given, **self._options)
         if output:
             arrays.write(output, {self._handler.tensor_name: result})
@@ -60,15 +63,30 @@ class TaskCall:
         return [[{"role": "user", "content": text}] if self._handler.is_chat else text for text in texts]
 
     def _converse(self, *, is_printed: bool) -> dict[str, Any]:
-        """Answer each line of standard input. Return all the messages, and why each answer ended."""
+        """Answer each line of standard input. Return all the messages, and why each answer ended.
+
+        After an answer with tool calls, the next lines are their results, one for each.
+        """
         messages, reasons = [], []
+        waiting: list[dict[str, Any]] = []
         for line in _read_lines():
-            messages.append({"role": "user", "content": line})
+            if waiting:
+                call = waiting.pop(0)
+                source = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+                messages.append({"role": "tool", **source, "content": line})
+            else:
+                messages.append({"role": "user", "content": line})
+            if waiting:
+                continue
             # A warning is of no use once the conversation is over.
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LowerkitWarning)
                 pieces: Any = self._pipeline.stream(messages, **self._options)
-                messages.append({"role": "assistant", "content": _gather(pieces, is_printed=is_printed)})
+                _gather(pieces, is_printed=is_printed)
+            messages.append(pieces.message)
+            waiting = list(pieces.message.get("tool_calls", ()))
+            if waiting and sys.stdin.isatty():
+                click.echo("Type the result of each call, on a line of its own.", err=True)
             reasons.append(pieces.finish_reason)
             for warning in caught:
                 click.echo(f"lowerkit: warning: {warning.message}", err=True)
@@ -78,6 +96,11 @@ class TaskCall:
 def _read_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that have flags of their own, and those that `--option NAME=VALUE` gives."""
     options = dict(flags)
+    for name in ("tools", "json_schema"):
+        if name in flags:
+            options[name] = read_json_file(flags[name])
+            if options[name] is None:  # The pipeline would take that for an option that is not given.
+                raise LowerkitError(f"{flags[name].name} holds null, and no {name}")
     for setting in options.pop("option", ()):
         name, equals, value = setting.partition("=")
         name = name.strip().replace("-", "_")

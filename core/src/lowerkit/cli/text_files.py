@@ -1,11 +1,12 @@
 """Reads the text that `lowerkit run` is given: an argument, the file that one names, or standard input."""
 
 import codecs
+import json
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError
@@ -40,6 +41,16 @@ def read_argument(argument: str, task: str) -> str:
             "name as a text, send that to standard input, with - as INPUT"
         )
     return argument
+
+
+def read_json_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return json.loads(_join(_read_lines(file, path.name), path.name))
+    except OSError as error:
+        raise LowerkitError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise LowerkitError(f"{path.name} is not JSON: {error}") from error
 
 
 def read_standard_input() -> Iterator[str]:
