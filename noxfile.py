@@ -22,7 +22,7 @@ PLUGINS = [f"plugins/{name}" for name in BACKENDS]
 PROJECTS = ("core", *PLUGINS)
 ALL_TESTS = [*(f"{path}/tests" for path in PROJECTS), "integration_tests"]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
-TASKS = ["av", "llguidance", "pillow", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
+TASKS = ["av", "llguidance", "pillow", "pydantic", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
 TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
 
 
