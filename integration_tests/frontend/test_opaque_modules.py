@@ -14,6 +14,7 @@ from lowerkit import LowerkitError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 BATCH = ({0: Dim("batch", max=4)},)
 
 
@@ -45,7 +46,7 @@ class Counter(nn.Module):
 
 
 COMPILERS = {
-    "scripted": torch.jit.script,
+    "scripted": lambda block: torch.jit.script(block),
     "traced": lambda block: torch.jit.trace(block, torch.ones(2, 2, 3, 3)),
     "frozen": lambda block: torch.jit.freeze(torch.jit.script(block)),
 }
@@ -53,6 +54,7 @@ COMPILERS = {
 
 @pytest.mark.parametrize("name", COMPILERS)
 @pytest.mark.parametrize("is_whole_model", [False, True])
+@needs_torchscript
 def test_torchscript_keeps_its_sizes_dynamic(name, is_whole_model):
     block = COMPILERS[name](trained(Block()))
     model = block if is_whole_model else nn.Sequential(nn.ReLU(), copy.deepcopy(block))
@@ -61,6 +63,7 @@ def test_torchscript_keeps_its_sizes_dynamic(name, is_whole_model):
     assert "convolution" in ops_on(program, "xnnpack")
 
 
+@needs_torchscript
 def test_torchscript_has_state_and_is_left_as_it_was():
     model = nn.Sequential(torch.jit.script(Counter()))
     counter = model[0]
@@ -76,6 +79,7 @@ class Forking(nn.Module):
         return torch.jit.wait(torch.jit.fork(torch.neg, x))
 
 
+@needs_torchscript
 def test_torchscript_that_cannot_be_followed_is_named():
     with pytest.raises(LowerkitError, match="a scripted or traced part of it uses prim::fork"):
         lowerkit.lower(nn.Sequential(torch.jit.script(Forking())), torch.ones(3), [])
@@ -140,6 +144,7 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.long
+@needs_torchscript
 def test_the_fused_ops_of_a_scripted_transformer_are_taken_apart():
     padding = torch.tensor([[False, False, True], [False, True, True]])
     program = check(torch.jit.script(Encoder().eval()), (2, 3, 8), padding, backends=["xnnpack"])

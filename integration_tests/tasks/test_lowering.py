@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zlib
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -90,6 +91,11 @@ def test_the_stored_description_is_that_of_version_2(lowered):
             "truncation_side": "right",
             "pad_token_id": 0,
             "scores": "sigmoid",
+            "run": {
+                "input": "text",
+                "result": "scores",
+                "options": [{"name": "text_pair", "type": "text", "default": "", "meaning": ANY}],
+            },
         },
         "files": ["tokenizer.json", "tokenizer_config.json", "labels.txt"],
     }

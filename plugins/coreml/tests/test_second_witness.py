@@ -91,6 +91,7 @@ def convert(model, inputs):
     return program.functions["main"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no TorchScript")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:Using padding=.same.")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_program_from_coremltools_gives_pytorchs_results(name):

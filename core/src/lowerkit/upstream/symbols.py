@@ -35,7 +35,10 @@ def depends_on_data(symbol: sympy.Basic) -> bool:
 
 def is_a_size(symbol: sympy.Basic, env: ShapeEnv) -> bool:
     """Return whether torch has been told that this symbol from data is the size of a tensor."""
-    return symbol in env.size_like
+    if hasattr(env, "size_like"):
+        return symbol in env.size_like
+    # From 2.16 on, torch does not keep that. A symbol that was not read from a tensor's element is some op's size.
+    return not any("local_scalar_dense" in frame.name for frame in env.var_to_stack[symbol].summary())
 
 
 def has_min_or_max(expr: sympy.Basic) -> bool:

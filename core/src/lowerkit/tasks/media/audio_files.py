@@ -52,7 +52,10 @@ def decode(file: BinaryIO, name: str) -> Iterator[Any]:
 
 def _open(file: BinaryIO) -> Any:
     file.seek(0)
-    return import_extra("av").open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
+    av = import_extra("av")
+    # Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    return av.open(file, "r", container_options=_OPTIONS, **lenient)
 
 
 def _read_frames(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
