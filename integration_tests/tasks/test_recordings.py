@@ -86,7 +86,7 @@ def test_what_a_phone_records_is_read():
 WHOLE = {
     "opus in webm": lambda: record("webm", "libopus"),
     "bare aac": lambda: record("adts", "aac"),
-    "a tag in latin-1": lambda: record("wav", "pcm_s16le", metadata_encoding="latin-1"),
+    "a tag in latin-1": lambda: record("wav", "pcm_s16le").replace("Café".encode(), "Cafés".encode("latin-1")),
     "mp3 with no length": lambda: without_its_first_frame(write("MP3", bitrate_mode="VARIABLE", compression_level=0.3)),
     "padded mp3": lambda: write("MP3") + bytes(1000),
     "joined mp3": lambda: record("mp3", "libmp3lame", sound(3)) * 2,

@@ -63,6 +63,8 @@ def _read_frames(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
     stated = _find_stated_seconds(container, stream)
     check_length(stated * _LEAST_RATE, _LEAST_RATE, name)
     seconds, end, lost_packets = 0.0, 0, 0
+    # An MP4 file lists its packets, so it has no padding. In fragments, it seems to end wherever it is damaged.
+    may_have_padding = "mp4" not in container.format.name
     for packet in container.demux(stream):
         end = max(end, (packet.pos or 0) + packet.size)
         try:
@@ -71,7 +73,7 @@ def _read_frames(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
             # Padding may stand before the sound or as one packet after it, and a tag between two joined MP3 files.
             lost_packets += seconds > 0 and not bytes(packet).startswith((b"ID3", b"TAG"))
             frames = []
-        if lost_packets > (0 if frames else 1):
+        if lost_packets > (1 if may_have_padding and not frames else 0):
             raise _damaged(name, f"it cannot be decoded at {seconds:.1f} s")
         for frame in frames:
             seconds += frame.samples / frame.sample_rate
