@@ -13,6 +13,7 @@ import lowerkit
 from bare_app import BareApp, as_tensor, as_text, lower_variants
 from lowerkit import LowerkitError
 from lowerkit import assembly as asm
+from lowerkit.tasks.app import sampling
 from lowerkit.tasks.app.methods import AppMethods
 from lowerkit.tasks.app.sampling import Sampler
 from lowerkit.tasks.app.token_rules import Ending
@@ -136,7 +137,8 @@ def test_the_file_refuses_a_bad_call(lowered, given, options, message):
     ids=str,
 )
 @pytest.mark.parametrize("reseeds", [False, True], ids=["one seed", "neighbouring seeds"])
-def test_tokens_are_drawn_as_often_as_in_transformers(options, reseeds):
+def test_tokens_are_drawn_as_often_as_in_transformers(monkeypatch, options, reseeds):
+    monkeypatch.setattr(sampling, "_FIRST_SORTED", 1)  # Then top_p takes several tries.
     scores, count = torch.randn(12).index_fill(0, torch.tensor([0, 11]), -torch.inf), 20_000
     options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | options
 

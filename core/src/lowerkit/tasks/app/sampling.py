@@ -13,6 +13,9 @@ from lowerkit.tasks.tokenization.text import NotCompilable
 
 # These filters are refused unless they have a value that switches them off.
 _LACKING = {"top_h": (), "typical_p": (1,), "epsilon_cutoff": (0, 1), "eta_cutoff": (0, 1)}
+# Sorting a whole vocabulary takes as long as a small model's token. So for `top_p`, this number of the likeliest tokens
+# is sorted first, and then this many times as many.
+_FIRST_SORTED, _MORE_SORTED = 256, 8
 # Random numbers are those below this prime. Their squares fit in an int64, and their fifth powers are all different.
 _PRIME = 2**31 - 1
 _ROUND_CONSTANTS = (0x243F_6A88, 0x1319_8A2E, 0x0370_7344, 0x299F_31D0)
@@ -78,12 +81,16 @@ class Sampler:
             tokens.set(places)
         shares = ((scores - best) / self._options["temperature"]).softmax()
         with asm.when(top_p < 1):
-            # The tokens below this share cannot make up what `top_p` leaves out, so they need not be sorted.
-            likely = (shares >= (1 - top_p) / (2 * shares.size)).positions()
-            ranked, order = shares[likely].topk(likely.size)
-            count = asm.larger(asm.sum_up(ranked.cumsum() - ranked < top_p), 1)
-            tokens.set(tokens[likely[order[:count]]])
-            shares.set(ranked[:count])
+            count = asm.variable(_FIRST_SORTED)
+            with asm.loop() as tries:
+                ranked, order = shares.topk(asm.smaller(count, shares.size))
+                sums = ranked.cumsum()
+                with asm.when((sums[-1] >= top_p) | (count >= shares.size)):
+                    kept = asm.larger(asm.sum_up(sums - ranked < top_p), 1)
+                    tokens.set(tokens[order[:kept]])
+                    shares.set(ranked[:kept])
+                    tries.leave()
+                count.set(count * _MORE_SORTED)
         return tokens, shares.fill_where(shares < min_p * shares.max(), 0)
 
 
