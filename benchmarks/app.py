@@ -129,6 +129,7 @@ def main():
     parser.add_argument("--quantize")
     parser.add_argument("--tokenizers", nargs="*", default=TOKENIZERS)
     args = parser.parse_args()
+    torch.set_num_threads(1)  # Its idle threads would spin after copying an output, which counts as CPU time.
     print(f"ExecuTorch {runtime.VERSION}")
     measure_embedding(args.embedder, args.quantize)
     measure_chat(args.chat, args.quantize)
