@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -70,3 +71,9 @@ def test_a_plugin_uses_only_public_names_of_the_core(plugin):
 def test_private_names_of_torch_and_executorch_are_imported_in_one_place(package):
     private = {file.parent.name for file, module, name in imports(package) if re.search(r"\._\w", f"{module}.{name}")}
     assert private <= {"upstream"}
+
+
+def test_no_two_public_classes_have_one_name():
+    sources = [path.read_text(encoding="utf-8") for folder in PACKAGES.values() for path in folder.glob("src/**/*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class ([A-Z]\w*)", source, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

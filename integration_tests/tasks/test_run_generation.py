@@ -15,7 +15,7 @@ from lowerkit import LowerkitError
 from lowerkit import assembly as asm
 from lowerkit.tasks.app import sampling
 from lowerkit.tasks.app.methods import AppMethods
-from lowerkit.tasks.app.sampling import Sampler
+from lowerkit.tasks.app.sampling import RoutineSampler
 from lowerkit.tasks.app.token_rules import Ending
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.stored import GENERATION_CONFIG
@@ -144,7 +144,7 @@ def test_tokens_are_drawn_as_often_as_in_transformers(monkeypatch, options, rese
 
     def draw():
         seed, tokens = asm.variable(0), asm.full(count, 0)
-        sampler = Sampler({"seed": seed, **{name: asm.variable(value) for name, value in options.items()}})
+        sampler = RoutineSampler({"seed": seed, **{name: asm.variable(value) for name, value in options.items()}})
         sampler.start()
         for number in asm.each(count):
             if reseeds:

@@ -7,7 +7,7 @@ from typing import overload
 import torch
 
 from lowerkit.assembly.arrays import INT, Array, empty
-from lowerkit.assembly.listing import Check, Jump, Label, MethodCall, current
+from lowerkit.assembly.listing import Check, CompiledCall, Jump, Label, current
 from lowerkit.assembly.numbers import Int, Number, as_number
 from lowerkit.upstream.file_outline import DTYPES
 
@@ -93,7 +93,7 @@ def call(method: str, *inputs: Array) -> list[Array]:
     wanted, outputs = ([plan.values[number].val for number in numbers] for numbers in (plan.inputs, plan.outputs))
     operands = [given.to(DTYPES[tensor.scalar_type]) for given, tensor in zip(inputs, wanted, strict=True)]
     results = [Array(DTYPES[tensor.scalar_type], tensor.sizes) for tensor in outputs]
-    current().append(MethodCall(operands, results, method))
+    current().append(CompiledCall(operands, results, method))
     return results
 
 

@@ -9,7 +9,7 @@ import torch
 from lowerkit.assembly.arrays import Array
 from lowerkit.assembly.control import variable
 from lowerkit.assembly.listing import Listing, writing
-from lowerkit.assembly.plan_writer import Constants, PlanWriter
+from lowerkit.assembly.plan_writer import ConstantPool, PlanWriter
 from lowerkit.emit import container
 from lowerkit.emit.container import Emitted
 from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
@@ -43,7 +43,7 @@ class Routine:
 def link(routines: Mapping[str, Routine], emitted: Emitted) -> Emitted:
     """Add a method for each routine to the emitted program, and return that with their signatures and checks."""
     program, checks, signatures = emitted.program, dict(emitted.checks), {}
-    compiled, constants = {plan.name: plan for plan in program.execution_plan}, Constants(program.constant_buffer)
+    compiled, constants = {plan.name: plan for plan in program.execution_plan}, ConstantPool(program.constant_buffer)
     # Python's bindings, and a Module that shares memory, give all methods the same memory under each number.
     own_memory = STATE_MEMORY + 1
     for name, routine in routines.items():

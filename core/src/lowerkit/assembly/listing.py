@@ -29,7 +29,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Step:
+class Instruction:
     """One instruction.
 
     Attributes:
@@ -46,35 +46,35 @@ class Step:
 
 
 @dataclass(eq=False)
-class KernelCall(Step):
+class KernelCall(Instruction):
     # This is the name with its overload, such as "aten::add.out".
     kernel: str = ""
 
 
-class Move(Step):
+class Move(Instruction):
     """Gives a number the value of its operand."""
 
 
-class Label(Step):
+class Label(Instruction):
     """Marks the place to which a jump goes."""
 
 
 @dataclass(eq=False)
-class Jump(Step):
+class Jump(Instruction):
     """Goes to its label unless its operand is true."""
 
     label: Label = field(default_factory=Label)
 
 
 @dataclass(eq=False)
-class Check(Step):
+class Check(Instruction):
     """Refuses the call unless its operand is true."""
 
     message: str = ""
 
 
 @dataclass(eq=False)
-class MethodCall(Step):
+class CompiledCall(Instruction):
     """Runs a compiled method of the same program."""
 
     method: str = ""
@@ -84,10 +84,10 @@ class MethodCall(Step):
 class Listing:
     # By the name of each compiled method, this has its plan in ExecuTorch's schema.
     plans: Mapping[str, Any]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Instruction] = field(default_factory=list)
     block: Block = field(default_factory=Block)
 
-    def append(self, step: Step) -> None:
+    def append(self, step: Instruction) -> None:
         for value in (*step.list_read(), *step.results):
             if value.block and value.block.has_ended:
                 raise ValueError("a value is used after the block that computes it. Carry it out in a variable")
@@ -99,14 +99,14 @@ class Listing:
         yield
         self.block.has_ended, self.block = True, outer
 
-    def list_needed_steps(self, outputs: Sequence[Value]) -> list[Step]:
+    def list_needed_steps(self, outputs: Sequence[Value]) -> list[Instruction]:
         """Return the steps without those whose results nothing uses, such as offsets that no caller asks for."""
-        writers: dict[int, list[Step]] = {}
+        writers: dict[int, list[Instruction]] = {}
         for step in self.steps:
             for value in step.results:
                 writers.setdefault(id(value), []).append(step)
-        waiting = [step for step in self.steps if not step.results or isinstance(step, MethodCall)]
-        waiting.append(Step(outputs))
+        waiting = [step for step in self.steps if not step.results or isinstance(step, CompiledCall)]
+        waiting.append(Instruction(outputs))
         needed = set(waiting)
         while waiting:
             for value in waiting.pop().list_read():

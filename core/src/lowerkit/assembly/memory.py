@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from lowerkit.assembly.listing import Jump, Label, Step
+from lowerkit.assembly.listing import Instruction, Jump, Label
 
 # XNNPACK's kernels are quickest on tensors that start at a multiple of this.
 _ALIGNMENT = 64
 
 
-def find_lifetimes(steps: Sequence[Step], uses: Iterable[tuple[int, Hashable]]) -> dict[Hashable, tuple[int, int]]:
+def find_lifetimes(
+    steps: Sequence[Instruction], uses: Iterable[tuple[int, Hashable]]
+) -> dict[Hashable, tuple[int, int]]:
     """Return the first and the last step at which each thing is needed, from the steps that use it, in order."""
     labels = {step: place for place, step in enumerate(steps) if isinstance(step, Label)}
     jumps = [(labels[step.label], place) for place, step in enumerate(steps) if isinstance(step, Jump)]

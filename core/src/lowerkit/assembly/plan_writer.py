@@ -10,7 +10,7 @@ from typing import Any
 
 from lowerkit.assembly import memory
 from lowerkit.assembly.arrays import Array, OptionalArrays
-from lowerkit.assembly.listing import Check, Jump, KernelCall, Label, MethodCall, Move, Step, Value
+from lowerkit.assembly.listing import Check, CompiledCall, Instruction, Jump, KernelCall, Label, Move, Value
 from lowerkit.assembly.numbers import Number
 from lowerkit.ir.weights import raw
 from lowerkit.upstream.file_format import schema
@@ -20,7 +20,7 @@ from lowerkit.upstream.refusals import JumpWriter, finish_refusals, make_call, m
 _SCRATCH_MEMORY = 1
 
 
-class Constants:
+class ConstantPool:
     """The constants of a program, to which a table is added once however many routines read it."""
 
     def __init__(self, buffers: list[Any]) -> None:
@@ -48,7 +48,7 @@ class PlanWriter(JumpWriter):
         name: str,
         compiled: Mapping[str, Any],
         checks_of_compiled: Mapping[str, Mapping[int, str]],
-        constants: Constants,
+        constants: ConstantPool,
         state_memory: int,
     ) -> None:
         """`state_memory` is the number of the planned memory in which the routine alone keeps its state."""
@@ -66,8 +66,8 @@ class PlanWriter(JumpWriter):
         # By a compiled method's name, this has the numbers of its first value and its first delegate in the plan.
         self._firsts: dict[str, tuple[int, int]] = {}
 
-    def write(self, steps: Sequence[Step], inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
-        self._plan_memory([Step(results=inputs), *steps, Step(outputs)])
+    def write(self, steps: Sequence[Instruction], inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
+        self._plan_memory([Instruction(results=inputs), *steps, Instruction(outputs)])
         labels, jumps = {}, []
         for step in steps:
             match step:
@@ -81,7 +81,7 @@ class PlanWriter(JumpWriter):
                     self._call_kernel(step.kernel, *map(self._look_up, step.operands))
                 case Check():
                     self.require(step.operands[0], step.message)
-                case MethodCall():
+                case CompiledCall():
                     self._call_method(step)
         for jump, label in jumps:
             jump.destination_instruction = labels[label]
@@ -93,7 +93,7 @@ class PlanWriter(JumpWriter):
             plan.non_const_buffer_sizes.pop()
         return plan
 
-    def _plan_memory(self, steps: Sequence[Step]) -> None:
+    def _plan_memory(self, steps: Sequence[Instruction]) -> None:
         uses = [(place, need) for place, step in enumerate(steps) for need in self._list_needs(step)]
         lifetimes = memory.find_lifetimes(steps, ((place, thing) for place, (thing, _, _) in uses))
         scratch = {thing: size for _, (thing, size, is_kept) in uses if not is_kept}
@@ -104,14 +104,14 @@ class PlanWriter(JumpWriter):
             offsets, self._plan.non_const_buffer_sizes[number] = memory.assign_offsets(sizes, lifetimes)
             self._places |= {thing: (number, offset) for thing, offset in offsets.items()}
 
-    def _list_needs(self, step: Step) -> Iterator[tuple[Hashable, int, bool]]:
+    def _list_needs(self, step: Instruction) -> Iterator[tuple[Hashable, int, bool]]:
         """Yield each thing for which the step needs memory, with its bytes and whether it is kept between calls."""
         for value in (*step.list_read(), *step.results):
             if isinstance(value, Array) and value.data is None:
                 yield id(value), value.room * value.dtype.itemsize, value.is_kept
             elif value.is_kept:
                 yield id(value), 0, True
-        if isinstance(step, MethodCall):
+        if isinstance(step, CompiledCall):
             for number, size in enumerate(self._compiled[step.method].non_const_buffer_sizes):
                 if size:
                     yield (step.method, number), size, number == STATE_MEMORY
@@ -155,7 +155,7 @@ class PlanWriter(JumpWriter):
         name, _, overload = kernel.partition(".")
         self._append(make_call(self._plan, name, overload, list(numbers)))
 
-    def _call_method(self, step: MethodCall) -> None:
+    def _call_method(self, step: CompiledCall) -> None:
         callee = self._compiled[step.method]
         if step.method not in self._firsts:
             self._firsts[step.method] = first, _ = len(self._plan.values), len(self._plan.delegates)

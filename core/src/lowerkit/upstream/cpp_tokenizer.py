@@ -22,7 +22,7 @@ _LOGGED_ERROR = re.compile(r"^(?:E tokenizers:\S+ |I tokenizers:\S+ (?=Could not
 
 
 @dataclass(frozen=True)
-class Trial:
+class TokenizerTrial:
     """What the C++ tokenizer did with a file.
 
     Attributes:
@@ -39,7 +39,7 @@ def is_installed() -> bool:
     return find_spec(PACKAGE) is not None
 
 
-def try_tokenizer(description: bytes, texts: Sequence[str]) -> Trial:
+def try_tokenizer(description: bytes, texts: Sequence[str]) -> TokenizerTrial:
     """Take the content of a tokenizer.json."""
     with TemporaryDirectory(prefix="lowerkit-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
@@ -50,7 +50,7 @@ def try_tokenizer(description: bytes, texts: Sequence[str]) -> Trial:
         # The first line says only that the file has loaded, and a crash may leave the last one unfinished.
         lines = (folder / _RESULTS).read_text(encoding="ascii").split("\n")[:-1]
     ids = [json.loads(line) for line in lines[1:]]
-    return Trial(bool(lines), ids, failure if len(ids) < len(texts) else None)
+    return TokenizerTrial(bool(lines), ids, failure if len(ids) < len(texts) else None)
 
 
 def _run_script(folder: Path) -> str:

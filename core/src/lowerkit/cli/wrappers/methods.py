@@ -27,7 +27,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Value:
+class WrappedValue:
     """An input or an output, as the runtime has it.
 
     Attributes:
@@ -56,20 +56,20 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Method:
+class WrappedMethod:
     name: str
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
+    inputs: Sequence[WrappedValue]
+    outputs: Sequence[WrappedValue]
     # The sizes must also satisfy these. The program checks them itself, as it does a size that is a formula.
     conditions: Sequence[str]
     shares_state: bool
 
     @property
-    def arguments(self) -> list[Value]:
+    def arguments(self) -> list[WrappedValue]:
         return [value for value in self.inputs if value.is_argument]
 
     @property
-    def results(self) -> list[tuple[int, Value]]:
+    def results(self) -> list[tuple[int, WrappedValue]]:
         """The outputs that are not None, each with its index."""
         return [(index, value) for index, value in enumerate(self.outputs) if value.kind != "null"]
 
@@ -97,7 +97,7 @@ class Method:
         return None
 
 
-def read_methods(contents: reading.Contents) -> list[Method]:
+def read_methods(contents: reading.Contents) -> list[WrappedMethod]:
     plans = reading.parse(contents.data)[0].execution_plan
     sharers = _find_sharers([plan for plan in plans if plan.name not in contents.routines])
     return [_read_method(plan, contents.signatures[plan.name], plan.name in sharers) for plan in plans]
@@ -116,16 +116,16 @@ def _list_places_of_state(plan: Any) -> Iterator[int]:
             yield place.memory_offset_low
 
 
-def _read_method(plan: Any, signature: Signature, shares_state: bool) -> Method:
+def _read_method(plan: Any, signature: Signature, shares_state: bool) -> WrappedMethod:
     slots = [slot for slot in signature.inputs if slot.reaches_runtime]
     inputs = [_read_input(slot, plan.values[at].val, signature) for slot, at in zip(slots, plan.inputs, strict=True)]
     names = [signature.inputs[index].name for index in signature.written]
     names += [name.removeprefix("output.") for name in structure.leaf_names(signature.outputs, "output")]
     outputs = [_read_value(name, plan.values[at].val) for name, at in zip(names, plan.outputs, strict=True)]
-    return Method(plan.name, inputs, outputs, signature.conditions, shares_state)
+    return WrappedMethod(plan.name, inputs, outputs, signature.conditions, shares_state)
 
 
-def _read_input(slot: Slot, value: Any, signature: Signature) -> Value:
+def _read_input(slot: Slot, value: Any, signature: Signature) -> WrappedValue:
     def find_range(formula: int | str, largest: int) -> Size:
         if isinstance(formula, int):
             return Size(largest, largest)
@@ -134,18 +134,18 @@ def _read_input(slot: Slot, value: Any, signature: Signature) -> Value:
 
     if slot.number:
         is_bounded = slot.number in signature.bounds
-        return Value(slot.name, "number", sizes=[find_range(slot.number, 2**63 - 1)] if is_bounded else [])
+        return WrappedValue(slot.name, "number", sizes=[find_range(slot.number, 2**63 - 1)] if is_bounded else [])
     if not is_a(value, "Tensor"):
         return _read_value(slot.name, value)
     return _read_tensor(slot.name, value, [find_range(*pair) for pair in zip(slot.shape, value.sizes, strict=True)])
 
 
-def _read_value(name: str, value: Any) -> Value:
+def _read_value(name: str, value: Any) -> WrappedValue:
     if not is_a(value, "Tensor"):
-        return Value(name, type(value).__name__.lower(), constant=reading.unwrap_scalar(value))
+        return WrappedValue(name, type(value).__name__.lower(), constant=reading.unwrap_scalar(value))
     return _read_tensor(name, value, [Size(0 if value.shape_dynamism else size, size) for size in value.sizes])
 
 
-def _read_tensor(name: str, tensor: Any, sizes: Sequence[Size]) -> Value:
+def _read_tensor(name: str, tensor: Any, sizes: Sequence[Size]) -> WrappedValue:
     dim_order = () if tensor.dim_order == sorted(tensor.dim_order) else tensor.dim_order
-    return Value(name, "tensor", dtype_name(DTYPES[tensor.scalar_type]), sizes, dim_order=dim_order)
+    return WrappedValue(name, "tensor", dtype_name(DTYPES[tensor.scalar_type]), sizes, dim_order=dim_order)

@@ -11,7 +11,7 @@ import jinja2
 
 from lowerkit.cli.wrappers.escaping import write_comment
 from lowerkit.cli.wrappers.languages import Language
-from lowerkit.cli.wrappers.methods import Method, Value, read_methods
+from lowerkit.cli.wrappers.methods import WrappedMethod, WrappedValue, read_methods
 from lowerkit.cli.wrappers.names import Scope, pascal_case
 from lowerkit.cli.wrappers.task import read_run
 from lowerkit.errors import LowerkitError, LowerkitWarning
@@ -63,7 +63,7 @@ def _list_taken_words(template: str, language: Language) -> set[str]:
     return set(re.findall(r"\w+", " ".join([_HARMLESS.sub(" ", code), language.reserved, *types])))
 
 
-def _choose_methods(contents: Contents, language: Language) -> tuple[list[Method], list[str]]:
+def _choose_methods(contents: Contents, language: Language) -> tuple[list[WrappedMethod], list[str]]:
     """Return the methods that the language can call, and a sentence on each of the others."""
     methods = read_methods(contents)
     obstacles = {method.name: obstacle for method in methods if (obstacle := method.find_obstacle(language))}
@@ -75,10 +75,12 @@ def _choose_methods(contents: Contents, language: Language) -> tuple[list[Method
     return [method for method in methods if method.name not in obstacles], reasons
 
 
-def _name_method(method: Method, language: Language, members: Scope, taken: set[str]) -> tuple[str, str, Method]:
+def _name_method(
+    method: WrappedMethod, language: Language, members: Scope, taken: set[str]
+) -> tuple[str, str, WrappedMethod]:
     """Return the names of its function and of its result's class, and the method with identifiers for its values."""
 
-    def rename(values: Sequence[Value], noun: str) -> list[Value]:
+    def rename(values: Sequence[WrappedValue], noun: str) -> list[WrappedValue]:
         scope = Scope(taken)
         return [replace(value, name=scope.add(value.name, language.style, noun)) for value in values]
 

@@ -26,7 +26,7 @@ _SWITCHES = {
 
 
 @dataclass(frozen=True)
-class Option:
+class WrappedOption:
     """A further input of `run`.
 
     Attributes:
@@ -57,7 +57,7 @@ class Task:
     result: str
     most: int
     sampling_rate: int | None
-    options: Sequence[Option]
+    options: Sequence[WrappedOption]
 
     @property
     def has_labels(self) -> bool:
@@ -81,8 +81,10 @@ def read_run(stored: StoredTask, contents: Contents) -> Task | None:
     return Task(f"{stored.name} by {stored.model}", verb, run["input"], run["result"], most, rate, options)
 
 
-def _read_option(stored: Mapping[str, Any], most: int) -> Option:
+def _read_option(stored: Mapping[str, Any], most: int) -> WrappedOption:
     name, kind, meaning = str(stored["name"]), stored["type"], stored["meaning"]
     if kind == "int" and name in _SWITCHES:
         kind, meaning = "bool", _SWITCHES[name]
-    return Option(name, kind, _TYPES[kind](stored["default"]), meaning, most, kind == "bool" and name == _CONTINUES)
+    return WrappedOption(
+        name, kind, _TYPES[kind](stored["default"]), meaning, most, kind == "bool" and name == _CONTINUES
+    )

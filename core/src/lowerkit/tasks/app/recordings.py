@@ -37,7 +37,7 @@ def cut_window(samples: Array, settings: Mapping[str, Any]) -> Array:
     return padded.narrow(0, asm.larger(end, settings["min_samples"]), most)
 
 
-class Recording:
+class AudioBuffer:
     """Keeps the samples that have not been read yet from one call to the next.
 
     Attributes:

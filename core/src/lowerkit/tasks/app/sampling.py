@@ -39,7 +39,7 @@ def list_sampling_options(config: Mapping[str, Any]) -> list[Option]:
     ]
 
 
-class Sampler:
+class RoutineSampler:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._key, self._draws = asm.kept(0), asm.kept(0)

@@ -10,7 +10,7 @@ from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app.beam_search import search_beams
 from lowerkit.tasks.app.run_method import App, Option, RunMethod
-from lowerkit.tasks.app.sampling import Sampler, list_sampling_options
+from lowerkit.tasks.app.sampling import RoutineSampler, list_sampling_options
 from lowerkit.tasks.app.token_rules import Ending, RoutineRules
 from lowerkit.tasks.stored import GENERATION_CONFIG, StoredTask
 from lowerkit.tasks.tokenization import utf8
@@ -51,7 +51,7 @@ class WritingRun(RunMethod):
         return config
 
 
-class Writer:
+class TokenWriter:
     """The state of the text that is being written, which lasts from one call to the next.
 
     Attributes:
@@ -66,7 +66,7 @@ class Writer:
 
     def __init__(self, run: WritingRun, options: Mapping[str, Any], config: Mapping[str, Any]) -> None:
         """`config` has the settings of generation. The one for a translator's language may be a `Number`."""
-        self._run, self._options, self._config, self._sampler = run, options, config, Sampler(options)
+        self._run, self._options, self._config, self._sampler = run, options, config, RoutineSampler(options)
         self.capacity: int = run.settings["cache_length"]
         self.max_length: int = config.get("max_length", _NO_LIMIT)
         self.prompt, self.written, self._cached, self._unshown = (asm.kept_array(self.capacity) for _ in range(4))

@@ -22,7 +22,7 @@ class CtcRun(RunMethod):
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
         has_more, has_text = asm.kept(False), asm.kept(False)
-        recording = recordings.Recording(given, options["continues"], has_more, self.settings)
+        recording = recordings.AudioBuffer(given, options["continues"], has_more, self.settings)
         has_text.set(has_text & ~recording.is_new)
         piece = writing.make_piece()
         with asm.loop() as windows:

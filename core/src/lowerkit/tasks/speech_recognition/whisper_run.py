@@ -10,7 +10,7 @@ from lowerkit.assembly import Array, Number, Parameter
 from lowerkit.tasks.app import recordings, texts, writing
 from lowerkit.tasks.app.run_method import App, Option
 from lowerkit.tasks.app.token_rules import Ending
-from lowerkit.tasks.app.writing import Writer, WritingRun
+from lowerkit.tasks.app.writing import TokenWriter, WritingRun
 from lowerkit.tasks.speech_recognition.whisper_decoding import NO_SPEECH_IN_SILENCE, SILENCE
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.tokenization.text import NotCompilable
@@ -43,9 +43,9 @@ class WhisperRun(WritingRun):
         return recordings.make_audio_parameter(self.settings)
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
-        writer, prompt = Writer(self, options, self.config), self._make_prompt(options)
+        writer, prompt = TokenWriter(self, options, self.config), self._make_prompt(options)
         has_more, has_text, ending, language = asm.kept(False), asm.kept(False), asm.kept(0), asm.kept(_UNNAMED)
-        recording = recordings.Recording(given, options["continues"], has_more, self.settings)
+        recording = recordings.AudioBuffer(given, options["continues"], has_more, self.settings)
         with asm.when(recording.is_new):
             writer.stop()
             has_text.set(False)
@@ -88,7 +88,7 @@ class WhisperRun(WritingRun):
                 )
         return prompt
 
-    def _start_window(self, writer: Writer, window: Array, prompt: Array, language: Number) -> None:
+    def _start_window(self, writer: TokenWriter, window: Array, prompt: Array, language: Number) -> None:
         """Start the window's text, unless it has no speech. The first window with speech decides the language."""
         settings, threshold = self.settings, self.settings["thresholds"].get("no_speech_threshold")
         writer.set_encoded(asm.call("encoder", *asm.call("forward", window))[0])

@@ -7,7 +7,7 @@ from lowerkit import assembly as asm
 from lowerkit.assembly import Array
 from lowerkit.tasks.app import texts, writing
 from lowerkit.tasks.app.run_method import App, Option
-from lowerkit.tasks.app.writing import Writer, WritingRun
+from lowerkit.tasks.app.writing import TokenWriter, WritingRun
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.tokenization import utf8
 
@@ -31,7 +31,7 @@ class TextToTextRun(WritingRun):
         data, config = utf8.read_bytes(given), dict(self.config)
         if "language" in options:
             config[self.settings["language_setting"]] = self._choose_language(options["language"])
-        writer = Writer(self, options, config)
+        writer = TokenWriter(self, options, config)
         with asm.when(writer.is_new_text(data)):
             source = self._read_source(data, options)
             writer.stop()

@@ -12,7 +12,7 @@ import torch
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app import texts, writing
-from lowerkit.tasks.app.writing import Writer
+from lowerkit.tasks.app.writing import TokenWriter
 from lowerkit.tasks.text_generation.chat_pieces import ChatPieces
 from lowerkit.tasks.tokenization.added_tokens import Guard
 from lowerkit.tasks.tokenization.tables import CodeTable
@@ -25,7 +25,12 @@ _BY_MODEL, _BY_USER = 1 << 24, 2 << 24
 
 class Chat:
     def __init__(
-        self, pieces: ChatPieces, tokenizer: CompiledTokenizer, control: Mapping[int, Any], writer: Writer, room: int
+        self,
+        pieces: ChatPieces,
+        tokenizer: CompiledTokenizer,
+        control: Mapping[int, Any],
+        writer: TokenWriter,
+        room: int,
     ) -> None:
         """`control` has the template's own tokens by their ids. `room` bounds the characters of a prompt."""
         self._pieces, self._tokenizer, self._control, self._writer, self._room = (

@@ -7,7 +7,7 @@ from lowerkit import assembly as asm
 from lowerkit.assembly import Array
 from lowerkit.tasks.app import writing
 from lowerkit.tasks.app.run_method import App, Option
-from lowerkit.tasks.app.writing import Writer, WritingRun
+from lowerkit.tasks.app.writing import TokenWriter, WritingRun
 from lowerkit.tasks.generation.chat import ChatTemplate
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.media.text import Tokenizer
@@ -36,7 +36,7 @@ class TextGenerationRun(WritingRun):
                 self.notes = ["The runtime has no clock, so run's chat template keeps the date of this lowering"]
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
-        data, writer = utf8.read_bytes(given), Writer(self, options, self.config)
+        data, writer = utf8.read_bytes(given), TokenWriter(self, options, self.config)
         if self._is_chat:
             chat = Chat(self._pieces, self.tokenizer, self._control, writer, self.most_bytes)
             return chat.write_piece(writer.is_new_text(data), utf8.decode(data)[0], options)
@@ -44,7 +44,7 @@ class TextGenerationRun(WritingRun):
             self._start(writer, asm.cat(as_codes(self.settings["prefix"]), utf8.decode(data)[0]))
         return writer.write_piece()
 
-    def _start(self, writer: Writer, codes: Array) -> None:
+    def _start(self, writer: TokenWriter, codes: Array) -> None:
         ids = self.tokenizer.find_frame().add_special_tokens(self.tokenizer.encode(codes).ids)
         asm.require(
             ids.size < writer.capacity, f"the text is too long: it must have fewer than {writer.capacity} tokens"

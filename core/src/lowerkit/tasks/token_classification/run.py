@@ -13,7 +13,7 @@ from lowerkit.tasks.app.run_method import App, RunMethod
 from lowerkit.tasks.token_classification import pipeline
 from lowerkit.tasks.tokenization.methods import pair_up, read_with_places
 from lowerkit.tasks.tokenization.tables import CODE_POINTS, CodeTable
-from lowerkit.tasks.tokenization.tokenizer import Tokens
+from lowerkit.tasks.tokenization.tokenizer import Encoding
 
 
 class TaggingRun(RunMethod):
@@ -66,7 +66,7 @@ class TaggingRun(RunMethod):
             done.set(end)
         return labels, scores
 
-    def _find_words(self, tokens: Tokens, codes: Array) -> tuple[Array, Array]:
+    def _find_words(self, tokens: Encoding, codes: Array) -> tuple[Array, Array]:
         """Return the first token of each word, and the place after its last character."""
         finds_words, marks_pieces = pipeline.describe_splitting(self.tokenizer.backend)
         count, room = tokens.ids.size, tokens.ids.room

@@ -30,7 +30,7 @@ _PROCESSORS = ("BertProcessing", "ByteLevel", "RobertaProcessing", "Sequence", "
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Encoding:
     """The tokens of a text, without the special ones that go around it.
 
     Attributes:
@@ -78,7 +78,7 @@ class CompiledTokenizer:
         spellings = [normalize(token["content"]) for token in tokens.values()]
         return AddedTokens(tokens, spellings, trims=bool(self._trimming))
 
-    def encode(self, codes: Array, guards: Sequence[Guard] = ()) -> Tokens:
+    def encode(self, codes: Array, guards: Sequence[Guard] = ()) -> Encoding:
         """Take the code points of a text."""
         if self.backend.encode_special_tokens:
             special = [token["id"] for token in self._added.values() if token["special"]]
@@ -97,12 +97,12 @@ class CompiledTokenizer:
         ids, firsts = ids[1:-1], firsts[1:-1]
         marks = text.codes[firsts] - BORDER
         ids = asm.where(marks > 0, self._added_ids[marks.clamp(least=0)], ids)
-        tokens = Tokens(ids, text.words[firsts], text.starts[firsts], text.ends[lasts], marks > 0)
+        tokens = Encoding(ids, text.words[firsts], text.starts[firsts], text.ends[lasts], marks > 0)
         for processor in self._trimming:
             tokens = self._trim(tokens, keeps_first_space=processor["add_prefix_space"])
         return tokens
 
-    def _trim(self, tokens: Tokens, *, keeps_first_space: bool) -> Tokens:
+    def _trim(self, tokens: Encoding, *, keeps_first_space: bool) -> Encoding:
         """Take the spaces at either end of a token out of the characters that it covers."""
         spaces = "".join(map(chr, probing.find_spaces().nonzero()[0])) + probing.list_byte_characters()[ord(" ")]
         count = max(self.backend.get_vocab().values()) + 1
