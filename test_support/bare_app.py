@@ -76,6 +76,7 @@ class _Variants(Lowerable):
 def lower_variants(task, variants):
     """Lower a task once, with a `run` for each of these stored tasks. Return a function that makes an app of one."""
     apps = [AppMethods(task.run_method, stored) for stored in variants]
-    routines = {f"{name}{n}": app.routines[name] for n, app in enumerate(apps) for name in ("run", "defaults")}
+    wanted = ("run", "defaults", "labels")
+    routines = {f"{name}{n}": one for n, app in enumerate(apps) for name, one in app.routines.items() if name in wanted}
     pte = lowerkit.lower(_Variants(task, routines), verify=False).buffer
     return lambda number: BareApp(pte, apps[number].stored, str(number))

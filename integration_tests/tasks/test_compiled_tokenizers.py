@@ -16,7 +16,7 @@ import lowerkit
 from bare_app import as_tensor, as_text
 from lowerkit import LowerkitError
 from lowerkit import assembly as asm
-from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, store_tokenizer
 from lowerkit.tasks.media.text import load_backend, tidy_spaces
 from lowerkit.tasks.stored import TOKENIZER
 from lowerkit.tasks.tokenization import comparison, methods, utf8
@@ -317,6 +317,15 @@ def test_spaces_are_tidied_as_in_transformers():
     text = "I ' m sure , they do n't . ' ' ' It 's  ! 've"
     got = as_text(load(tokenizer, tidies_spaces=True)["detokenize"](torch.tensor(tokenizer.encode(text).ids)))
     assert got == hf.PreTrainedTokenizerBase.clean_up_tokenization(None, text) == tidy_spaces(text) != text
+
+
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_word_pieces_are_tidied_only_if_transformers_does_it(cleans_up):
+    vocabulary = {token: number for number, token in enumerate(["[UNK]", "yes", "it", "s", "so", *"',."])}
+    original = hf.BertTokenizer(vocab=vocabulary, clean_up_tokenization_spaces=cleans_up)
+    detokenize = load(original.backend_tokenizer, describe_decoding(original)["tidy_spaces"])["detokenize"]
+    ids = original("it's so, yes.").input_ids
+    assert as_text(detokenize(torch.tensor(ids))) == original.decode(ids, skip_special_tokens=True)
 
 
 def test_what_is_past_a_limit_is_refused():

@@ -1,19 +1,23 @@
 """The method `run` of the tasks that write no text, called as an app calls it and held against the model's library."""
 
 import json
+import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from sentence_transformers import SentenceTransformer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import checkpoints
 import lowerkit
-from bare_app import BareApp, as_tensor
+from bare_app import BareApp, as_tensor, lower_variants
 from lowerkit import LowerkitError
 from lowerkit.runtime import reading
+from lowerkit.tasks.handler import make_handler
 
 TEXTS = ["The cat sat.", "", "Crème brûlée, 東京!", "the [SEP] cat", "a cat sat on the mat, " * 30]
 
@@ -75,6 +79,23 @@ def test_the_entities_of_a_text_of_any_length(lowered):
     assert_close(find(text)[1], [float(one["score"]) for one in wanted])
     assert find("") == ([], [])
     assert find(TEXTS[4])[0] == [[one["label"], one["start"], one["end"]] for one in task.run(TEXTS[4])]
+
+
+@pytest.mark.parametrize("splits", [True, False], ids=["words", "one word"])
+def test_the_entities_with_a_tokenizer_that_does_not_mark_later_pieces(checkpoint, splits):
+    task, pieces = lowerkit.pretrained(checkpoint("tagger")), ["?", "▁", "a", "b", "ab", "▁a", "▁bb", "東", "é", ","]
+    plain = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    plain.pre_tokenizer = pre_tokenizers.Metaspace(split=splits)
+    stored = replace(task.stored, files={**task.stored.files, "tokenizer.json": plain.to_str().encode()})
+    app = lower_variants(task, [stored])(0)
+    reference = make_handler(stored, {"forward": task.methods["forward"].module})
+    for length in [*range(40), 300]:
+        text = "".join(random.choices("aabb  \n東京é,", k=length))
+        labels, scores, spans = (output.tolist() for output in app.run(text))
+        got = [(app.labels[label], text.encode()[a:b].decode()) for label, (a, b) in zip(labels, spans, strict=True)]
+        wanted = reference.run(text)
+        assert got == [(found["label"], found["word"]) for found in wanted]
+        assert_close(scores, [found["score"] for found in wanted])
 
 
 def test_the_scores_of_an_image(lowered):

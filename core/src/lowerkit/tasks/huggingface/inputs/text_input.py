@@ -81,7 +81,8 @@ def _copy_backend(tokenizer: Any) -> Any:
 
 def describe_decoding(tokenizer: Any) -> dict[str, Any]:
     """Return the settings for turning tokens into text. Whether spaces are tidied is found by trying."""
-    ids = tokenizer.encode("Yes , it is .", add_special_tokens=False)
+    # A WordPiece decoder tidies each token by itself, but not the spaces on both sides of an apostrophe.
+    ids = tokenizer.encode("Yes , it ' s so .", add_special_tokens=False)
     plain = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return {"tidy_spaces": tokenizer.decode(ids) != plain}
 
