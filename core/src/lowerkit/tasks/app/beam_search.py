@@ -9,6 +9,7 @@ import torch
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app.token_rules import RoutineRules
+from lowerkit.tasks.generation.sampling import NO_TOKEN_LEFT
 
 
 def search_beams(prompt: Array, predict: Callable[[Array], Array], rules: RoutineRules, width: Number) -> Array:
@@ -59,5 +60,5 @@ def search_beams(prompt: Array, predict: Callable[[Array], Array], rules: Routin
         grown[asm.arange(chosen.size, chosen.room) * room + length] = tokens[chosen]
         texts.set(grown.reshape(chosen.size, room))
         length.set(length + 1)
-    asm.require(finished.size > 0, "no token can be picked: the scores are NaN, or the settings forbid every token")
+    asm.require(finished.size > 0, NO_TOKEN_LEFT)
     return best

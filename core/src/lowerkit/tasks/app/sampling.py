@@ -9,6 +9,7 @@ import torch
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app.run_method import Option
+from lowerkit.tasks.generation.sampling import NO_TOKEN_LEFT
 from lowerkit.tasks.tokenization.text import NotCompilable
 
 # These filters are refused unless they have a value that switches them off.
@@ -62,7 +63,7 @@ class RoutineSampler:
     def pick(self, scores: Array) -> Number:
         token = asm.variable(scores.argmax())
         best = scores[token]
-        asm.require(best > -math.inf, "no token can be picked: the scores are NaN, or the settings forbid every token")
+        asm.require(best > -math.inf, NO_TOKEN_LEFT)
         with asm.when((self._options["temperature"] > 0) & (best < math.inf)):
             tokens, shares = self._weigh(scores, best)
             self._draws.set(self._draws + 1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
+from lowerkit.tasks.generation.sampling import NO_TOKEN_LEFT
 from lowerkit.tasks.generation.token_rules import TokenRules
 
 
@@ -44,7 +45,7 @@ def search_beams(
             if not _may_improve(rules.config, beams[0].score, finished[-1].score, written, longest):
                 break
     if not finished:
-        raise LowerkitError("no token can be picked: the scores are NaN, or the settings forbid every token")
+        raise LowerkitError(NO_TOKEN_LEFT)
     return finished[0].tokens
 
 

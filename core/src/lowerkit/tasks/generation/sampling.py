@@ -10,6 +10,7 @@ from torch import Tensor
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.media.options import read_amount, read_count
 
+NO_TOKEN_LEFT = "no token can be picked: the scores are NaN, or the settings forbid every token"
 _SEEDS = 2**64
 # `top_h` looks only at this number of the likeliest tokens.
 _TOP_H_CANDIDATES = 100
@@ -87,7 +88,7 @@ class Sampler:
 
     def pick(self, scores: Tensor) -> int:
         if not scores.max() > -math.inf:
-            raise LowerkitError("no token can be picked: the scores are NaN, or the settings forbid every token")
+            raise LowerkitError(NO_TOKEN_LEFT)
         if not self._temperature:
             return int(scores.argmax())
         return int(torch.multinomial(self.weigh(scores), 1, generator=self._generator))
