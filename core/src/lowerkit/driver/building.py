@@ -13,7 +13,6 @@ from lowerkit.emit.build import Build, Linker, RunsOn, emit_program
 from lowerkit.emit.compile import PartitionsDeclined, compile_partitions
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.protocols import Finished
-from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.runner import Runner
 from lowerkit.verify.verification import Verification
 
@@ -64,11 +63,10 @@ def describe_finished(
     # A device may have run what this host cannot.
     runs_here = not verification.skipped and RunsOn.NOTHING not in build.runners.values()
     is_elsewhere = not verification.skipped and type(device) is not Host
-    loadable = Loadable(build.host_pte, simulators=build.simulators)
     return Finished(
         load=partial(Runner, build.host_pte, "the program", simulators=build.simulators) if runs_here else None,
         has_fewer_bits=any(one.request.quantize or build.precision(one.name) != torch.float32 for one in methods),
         error_bound=max((output.bound or 0 for output in verification.outputs), default=0),
         has_ties=any(output.reason or output.excused for output in verification.outputs),
-        run_on_device=partial(device.run, loadable, seconds=_SECONDS_FOR_A_CALL) if is_elsewhere else None,
+        run_on_device=partial(device.run, build.loadable, seconds=_SECONDS_FOR_A_CALL) if is_elsewhere else None,
     )

@@ -18,6 +18,7 @@ from lowerkit.emit.skeleton import write_skeleton
 from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
 from lowerkit.runtime import bridge
+from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.runtime.simulation import Simulator
 
@@ -57,6 +58,11 @@ class Build:
     @property
     def compiled(self) -> Mapping[Step, Compiled]:
         return self.compilation.compiled
+
+    @property
+    def loadable(self) -> Loadable:
+        """What a device loads in order to run this build."""
+        return Loadable(self.host_pte, simulators=self.simulators)
 
     @property
     def has_stand_ins(self) -> bool:

@@ -18,7 +18,6 @@ from lowerkit.ir.checks import is_check
 from lowerkit.ir.evaluate import run
 from lowerkit.logs import progress
 from lowerkit.runtime import reading
-from lowerkit.runtime.loaded import Loadable
 from lowerkit.verify.accuracy import allow_for_float16_sums, measure_accuracy
 from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.choices import Inspector
@@ -89,7 +88,7 @@ class Verifier:
             only: The one call to make, after those that lead up to it.
         """
         without_runner = [name for name, runs_on in build.runners.items() if runs_on is RunsOn.NOTHING]
-        if reason := self.device.why_skip(_make_loadable(build), without_runner):
+        if reason := self.device.why_skip(build.loadable, without_runner):
             return Verification(skipped=reason)
         progress.debug("Verifying")
         while True:
@@ -119,7 +118,7 @@ class Verifier:
             accuracy=accuracy,
             notes=list(dict.fromkeys([*self._answers.notes, *list_doubts(comparisons, outputs), *caveats])),
             device=self.device.name,
-            runtime=self.device.find_runtime_version(_make_loadable(build)),
+            runtime=self.device.find_runtime_version(build.loadable),
             warnings=self._warnings,
             drifting_attributes=list(dict.fromkeys(self._answers.drifting_attributes)),
         )
@@ -161,7 +160,7 @@ class Verifier:
         # The portable kernels can be hundreds of times slower than PyTorch.
         seconds = 60 + 1000 * max(probe.seconds for probe in self.probes)
         try:
-            return dict(zip(probes, self.device.run(_make_loadable(build), calls, seconds), strict=True))
+            return dict(zip(probes, self.device.run(build.loadable, calls, seconds), strict=True))
         except RunFailed as failure:
             if failure.call is None:
                 raise VerificationFailed(f"the program does not load: {failure}", build, None) from None
@@ -251,12 +250,8 @@ def _list_ops_in_float16(build: Build) -> list[Node]:
     return [node for node in nodes if node not in build.compilation.in_float32 and not ir.is_getitem(node)]
 
 
-def _make_loadable(build: Build) -> Loadable:
-    return Loadable(build.host_pte, simulators=build.simulators)
-
-
 def _list_caveats(build: Build, device: Device) -> Iterator[str]:
     """Yield the ways in which what ran differs from what a device will run."""
-    yield from device.list_caveats(_make_loadable(build))
+    yield from device.list_caveats(build.loadable)
     if build.has_stand_ins:
         yield "The machine code in this file has not been run. What it was compiled from was simulated."
