@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from lowerkit.assembly.listing import Instruction, Jump, Label
 
-# XNNPACK's kernels are quickest on tensors that start at a multiple of this.
+# Vectorized kernels are quickest on tensors that start at a multiple of this.
 _ALIGNMENT = 64
 
 
