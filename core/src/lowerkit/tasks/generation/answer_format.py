@@ -18,6 +18,7 @@ from lowerkit.tasks.generation.call_syntax import (
     TaggedArguments,
     read_json,
 )
+from lowerkit.tasks.generation.prefixes import count_common_prefix
 from lowerkit.tasks.generation.tool_calls import CallFormat, index_tools
 
 _QUESTION, _CONTENT, _THOUGHT, _TOOL = "MadeUpQuestion", "MadeUpContent", "MadeUpThought", "made_up_tool"
@@ -151,5 +152,4 @@ def _split_at(text: str, *marks: str) -> list[str]:
 def _drop_shared_start(text: str, other: str) -> str:
     """Return the text from where it differs from the other. A tag is never cut in two."""
     ours, theirs = (re.findall(rf"{TAG}|.", one, re.DOTALL) for one in (text, other))
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    return "".join(ours[next((place for place, (a, b) in pairs if a != b), len(theirs)) :])
+    return "".join(ours[count_common_prefix(ours, theirs) :])

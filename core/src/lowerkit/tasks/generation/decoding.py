@@ -11,6 +11,7 @@ import torch
 
 from lowerkit.tasks.generation.beam_search import search_beams
 from lowerkit.tasks.generation.json_constraint import JsonConstraint
+from lowerkit.tasks.generation.prefixes import count_common_prefix
 from lowerkit.tasks.generation.sampling import Sampler
 from lowerkit.tasks.generation.settings import read_stop_strings
 from lowerkit.tasks.generation.streams import FinishReason, Stream
@@ -102,10 +103,7 @@ class Decoder:
         """Return how many of these need not be read again. A recurrent cache can only go on, or start anew."""
         if tokens[: len(self._cached)] == self._cached:
             return len(self._cached)
-        if not self._can_go_back:
-            return 0
-        pairs = zip(tokens, self._cached, strict=False)
-        return next((place for place, (new, old) in enumerate(pairs) if new != old), len(tokens))
+        return count_common_prefix(tokens, self._cached) if self._can_go_back else 0
 
 
 class _Ending:

@@ -10,6 +10,7 @@ import torch
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.generation.answer_format import ReasoningMarkers
+from lowerkit.tasks.generation.prefixes import count_common_prefix
 from lowerkit.tasks.media.extras import import_extra
 
 # Given free white space, a small model may write nothing else until its tokens run out.
@@ -68,8 +69,7 @@ class JsonConstraint:
         return bool(self._matcher.is_stopped() and self._matcher.is_accepting())
 
     def _follow(self, written: Sequence[int]) -> None:
-        pairs = enumerate(zip(written, self._read, strict=False))
-        shared = next((place for place, (new, old) in pairs if new != old), min(len(written), len(self._read)))
+        shared = count_common_prefix(written, self._read)
         self._matcher.rollback(len(self._read) - shared)
         for token in written[shared:]:
             self._matcher.consume_token(token)
