@@ -84,6 +84,9 @@ class CachedModel(nn.Module):
         self._way, self._mixers, self.cache = trial.way, trial.mixers, CacheBuffers(trial.cache)
         # A call may start inside the text that the cache holds and replace the rest, unless some state sums that up.
         self.can_go_back = not any(slot.is_running_state for slot in self.cache.slots)
+        # A call starts at 0, or at most this many positions before the highest one that has been written since the
+        # last call at 0. None means that there is no limit.
+        self.longest_step_back: int | None = None
         self.checks = CacheChecks(max_length, self.vocabulary_size, can_go_back=self.can_go_back)
         self.training = self.cache.training = self.checks.training = model.training
 
