@@ -202,12 +202,18 @@ def test_a_rule_gives_the_scores_of_transformers(config, processor):
 
 
 @pytest.mark.parametrize(
-    ("settings", "wanted"), [({"cache_can_go_back": True}, [0, 3, 2, 2, 0]), ({}, [0, 3, 0, 0, 0])], ids=str
+    ("settings", "wanted"),
+    [
+        ({"cache_can_go_back": True}, [0, 3, 2, 2, 1, 0]),
+        ({"cache_can_go_back": True, "longest_step_back": 2}, [0, 3, 2, 2, 0, 0]),
+        ({}, [0, 3, 0, 0, 0, 0]),
+    ],
+    ids=str,
 )
 def test_a_call_goes_back_only_in_a_cache_that_can(settings, wanted):
     stored = StoredTask("", "", {"cache_length": 9, "max_tokens_per_call": 9, **settings}, {GENERATION_CONFIG: b"{}"})
     decoder = Decoder(stored, {"forward": lambda _ids, positions: positions}, "forward", None)
-    texts = [[1, 2, 3], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5], [7, 2]]
+    texts = [[1, 2, 3], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5], [1, 8], [7, 2]]
     assert [int(decoder.predict(tokens)) for tokens in texts] == wanted
 
 

@@ -11,12 +11,14 @@ import transformers as hf
 import checkpoints
 import lowerkit
 from bare_app import BareApp, as_tensor, as_text, lower_variants
-from lowerkit import LowerkitError
+from harness import Fn, Linked
+from lowerkit import LowerkitError, Method
 from lowerkit import assembly as asm
 from lowerkit.tasks.app import sampling
 from lowerkit.tasks.app.methods import AppMethods
 from lowerkit.tasks.app.sampling import RoutineSampler
 from lowerkit.tasks.app.token_rules import Ending
+from lowerkit.tasks.app.writing import TokenWriter
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.stored import GENERATION_CONFIG
 
@@ -97,6 +99,23 @@ def test_a_new_text_replaces_one_that_is_being_written(lowered):
     whole = app.write("Good morning", max_new_tokens=20)
     assert app.run("Something else")[1]
     assert app.write("Good morning", max_new_tokens=20) == whole
+
+
+def test_run_starts_anew_where_it_would_go_back_too_far(checkpoint):
+    task = lowerkit.pretrained(checkpoint("plain_language_model"))
+    run = task.run_method(replace(task.stored, settings={**task.stored.settings, "longest_step_back": 2}))
+
+    def predict(tokens):
+        options = {option.name: asm.variable(option.default) for option in run.options}
+        return TokenWriter(run, options, run.config).predict(tokens)
+
+    some = {0: torch.export.Dim("count", max=9)}
+    method = Method(Fn(lambda ids, places: places[:1] + 0.0 * ids[:, :1]), (torch.zeros(1, 3).long(), torch.arange(3)))
+    method = replace(method, dynamic_shapes=(({1: some[0]}, some),))
+    routine = asm.Routine(predict, [asm.Parameter("tokens", torch.int32, ["n"], [9])])
+    find_start = lowerkit.load(lowerkit.lower(Linked({"forward": method}, {"predict": routine})).buffer)["predict"]
+    texts = [[1, 2, 3], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5], [1, 8], [1, 9]]
+    assert [int(find_start(torch.tensor(tokens, dtype=torch.int32))) for tokens in texts] == [0, 3, 2, 2, 0, 1]
 
 
 def test_a_seed_repeats_a_text_and_without_one_each_is_new(lowered):

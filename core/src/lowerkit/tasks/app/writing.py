@@ -75,7 +75,8 @@ class TokenWriter:
             self.source = asm.kept_array(run.settings.get("max_length", 1))
             self._encoded = [asm.kept_array(*asm.find_output_bound("encoder"), dtype=torch.float32)]
         self.is_writing, self.ending, self._is_start = asm.kept(False), asm.kept(0), asm.kept(False)
-        self._most_new = asm.kept(0)
+        # The second is the greatest length that the cache has had since its last call at position 0.
+        self._most_new, self._reached = asm.kept(0), asm.kept(0)
         asm.require(options["max_new_tokens"] >= -1, "max_new_tokens must be at least 0, or -1")
         asm.require(options["repetition_penalty"] > 0, "repetition_penalty must be above 0")
         if "num_beams" in options:
@@ -170,6 +171,9 @@ class TokenWriter:
         known = asm.cat((cached[:shared] != tokens[:shared]).positions(), asm.array([shared]))[0]
         if not settings["cache_can_go_back"]:  # A recurrent cache can only go on, or start anew.
             known = asm.where(known == cached.size, known, 0)
+        elif step := settings["longest_step_back"]:  # One that keeps only a window can go back a few tokens.
+            known = asm.where(self._reached - known <= step, known, 0)
+            self._reached.set(asm.larger(tokens.size, asm.where(known > 0, self._reached, 0)))
         cached.set(asm.empty())  # A call that fails leaves the cache unknown.
         method, per_call = settings["decoder"], settings["max_tokens_per_call"]
         logits = asm.variable(asm.empty(torch.float32), asm.find_output_bound(method)[-1])

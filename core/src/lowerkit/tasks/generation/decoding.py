@@ -36,9 +36,12 @@ class Decoder:
         self.capacity: int = stored.settings["cache_length"]
         self._per_call: int = stored.settings["max_tokens_per_call"]
         self._can_go_back: bool = stored.settings.get("cache_can_go_back", False)
+        self._longest_step_back: int = stored.settings.get("longest_step_back") or self.capacity
         self._method, self._tokenizer = methods[method], tokenizer
         self._lock = threading.Lock()
         self._cached: list[int] = []
+        # This is the greatest length that the cache has had since its last call at position 0.
+        self._reached = 0
         self._encoded: torch.Tensor | None = None
 
     def generate(
@@ -96,14 +99,18 @@ class Decoder:
             for start in range(known, len(tokens), self._per_call):
                 ids = tokens[start : start + self._per_call]
                 logits = self._method(torch.tensor([ids]), *context, torch.arange(start, start + len(ids)))
-            self._cached = list(tokens)
+            self._cached, self._reached = list(tokens), max(len(tokens), self._reached if known else 0)
         return logits[0]
 
     def _count_known(self, tokens: list[int]) -> int:
-        """Return how many of these need not be read again. A recurrent cache can only go on, or start anew."""
+        """Return how many of these need not be read again.
+
+        A recurrent cache can only go on, or start anew. One that keeps only a window can go back a few tokens.
+        """
         if tokens[: len(self._cached)] == self._cached:
             return len(self._cached)
-        return count_common_prefix(tokens, self._cached) if self._can_go_back else 0
+        known = count_common_prefix(tokens, self._cached)
+        return known if self._can_go_back and self._reached - known <= self._longest_step_back else 0
 
 
 class _Ending:

@@ -59,6 +59,7 @@ class Generation(Recipe):
             "cache_length": decoder.max_length,
             "max_tokens_per_call": decoder.max_tokens_per_call,
             "cache_can_go_back": decoder.cached.can_go_back,
+            "longest_step_back": decoder.cached.longest_step_back,
         }
 
     def _apply_chat_template(self, given: Any) -> list[int]:

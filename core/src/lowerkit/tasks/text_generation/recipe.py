@@ -44,6 +44,7 @@ class TextGeneration(Generation):
             "cache_length": length,
             "max_tokens_per_call": forward.dynamic_shapes[0][1].max,
             "cache_can_go_back": forward.module.cached.can_go_back,
+            "longest_step_back": forward.module.cached.longest_step_back,
             "prefix": getattr(model.config, "prefix", None) or "",
             **describe_decoding(tokenizer),
         }
