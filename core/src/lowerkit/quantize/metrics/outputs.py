@@ -127,11 +127,17 @@ def _scores_the_vocabulary(result: Node, method: MethodGraph) -> bool:
 
 
 def _find_picking_of_last_token(result: Node) -> list[Node]:
-    """Return the `select` at the end, and the pair of ops with which `drop_unused_rows` has moved it up, if it has."""
+    """Return the `select` at the end, and the ops that pick the last tokens before the head, if any do.
+
+    Those are the pair with which `drop_unused_rows` has moved the `select` up, or the model's own `index`.
+    """
     result = _skip(result, ["_to_copy"])  # A model in half precision is computed in float32.
     if result.target is not aten.select.int:
         return []
     head = result.all_input_nodes[0]
+    index = _skip(head, {*_ADJUSTING_LOGITS, "linear"} - {"view"})  # A view would name the number of tokens.
+    if index.target is aten.index.Tensor and ir.data_dependent_sizes(head):
+        return [result, index]
     if head.target is not aten.linear.default or (rows := head.all_input_nodes[0]).target is not aten.unsqueeze.default:
         return [result]
     row = rows.all_input_nodes[0]
