@@ -65,6 +65,10 @@ class Lowerable(ABC):
     def plan(self, given: Method, verify: bool | Verify) -> Plan:
         """Return the plan for the arguments that `lower` was given."""
 
+    def without_sizes_from_data(self) -> "Lowerable":
+        """Return what to lower for a backend that takes no size from data, if the model can do without some."""
+        return self
+
 
 @dataclass(frozen=True)
 class ScriptedCall:
