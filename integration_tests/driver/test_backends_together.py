@@ -59,4 +59,4 @@ def test_xnnpack_behind_another_backend_attends_only_to_the_used_part_of_a_kv_ca
     program = check(model, query, torch.tensor([0]), more=later_calls, backends=backends, tolerance=1e-2)
     assert "sin" in ops_on(program, "coreml")
     assert "scaled_dot_product_attention" in ops_on(program, "xnnpack")
-    assert "nonzero" in ops_on(program, "portable")
+    assert "index_select" in ops_on(program, "portable")

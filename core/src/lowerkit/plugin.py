@@ -57,7 +57,7 @@ from lowerkit.ir.types import (
     regrouping,
 )
 from lowerkit.ir.weights import content_key
-from lowerkit.passes.kv_cache import narrow_kv_cache
+from lowerkit.passes.kv_cache import narrow_kv_cache, read_kv_cache_in_place
 from lowerkit.passes.reduce_ranks import reduce_ranks
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.simulation import Blob, Simulation
@@ -150,6 +150,7 @@ __all__ = [
     "product",
     "qparams_of",
     "quantized_weight",
+    "read_kv_cache_in_place",
     "reduce_ranks",
     "refuse",
     "regrouping",

@@ -117,7 +117,7 @@ def test_reduce_ranks_merges_dims(earlier):
     assert [tensor.shape for tensor in lowerkit.plugin.tensor_types(op)] == [(72,)]
 
 
-@pytest.mark.parametrize(("passes", "gathers"), [([lowerkit.plugin.narrow_kv_cache], 2), ([], 0)])
+@pytest.mark.parametrize(("passes", "gathers"), [([lowerkit.plugin.narrow_kv_cache], 1), ([], 0)])
 def test_a_kv_cache_is_narrowed_for_a_backend_that_lists_the_pass(passes, gathers):
     def step(m, query, place):
         m.cache.index_copy_(2, place, query)

@@ -128,5 +128,5 @@ def test_the_layers_of_a_cached_model_share_the_work_of_their_mask(batch, groups
     shapes = (({2: length}, {0: length}, {2: length}),)
     program = check(model, *call(0, 1, 2), more=[call(3), call(4, 5)], dynamic_shapes=shapes, backends=XNNPACK)
     delegated = ops_on(program, "xnnpack")
-    assert (delegated.count("scaled_dot_product_attention"), delegated.count("clamp")) == (2, 1)
+    assert (delegated.count("scaled_dot_product_attention"), delegated.count("sub")) == (2, 1)
     assert delegated.count("cat") == (groups < 4 and masks == 1)

@@ -13,12 +13,13 @@ from lowerkit import ir
 from lowerkit.backends.hookspecs import Compiled
 from lowerkit.emit.size_nodes import SizeNodes
 from lowerkit.ir import MethodGraph
+from lowerkit.ir.cache_ops import CACHE_VIEW
 from lowerkit.ir.types import Order, type_of
 from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
 from lowerkit.targets import portable
 from lowerkit.upstream import emitter, exir
-from lowerkit.upstream.emitter import Delegate, OpaqueCall
+from lowerkit.upstream.emitter import Delegate, OpaqueCall, View
 from lowerkit.upstream.pytorch import Op, pytree
 from lowerkit.upstream.symbols import has_min_or_max
 
@@ -58,7 +59,7 @@ class Shared:
         constants += [constant for step in steps if step.backend for constant in self.constant_inputs[step]]
         return list(dict.fromkeys(constants))
 
-    def add_call(self, results: Any, callee: Delegate | Op) -> int:
+    def add_call(self, results: Any, callee: Delegate | View | Op) -> int:
         """Return the number of a new opaque call."""
         self.calls.append(OpaqueCall(results, callee))
         return self.calls[-1].number
@@ -80,6 +81,7 @@ class GraphWriter:
         self._shared, self._source, self._method = shared, source, shared.placement.method
         # The new node of each op that writes in place. The ops that follow one read the state itself.
         self._in_place: dict[Node, Node] = {}
+        self._delegated = {node for step in shared.placement.steps[source] if step.backend for node in step.nodes}
 
     def write_placeholder(self, node: Node, name: str | None = None, *, keep_layout: bool = False) -> Node:
         """Every tensor is contiguous, except that with `keep_layout` a channels-last one stays so."""
@@ -146,6 +148,8 @@ class GraphWriter:
             args = self._write_bodies(node, args)
             if op is torch.ops.higher_order.map_impl:  # ExecuTorch would fix its length. It is a scan without state.
                 op, args = torch.ops.higher_order.scan, (args[0], [], *args[1:])
+        elif node.target is CACHE_VIEW:
+            op, args = self._view_cache(node, *args)
         elif is_in_place:
             op, args = aten.index_put_.default, (args[0], self._count_from_the_front(node, args[1]), args[2])
         elif self._shared.is_final and _must_keep_its_sizes(node):
@@ -158,6 +162,25 @@ class GraphWriter:
         self.sizes.learn(copy)
         if is_in_place:  # ExecuTorch would give a view of its result memory that nothing writes.
             self.copies[node], self._in_place[node] = args[0], copy
+
+    def _view_cache(self, node: Node, cache: Node, head: int, count: Node) -> tuple[Any, tuple[Any, ...]]:
+        """Return the op and the arguments that give the front of one head of a cache.
+
+        It is read in place if it is the state itself, and only delegates read it. The kernels get a copy, since
+        ExecuTorch would plan their own views of it elsewhere.
+        """
+        _, heads, capacity, width = ir.value(cache).shape
+        if self._shared.is_final and cache.op == "placeholder" and self._delegated.issuperset(node.users):
+            view = View(head * capacity * width * ir.value(cache).element_size())
+            recorded = self._record(view, ir.value(node), frozenset())
+            return emitter.RECORDED_CALL, (*recorded, cache, [1, 1, count, width])
+        shape, start = [1, 1, heads * capacity, width], head * capacity
+        with self._method.fake_mode:
+            like_rows = ir.value(cache).new_empty(shape)
+            like_places = torch.empty(ir.value(count), dtype=torch.int64)
+        rows = self._add(aten.view_copy.default, (cache, shape), like_rows)
+        places = self._add(aten.arange.start_step, (start, self._look_up(start + ir.value(count))), like_places)
+        return aten.index_select.default, (rows, 2, places)
 
     def _write_bodies(self, node: Node, args: Sequence[Any]) -> tuple[Any, ...]:
         """Return the arguments of a `cond` or a loop. ExecuTorch's bodies take their constants as operands."""
@@ -200,7 +223,7 @@ class GraphWriter:
             self.copies[node] = self._add(operator.getitem, (call, index), ir.value(node))
             self.sizes.learn(self.copies[node])
 
-    def _record(self, callee: Delegate | Op, results: Any, empty_when: ir.Emptiness) -> tuple[int, Any]:
+    def _record(self, callee: Delegate | View | Op, results: Any, empty_when: ir.Emptiness) -> tuple[int, Any]:
         """Return the first arguments of a `RECORDED_CALL`.
 
         A call whose results are empty is skipped. Delegates refuse empty tensors, and many kernels abort on them or

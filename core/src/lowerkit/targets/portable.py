@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
+from lowerkit.ir.cache_ops import CACHE_VIEW
 from lowerkit.targets.kernel_bugs import KERNEL_BUGS, CallTensor, KernelBug
 from lowerkit.targets.releases import OLDEST_INSTALLED, RELEASES, Release, list_kernels
 from lowerkit.upstream import exir
@@ -17,7 +18,7 @@ from lowerkit.upstream.runtime import kernels as list_loaded_kernels
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 CONTROL_FLOW = (higher_order.cond, higher_order.map_impl, higher_order.scan, higher_order.while_loop)
 # The runtime handles these itself.
-_BUILT_IN = (aten._local_scalar_dense.default, ir.CHECK)
+_BUILT_IN = (aten._local_scalar_dense.default, ir.CHECK, CACHE_VIEW)
 # The wheel's runtime and those of Android and Apple builds have these beside the portable kernels.
 OPTIMIZED_ONLY = frozenset({"aten::_fft_c2r.out", "aten::_fft_r2c.out", "aten::linear.out"})
 # The name of each of ExecuTorch's own kernels starts with one of these.
@@ -34,7 +35,7 @@ def kernel_op(op: Any) -> Any:
 
 @cache
 def _name_kernel(op: Any) -> str | None:
-    return exir.kernel_name(kernel_op(op)) if isinstance(op, Op) else None
+    return exir.kernel_name(kernel_op(op)) if isinstance(op, Op) and op is not CACHE_VIEW else None
 
 
 def has_kernel(op: Any, runtime: Release) -> bool:

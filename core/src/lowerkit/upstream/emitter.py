@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from lowerkit.logs import quiet
 from lowerkit.upstream import exir, instructions
-from lowerkit.upstream.pytorch import HigherOrderOperator, Op
+from lowerkit.upstream.pytorch import HigherOrderOperator, Op, largest_size
 
 with quiet():
     from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -44,13 +44,20 @@ class Delegate:
     compile_specs: Mapping[str, bytes]
 
 
+@dataclass(frozen=True)
+class View:
+    """A call that takes a planned tensor and a shape, and gives the tensor of that shape at this offset in bytes."""
+
+    offset: int
+
+
 class OpaqueCall:
     """What one opaque op stands for. Whoever makes it keeps it until the program is emitted.
 
     An op's arguments cannot hold an object, so the op has the call's `number` among them.
     """
 
-    def __init__(self, results: Any, callee: Delegate | Op) -> None:
+    def __init__(self, results: Any, callee: Delegate | View | Op) -> None:
         self.results, self.callee, self.number = results, callee, next(_NUMBERS)
         _CALLS[self.number] = self
 
@@ -164,6 +171,8 @@ class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
             node.meta["debug_handle"] = get_handle(node)
             if node.target is RECORDED_CALL:
                 number, extras[node], *args = node.args
+                if isinstance(view := _CALLS[number].callee, View):
+                    extras[node] = view.offset, [largest_size(size) for size in _CALLS[number].results.shape]
                 _reveal(node, _CALLS[number], args, module)
             elif _calls(node, OPAQUE_DELEGATE):
                 operands, number = node.args
@@ -182,6 +191,9 @@ class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
 
 
 def _reveal(node: Node, call: OpaqueCall, args: Sequence[Any], module: GraphModule) -> None:
+    if isinstance(call.callee, View):  # The planner takes it for its base, which thus gets no second place.
+        node.target, node.args, node.meta["spec"] = instructions.VIEW, tuple(args), args[0].meta["spec"]
+        return
     if not isinstance(call.callee, Delegate):
         is_built_in = exir.kernel_name(call.callee) is None
         node.target, node.args = call.callee if is_built_in else exir.as_edge_op(call.callee), tuple(args)

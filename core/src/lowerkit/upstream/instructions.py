@@ -1,4 +1,4 @@
-"""Teaches ExecuTorch's emitter to write loops and checks, and to jump over a call that has nothing to compute.
+"""Teaches ExecuTorch's emitter to write loops, checks and views of state, and to jump over a call that has no work.
 
 The runtime has all that these need, which is a conditional jump. The emitter has no `while_loop`, and its `scan`
 fails if a step's tensors have a dynamic size. It has no hook either, so `extending_the_emitter` wraps its
@@ -8,6 +8,7 @@ fails if a step's tensors have a dynamic size. It has no hook either, so `extend
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -25,7 +26,10 @@ higher_order = torch.ops.higher_order
 LOOPS = (higher_order.scan, higher_order.while_loop)
 # By the time of emission a check calls this, since ExecuTorch looks for no kernel of a Python operator.
 CHECK = operator.truth
-# For a call that may be skipped, this holds whether to make it, and the shapes of its results. Any other node has ().
+# In the same way, a tensor that lies within another calls this, with that other one and its own sizes.
+VIEW = operator.contains
+# For a call that may be skipped, this holds whether to make it, and the shapes of its results. For a view it holds its
+# offset in bytes, and its largest shape. Any other node has ().
 EXTRAS = "lowerkit_extras"
 # As an argument of a body, this asks for the body's own planned tensor, which then takes its place in the list.
 _OWN_TENSOR = -1
@@ -55,10 +59,25 @@ class _Assembler(JumpWriter):
             results = _call_function(self._emitter, target, args, kwargs)
             past_the_resizing = self._jump_unless(False)
         for result, shape in zip(pytree.tree_leaves(results), shapes, strict=True):
-            sizes = self._emitter._emit_argument(list(shape), torch.ListType.ofInts())
-            self._call("aten::empty", "out", sizes, self._constant(None), result, result)
+            self._resize(result, shape)
         past_the_resizing.destination_instruction = self._next_place
         return results
+
+    def write_view(self, base: Any, shape: Sequence[Any], offset: int, largest: Sequence[int]) -> Any:
+        """Return a tensor that is planned within `base`. `empty.out` gives it its sizes, and writes nothing."""
+        tensor = self._emitter.emitter_state.values[base.id].val
+        high, low = divmod(tensor.allocation_info.memory_offset + offset, 1 << 32)
+        view = replace(
+            tensor,
+            sizes=list(largest),
+            data_buffer_idx=0,
+            allocation_info=schema.AllocationDetails(tensor.allocation_info.memory_id, low, high),
+            shape_dynamism=schema.TensorShapeDynamism.DYNAMIC_BOUND,
+            extra_tensor_info=None,
+        )
+        result = self._emitter._emit_evalue(schema.EValue(view))
+        self._resize(result, shape)
+        return result
 
     def write_while_loop(self, condition: Any, step: Any, start: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         carried = self._make_results()
@@ -115,6 +134,10 @@ class _Assembler(JumpWriter):
         for source, target in zip(sources, targets, strict=True):
             self._call("aten::alias_copy", "out", source, target, target)
 
+    def _resize(self, tensor: Any, shape: Sequence[Any]) -> None:
+        sizes = self._emitter._emit_argument(list(shape), torch.ListType.ofInts())
+        self._call("aten::empty", "out", sizes, self._constant(None), tensor, tensor)
+
     def _constant(self, value: int | bool | str | None) -> Any:
         return self._emitter._emit_argument(value, None)
 
@@ -135,6 +158,8 @@ def _call_function_with_extras(emitter: Any, target: Any, args: Any, kwargs: Any
     assembler = _Assembler(emitter)
     if target is CHECK:
         return assembler.require(*args)
+    if target is VIEW:
+        return assembler.write_view(*args, *kwargs[EXTRAS])
     if target is higher_order.while_loop:
         return assembler.write_while_loop(*args)
     if target is higher_order.scan:

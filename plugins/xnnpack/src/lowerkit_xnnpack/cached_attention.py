@@ -20,15 +20,15 @@ aten = torch.ops.aten
 
 def share_work_of_masks(ops: Sequence[Node]) -> bool:
     """Rewrite each attention that `narrow_kv_cache` has given the used part of a cache."""
-    changed = [replace_op(node, _attend) for node in ops if _reads_a_cache(node)]
+    changed = [replace_op(node, _attend) for node in ops if reads_a_cache(node)]
     return any(changed)
 
 
-def _reads_a_cache(node: Node) -> bool:
+def reads_a_cache(node: Node) -> bool:
     if node.target is not aten.scaled_dot_product_attention.default:
         return False
     named = arguments(node)
-    if any(getattr(named[name], "target", None) is not aten.index_select.default for name in ("key", "attn_mask")):
+    if named["key"].target is not aten.index_select.default or not named["attn_mask"]:
         return False
     query, mask = (tensor_types(named[name])[0] for name in ("query", "attn_mask"))
     is_plain = query.dtype == torch.float32 and query.rank == 4 and query.is_static(0, 1) and not named["is_causal"]
@@ -37,7 +37,7 @@ def _reads_a_cache(node: Node) -> bool:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *rest: Any, **options: Any) -> Tensor:
     bias = aten.mul.Tensor(aten.sub.Tensor(_to_float(mask), 1.0), -LEFT_OUT)
-    attends = _to_float(aten.any.dim(mask, -1, True))
+    attends = aten.clamp.default(aten.sum.dim_IntList(_to_float(mask), [-1], True), None, 1.0)
     batch, heads, length, width = query.shape
     groups = key.shape[1]
     is_for_each_row = (

@@ -26,6 +26,7 @@ from lowerkit.plugin import (
     constant,
     hookimpl,
     narrow_kv_cache,
+    read_kv_cache_in_place,
     reduce_ranks,
 )
 from lowerkit_xnnpack.cached_attention import share_work_of_masks
@@ -47,7 +48,8 @@ def lowerkit_ops_to_preserve() -> list[Op]:
 
 @hookimpl
 def lowerkit_graph_passes() -> list[GraphPass]:
-    return [reduce_ranks(MAX_RANK), narrow_kv_cache, share_work_of_masks]
+    for_decoding = [narrow_kv_cache, share_work_of_masks, read_kv_cache_in_place]
+    return [reduce_ranks(MAX_RANK), *for_decoding]
 
 
 @hookimpl
