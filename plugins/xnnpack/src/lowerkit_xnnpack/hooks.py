@@ -34,6 +34,7 @@ from lowerkit_xnnpack.graph import DELEGATE_ID, MAX_RANK
 from lowerkit_xnnpack.long_sums import LONGEST_SUM
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.options import XnnpackOptions
+from lowerkit_xnnpack.rotary import shorten_rotary_embeddings
 
 
 @hookimpl
@@ -48,7 +49,7 @@ def lowerkit_ops_to_preserve() -> list[Op]:
 
 @hookimpl
 def lowerkit_graph_passes() -> list[GraphPass]:
-    for_decoding = [narrow_kv_cache, share_work_of_masks, read_kv_cache_in_place]
+    for_decoding = [narrow_kv_cache, shorten_rotary_embeddings, share_work_of_masks, read_kv_cache_in_place]
     return [reduce_ranks(MAX_RANK), *for_decoding]
 
 
