@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import checkpoints
 import lowerkit
 from harness import Fn, as_module, ops_on
+from kv_caches import check_reading_in_place
 from lowerkit import Method, Verify
 from lowerkit.devices.device import RunFailed
 from lowerkit.devices.host.older_host import OlderHost, provide_wheel
@@ -127,6 +128,13 @@ def test_methods_share_state(wheel):
             lower_for(wheel, methods)
     else:
         lower_for(wheel, methods)
+
+
+@pytest.mark.parametrize(("quantize", "shares"), [("int8-dynamic", False), (None, False), (None, True)])
+def test_a_kv_cache_is_read_in_place(wheel, quantize, shares):
+    if shares and wheel == "1.1.0":
+        pytest.skip("methods share state only from 1.2")
+    check_reading_in_place(OlderHost(wheel), quantize=quantize, shares=shares, runtime=wheel)
 
 
 @pytest.mark.parametrize(("name", "quantize"), [("embedder", "int8-dynamic"), ("chat_model", "int4")])

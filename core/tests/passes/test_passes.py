@@ -70,6 +70,11 @@ def attend_to_repeated_heads(query, key):
     return F.scaled_dot_product_attention(query, repeated, repeated)
 
 
+def write_and_attend(m, query, place, mask):
+    cache = m.cache.index_copy_(2, place, m.fc(query.tanh()))
+    return F.scaled_dot_product_attention(query, cache, cache, mask)
+
+
 def attend_to_a_cache(m, query, mask):
     return F.scaled_dot_product_attention(query, m.cache, m.cache, mask) + m.cache.add_(1).sum()
 
@@ -367,6 +372,57 @@ CASES = {
             state0_cache <- add_
             return add
         """,
+        backend=Keeper([narrow_kv_cache]),
+    ),
+    "store_float16_caches": Case(
+        Fn(write_and_attend, cache=nn.Buffer(torch.zeros(1, 1, 16, 4)), fc=nn.Linear(4, 4, bias=False)),
+        [(1, 1, 1, 4), torch.tensor([2]), torch.arange(16).view(1, 16) < 3],
+        before="""
+            state0_cache: float32[1, 1, 16, 4] = state
+            args_0: float32[1, 1, 1, 4] = input
+            args_1: int64[1] = input
+            args_2: bool[1, 16] = input
+            tanh: float32[1, 1, 1, 4] = aten.tanh.default(args_0)
+            constant_2: float32[4, 4] = int8 weight with scales of shape [4, 1]
+            round_rows_default: float32[1, 1, 1, 4] = lowerkit.round_rows.default(tanh)
+            linear: float32[1, 1, 1, 4] = aten.linear.default(round_rows_default, constant_2)
+            round_to_float16_default: float32[1, 1, 1, 4] = lowerkit.round_to_float16.default(linear)
+            index_put_default: float32[1, 1, 16, 4] = aten.index_put.default(state0_cache, [None, None, args_1], round_to_float16_default)  # no negative index
+            any_dim: bool[16] = aten.any.dim(args_2, 0)
+            constant_1: bool[16] = constant
+            logical_or_default: bool[16] = aten.logical_or.default(any_dim, constant_1)
+            nonzero_default: int64[n, 1] = aten.nonzero.default(logical_or_default)  # finds a size
+            view_default_1: int64[n] = aten.view.default(nonzero_default, [-1])
+            index_select_default: bool[1, n] = aten.index_select.default(args_2, -1, view_default_1)
+            index_select_default_1: float32[1, 1, n, 4] = aten.index_select.default(index_put_default, -2, view_default_1)
+            scaled_dot_product_attention: float32[1, 1, 1, 4] = aten.scaled_dot_product_attention.default(args_0, index_select_default_1, index_select_default_1, index_select_default, 0.0, False, scale=None, enable_gqa=False)
+            state0_cache <- index_put_default
+            return scaled_dot_product_attention
+        """,
+        after="""
+            state0_cache: float16[1, 1, 16, 4] = state
+            args_0: float32[1, 1, 1, 4] = input
+            args_1: int64[1] = input
+            args_2: bool[1, 16] = input
+            tanh: float32[1, 1, 1, 4] = aten.tanh.default(args_0)
+            constant_2: float32[4, 4] = int8 weight with scales of shape [4, 1]
+            round_rows_default: float32[1, 1, 1, 4] = lowerkit.round_rows.default(tanh)
+            linear: float32[1, 1, 1, 4] = aten.linear.default(round_rows_default, constant_2)
+            _to_copy_default: float16[1, 1, 1, 4] = aten._to_copy.default(linear, dtype=float16)
+            index_put_default: float16[1, 1, 16, 4] = aten.index_put.default(state0_cache, [None, None, args_1], _to_copy_default)  # no negative index
+            any_dim: bool[16] = aten.any.dim(args_2, 0)
+            constant_1: bool[16] = constant
+            logical_or_default: bool[16] = aten.logical_or.default(any_dim, constant_1)
+            nonzero_default: int64[n, 1] = aten.nonzero.default(logical_or_default)  # finds a size
+            view_default_1: int64[n] = aten.view.default(nonzero_default, [-1])
+            index_select_default: bool[1, n] = aten.index_select.default(args_2, -1, view_default_1)
+            index_select_default_1: float16[1, 1, n, 4] = aten.index_select.default(index_put_default, -2, view_default_1)
+            _to_copy_default_1: float32[1, 1, n, 4] = aten._to_copy.default(index_select_default_1, dtype=float32)
+            scaled_dot_product_attention: float32[1, 1, 1, 4] = aten.scaled_dot_product_attention.default(args_0, _to_copy_default_1, _to_copy_default_1, index_select_default, 0.0, False, scale=None, enable_gqa=False)
+            state0_cache <- index_put_default
+            return scaled_dot_product_attention
+        """,
+        options={"quantize": "int8-dynamic"},
         backend=Keeper([narrow_kv_cache]),
     ),
     "write_as_products": Case(

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
+from lowerkit.driver.shared_state import count_state
 from lowerkit.ir import MethodGraph
 from lowerkit.passes.adopt_fake_quantized import adopt_fake_quantized
 from lowerkit.passes.adopt_quantized import adopt_quantized
@@ -14,6 +15,7 @@ from lowerkit.passes.bound_data_sizes import bound_data_sizes
 from lowerkit.passes.channels_last_io import permute_channels_last_io
 from lowerkit.passes.context import Pass, PassContext
 from lowerkit.passes.decompose import decompose, decompose_early
+from lowerkit.passes.float16_caches import store_float16_caches
 from lowerkit.passes.float16_tables import store_float16_tables
 from lowerkit.passes.fold_batch_norms import fold_batch_norms
 from lowerkit.passes.linear_and_attention import simplify_linear_and_attention
@@ -64,6 +66,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
     ],
     Stage.AFTER_QUANTIZATION: [
         store_float16_tables,
+        store_float16_caches,
         tidy,
     ],
     Stage.BEFORE_PLACEMENT: [
@@ -75,6 +78,8 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
 
 def run_passes(stage: Stage, method: MethodGraph, context: PassContext, debugger: Debugger) -> None:
     """Run the passes of one stage on the method, in place."""
+    if stage is Stage.AFTER_CAPTURE:
+        count_state(method, debugger)
     for graph_pass in PASSES[stage]:
         with crashes_explained(f"the pass {graph_pass.__name__} on method {method.name!r}"):
             graph_pass(method, context)
