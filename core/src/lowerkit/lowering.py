@@ -76,7 +76,8 @@ def lower(
         open_device(device, wheel if verify else None) as target,
     ):
         debugger = Debugger.from_environment()
-        plan = make_plan(Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration), verify)
+        given = Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration)
+        plan = make_plan(given, verify, target, release)
         requests = add_decompositions(read_requests(plan.arguments, target, release), decompositions)
         settings, more_calls = read_verify(plan.verify, [request.name for request in requests])
         if settings:

@@ -36,13 +36,17 @@ class _Constant(nn.Module):
         return self.numbers
 
 
-def make_plan(given: Method, verify: Any) -> Plan:
+def make_plan(given: Method, verify: Any, device: Device, runtime: Release) -> Plan:
     """Return what is to be done. `given` holds `lower`'s own arguments, with the model as its module."""
     if isinstance(verify, Verify) and verify.reproducers:
         # The path is made absolute before any of the user's code runs, since that may change folder.
         verify = replace(verify, reproducers=files.make_absolute(verify.reproducers))
     model: Any = given.module
-    return model.plan(given, verify) if isinstance(model, Lowerable) else Plan(given, verify)
+    if not isinstance(model, Lowerable):
+        return Plan(given, verify)
+    if not all(backend.info.takes_sizes_from_data for backend in resolve(given.backends, as_plugin, device, runtime)):
+        model = model.without_sizes_from_data()
+    return model.plan(given, verify)
 
 
 def read_requests(defaults: Method, device: Device, runtime: Release) -> list[Request]:
