@@ -9,7 +9,7 @@ import transformers as hf
 import lowerkit
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.bare_model import load_bare_model
-from lowerkit.tasks.huggingface.language_models.cache_script import list_changes, split_text
+from lowerkit.tasks.huggingface.language_models.cache_script import list_changes, list_passes, split_text
 from lowerkit.testing import assert_agrees
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
@@ -111,7 +111,8 @@ def test_single_tokens_cross_the_window_and_reach_the_end_of_a_long_cache():
     script = write_script(model, 3000)
     calls = [call for call in script.calls if call.label.endswith("a long text")]
     ids, positions = (torch.cat(parts, dim=-1) for parts in zip(*(call.args for call in calls), strict=True))
-    assert positions.tolist() == list(range(3000)) and not script.notes and len(calls) < 25
+    assert positions.tolist() == list(range(3000)) and len(calls) < 25
+    assert [note for note in script.notes if "token by token" not in note] == []
     assert [int(call.args[1]) for call in calls if len(call.args[1]) == 1] == [0, 1, 2499, 2500, 2501, 2998, 2999]
     wanted = model(ids, use_cache=False).logits
     for call in calls:
@@ -120,7 +121,27 @@ def test_single_tokens_cross_the_window_and_reach_the_end_of_a_long_cache():
 
 def test_what_lies_past_the_most_calls_is_noted():
     script = write_script(build("llama", {}), 1024, max_prompt=3)
-    assert script.notes == ["Positions from 764 on were not verified."]
+    assert script.notes[0] == "Positions from 764 on were not verified."
+
+
+@pytest.mark.parametrize(("max_prompt", "is_noted"), [(8, True), (32, False)])
+def test_it_is_noted_when_executorchs_runners_would_read_a_prompt_token_by_token(max_prompt, is_noted):
+    notes = write_script(build("llama", {}), 32, max_prompt=max_prompt).notes
+    assert ["read a prompt token by token" in note for note in notes] == [True] * is_noted
+
+
+def test_the_model_is_called_only_a_few_times_and_gives_only_the_logits_that_are_needed():
+    model, rows = build("llama", {"max_position_embeddings": 4096}), []
+    model.lm_head.register_forward_hook(lambda _module, _args, logits: rows.append(logits.shape[1]))
+    script = write_script(model, 4096)
+    assert len(rows) == 3 + 2 + 4 and sum(rows[3:]) <= len(script.calls)
+
+
+@pytest.mark.parametrize("length", [3, 2049, 2050, 16_384])
+def test_the_passes_of_a_long_text_need_no_more_memory_than_the_first(length):
+    passes = list_passes(length)
+    assert [position for span in passes for position in span] == list(range(length)) and len(passes[-1]) == 1
+    assert max(len(span) * span.stop for span in passes) == min(length - 1, 2048) ** 2
 
 
 def test_a_recurrent_model_that_cannot_go_on_with_a_prompt_is_asked_token_by_token():
@@ -134,7 +155,7 @@ def test_a_recurrent_model_that_cannot_go_on_with_a_prompt_is_asked_token_by_tok
 
 @pytest.mark.slow
 def test_a_window_that_only_transformers_cache_keeps_is_not_ignored():
-    with pytest.raises(lowerkit.LowerkitError, match=r"token 8 of a long text.*max_length"):
+    with pytest.raises(lowerkit.LowerkitError, match=r"token 15 of a long text.*max_length"):
         lowerkit.lower(lowerkit.causal_lm(build("llama", {"sliding_window": 8}), 16))
 
 
@@ -148,5 +169,5 @@ def test_a_change_that_no_setting_tells_of_is_found():
         return args, {"position_ids": torch.where(positions.max() >= 12, positions / 2, positions)}
 
     model.model.rotary_emb.register_forward_pre_hook(stretch, with_kwargs=True)
-    with pytest.raises(lowerkit.LowerkitError, match="token 15 of a long text"):
+    with pytest.raises(lowerkit.LowerkitError, match="token 1 of a long text"):
         lowerkit.lower(lowerkit.causal_lm(model, 16))

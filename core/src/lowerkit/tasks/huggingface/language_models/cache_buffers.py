@@ -13,13 +13,28 @@ from torch import Tensor, nn
 _WRITTEN_BY_POSITION = ("keys", "values")
 
 
-def make_empty_cache(config: Any, max_length: int) -> Any:
-    """Return a static cache in which a layer with a sliding window keeps every position. Its mask does the sliding."""
+def list_windows(config: Any, max_length: int) -> list[int]:
+    """List the sliding window of each layer that has one and no other state. None is above `max_length`."""
     from transformers import cache_utils
+
+    layers = cache_utils.StaticCache(config=config, max_cache_len=max_length).layers
+    return [layer.max_cache_len for layer in layers if type(layer) is cache_utils.StaticSlidingWindowLayer]
+
+
+def make_empty_cache(config: Any, max_length: int, ring: int | None) -> Any:
+    """Return a static cache in which the masks do the sliding.
+
+    A layer with a sliding window keeps its last `ring` positions, or else all of them.
+    """
+    from transformers import cache_utils
+
+    from lowerkit.tasks.huggingface.language_models.ring_cache import RingLayer
 
     cache: Any = cache_utils.StaticCache(config=config, max_cache_len=max_length)
     for index, layer in enumerate(cache.layers):
-        if isinstance(layer, cache_utils.StaticSlidingWindowLayer):
+        if ring and type(layer) is cache_utils.StaticSlidingWindowLayer:
+            cache.layers[index] = RingLayer(ring)
+        elif isinstance(layer, cache_utils.StaticSlidingWindowLayer):
             if hasattr(layer, "number_of_states"):
                 hybrid = cache_utils.LinearAttentionAndStaticFullAttentionLayer
                 cache.layers[index] = hybrid(max_length, number_of_states=layer.number_of_states)

@@ -8,11 +8,18 @@ class CacheChecks(nn.Module):
     """Counts the tokens in a cache. What lies behind them was left by an earlier text, and no call may read it."""
 
     length: Tensor
+    # This is the highest position that has been written since the last call at position 0.
+    highest: Tensor
 
-    def __init__(self, max_length: int, vocabulary_size: int, *, can_go_back: bool) -> None:
+    def __init__(
+        self, max_length: int, vocabulary_size: int, *, can_go_back: bool, longest_step_back: int | None
+    ) -> None:
         super().__init__()
         self._max_length, self._vocabulary_size, self._can_go_back = max_length, vocabulary_size, can_go_back
         self.register_buffer("length", torch.zeros(1, dtype=torch.int64), persistent=False)
+        self._longest_step_back = longest_step_back
+        if longest_step_back:
+            self.register_buffer("highest", torch.zeros(1, dtype=torch.int64), persistent=False)
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> None:
         start, count = cache_position[:1], input_ids.shape[1]
@@ -42,4 +49,12 @@ class CacheChecks(nn.Module):
                 "This model's recurrent state cannot go back to an earlier cache position. Go on after the last "
                 "call, or give the text again from position 0.",
             )
+        if self._longest_step_back:
+            torch._assert_async(
+                (start >= self.highest - self._longest_step_back) | (start == 0),
+                "This model's cache keeps only a sliding window, so a call can start at most "
+                f"{self._longest_step_back} positions before the highest one so far. Give the text again from "
+                "position 0.",
+            )
+            self.highest.copy_(torch.maximum(self.highest * (start != 0), end - 1))
         self.length.copy_(end)

@@ -74,7 +74,7 @@ class CachedDecoder(Scripted):
         self._encoded, self._max_source = encoded, max_source
         self._ends = as_list(model.generation_config.eos_token_id)
         self.max_length, self.max_tokens_per_call = max_length, min(_MOST_TOKENS_PER_CALL, max_length)
-        self.cached = CachedModel(_AsLanguageModel(model), max_length, encoded=encoded)
+        self.cached = CachedModel(_AsLanguageModel(model), max_length, self.max_tokens_per_call, encoded=encoded)
         self._projections = _find_projections(model, encoded)
         for number, projection in enumerate(self._projections):
             width = model.get_submodule(projection.module).out_features // projection.heads
