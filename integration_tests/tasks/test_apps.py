@@ -167,7 +167,9 @@ def wrap(programs, tmp_path):
 
     def fill(code, *further):
         shutil.copytree(programs, tmp_path, dirs_exist_ok=True)
-        wrap_hostile_chat(tmp_path, code, ["text", "class", HOSTILE, "", "", "options", "encode", "given", "module"])
+        wrap_hostile_chat(
+            tmp_path, code, ["text", "class", HOSTILE, "", "", "options", "encode", "given", "module", "7"]
+        )
         for name in [*TASKS, "Plain", "Foreign", "Module", *further]:
             extract_code(tmp_path / f"{name}.pte", code, tmp_path, overwrites=False)
 

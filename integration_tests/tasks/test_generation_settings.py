@@ -212,7 +212,7 @@ def test_a_rule_gives_the_scores_of_transformers(config, processor):
 )
 def test_a_call_goes_back_only_in_a_cache_that_can(settings, wanted):
     stored = StoredTask("", "", {"cache_length": 9, "max_tokens_per_call": 9, **settings}, {GENERATION_CONFIG: b"{}"})
-    decoder = Decoder(stored, {"forward": lambda _ids, positions: positions}, "forward", None)
+    decoder = Decoder(stored, {"forward": lambda _ids, positions: positions[None, :1]}, "forward", None)
     texts = [[1, 2, 3], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5], [1, 8], [7, 2]]
     assert [int(decoder.predict(tokens)) for tokens in texts] == wanted
 

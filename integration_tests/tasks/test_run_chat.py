@@ -73,7 +73,7 @@ def chats(task):
     )
     # Each prompt is then read in several calls.
     make_app = lower_variants(
-        task, [replace(one, settings={**one.settings, "max_tokens_per_call": 7}) for one in stored]
+        task, [replace(one, settings={**one.settings, "max_tokens_per_call": 8}) for one in stored]
     )
 
     def open_chat(name):

@@ -15,10 +15,10 @@ from harness import Fn, Linked
 from lowerkit import LowerkitError, Method
 from lowerkit import assembly as asm
 from lowerkit.tasks.app import sampling
+from lowerkit.tasks.app.decoding import RoutineDecoder
 from lowerkit.tasks.app.methods import AppMethods
 from lowerkit.tasks.app.sampling import RoutineSampler
 from lowerkit.tasks.app.token_rules import Ending
-from lowerkit.tasks.app.writing import TokenWriter
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.stored import GENERATION_CONFIG
 
@@ -101,13 +101,11 @@ def test_a_new_text_replaces_one_that_is_being_written(lowered):
     assert app.write("Good morning", max_new_tokens=20) == whole
 
 
-def test_run_starts_anew_where_it_would_go_back_too_far(checkpoint):
-    task = lowerkit.pretrained(checkpoint("plain_language_model"))
-    run = task.run_method(replace(task.stored, settings={**task.stored.settings, "longest_step_back": 2}))
+def test_run_starts_anew_where_it_would_go_back_too_far():
+    settings = {"decoder": "forward", "cache_length": 9, "max_tokens_per_call": 9}
 
     def predict(tokens):
-        options = {option.name: asm.variable(option.default) for option in run.options}
-        return TokenWriter(run, options, run.config).predict(tokens)
+        return RoutineDecoder({**settings, "cache_can_go_back": True, "longest_step_back": 2}).predict(tokens)
 
     some = {0: torch.export.Dim("count", max=9)}
     method = Method(Fn(lambda ids, places: places[:1] + 0.0 * ids[:, :1]), (torch.zeros(1, 3).long(), torch.arange(3)))

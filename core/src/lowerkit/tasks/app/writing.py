@@ -9,6 +9,7 @@ import torch
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app.beam_search import search_beams
+from lowerkit.tasks.app.decoding import RoutineDecoder
 from lowerkit.tasks.app.run_method import App, Option, RunMethod
 from lowerkit.tasks.app.sampling import RoutineSampler, list_sampling_options
 from lowerkit.tasks.app.token_rules import Ending, RoutineRules
@@ -55,6 +56,7 @@ class TokenWriter:
     """The state of the text that is being written, which lasts from one call to the next.
 
     Attributes:
+        decoder: It calls the model.
         capacity: The most tokens that the cache holds.
         max_length: The checkpoint's limit on a text with its prompt, which holds unless a call gives its own.
         prompt: The tokens with which the text starts. Whoever changes them must keep them below the cache's length.
@@ -69,16 +71,16 @@ class TokenWriter:
         self._run, self._options, self._config, self._sampler = run, options, config, RoutineSampler(options)
         self.capacity: int = run.settings["cache_length"]
         self.max_length: int = config.get("max_length", _NO_LIMIT)
-        self.prompt, self.written, self._cached, self._unshown = (asm.kept_array(self.capacity) for _ in range(4))
-        self.source, self._encoded = self.prompt, list[Array]()
+        self.prompt, self.written, self._unshown = (asm.kept_array(self.capacity) for _ in range(3))
+        self.source, self.decoder = self.prompt, RoutineDecoder(run.settings)
         if run.settings["decoder"] != "forward":
             self.source = asm.kept_array(run.settings.get("max_length", 1))
-            self._encoded = [asm.kept_array(*asm.find_output_bound("encoder"), dtype=torch.float32)]
         self.is_writing, self.ending, self._is_start = asm.kept(False), asm.kept(0), asm.kept(False)
-        # The second is the greatest length that the cache has had since its last call at position 0.
-        self._most_new, self._reached = asm.kept(0), asm.kept(0)
+        self._most_new = asm.kept(0)
         asm.require(options["max_new_tokens"] >= -1, "max_new_tokens must be at least 0, or -1")
         asm.require(options["repetition_penalty"] > 0, "repetition_penalty must be above 0")
+        if "max_draft_tokens" in options:
+            asm.require(options["max_draft_tokens"] >= 0, "max_draft_tokens must be at least 0")
         if "num_beams" in options:
             most = run.config["num_beams"]
             asm.require((options["num_beams"] >= 1) & (options["num_beams"] <= most), f"num_beams must be 1 to {most}")
@@ -86,11 +88,6 @@ class TokenWriter:
     def is_new_text(self, given: Array) -> Number:
         """Return whether a call's bytes start a text. While one is being written, none ask for its next piece."""
         return (given.size > 0) | ~self.is_writing
-
-    def set_encoded(self, encoded: Array) -> None:
-        """Give the decoder another result of the encoder, with which it knows no token."""
-        self._cached.set(asm.empty())
-        self._encoded[0].set(encoded)
 
     def start(self, prompt: Array, *, is_continued: Number | bool = False) -> None:
         """With `is_continued`, the text joins on to the prompt's, so it keeps the space before its first word."""
@@ -131,9 +128,13 @@ class TokenWriter:
         if "num_beams" in self._options:
             searches = (self._options["num_beams"] > 1) & (self._options["temperature"] == 0)
             with asm.when(has_room & searches):
-                tokens.set(search_beams(tokens, self.predict, self._make_rules(False), self._options["num_beams"]))
+                width = self._options["num_beams"]
+                tokens.set(search_beams(tokens, self.decoder.predict, self._make_rules(False), width))
         with asm.when(has_room & ~searches):
-            token = self._sampler.pick(rules.apply(self.predict(tokens), tokens))
+            logits = self.decoder.predict(
+                tokens, self._limit_draft(asm.smaller(rules.max_length, self.capacity) - count)
+            )
+            token = self._sampler.pick(rules.apply(logits, tokens))
             tokens.set(asm.cat(tokens, asm.array([token]), room=self.capacity))
         self.ending.set(rules.at_limit)
         with asm.when(has_room):
@@ -144,6 +145,13 @@ class TokenWriter:
         new = tokens[count:]
         self.written.set(asm.cat(self.written, new, room=self.capacity))
         return self._show(new[new < text_ends_at] if text_ends_at < _NO_LIMIT else new)
+
+    def _limit_draft(self, tokens_left: Number) -> Number | None:
+        """Return the most tokens that a draft may have, or None if the model takes no drafts."""
+        if "max_draft_tokens" not in self._options:
+            return None
+        longest = asm.smaller(self._options["max_draft_tokens"], self._run.settings["max_draft_tokens"])
+        return asm.smaller(longest, tokens_left - 1)
 
     def _make_rules(self, can_make_room: Number | bool) -> RoutineRules:
         longest = self.prompt.size + self._most_new
@@ -163,26 +171,6 @@ class TokenWriter:
             unshown.set(asm.empty())
             self._is_start.set(False)
         return piece
-
-    def predict(self, tokens: Array) -> Array:
-        """Return the logits of the token that follows these. Those that the cache holds already are not read again."""
-        settings, cached = self._run.settings, self._cached
-        shared = asm.smaller(cached.size, tokens.size - 1)
-        known = asm.cat((cached[:shared] != tokens[:shared]).positions(), asm.array([shared]))[0]
-        if not settings["cache_can_go_back"]:  # A recurrent cache can only go on, or start anew.
-            known = asm.where(known == cached.size, known, 0)
-        elif step := settings["longest_step_back"]:  # One that keeps only a window can go back a few tokens.
-            known = asm.where(self._reached - known <= step, known, 0)
-            self._reached.set(asm.larger(tokens.size, asm.where(known > 0, self._reached, 0)))
-        cached.set(asm.empty())  # A call that fails leaves the cache unknown.
-        method, per_call = settings["decoder"], settings["max_tokens_per_call"]
-        logits = asm.variable(asm.empty(torch.float32), asm.find_output_bound(method)[-1])
-        for start in asm.each(tokens.size, known, per_call):
-            ids = tokens.narrow(start, start + per_call, per_call)
-            positions = asm.arange(ids.size, per_call) + start
-            logits.set(asm.call(method, ids.reshape(1, ids.size), *self._encoded, positions)[0][0])
-        cached.set(tokens)
-        return logits
 
 
 def make_piece() -> Array:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lowerkit.tasks.generation.beam_search import search_beams
+from lowerkit.tasks.generation.drafts import DRAFT_MARK, find_draft
 from lowerkit.tasks.generation.json_constraint import JsonConstraint
 from lowerkit.tasks.generation.prefixes import count_common_prefix
 from lowerkit.tasks.generation.sampling import Sampler
@@ -37,9 +38,12 @@ class Decoder:
         self._per_call: int = stored.settings["max_tokens_per_call"]
         self._can_go_back: bool = stored.settings.get("cache_can_go_back", False)
         self._longest_step_back: int = stored.settings.get("longest_step_back") or self.capacity
+        self._longest_draft: int = stored.settings.get("max_draft_tokens", 0)
         self._method, self._tokenizer = methods[method], tokenizer
         self._lock = threading.Lock()
         self._cached: list[int] = []
+        # These are the logits after each of the cache's last tokens, which are a draft and the token before it.
+        self._logits = torch.empty(0)
         # This is the greatest length that the cache has had since its last call at position 0.
         self._reached = 0
         self._encoded: torch.Tensor | None = None
@@ -84,23 +88,43 @@ class Decoder:
             best = search_beams(tokens, partial(self.predict, encoded=encoded), ending.find_reason, rules)
             yield from best[len(tokens) :]
             return ending.find_reason(best)
+        longest_draft = min(self._longest_draft, rules.config.get("max_draft_tokens", self._longest_draft))
         while True:
-            tokens.append(sampler.pick(rules.apply(self.predict(tokens, encoded), tokens)))
+            logits = self.predict(tokens, encoded, min(longest_draft, rules.max_length - len(tokens) - 1))
+            tokens.append(sampler.pick(rules.apply(logits, tokens)))
             yield tokens[-1]
             if reason := ending.find_reason(tokens):
                 return reason
 
-    def predict(self, tokens: list[int], encoded: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the logits of the token that follows these. `encoded` is the encoder's result, if there is one."""
-        context = [] if encoded is None else [encoded]
+    def predict(self, tokens: list[int], encoded: torch.Tensor | None = None, longest_draft: int = 0) -> torch.Tensor:
+        """Return the logits of the token that follows these.
+
+        Args:
+            tokens: The whole text. Those that the cache holds already are not read again.
+            encoded: The encoder's result, if there is one.
+            longest_draft: The call to the model may also read a draft of up to this number of tokens. While the text
+                follows the draft, no further call is needed.
+        """
         with self._lock:
-            known = self._count_known(tokens[:-1]) if encoded is self._encoded else 0
-            self._cached, self._encoded = [], encoded  # A call that is interrupted leaves the cache unknown.
-            for start in range(known, len(tokens), self._per_call):
-                ids = tokens[start : start + self._per_call]
-                logits = self._method(torch.tensor([ids]), *context, torch.arange(start, start + len(ids)))
-            self._cached, self._reached = list(tokens), max(len(tokens), self._reached if known else 0)
-        return logits[0]
+            if encoded is not self._encoded:
+                self._cached, self._encoded = [], encoded
+            ahead = len(self._cached) - len(tokens)  # If the text ends in a part of the last draft, this is the rest.
+            if 0 <= ahead < len(self._logits) - 1 and self._cached[: len(tokens)] == tokens:
+                return self._logits[-1 - ahead]
+            known = self._count_known(tokens[:-1])
+            draft = find_draft(tokens, longest_draft) if longest_draft and known == len(tokens) - 1 else []
+            self._read(tokens, draft, known)
+            return self._logits[0]
+
+    def _read(self, tokens: list[int], draft: list[int], known: int) -> None:
+        """Give the model the tokens after the known ones, and then the draft, in calls of a length that it takes."""
+        context = [] if self._encoded is None else [self._encoded]
+        marked = tokens + [token + DRAFT_MARK for token in draft]
+        self._cached = []  # A call that is interrupted leaves the cache unknown.
+        for start in range(known, len(marked), self._per_call):
+            ids = marked[start : start + self._per_call]
+            self._logits = self._method(torch.tensor([ids]), *context, torch.arange(start, start + len(ids)))
+        self._cached, self._reached = tokens + draft, max(len(marked), self._reached if known else 0)
 
     def _count_known(self, tokens: list[int]) -> int:
         """Return how many of these need not be read again.
@@ -109,7 +133,8 @@ class Decoder:
         """
         if tokens[: len(self._cached)] == self._cached:
             return len(self._cached)
-        known = count_common_prefix(tokens, self._cached)
+        # Comparing whole lists is far quicker, and serves after a draft that was wrong.
+        known = len(tokens) if self._cached[: len(tokens)] == tokens else count_common_prefix(tokens, self._cached)
         return known if self._can_go_back and self._reached - known <= self._longest_step_back else 0
 
 

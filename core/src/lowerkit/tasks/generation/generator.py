@@ -102,9 +102,9 @@ class PromptedWriter(Writer):
         pieces = Stream(write())
         return pieces
 
-    def write_briefly(self, given: Any, max_new_tokens: int) -> tuple[Prompt, list[int], str]:
+    def write_briefly(self, given: Any, max_new_tokens: int, **more: Any) -> tuple[Prompt, list[int], str]:
         """Return the prompt and the start of the greedy text, also as tokens, for calibration and verification."""
-        settings = {**self._decoder.config, "max_new_tokens": max_new_tokens, "max_time": math.inf}
+        settings = {**self._decoder.config, "max_new_tokens": max_new_tokens, "max_time": math.inf, **more}
         request = CallOptions(settings, Sampler(), has_own_limit=True, for_template={}, languages={})
         prompt = self._make_prompt(given, request)
         tokens = list(self._generate(prompt, request))

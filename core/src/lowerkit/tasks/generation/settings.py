@@ -62,6 +62,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_new_tokens": partial(read_count, least=0),
     "min_new_tokens": partial(read_count, least=0),
     "max_time": read_amount,
+    "max_draft_tokens": partial(read_count, least=0),
     "stop": read_stop_strings,
     "stop_strings": read_stop_strings,
     "json_schema": lambda _name, given: read_schema(given),

@@ -91,11 +91,11 @@ class WhisperRun(WritingRun):
     def _start_window(self, writer: TokenWriter, window: Array, prompt: Array, language: Number) -> None:
         """Start the window's text, unless it has no speech. The first window with speech decides the language."""
         settings, threshold = self.settings, self.settings["thresholds"].get("no_speech_threshold")
-        writer.set_encoded(asm.call("encoder", *asm.call("forward", window))[0])
+        writer.decoder.set_encoded(asm.call("encoder", *asm.call("forward", window))[0])
         may_skip = ((window.abs().max() <= SILENCE) | (threshold is not None)) & ("no_speech_id" in settings)
         must_detect, has_speech = (prompt == _UNNAMED).any() & (language == _UNNAMED), asm.variable(True)
         with asm.when(may_skip | must_detect):
-            logits = writer.predict(prompt[:1])
+            logits = writer.decoder.predict(prompt[:1])
             no_speech = logits.softmax()[settings.get("no_speech_id", 0)]
             has_speech.set(~may_skip | (no_speech <= (NO_SPEECH_IN_SILENCE if threshold is None else float(threshold))))
             if candidates := sorted(set(settings["languages"].values()) - {None}):

@@ -36,7 +36,7 @@ class TextToTextRun(WritingRun):
             source = self._read_source(data, options)
             writer.stop()
             writer.source.set(source)
-            writer.set_encoded(asm.call("encoder", source.reshape(1, source.size))[0])
+            writer.decoder.set_encoded(asm.call("encoder", source.reshape(1, source.size))[0])
             writer.start(asm.array([config["decoder_start_token_id"]]))
         return writer.write_piece()
 

@@ -1,5 +1,7 @@
 """Text generation by a causal language model, with its chat template if it has one."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_VERIFY, Generation, Written
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
+from lowerkit.tasks.huggingface.language_models.draft_scorer import DraftScorer, can_score_drafts
 from lowerkit.tasks.huggingface.language_models.rope import find_original_context
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.media.text import MOST_CHARACTERS, Tokenizer
@@ -37,7 +40,7 @@ class TextGeneration(Generation):
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
         length = limits.choose_length(count_positions(model), min(_DEFAULT_CACHE, find_original_context(model)))
         files = store_tokenizer(tokenizer) | self._store_generation_config()
-        self.methods = causal_lm(model, length)
+        self.methods = self._without_drafts = causal_lm(model, length)
         forward = self.methods["forward"]
         settings = {
             "decoder": "forward",
@@ -48,10 +51,21 @@ class TextGeneration(Generation):
             "prefix": getattr(model.config, "prefix", None) or "",
             **describe_decoding(tokenizer),
         }
+        if can_score_drafts(forward.module.cached):
+            scorer = DraftScorer(forward.module.cached, forward.module.max_prompt)
+            self.methods = {**self.methods, "forward": replace(forward, module=scorer)}
+            settings["max_draft_tokens"] = scorer.longest_draft
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
         texts = {"one word": samples.TEXTS["one word"], "a sentence": samples.SENTENCE}
         fitting = {label: text for label, text in texts.items() if len(self._tokenize(text)) < length}
         self.samples = {**fitting, **self._choose_chat(length)} or {"an empty text": ""}
+
+    def without_sizes_from_data(self) -> "TextGeneration":
+        """With drafts, the number of the head's rows depends on data. They are not worth a head on portable kernels."""
+        settings = {name: value for name, value in self.stored.settings.items() if name != "max_draft_tokens"}
+        recipe = copy.copy(self)
+        recipe.methods, recipe.stored = self._without_drafts, replace(self.stored, settings=settings)
+        return recipe
 
     def _choose_chat(self, length: int) -> dict[str, Any]:
         """Return the sample if it fits. transformers would not stop an endless template, so it is not asked."""
@@ -64,7 +78,8 @@ class TextGeneration(Generation):
         return {"a chat": _CHAT} if len(prompt) < length else {}
 
     def exercise(self, handler: Any, given: Any) -> None:
-        handler.write_briefly(given, TOKENS_TO_VERIFY)
+        """A draft that is wrong would not be typical."""
+        handler.write_briefly(given, TOKENS_TO_VERIFY, max_draft_tokens=0)
 
     def _write(self, handler: Any, given: Any) -> Written:
         prompt, tokens, text = handler.write_briefly(given, TOKENS_TO_VERIFY)

@@ -34,6 +34,9 @@ class TextGenerationRun(WritingRun):
             ]
             if "strftime_now" in template.default_source:
                 self.notes = ["The runtime has no clock, so run's chat template keeps the date of this lowering"]
+        if longest := self.settings.get("max_draft_tokens"):
+            meaning = "The most tokens to guess ahead where the text repeats itself, which saves time. With 0, none."
+            self.options = [*self.options, Option("max_draft_tokens", longest, meaning)]
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
         data, writer = utf8.read_bytes(given), TokenWriter(self, options, self.config)

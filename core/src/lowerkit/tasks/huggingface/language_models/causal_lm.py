@@ -20,13 +20,16 @@ from lowerkit.tasks.huggingface.positions import count_positions
 _LONGEST_WHOLE_PROMPT, _SHORT_PROMPT = 2048, 256
 
 
-class _NextToken(Scripted):
+class NextToken(Scripted):
+    """Adds tokens to the cache, and returns the logits of the next one."""
+
     def __init__(self, cached: CachedModel, max_prompt: int) -> None:
         super().__init__()
-        self.cached, self._max_prompt = cached, max_prompt
+        self.cached, self.max_prompt = cached, max_prompt
+        self.training = cached.training
 
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:
-        writer = ScriptWriter(self.cached, self._max_prompt, is_taken)
+        writer = ScriptWriter(self.cached, self.max_prompt, is_taken)
         writer.add_short_text("a short text")
         writer.add_long_text("a long text")
         writer.add_longest_call("the longest prompt")
@@ -66,8 +69,7 @@ def causal_lm(model: nn.Module, max_length: int = 1024, *, max_prompt: int | Non
         raise LowerkitError(f"max_prompt must be a whole number from 3 to max_length, not {max_prompt!r}")
 
     length = Dim("length", max=max_prompt)
-    step = _NextToken(CachedModel(model, max_length), max_prompt)
-    step.training = model.training
+    step = NextToken(CachedModel(model, max_length), max_prompt)
     ends = generation.eos_token_id
     # A runner takes a `get_max_seq_len` below the context's length for a sliding window, and then writes past the end
     # of the cache. With the two equal it stops there, but gives a prompt either whole or token by token.
