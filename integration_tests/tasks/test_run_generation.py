@@ -146,6 +146,8 @@ def test_the_file_refuses_a_bad_call(lowered, given, options, message):
         {},
         {"temperature": 0.5},
         {"top_k": 3},
+        {"top_k": 11},
+        {"top_k": 3, "ties": [1, 2, 3, 4, 5]},
         {"top_p": 0.7},
         {"top_p": 0.0},
         {"min_p": 0.3},
@@ -158,6 +160,7 @@ def test_tokens_are_drawn_as_often_as_in_transformers(monkeypatch, options, rese
     monkeypatch.setattr(sampling, "_FIRST_SORTED", 1)  # Then top_p takes several tries.
     scores, count = torch.randn(12).index_fill(0, torch.tensor([0, 11]), -torch.inf), 20_000
     options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | options
+    scores[options.pop("ties", [])] = scores.max()
 
     def draw():
         seed, tokens = asm.variable(0), asm.full(count, 0)

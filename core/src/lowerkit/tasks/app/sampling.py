@@ -77,9 +77,12 @@ class RoutineSampler:
         top_k, top_p, min_p = (self._options[name] for name in ("top_k", "top_p", "min_p"))
         scores, tokens = asm.variable(scores), asm.arange(scores.size, scores.room)
         with asm.when((top_k > 0) & (top_k < scores.size)):
-            values, places = scores.topk(top_k)
-            scores.set(values)
-            tokens.set(places)
+            values, places = scores.topk(top_k + 1)
+            tokens.set(places[:top_k])
+            # All that tie with the last are kept too. That takes a further pass over the vocabulary, and is rare.
+            with asm.when((values[-1] == values[-2]) & (values[-1] > -math.inf)):
+                tokens.set((scores >= values[-1]).positions())
+            scores.set(scores[tokens])
         shares = ((scores - best) / self._options["temperature"]).softmax()
         with asm.when(top_p < 1):
             count = asm.variable(_FIRST_SORTED)
