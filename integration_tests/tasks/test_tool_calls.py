@@ -122,6 +122,61 @@ def test_a_template_that_writes_no_calls_gets_them_back_in_the_content():
     assert (answer.content, answer.tool_calls[0]["function"]) == (text, FUNCTIONS[1])
 
 
+UNIT = {"$defs": {"unit": {"enum": ["m", "km"]}}, "additionalProperties": False, "required": ["n", "unit"]}
+UNIT["properties"] = {
+    "n": {"type": "integer", "minimum": 1, "maximum": 9, "nullable": True},
+    "unit": {"$ref": "#/$defs/unit"},
+}
+STRICT_TOOLS = [{"type": "function", "function": {"name": "walk", "parameters": UNIT}}, {"name": "now"}]
+
+
+@pytest.mark.parametrize("kind", ["json", "list", "bare", "named"])
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [("required", {"walk", "now"}), ("now", {"now"}), ({"type": "function", "function": {"name": "walk"}}, {"walk"})],
+    ids=str,
+)
+def test_tool_choice_makes_a_model_that_babbles_call_a_tool_with_fitting_arguments(kind, choice, names):
+    chat, called = ScriptedChat(make_template(CALLS[kind])), set()
+    for _ in range(12):
+        answer = chat.run([USER], tools=STRICT_TOOLS, tool_choice=choice, thinking=False)
+        [function] = [call["function"] for call in answer.tool_calls]
+        fitting = [{"n": n, "unit": unit} for n in range(1, 10) for unit in ("m", "km")]
+        assert function["arguments"] in (fitting if function["name"] == "walk" else [{}])
+        assert answer.finish_reason == "end_token"
+        assert answer.lstrip() == write_answer(chat, answer.message).removesuffix(END)
+        called.add(function["name"])
+    assert called == names
+
+
+def test_a_model_may_reason_before_the_call_that_it_must_make():
+    text = '<idea>Hm.</idea><call>\n{"name": "walk", "arguments": {"n": 3, "unit": "km"}}\n</call>'
+    answer = ScriptedChat().will_say(text)([USER], tools=STRICT_TOOLS, tool_choice="required")
+    assert (answer, answer.reasoning, len(answer.tool_calls)) == (text, "Hm.", 1)
+    assert ScriptedChat().will_say("No." + END)([USER], tools=STRICT_TOOLS, tool_choice="auto") == "No."
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("json", {"tools": None}, "tools to choose from"),
+        ("json", {"tool_choice": "run"}, "must be .*walk.*, not 'run'"),
+        ("json", {"tool_choice": {"function": [1]}}, "must be .*walk"),
+        ("json", {"tool_choice": "none"}, "give no tools"),
+        ("json", {"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "schema of an object"),
+        ("json", {"tools": [{"name": "f", "parameters": {"requird": []}}]}, "'f' has the unknown keyword 'requird'"),
+        ("json", {"tools": [{"name": "f", "parameters": {"not": {"const": {}}}}]}, "tool_choice cannot be followed"),
+        ("json", {"max_new_tokens": 3}, "does not fit tool_choice: it was cut short"),
+        ("python", {}, "arguments of a call as JSON"),
+    ],
+)
+def test_a_tool_choice_that_cannot_be_followed_is_refused(kind, options, message):
+    with pytest.raises(LowerkitError, match=message):
+        ScriptedChat(make_template(CALLS[kind])).run(
+            [USER], **{"tools": STRICT_TOOLS, "tool_choice": "required"} | options
+        )
+
+
 def test_a_tool_without_a_name_is_refused():
     with pytest.raises(LowerkitError, match='each of the tools needs a "name"'):
         ScriptedChat().run.stream([USER], tools=[{"type": "function"}])

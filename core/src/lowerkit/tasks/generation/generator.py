@@ -11,13 +11,14 @@ from lowerkit.errors import LowerkitError
 from lowerkit.tasks.generation.answers import AnswerReader, ChatTurn
 from lowerkit.tasks.generation.chat import LISTS, ChatTemplate
 from lowerkit.tasks.generation.decoding import Decoder
-from lowerkit.tasks.generation.json_constraint import JsonConstraint, load_vocabulary
+from lowerkit.tasks.generation.json_constraint import FramedJson, JsonConstraint, load_vocabulary
 from lowerkit.tasks.generation.messages import Conversation, read_json_value, read_messages
 from lowerkit.tasks.generation.sampling import Sampler
 from lowerkit.tasks.generation.settings import OPTIONS, choose_settings
 from lowerkit.tasks.generation.streams import FinishReason, GeneratedText, Stream
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.generation.tool_calls import index_tools
+from lowerkit.tasks.generation.tool_choice import AUTO, list_allowed_calls
 from lowerkit.tasks.handler import Methods, Writer
 from lowerkit.tasks.media.text import Tokenizer
 from lowerkit.tasks.media.warning import warn_each_time
@@ -38,7 +39,7 @@ class CallOptions:
         has_own_limit: The call gives `max_new_tokens`.
         for_template: The options that go to the chat template.
         languages: The options of a translator.
-        constraint: It holds the text to the call's `json_schema`.
+        constraint: It holds the text to the call's `json_schema` or `tool_choice`.
     """
 
     settings: Mapping[str, Any]
@@ -86,10 +87,11 @@ class PromptedWriter(Writer):
             raise LowerkitError(f"{name} is for the chat template, so give a list of messages and not a text")
         prompt = self._make_prompt(given, request)
         turn = None if isinstance(given, str) else self._expect_turn(given, prompt, request)
-        if is_json := "json_schema" in request.settings:
-            request = replace(request, constraint=self._constrain(request.settings["json_schema"], prompt, turn))
+        request = replace(request, constraint=self._constrain(request, prompt, turn))
         before = prompt.ids if prompt.is_continued else []
-        reader = AnswerReader(self._tokenizer, request.settings, before, turn, is_json=is_json)
+        reader = AnswerReader(
+            self._tokenizer, request.settings, before, turn, is_json="json_schema" in request.settings
+        )
         tokens = self._generate(prompt, request)
 
         def write() -> Generator[str, None, FinishReason | None]:
@@ -153,11 +155,19 @@ class PromptedWriter(Writer):
             may_reason = not end.endswith(form.reasoning.closing)
         return ChatTurn(begun, form.reasoning, may_reason, tools, form.calls if tools else None)
 
-    def _constrain(self, schema: Mapping[str, Any], prompt: Prompt, turn: ChatTurn | None) -> JsonConstraint:
+    def _constrain(self, request: CallOptions, prompt: Prompt, turn: ChatTurn | None) -> JsonConstraint | None:
+        if (choice := request.settings.get("tool_choice", AUTO)) != AUTO:
+            tools = read_json_value("tools", request.for_template.get("tools", []))
+            option, choices = "tool_choice", list_allowed_calls(choice, tools, turn.calls if turn else None)
+        elif "json_schema" in request.settings:
+            option, choices = "json_schema", [FramedJson(request.settings["json_schema"])]
+        else:
+            return None
         if turn and prompt.is_continued:
-            raise LowerkitError("json_schema holds for a whole answer, so the last message cannot be continued")
+            raise LowerkitError(f"{option} holds for a whole answer, so the last message cannot be continued")
         reasoning = turn.reasoning if turn and turn.may_reason else None
-        return JsonConstraint(self._vocabulary, schema, reasoning, is_reasoning=bool(turn and turn.begun["content"]))
+        is_reasoning = bool(turn and turn.begun["content"])
+        return JsonConstraint(option, self._vocabulary, choices, reasoning, is_reasoning=is_reasoning)
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -178,7 +188,9 @@ class PromptedWriter(Writer):
         # A warning would not do, since the start of a value, such as 12 of 125, may pass for a whole one.
         if request.constraint is not None and reason != "end_token":
             asked = "by a stop string" if reason == "stop_string" else "by max_new_tokens"
-            raise LowerkitError(f"the text does not fit json_schema: it was cut short, {cause or asked}")
+            raise LowerkitError(
+                f"the text does not fit {request.constraint.option}: it was cut short, {cause or asked}"
+            )
         if cause:
             warn_each_time(f"the text was cut short, {cause}")
 

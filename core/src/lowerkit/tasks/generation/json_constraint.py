@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def load_vocabulary(backend: Any, ends: Sequence[int]) -> Any:
     """Return llguidance's table of the bytes of each token. `backend` is a `Tokenizer` of tokenizers."""
     llguidance, description = import_extra("llguidance"), json.loads(backend.to_str())
     if not ends:
-        raise LowerkitError("json_schema needs a model that has a token with which a text ends")
+        raise LowerkitError("like tool_choice, json_schema needs a model that has a token with which a text ends")
     if (decoder := description["decoder"] or {}).get("type") == "Metaspace":
         # llguidance knows SentencePiece only by these steps, which give the same text.
         spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
@@ -30,24 +31,55 @@ def load_vocabulary(backend: Any, ends: Sequence[int]) -> Any:
     try:
         return llguidance.LLTokenizer(json.dumps(description), eos_token=list(ends))
     except ValueError as error:
-        raise LowerkitError(f"json_schema needs a byte-level or SentencePiece tokenizer: {error}") from error
+        message = f"like tool_choice, json_schema needs a byte-level or SentencePiece tokenizer: {error}"
+        raise LowerkitError(message) from error
+
+
+@dataclass(frozen=True)
+class FramedJson:
+    """JSON that fits the schema, between two fixed texts."""
+
+    schema: Mapping[str, Any]
+    before: str = ""
+    after: str = ""
 
 
 class JsonConstraint:
-    """Each method takes all the tokens that have been written, so that beams can share one constraint."""
+    """Each method takes all the tokens that have been written, so that beams can share one constraint.
+
+    Attributes:
+        option: The option of the call that asks for it, for messages.
+    """
 
     def __init__(
-        self, vocabulary: Any, schema: Mapping[str, Any], reasoning: ReasoningMarkers | None, *, is_reasoning: bool
+        self,
+        option: str,
+        vocabulary: Any,
+        choices: Sequence[FramedJson],
+        reasoning: ReasoningMarkers | None,
+        *,
+        is_reasoning: bool,
     ) -> None:
-        """With `reasoning`, the model may think before the JSON. If it `is_reasoning`, the prompt has opened that."""
+        """The text must be one of the `choices`.
+
+        With `reasoning`, the model may think before that. If it `is_reasoning`, the prompt has opened its thought.
+        """
+        self.option, llguidance = option, import_extra("llguidance")
         rules = ["start: thought SPACE? value", r"SPACE: /[ \n]{1,4}/"]
         rules += _describe_thought(vocabulary, reasoning, is_reasoning=is_reasoning)
-        llguidance, value = import_extra("llguidance"), json.dumps({**schema, "x-guidance": _LAYOUT})
-        # The schema is checked alone, since an error in the whole grammar quotes lines that are not the user's.
-        alone = f'{{"grammars": [{{"json_schema": {value}}}]}}'
-        if faults := llguidance.LLMatcher.validate_grammar_with_warnings(alone, vocabulary)[1]:
-            raise LowerkitError(f"json_schema cannot be followed: {faults[0]}")
-        grammar, limits = "\n".join([*rules, f"value: %json {value}"]), llguidance.LLParserLimits(verbose_errors=False)
+        values = []
+        for number, choice in enumerate(choices):
+            schema = json.dumps({**choice.schema, "x-guidance": _LAYOUT})
+            # The schema is checked alone, since an error in the whole grammar quotes lines that are not the user's.
+            alone = f'{{"grammars": [{{"json_schema": {schema}}}]}}'
+            if faults := llguidance.LLMatcher.validate_grammar_with_warnings(alone, vocabulary)[1]:
+                raise LowerkitError(f"{option} cannot be followed: {faults[0]}")
+            rules.append(f"json_{number}: %json {schema}")
+            values.append(f"{_quote(vocabulary, choice.before)} json_{number} {_quote(vocabulary, choice.after)}")
+        grammar, limits = (
+            "\n".join([*rules, f"value: {' | '.join(values)}"]),
+            llguidance.LLParserLimits(verbose_errors=False),
+        )
         self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         self._read: list[int] = []
         self._check()
@@ -80,7 +112,7 @@ class JsonConstraint:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
             plain = "no token can go on with the text" if cause.startswith("NoExtension") else cause
-            raise LowerkitError(f"json_schema cannot be followed: {plain}")
+            raise LowerkitError(f"{self.option} cannot be followed: {plain}")
 
 
 def _describe_thought(vocabulary: Any, markers: ReasoningMarkers | None, *, is_reasoning: bool) -> list[str]:
@@ -98,6 +130,15 @@ def _describe_thought(vocabulary: Any, markers: ReasoningMarkers | None, *, is_r
     is_special = any(map(vocabulary.is_special_token, opening))
     start = _name_tokens(opening) if is_special else json.dumps(markers.opening)
     return ["thought: rest" if is_reasoning else f"thought: (SPACE? {start} rest)?", rest]
+
+
+def _quote(vocabulary: Any, text: str) -> str:
+    """Return the items of a rule that match this very text, in which there may be special tokens."""
+    items = []
+    for token in filter(vocabulary.is_special_token, vocabulary.tokenize_str(text, parse_special=True)):
+        before, _, text = text.partition(vocabulary.decode_str([token]))
+        items += [json.dumps(before), _name_tokens([token])]
+    return " ".join(item for item in [*items, json.dumps(text)] if item != '""')
 
 
 def _name_tokens(tokens: Sequence[int]) -> str:

@@ -1,5 +1,6 @@
 """Reads the option `json_schema`, and refuses what would be passed over in silence."""
 
+from collections.abc import Collection
 from typing import Any
 
 from lowerkit.errors import LowerkitError
@@ -26,25 +27,25 @@ def read_schema(given: Any) -> dict[str, Any]:
     schema = read_json_value("json_schema", given.model_json_schema() if hasattr(given, "model_json_schema") else given)
     if not isinstance(schema, dict):
         raise LowerkitError(f"json_schema must be a dict or a model class of pydantic, not {type(given).__name__}")
-    _check_keywords(schema, "#")
+    check_keywords(schema, "json_schema")
     return schema
 
 
-def _check_keywords(schema: Any, place: str) -> None:
+def check_keywords(schema: Any, what: str, place: str = "#", *, ignored: Collection[str] = ()) -> None:
     """A validator ignores a keyword that it does not know, so a misspelled limit would not hold."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
-            _check_keywords(item, f"{place}/{index}")
+            check_keywords(item, what, f"{place}/{index}", ignored=ignored)
     if not isinstance(schema, dict):
         return
     for keyword, value in schema.items():
         is_note = keyword.startswith("x-") and keyword != "x-guidance"  # That one could loosen llguidance's checks.
         if keyword in _NESTING:
-            _check_keywords(value, f"{place}/{keyword}")
+            check_keywords(value, what, f"{place}/{keyword}", ignored=ignored)
         elif keyword in _NAMING:
             for name, item in value.items() if isinstance(value, dict) else ():
-                _check_keywords(item, f"{place}/{keyword}/{name}")
+                check_keywords(item, what, f"{place}/{keyword}/{name}", ignored=ignored)
         elif keyword == "$ref" and not str(value).startswith("#"):
-            raise LowerkitError(f"json_schema has a $ref to {value!r}, which is never read. Put that schema in $defs")
-        elif keyword not in _OTHERS and not is_note:
-            raise LowerkitError(f"json_schema has the unknown keyword {keyword!r} at {place}")
+            raise LowerkitError(f"{what} has a $ref to {value!r}, which is never read. Put that schema in $defs")
+        elif keyword not in _OTHERS and keyword not in ignored and not is_note:
+            raise LowerkitError(f"{what} has the unknown keyword {keyword!r} at {place}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.generation.json_schema import read_schema
+from lowerkit.tasks.generation.messages import read_json_value
 from lowerkit.tasks.generation.sampling import SAMPLING_SETTINGS, Sampler
 from lowerkit.tasks.generation.token_rules import RULE_SETTINGS
 from lowerkit.tasks.media.options import read_amount, read_count
@@ -66,6 +67,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "stop": read_stop_strings,
     "stop_strings": read_stop_strings,
     "json_schema": lambda _name, given: read_schema(given),
+    "tool_choice": read_json_value,
     "repetition_penalty": partial(_read_number, above=0),
     "no_repeat_ngram_size": partial(read_count, least=0),
     "num_beams": _read_beams,
