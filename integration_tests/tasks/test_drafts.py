@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 
+import checkpoints
 import lowerkit
 from bare_app import BareApp
 from harness import Fn, Linked
@@ -235,3 +236,21 @@ def test_quantization_still_sees_the_logits_of_every_token(task, mode):
     [head] = [layer for layer in quantization["layers"] if layer["module"].endswith("lm_head")]
     assert head["precision"] in ("int4", "int8-dynamic")
     assert not {"linear", "addmm", "mm"} & {fallback.name for fallback in list_fallbacks(facts)}
+
+
+@pytest.mark.slow
+def test_a_cache_that_keeps_only_a_window_serves_drafts_and_texts_that_go_far_back(checkpoint, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 259, "num_key_value_heads": 1, "initializer_range": 0.3, **checkpoints.SIZES}
+    model = hf.MistralForCausalLM(hf.MistralConfig(sliding_window=9, **sizes)).eval()
+    model.generation_config.update(**CONFIG)
+    tokenizer = hf.AutoTokenizer.from_pretrained(checkpoint("plain_language_model"))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    task = lowerkit.pretrained(tmp_path, max_length=2100)
+    assert (task.stored.settings["longest_step_back"], task.stored.settings["max_draft_tokens"]) == (256, 7)
+    pte = lowerkit.lower(task).buffer
+    run, app = lowerkit.pipeline(pte), BareApp(pte)
+    for prompt in (PROMPT * 30, PROMPT * 29 + "c", PROMPT * 2 + "b"):
+        wanted = ask_transformers(task, hf.GenerationConfig(**CONFIG), prompt)
+        assert run(prompt, max_new_tokens=60) == app.write(prompt) == wanted

@@ -69,7 +69,7 @@ def causal_lm(model: nn.Module, max_length: int = 1024, *, max_prompt: int | Non
         raise LowerkitError(f"max_prompt must be a whole number from 3 to max_length, not {max_prompt!r}")
 
     length = Dim("length", max=max_prompt)
-    step = NextToken(CachedModel(model, max_length), max_prompt)
+    step = NextToken(CachedModel(model, max_length, max_prompt), max_prompt)
     ends = generation.eos_token_id
     # A runner takes a `get_max_seq_len` below the context's length for a sliding window, and then writes past the end
     # of the cache. With the two equal it stops there, but gives a prompt either whole or token by token.
