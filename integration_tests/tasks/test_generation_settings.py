@@ -217,6 +217,14 @@ def test_a_call_goes_back_only_in_a_cache_that_can(settings, wanted):
     assert [int(decoder.predict(tokens)) for tokens in texts] == wanted
 
 
+@pytest.mark.parametrize(("capacity", "per_call", "chunk"), [(1024, 1024, 256), (4096, 256, 256), (1024, 64, 64)])
+def test_a_prompt_is_read_in_chunks(capacity, per_call, chunk):
+    settings, calls = {"cache_length": capacity, "max_tokens_per_call": per_call}, []
+    methods = {"forward": lambda ids, positions: calls.append(positions.tolist()) or ids}
+    Decoder(StoredTask("", "", settings, {GENERATION_CONFIG: b"{}"}), methods, "forward", None).predict([7] * 600)
+    assert calls == [part.tolist() for part in torch.arange(600).split(chunk)]
+
+
 def test_a_prefix_in_the_models_configuration_goes_before_each_text(tmp_path):
     folder = checkpoints.save("plain_language_model", tmp_path)
     config = json.loads((folder / "config.json").read_text())

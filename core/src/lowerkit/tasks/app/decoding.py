@@ -8,6 +8,7 @@ import torch
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app.drafts import find_draft
+from lowerkit.tasks.generation.decoding import LONGEST_CHUNK
 from lowerkit.tasks.generation.drafts import DRAFT_MARK, LONGEST_DRAFT
 
 
@@ -59,7 +60,7 @@ class RoutineDecoder:
 
     def _read(self, tokens: Array, draft: Array, known: Number) -> None:
         """Give the model the tokens after the known ones, and then the draft, in calls of a length that it takes."""
-        per_call, room = self._settings["max_tokens_per_call"], self._cached.room
+        per_call, room = min(self._settings["max_tokens_per_call"], LONGEST_CHUNK), self._cached.room
         marked = asm.cat(tokens[known:].long(), draft.long() + DRAFT_MARK, room=room)
         self._cached.set(asm.empty())  # A call that fails leaves the cache unknown.
         for start in asm.each(marked.size, 0, per_call):

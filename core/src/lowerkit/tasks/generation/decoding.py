@@ -21,6 +21,10 @@ from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.media.text import UNFINISHED, Tokenizer
 from lowerkit.tasks.stored import GENERATION_CONFIG, StoredTask
 
+# A prompt is read in calls of at most this many tokens. A longer call is slower for each token, since attention scores
+# each of them against all of the others before it masks the later ones.
+LONGEST_CHUNK = 256
+
 
 class Decoder:
     """Calls a method with a cache, and knows which tokens that holds.
@@ -35,7 +39,7 @@ class Decoder:
     def __init__(self, stored: StoredTask, methods: Methods, method: str, tokenizer: Tokenizer) -> None:
         self.config = stored.read_json(GENERATION_CONFIG)
         self.capacity: int = stored.settings["cache_length"]
-        self._per_call: int = stored.settings["max_tokens_per_call"]
+        self._per_call: int = min(stored.settings["max_tokens_per_call"], LONGEST_CHUNK)
         self._can_go_back: bool = stored.settings.get("cache_can_go_back", False)
         self._longest_step_back: int = stored.settings.get("longest_step_back") or self.capacity
         self._longest_draft: int = stored.settings.get("max_draft_tokens", 0)
