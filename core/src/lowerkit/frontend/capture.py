@@ -18,7 +18,8 @@ from lowerkit.frontend.functionalize import Functional, Overwrite, get_tensor
 from lowerkit.frontend.loop_counters import carry_integers_as_tensors
 from lowerkit.ir import MethodGraph, State, strides
 from lowerkit.ir.provenance import Origin, read_origin
-from lowerkit.ir.weights import memory
+from lowerkit.ir.quantized import find_integers
+from lowerkit.ir.weights import memory, move_to_disk
 from lowerkit.targets import portable
 from lowerkit.upstream.pytorch import FakeTensorMode, fake_mode_of
 
@@ -73,11 +74,13 @@ def _read_placeholders(
         elif name := state_names.get(memory(get_tensor(program, spec.target))):
             if name not in by_state_name:  # The model may hold one buffer under several names.
                 node = by_state_name[name] = ir.add_placeholder(graph, name, ir.make_fake(state[name], fake_mode))
-                ir.set_state(node, State(name, state[name].detach().clone(memory_format=torch.contiguous_format)))
+                start = state[name].detach().clone(memory_format=torch.contiguous_format)
+                ir.set_state(node, State(name, move_to_disk(start)))
             reader.copies[old] = by_target[spec.target] = by_state_name[name]
     for old, spec in specs.items():
         if old not in reader.copies and old.users:
-            reader.copies[old] = ir.add_constant(graph, get_tensor(program, spec.target).detach(), fake_mode)
+            data = get_tensor(program, spec.target).detach()
+            reader.copies[old] = ir.add_constant(graph, data, fake_mode, find_integers(data))
     return by_target
 
 

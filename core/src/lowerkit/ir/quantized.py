@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lowerkit.ir import lazy
 from lowerkit.upstream import pytorch
 
 # This op makes an int8 tensor of floats, with a scale and a zero point that calibration has fixed.
@@ -78,16 +79,46 @@ class QuantizedWeight:
     zero_points: Tensor | None = None
 
     def dequantize(self) -> Tensor:
-        """Return the floats that the weight stands for."""
-        steps = self.integers.float()
+        """Return the floats that the weight stands for. Those of a large weight are computed whenever they are read."""
+        if lazy.is_transposed(self.integers):
+            return self.transpose().dequantize().t()
+        if not self.integers.is_contiguous():  # Its layout may matter, as that of a channels-last filter does.
+            return self._dequantize_rows(slice(None))
+        return lazy.make_lazy(self.integers.shape, torch.float32, self._dequantize_rows)
+
+    def as_parameter(self) -> Tensor:
+        """Return the floats of a matrix for a model to hold. Export then finds the integers by `find_integers`."""
+        return lazy.make_lazy(self.integers.shape, torch.float32, self._dequantize_rows, quantized=self)
+
+    def _dequantize_rows(self, rows: lazy.Rows) -> Tensor:
+        if not self.integers.dim():
+            return (self.integers.float() - (0 if self.zero_points is None else self.zero_points)) * self.scales
+        steps = lazy.read_rows(self.integers, rows).float()
+        # Each dim but the first becomes two, of which the second runs over the elements that share a scale.
+        blocks = steps
+        for dim in reversed(range(1, steps.dim())):
+            blocks = blocks.unflatten(dim, (self.scales.shape[dim], -1))
+        shape = [len(steps), *(size for count in self.scales.shape[1:] for size in (count, 1))]
+
         if self.zero_points is not None:
-            steps -= spread(self.zero_points, steps.shape)
-        return steps.mul_(spread(self.scales, steps.shape))
+            blocks.sub_(_pick_rows(self.zero_points, len(self.integers), rows).reshape(shape))
+        blocks.mul_(_pick_rows(self.scales, len(self.integers), rows).reshape(shape))
+        return steps
 
     def pack_nibbles(self) -> Tensor:
         """Return a 4-bit matrix as uint8. A byte has two neighbours in a row, each plus 8, and the first is low."""
-        nibbles = (self.integers + 8).to(torch.uint8)
-        return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+
+        def pack_rows(rows: lazy.Rows) -> Tensor:
+            nibbles = (lazy.read_rows(self.integers, rows) + 8).view(torch.uint8)
+            return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+
+        outputs, inputs = self.integers.shape
+        return lazy.make_lazy((outputs, inputs // 2), torch.uint8, pack_rows)
+
+    def transpose(self) -> "QuantizedWeight":
+        """Return the transpose of a matrix."""
+        zero_points = None if self.zero_points is None else self.zero_points.t()
+        return QuantizedWeight(self.integers.t(), self.bits, self.scales.t(), zero_points)
 
     def rearrange(self, view: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         """Return the weight as `view` leaves it, which may transpose, reshape or slice a tensor of any dtype."""
@@ -96,6 +127,18 @@ class QuantizedWeight:
         blocks = _collapse_blocks(view(spread(blocks, shape).expand(shape)))
         zero_points = None if self.zero_points is None else self.zero_points.flatten()[blocks]
         return QuantizedWeight(view(self.integers), self.bits, self.scales.flatten()[blocks], zero_points)
+
+
+def find_integers(data: Tensor) -> QuantizedWeight | None:
+    """Return the weight whose `as_parameter` has made this tensor, if there is one."""
+    return data.source.quantized if isinstance(data, lazy.LazyTensor) and lazy.is_whole(data) else None
+
+
+def _pick_rows(qparams: Tensor, row_count: int, rows: lazy.Rows) -> Tensor:
+    """Return the scales, or the zero points, for each of some rows of a weight that has `row_count` rows."""
+    if len(qparams) == row_count:
+        return qparams[rows]
+    return qparams[torch.arange(row_count)[rows] // (row_count // len(qparams))]
 
 
 def _collapse_blocks(values: Tensor) -> Tensor:
@@ -112,8 +155,18 @@ def _collapse_blocks(values: Tensor) -> Tensor:
 
 def round_to_int8(data: Tensor, scales: Tensor) -> QuantizedWeight:
     """Return the weight rounded to 8 bits with these scales. It leaves out -128, so that the range is symmetric."""
-    integers = (data / spread(scales, data.shape)).round_().clamp_(-127, 127)
-    return QuantizedWeight(integers.to(torch.int8), 8, scales)
+    return QuantizedWeight(round_to_steps(data, scales, -127, 127), 8, scales)
+
+
+def round_to_steps(data: Tensor, scales: Tensor, low: int, high: int) -> Tensor:
+    """Return the nearest integers in this range, in int8. A large weight is read a block at a time."""
+    if lazy.is_transposed(data):
+        return round_to_steps(data.t(), scales.t(), low, high).t()
+    integers = torch.empty(data.shape, dtype=torch.int8)
+    for rows in lazy.list_blocks(data):
+        block = lazy.read_rows(data, rows)
+        integers[rows] = (block / spread(_pick_rows(scales, len(data), rows), block.shape)).round_().clamp_(low, high)
+    return integers
 
 
 def row_qparams(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,8 +199,8 @@ def spread(scales: Tensor, shape: torch.Size) -> Tensor:
 
 def int8_scales(data: Tensor, channels: int, at_least: Tensor | float = TINY) -> Tensor:
     """Return the scales with which int8 covers a weight, one for each index of the dim `channels`."""
-    others = [dim for dim in range(data.dim()) if dim != channels]
-    largest = torch.maximum(data.amax(others, keepdim=True), -data.amin(others, keepdim=True))
+    by_channel = lazy.map_blocks(lambda block: block.reshape(len(block), -1).abs().amax(1), data.movedim(channels, 0))
+    largest = by_channel.view([-1 if dim == channels else 1 for dim in range(data.dim())])
     # A pruned channel takes the others' scale, which keeps its multiplier within what kernels allow.
     largest = largest.where(largest > 0, largest.max() if largest.any() else 1)
     return (largest / 127).clamp(min=torch.as_tensor(at_least).clamp(min=TINY))

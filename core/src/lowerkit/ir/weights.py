@@ -2,17 +2,22 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.fx import Node
 
 from lowerkit import ir
+from lowerkit.files import scratch
+from lowerkit.ir.lazy import is_transposed, materialize, read_blocks
+
+# A tensor with fewer bytes than this is not worth a file.
+_SMALLEST_ON_DISK = 1 << 21
 
 
 def row_major(data: torch.Tensor) -> torch.Tensor:
     """Return the tensor contiguous, also in the strides of dims of size 1, which ExecuTorch reads as a layout."""
-    data = data.detach().resolve_conj().resolve_neg().contiguous()
+    data = materialize(data).detach().resolve_conj().resolve_neg().contiguous()
     return data.as_strided(data.shape, torch.empty(data.shape, device="meta").stride())
 
 
@@ -21,9 +26,17 @@ def raw(data: torch.Tensor) -> memoryview:
     return memoryview(row_major(data).view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
 
 
+def read_raw(data: torch.Tensor) -> Iterator[memoryview]:
+    """Yield the same bytes in parts, so that a large tensor is never copied or computed whole."""
+    return map(raw, read_blocks(data))
+
+
 def content_key(data: torch.Tensor) -> str:
     """Return a name that equal weights share, for `Compiled.named_data`."""
-    return digest(raw(data))
+    hashed = hashlib.sha256()
+    for part in read_raw(data):
+        hashed.update(part)
+    return hashed.hexdigest()
 
 
 def digest(data: memoryview) -> str:
@@ -33,6 +46,19 @@ def digest(data: memoryview) -> str:
 def memory(data: torch.Tensor) -> tuple[int, int]:
     """Return a key that is the same for a tensor and for each of its transposes and reshapes."""
     return data.data_ptr() or id(data), data.numel()
+
+
+def move_to_disk(data: torch.Tensor) -> torch.Tensor:
+    """Return an equal tensor that is mapped from a file, so that it needs no memory of its own, unless it is small."""
+    if data.nbytes < _SMALLEST_ON_DISK:
+        return data
+    if is_transposed(data):
+        return move_to_disk(data.t()).t()
+    path = scratch.write(read_raw(data))
+    try:
+        return torch.from_file(str(path), shared=False, size=data.numel(), dtype=data.dtype).view(data.shape)
+    finally:
+        scratch.delete(path)
 
 
 def list_weights(op: Node) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.ir import MethodGraph
+from lowerkit.ir import MethodGraph, lazy
 from lowerkit.ir.weights import memory
 from lowerkit.passes.context import PassContext
 from lowerkit.runtime.signature.signature import dtype_name
@@ -55,7 +55,7 @@ def _widen_inner_nodes(method: MethodGraph, half: torch.dtype) -> None:
         if (data := ir.constant(node)) is not None and _has_dtype(node, half):
             key = (memory(data), data.shape, data.stride())  # Tied weights stay tied.
             if key not in weights:
-                weights[key] = data.float()
+                weights[key] = lazy.widen(data)
             ir.set_constant(node, weights[key])
         retype(node, {half: torch.float32}, method)
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
@@ -23,7 +22,7 @@ from lowerkit.quantize.job import Job
 from lowerkit.quantize.layers.groups import group_layers
 from lowerkit.quantize.layers.precisions import Layer, choose_layers, is_table, list_other_weights, read_requested
 from lowerkit.quantize.layers.roles import Roles, find_roles
-from lowerkit.quantize.layers.weights import Int4Format, RoundedWeights, find_spare_weights
+from lowerkit.quantize.layers.weights import Int4Format, RoundedWeights
 from lowerkit.quantize.mixed_precision import joins
 from lowerkit.quantize.mixed_precision.bit_allocation import allocate_bits
 from lowerkit.quantize.mixed_precision.search import (
@@ -47,7 +46,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         mode: The precision of the layers for which the user has named no other. It may be FLOAT.
         most_growth: The most bytes by which the weights may exceed their size in float32. It is negative to save some.
     """
-    settings, original = job.settings, method.copy()
+    settings = job.settings
     requested = read_requested(method, job.model, settings, mode)
     plan = _start_plan(method, job, mode, requested)
 
@@ -65,7 +64,7 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
     plan.layers |= promoted
     plan.layers = {op_id: plan.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in plan.layers}
 
-    quantized, plan, float_samples = _apply(plan, original)
+    quantized = plan.apply(plan.precisions)
     choices = [*requested, *plan.layers.values()]
     _note_float_ops(quantized, plan.roles, choices, has_float16=FP16 in (mode, *settings.modes))
     signature, inputs = int8_io.take_int8(quantized, job.signature) if settings.int8_inputs else (job.signature, {})
@@ -86,7 +85,6 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         # A bound has been measured to hold, whatever the joins lose.
         warnings=[*job.warnings, "" if job.bound else joins.warn_of_wide_joins(plan)],
         _plan=plan,
-        _float_samples=float_samples,
     )
 
 
@@ -186,22 +184,6 @@ def _mix_precisions(plan: QuantizationPlan, most_growth: float) -> tuple[Mapping
     if not score >= bound.least and settings.mode != AUTO:
         raise LowerkitError(f"{bound.label} cannot be met: with no layer quantized it has {bound.describe(score)}")
     return promoted, score
-
-
-def _apply(
-    plan: QuantizationPlan, original: MethodGraph
-) -> tuple[MethodGraph, QuantizationPlan, Mapping[OpId, Tensor]]:
-    """Return the quantized method, with the plan and the float samples of its `Quantization`.
-
-    Smoothing has copied most weights, and rounding would copy them again. So the first copies are rounded in place,
-    and what is measured later is held against the `original` method. But static ranges fit only the smoothed one.
-    """
-    spare = set() if plan.static_layers else find_spare_weights(plan.method, original, plan.precisions)
-    if not spare:
-        return plan.apply(plan.precisions), plan, {}
-    samples = plan.sample_each_layer(plan.method)
-    of_original = replace(plan, method=original, weights=RoundedWeights(plan.weights.int4))
-    return plan.apply(plan.precisions, spare), of_original, samples
 
 
 def _note_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Layer], *, has_float16: bool) -> None:

@@ -58,14 +58,11 @@ class QuantizationPlan:
     def static_layers(self) -> list[Node]:
         return [layer.node for layer in self.layers.values() if layer.precision == INT8 and not is_table(layer.node)]
 
-    def apply(self, precisions: Precisions, spare: Collection[Hashable] = ()) -> MethodGraph:
+    def apply(self, precisions: Precisions) -> MethodGraph:
         """Return a quantized copy of the method, in the three forms that `ir.quantized` describes.
 
         A layer that `precisions` leaves out stays in float. Any other op stays in float if `precisions` says so, and
         else follows its operands.
-
-        Args:
-            spare: The memory of weights that may be overwritten by their rounded values, which spoils `self.method`.
         """
         method = self.method.copy()
         in_float16 = {op_id for op_id, precision in precisions.items() if precision == FP16}
@@ -74,7 +71,7 @@ class QuantizationPlan:
             for node in ir.ops(graph):
                 if (precision := precisions.get(ir.identity(node), FLOAT)) != FLOAT:
                     with graph.inserting_before(node):
-                        self._quantize_layer(node, precision, region, spare)
+                        self._quantize_layer(node, precision, region)
             mark_float16_ops(graph, in_float16, self.float16_followers)
             for tensor, qparams in region.qparams.items():
                 self._round_tensor(tensor, qparams, region.nodes)
@@ -141,32 +138,31 @@ class QuantizationPlan:
         rounding = Float16Rounding(self.roles.longest_float16_sum)
         return rounding.round_operands, rounding.round_result
 
-    def _quantize_layer(self, node: Node, precision: str, region: Int8Region, spare: Collection[Hashable]) -> None:
+    def _quantize_layer(self, node: Node, precision: str, region: Int8Region) -> None:
         """Round the layer's constants, and in a dynamic mode its activation too."""
         role = self.roles.of(node)
         if precision == FP16:
             if is_table(node):  # A backend rounds the other weights, once it has folded scales into them.
                 self._round_table_to_float16(node)
         elif is_table(node):
-            self._round_weight(node, precision, spare)
+            self._round_weight(node, precision)
         elif role is Int8.WEIGHTED and precision == INT8:
             self._correct_bias(node)
             activation_scale = region.qparams[op_info.activation_of(node)].scale
-            self._round_weight(node, precision, spare, _least_weight_scale(node, activation_scale))
+            self._round_weight(node, precision, _least_weight_scale(node, activation_scale))
         elif role is Int8.WEIGHTED:
-            self._round_weight(node, precision, spare)
+            self._round_weight(node, precision)
             x = op_info.activation_of(node)
             node.replace_input_with(x, self._add_op(ROUND_ROWS, x, (), torch.float32, node, "rows"))
         elif role not in KEEPS_QPARAMS:
             self._round_constant_operands(node)
 
-    def _round_weight(self, node: Node, precision: str, spare: Collection[Hashable], least_scale: float = 0.0) -> None:
+    def _round_weight(self, node: Node, precision: str, least_scale: float = 0.0) -> None:
         weight = op_info.weight_of(node)
         assert weight
         rounded = self.weights.get(node, precision, least_scale)
         if (floats := self._floats.get(rounded)) is None:
-            data, floats = ir.constant_data(weight.node), rounded.dequantize()
-            floats = self._floats[rounded] = data.copy_(floats) if memory(data) in spare else floats
+            floats = self._floats[rounded] = rounded.dequantize()
         node.replace_input_with(weight.node, ir.add_constant(node.graph, floats, self.method.fake_mode, rounded))
 
     def _correct_bias(self, layer: Node) -> None:

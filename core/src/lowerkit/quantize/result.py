@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
-
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
 from lowerkit.quantize.calibration.batches import Batches
@@ -45,8 +43,6 @@ class Quantization:
     notes: Sequence[str]
     warnings: Sequence[str]
     _plan: QuantizationPlan
-    # If the plan has the method as it was before smoothing, this has what the layers gave in float after that.
-    _float_samples: Mapping[OpId, Tensor]
 
     @property
     def is_lossy(self) -> bool:
@@ -77,7 +73,7 @@ class Quantization:
 
     def measure_each_layer(self) -> dict[OpId, float]:
         """Return the SQNR of each layer's result on one batch, which includes what earlier layers lost."""
-        exact = self._float_samples or self._plan.sample_each_layer(self._plan.method)
+        exact = self._plan.sample_each_layer(self._plan.method)
         samples = self._plan.sample_each_layer(self._with_float_borders)
         return {op_id: overall_sqnr(sample, exact[op_id]) for op_id, sample in samples.items() if op_id in exact}
 

@@ -37,6 +37,7 @@ DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 MODULO = (Mod, PythonMod)
 # A function mode is given this descriptor's `__get__` for a read of `tensor.data`, and its `__set__` for an assignment.
 DATA_ATTRIBUTE: Any = vars(torch._C.TensorBase)["data"]
+_HAS_MKL_AND_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
 
 
 class EagerMode(TorchDispatchMode):
@@ -156,6 +157,20 @@ def registered_in(module: torch.nn.Module) -> list[dict[str, Any]]:
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def multiply_by_transpose(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Return `x @ rows.T` for two matrices. On x86 it uses oneDNN, which on AMD's CPUs is twice as fast as MKL."""
+    is_for_onednn = x.dtype == rows.dtype == torch.float32 and len(x) > 1 and x.numel() > 0 and rows.numel() > 0
+    if not (is_for_onednn and _HAS_MKL_AND_ONEDNN):
+        return x @ rows.t()
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, rows.contiguous(), None, "none", [], "")
+    return product
+
+
+def make_wrapper_tensor(cls: Any, like: torch.Tensor) -> Any:
+    """Return an instance of a subclass of Tensor that has the dtype and the layout of `like`, and no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

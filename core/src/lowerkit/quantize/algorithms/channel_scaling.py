@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.ir import MethodGraph, op_info
+from lowerkit.ir import MethodGraph, lazy, op_info
 from lowerkit.ir.types import regrouping, type_of
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.layers.precisions import is_table, read_weight
@@ -209,7 +209,7 @@ def _multiply_constant(reader: Node, constant: Node, factors: Tensor) -> None:
     """Give one op a multiple of a constant. Its data stays as it is, since it may be the user's own."""
     data = ir.constant_data(constant)
     with reader.graph.inserting_before(reader):
-        scaled = ir.add_constant(reader.graph, (data * factors).to(data.dtype), ir.value(constant).fake_mode)
+        scaled = ir.add_constant(reader.graph, lazy.multiply(data, factors), ir.value(constant).fake_mode)
     reader.replace_input_with(constant, scaled)
     if not constant.users:
         ir.release_constant(constant)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.ir import MethodGraph, OpId, op_info, weights
+from lowerkit.ir import MethodGraph, OpId, lazy, op_info, weights
 from lowerkit.ir.quantized import int8_scales
 from lowerkit.quantize.algorithms import channel_scaling
 from lowerkit.quantize.algorithms.channel_scaling import ScaleFolder
@@ -219,7 +219,8 @@ def _choose_for_rows(layers: Sequence[Node], channels: Channels) -> _Scaling:
     of_weights = torch.zeros_like(channels.low)
     for layer in layers:
         data, dim = read_weight(layer)
-        of_weights += data.square().sum(dim)
+        for block in lazy.read_blocks(data if dim == 0 else data.t()):
+            of_weights += block.square().sum(0)
     x_sizes, weight_sizes = (one.sqrt() + _FLOOR * one.sqrt().mean() for one in (channels.mean_squares, of_weights))
     if not (x_sizes.all() and weight_sizes.all()):
         return _Scaling(torch.ones_like(x_sizes), 0, 1)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.ir.patterns import Patterns
+from lowerkit.ir.quantized import DEQUANTIZE, ROUND_ROWS, QuantizedWeight
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.layers.roles import Roles
 from lowerkit.settings import AUTO, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, INTEGER_MODES, Quantize
@@ -115,9 +116,20 @@ def choose_layers(
         if request not in weights:
             if roles.needs_int8(node) and not op_info.only_moves_data(node):
                 layers[ir.identity(node)] = replace(request, precision=INT8 if request.precision == INT8 else FLOAT)
+        elif request.precision == INT4 and find_kept_integers(node) and ir.identity(node) not in roles.obstacles:
+            layers[ir.identity(node)] = Layer(node, INT4, "it keeps the 4-bit integers that it has", is_pinned=True)
         elif ir.value(node).dtype == torch.float32 and not (_is_quantized_already(node) or _only_picks_taps(request)):
             layers[ir.identity(node)] = tables.get(request) or _fit_to_weight(request, roles, int8_tables, group_size)
     return layers
+
+
+def find_kept_integers(layer: Node) -> QuantizedWeight | None:
+    """Return the weight of a matrix product, if that has 4 bits already and only its activation is left to quantize."""
+    weight = op_info.weight_of(layer) if layer.target in op_info.PRODUCTS_WITH_WEIGHTS else None
+    given = ir.quantized_weight(weight.node) if weight else None
+    if not (weight and given) or given.bits != 4 or op_info.activation_of(layer).target in (ROUND_ROWS, DEQUANTIZE):
+        return None
+    return given if given.scales.shape[weight.channel_dim] == given.integers.shape[weight.channel_dim] else None
 
 
 def _is_quantized_already(layer: Node) -> bool:

@@ -1,19 +1,17 @@
 """Rounds weights to the nearest (RTN), and keeps each as it was rounded, however many layers or copies use it."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lowerkit import ir
-from lowerkit.ir import MethodGraph, OpId
-from lowerkit.ir.quantized import TINY, QuantizedWeight, int8_scales, round_to_int8, spread
-from lowerkit.ir.weights import list_weights, memory
-from lowerkit.quantize.layers.precisions import Precisions, read_weight
-from lowerkit.settings import INT4, INTEGER_MODES
+from lowerkit.ir import OpId, lazy
+from lowerkit.ir.quantized import TINY, QuantizedWeight, int8_scales, round_to_int8, round_to_steps, spread
+from lowerkit.ir.weights import memory, move_to_disk
+from lowerkit.quantize.layers.precisions import find_kept_integers, read_weight
+from lowerkit.settings import INT4
 
 LIMITS = {4: (-8, 7), 8: (-127, 127)}
 # With only 16 steps, clipping a group's largest weights can lose less than covering them. These shares of the
@@ -39,6 +37,9 @@ class Int4Format:
 
         `importance` has a factor for the error at each input.
         """
+        return lazy.map_blocks(lambda block: self._choose_scales_of_block(block, importance), rows)
+
+    def _choose_scales_of_block(self, rows: Tensor, importance: Tensor | None) -> Tensor:
         groups = rows.unflatten(1, (-1, self.group_size))
         covering = torch.maximum(groups.amax(2, keepdim=True) / 7, groups.amin(2, keepdim=True) / -8).clamp(min=TINY)
         best_scales, least_error = covering, torch.full_like(covering, torch.inf)
@@ -48,10 +49,18 @@ class Int4Format:
             if importance is not None:
                 errors.mul_(importance.view(-1, self.group_size))
             error = errors.sum(2, keepdim=True)
-            del errors  # It is as large as the weight, and would live on beside the next one.
             best_scales = torch.where(error < least_error, scales, best_scales)
             least_error = torch.minimum(error, least_error)
         return best_scales.squeeze(2)
+
+    def adopt(self, given: QuantizedWeight) -> QuantizedWeight:
+        """Return a weight with the integers that the user's has, and with the nearest scales that kernels take."""
+        if (is_negative := given.scales < 0).any():
+            # The bitwise inverse of x is -1 - x, which stays in the range. Its -1 cancels with that of the zero point.
+            zeros = torch.zeros_like(given.scales, dtype=torch.int8) if given.zero_points is None else given.zero_points
+            integers = torch.where(spread(is_negative, given.integers.shape), ~given.integers, given.integers)
+            given = replace(given, integers=move_to_disk(integers), zero_points=torch.where(is_negative, ~zeros, zeros))
+        return replace(given, scales=self._round_scales(given.scales.abs().clamp(min=TINY)))
 
     def _round_scales(self, scales: Tensor) -> Tensor:
         for dtype in self.scale_dtypes:
@@ -65,8 +74,7 @@ def round_to_nearest(data: Tensor, channel_dim: int, bits: int, int4: Int4Format
     if bits == 8:
         return round_to_int8(data, int8_scales(data, channel_dim))
     scales = int4.choose_scales(data) if channel_dim == 0 else int4.choose_scales(data.T).T
-    integers = (data / spread(scales, data.shape)).round_().clamp_(*LIMITS[4])
-    return QuantizedWeight(integers.to(torch.int8), 4, scales)
+    return QuantizedWeight(round_to_steps(data, scales, *LIMITS[4]), 4, scales)
 
 
 @dataclass
@@ -86,7 +94,10 @@ class RoundedWeights:
         data, channel_dim = read_weight(layer)
         key: Hashable = (weight_key(layer), count_bits(precision))
         if key not in self._rounded:
-            self._rounded[key] = round_to_nearest(data, channel_dim, count_bits(precision), self.int4)
+            if precision == INT4 and (given := find_kept_integers(layer)):
+                self.put(layer, self.int4.adopt(given))
+            else:
+                self.put(layer, keep_on_disk(round_to_nearest(data, channel_dim, count_bits(precision), self.int4)))
         if self._rounded[key].scales.min() < least_scale:
             key = (key, least_scale)
             if key not in self._rounded:
@@ -94,15 +105,9 @@ class RoundedWeights:
         return self._rounded[key]
 
 
-def find_spare_weights(smoothed: MethodGraph, original: MethodGraph, precisions: Precisions) -> set[Hashable]:
-    """Return the memory of each scaled copy that smoothing has made of a weight, if it is rounded in only one way."""
-    bits: dict[Hashable, set[int | None]] = defaultdict(set)
-    for op in smoothed.ops():
-        is_rounded = precisions.get(ir.identity(op)) in INTEGER_MODES
-        for data in list_weights(op):
-            bits[memory(data)].add(count_bits(precisions[ir.identity(op)]) if is_rounded else None)
-    older = {memory(data) for op in original.ops() for data in list_weights(op)}
-    return {key for key, of_readers in bits.items() if key not in older and of_readers in ({4}, {8})}
+def keep_on_disk(weight: QuantizedWeight) -> QuantizedWeight:
+    """Return the same weight, which needs no memory of its own if it is large."""
+    return replace(weight, integers=move_to_disk(weight.integers), scales=move_to_disk(weight.scales))
 
 
 def count_bits(precision: str) -> int:
