@@ -14,6 +14,7 @@ from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.report import Report
 from lowerkit.runtime.runner import Runner
 from lowerkit.runtime.simulation import Simulator
+from lowerkit.upstream.file_outline import Pte
 
 
 class Program:
@@ -21,7 +22,7 @@ class Program:
 
     def __init__(
         self,
-        buffer: bytes,
+        buffer: Pte,
         report: Report,
         artifacts: Mapping[str, bytes] = {},
         simulators: Mapping[str, Simulator] = {},
@@ -35,8 +36,8 @@ class Program:
 
     @property
     def buffer(self) -> bytes:
-        """The .pte."""
-        return self._buffer
+        """The .pte. That of a large program is read from the disk each time, which `save` does without."""
+        return self._buffer[:]
 
     @property
     def report(self) -> Report:

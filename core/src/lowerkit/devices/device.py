@@ -11,6 +11,7 @@ from typing import Any
 from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import DeviceError
 from lowerkit.runtime.loaded import Loadable
+from lowerkit.upstream.file_outline import Pte
 
 HOST = "host"
 
@@ -84,7 +85,7 @@ class Device(ABC):
     def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
         """Load the program as an app does, and return the results of the calls. Each may take `seconds` on a CPU."""
 
-    def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
+    def benchmark(self, ptes: Sequence[Pte], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
         """Call `forward` of each program in turn, for several rounds."""
         raise DeviceError(f'{self.name} cannot time programs, which tuning and the mode "auto" need')
 

@@ -13,6 +13,7 @@ from lowerkit.devices.rounds import Rounds
 from lowerkit.devices.wire import Opcode
 from lowerkit.errors import DeviceError
 from lowerkit.runtime.plugins import DelegateOptions
+from lowerkit.upstream.file_outline import Pte
 
 # glibc does not poison the small blocks that it keeps in a thread's cache, so the runner is started without one.
 POISONING_VARIABLE = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0"
@@ -69,9 +70,13 @@ class Link:
             request += [*wire.encode_bytes(name.encode()), *wire.encode_bytes(key.encode()), wire.encode_numbers(value)]
         self._ask(request, lambda _: None)
 
-    def load(self, pte: bytes, ptd: bytes = b"", *, traced: bool = False) -> int:
+    def load(self, pte: Pte, ptd: bytes = b"", *, traced: bool = False) -> int:
         """Load one more program, and return the nanoseconds that this took."""
-        request = [wire.encode_numbers(Opcode.LOAD, traced), *wire.encode_bytes(pte), *wire.encode_bytes(ptd)]
+        request = [
+            wire.encode_numbers(Opcode.LOAD, traced),
+            *wire.encode_bytes(memoryview(pte)),
+            *wire.encode_bytes(ptd),
+        ]
         return self._ask(request, wire.Reader.number)
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:

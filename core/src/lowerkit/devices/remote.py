@@ -17,6 +17,7 @@ from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.plugins import choose_options
 from lowerkit.upstream import runtime
+from lowerkit.upstream.file_outline import Pte
 
 _SECONDS_TO_MEASURE = 600
 # A faulty program raises these signals. The numbers are Linux's, whatever system lowerkit runs on.
@@ -89,7 +90,7 @@ class Remote(Device):
 
         return self._do(job)
 
-    def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
+    def benchmark(self, ptes: Sequence[Pte], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
         own_threads, rounds = self.adapt(threads, rounds)
 
         def job(link: Link) -> list[Timing]:
@@ -142,7 +143,7 @@ class Remote(Device):
     def _from_clock(self, nanoseconds: Sequence[int]) -> list[float]:
         return list(map(self.unit.from_clock, nanoseconds))
 
-    def _require_runnable(self, pte: bytes) -> None:
+    def _require_runnable(self, pte: Pte) -> None:
         """Refuse a program that needs what the device's runtime lacks, which is the fault of no op in it."""
         link, contents = self._open_link(), reading.read(pte, "the program")
         if delegates := sorted(set(contents.delegates) - link.delegates):

@@ -21,6 +21,7 @@ from lowerkit.runtime import bridge
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.runtime.simulation import Simulator
+from lowerkit.upstream.file_outline import Pte
 
 # This adds further methods to those that have been emitted. See `lowerkit.assembly`.
 Linker: TypeAlias = Callable[[container.Emitted], container.Emitted]
@@ -39,13 +40,13 @@ class Build:
     """A finished program, with what verification and the report need to know of it."""
 
     compilation: Compilation
-    pte: bytes
+    pte: Pte
     # The planned memory of each method.
     arena_bytes: Mapping[str, int]
     # For a portable op, or the first op of a partition, the place of its instruction in its method.
     instructions: Mapping[Node, int]
     # This is what verification runs. It is `pte`, unless a partition has a stand-in.
-    host_pte: bytes
+    host_pte: Pte
     # By delegate id, for the delegates in `host_pte` that this host's runtime lacks.
     simulators: Mapping[str, Simulator]
     # By the name of each backend in use, how this host runs it.
@@ -115,7 +116,7 @@ def _write(
     signatures: Mapping[str, Signature],
     attachments: Mapping[str, bytes],
     link: Linker | None,
-) -> tuple[bytes, dict[str, int], Mapping[Node, int]]:
+) -> tuple[Pte, dict[str, int], Mapping[Node, int]]:
     """Return the file, with `Build.arena_bytes` and `Build.instructions`."""
     skeletons = {placement.method.name: write_skeleton(placement, compiled) for placement in placements}
     emitted = emit_skeletons(skeletons, signatures, will_be_linked=link is not None)

@@ -7,7 +7,7 @@ both a delegate and a kernel read it, as with a tied embedding.
 import io
 import json
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -16,15 +16,20 @@ import torch
 from torch.fx import Node
 
 from lowerkit.backends.hookspecs import Deferred
-from lowerkit.ir.weights import raw
+from lowerkit.files import scratch
+from lowerkit.ir.lazy import read_rows
+from lowerkit.ir.weights import raw, read_raw
 from lowerkit.runtime import checksums
 from lowerkit.runtime.reading import FORMAT_VERSION, METADATA_KEY, REVISION, is_ours, segment_of
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.upstream import file_format
 from lowerkit.upstream.file_format import OVERREAD, ExtendedHeader, schema
+from lowerkit.upstream.file_outline import Pte
 
 _SEGMENT_ALIGNMENT = 128
 _TENSOR_ALIGNMENT = 16
+# A larger program is written to a file as it is made, and is never in memory as a whole.
+_MOST_BYTES_IN_MEMORY = 256 << 20
 # A tensor may be a view of the model's own weight, and is put in order only while it is written.
 Data: TypeAlias = bytes | torch.Tensor | Deferred
 
@@ -82,7 +87,7 @@ def write(
     named_data: Mapping[str, Data],
     signatures: Mapping[str, Signature],
     plugins: Mapping[str, str],
-) -> bytes:
+) -> Pte:
     """Return the file. This takes the constants out of `emitted`, so that each can be freed once it is written."""
     methods = {name: signature.to_json() for name, signature in {**signatures, **emitted.routines}.items()}
     metadata = {"version": FORMAT_VERSION, "revision": REVISION, "methods": methods, "plugins": plugins}
@@ -148,7 +153,7 @@ def _lay_out_named_data(
     return entries
 
 
-def write_without_weights(program: Any, behind: memoryview, keys: list[str], split_from: str) -> bytes:
+def write_without_weights(program: Any, behind: memoryview, keys: list[str], split_from: str) -> Pte:
     """Write a file that `write` made again, now that its weights have gone to a .ptd under these keys."""
     segments = _Segments()
     ours = [entry for entry in program.named_data if is_ours(entry.key)]
@@ -165,7 +170,7 @@ def write_without_weights(program: Any, behind: memoryview, keys: list[str], spl
     return _assemble(replace(program, constant_segment=constants, named_data=ours), segments)
 
 
-def _assemble(program: Any, segments: _Segments) -> bytes:
+def _assemble(program: Any, segments: _Segments) -> Pte:
     checksum = schema.NamedData(checksums.PROGRAM_KEY, segments.append_segment(bytes(checksums.SIZE)))
     segments.chunks.pop()  # It is known only once the rest has been written.
     named_data = [entry for entry in program.named_data if entry.key != checksums.PROGRAM_KEY]
@@ -173,11 +178,18 @@ def _assemble(program: Any, segments: _Segments) -> bytes:
     size = len(table) + ExtendedHeader.EXPECTED_LENGTH
     padding = -size % _SEGMENT_ALIGNMENT
     header = ExtendedHeader(size, size + padding, segments.size).to_bytes()
+
+    def list_parts() -> Iterator[bytes | memoryview]:
+        yield file_format.insert_header(table, header) + bytes(padding)
+        while segments.chunks:
+            data = segments.chunks.popleft()
+            yield from read_raw(data) if isinstance(data, torch.Tensor) else [_as_bytes(data)]
+
+    parts = checksums.append(list_parts())
+    if segments.size > _MOST_BYTES_IN_MEMORY:
+        return scratch.write_and_map(parts)
     file = io.BytesIO()
-    file.write(file_format.insert_header(table, header) + bytes(padding))
-    while segments.chunks:
-        file.write(_as_bytes(segments.chunks.popleft()))
-    file.write(checksums.compute([file.getbuffer()]))
+    file.writelines(parts)
     return file.getvalue()
 
 
@@ -195,7 +207,8 @@ def _fingerprint(data: Data) -> object:
         return id(data)
     start: Data = data
     if isinstance(data, torch.Tensor):
-        start = data.take(torch.arange(min(data.numel(), 64)))
+        first_rows = read_rows(data, slice(64)) if data.dim() else data
+        start = first_rows.take(torch.arange(min(data.numel(), 64)))
     return _count_bytes(data), bytes(_as_bytes(start)[:64])
 
 

@@ -7,12 +7,12 @@ from lowerkit.ir.weights import digest
 from lowerkit.runtime import checksums, reading
 from lowerkit.upstream import file_format
 from lowerkit.upstream.file_format import OVERREAD, DataEntry, TensorLayout, schema
-from lowerkit.upstream.file_outline import DTYPES, read_pte_layout, size_in_bytes
+from lowerkit.upstream.file_outline import DTYPES, Pte, read_pte_layout, size_in_bytes
 
 _ALIGNMENT = 16
 
 
-def split(data: bytes) -> tuple[bytes, bytes]:
+def split(data: Pte) -> tuple[Pte, bytes]:
     """Return the .pte and the .ptd. A weight's key follows from its bytes, so a mismatch of the two is noticed."""
     layout = read_pte_layout(data)
     program, behind = file_format.read_program(data[: layout.flatbuffer_end]), memoryview(data)[layout.segments_start :]
@@ -46,5 +46,5 @@ def split(data: bytes) -> tuple[bytes, bytes]:
     checksum = {checksums.WEIGHTS_KEY: DataEntry(len(buffers), _ALIGNMENT, None)}
     written = memoryview(file_format.write_ptd([*buffers, bytes(checksums.SIZE)], entries | checksum))
     del buffers
-    weights = b"".join([written[: -checksums.SIZE], checksums.compute([written[: -checksums.SIZE]])])
+    weights = b"".join(checksums.append([written[: -checksums.SIZE]]))
     return container.write_without_weights(program, behind, list(entries), reading.digest(data)), weights

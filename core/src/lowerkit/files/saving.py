@@ -1,6 +1,7 @@
 """Saves files atomically. Whatever lowerkit saves goes through `write`."""
 
 import errno
+import mmap
 import os
 import shutil
 import stat
@@ -16,7 +17,7 @@ from lowerkit.files.paths import AnyPath, explain_failure, identify, make_absolu
 STDOUT, STDERR = 1, 2
 
 
-def write(contents: Mapping[AnyPath, bytes]) -> None:
+def write(contents: Mapping[AnyPath, bytes | mmap.mmap]) -> None:
     """Save several files. All are written in full before any takes its name, so a failure leaves the old ones.
 
     A pipe, or a device such as /dev/null, is written into and never replaced.
@@ -53,7 +54,7 @@ def check_outputs(paths: Iterable[AnyPath]) -> None:
         seen[identity] = path
 
 
-def _write_beside(target: Path, data: bytes, cleanup: ExitStack) -> Path:
+def _write_beside(target: Path, data: bytes | mmap.mmap, cleanup: ExitStack) -> Path:
     """Put the data on the target's disk, in a temporary file with the permissions that the target is to have."""
     # A plain file in a temporary folder follows the user's umask, which a file from `tempfile` does not.
     folder = TemporaryDirectory(prefix=".lowerkit-", dir=target.parent, ignore_cleanup_errors=True)

@@ -9,13 +9,14 @@ from lowerkit.runtime import bridge
 from lowerkit.runtime.plugins import DelegateOptions, choose_options
 from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream import runtime
+from lowerkit.upstream.file_outline import Pte
 
 
 @dataclass(frozen=True)
 class Loadable:
     """A program, with all that it takes to load it."""
 
-    pte: bytes = field(repr=False)
+    pte: Pte = field(repr=False)
     weights: Path | None = None
     simulators: Mapping[str, Simulator] = field(default_factory=dict)
     # These are set while it loads. By default they are those of the builds for Android and Apple.
@@ -32,7 +33,7 @@ class LoadedProgram:
 
     def __init__(
         self,
-        pte: bytes | Path,
+        pte: Pte | Path,
         simulators: Mapping[str, Simulator],
         weights: Path | None = None,
         options: Mapping[str, Mapping[str, bool]] = {},

@@ -1,8 +1,8 @@
 """Reads a .pte, whoever wrote it. Loading a program needs this, so it imports nothing of any compiler."""
 
 import hashlib
-import io
 import json
+import mmap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.runtime import checksums
 from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
 from lowerkit.upstream import file_outline, runtime
-from lowerkit.upstream.file_outline import DTYPES, EXTERNAL, INLINE, is_a
+from lowerkit.upstream.file_outline import DTYPES, EXTERNAL, INLINE, Pte, is_a
 
 # The signatures are named data that no other runtime asks for.
 METADATA_KEY = "lowerkit.signatures"
@@ -25,7 +25,7 @@ REVISION = 1
 class Contents:
     """A .pte, with what it offers and needs."""
 
-    data: bytes = field(repr=False)
+    data: Pte = field(repr=False)
     # This is what to call the file in a message.
     name: str
     signatures: Mapping[str, Signature]
@@ -84,12 +84,12 @@ def is_ours(key: str) -> bool:
     return key.startswith("lowerkit.")
 
 
-def digest(data: bytes) -> str:
+def digest(data: Pte) -> str:
     """Return the SHA-256 by which a report names its program."""
     return hashlib.sha256(data).hexdigest()
 
 
-def read(data: bytes, name: str) -> Contents:
+def read(data: Pte, name: str) -> Contents:
     """Return what a .pte offers and needs. `name` is what to call the file in a message."""
     try:
         return _read_contents(data, name)
@@ -97,15 +97,15 @@ def read(data: bytes, name: str) -> Contents:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
 
 
-def read_intact(data: bytes, name: str) -> Contents:
+def read_intact(data: Pte, name: str) -> Contents:
     """Do the same, and refuse a file that has changed since lowerkit wrote it, if it has a checksum to tell that."""
     contents = read(data, name)
     if contents.has_checksum:
-        checksums.require_intact(io.BytesIO(data), file_outline.read_pte_layout(data).file_end, name)
+        checksums.require_intact(data, file_outline.read_pte_layout(data).file_end, name)
     return contents
 
 
-def parse(data: bytes, name: str = "the program") -> tuple[Any, memoryview]:
+def parse(data: Pte, name: str = "the program") -> tuple[Any, memoryview]:
     """Return the flatbuffer in outline, and the bytes behind it."""
     if data[4:6] != b"ET":
         fault = "not an ExecuTorch program (.pte)" if data else "empty, so it is no .pte"
@@ -140,7 +140,7 @@ def unwrap_scalar(value: Any) -> Any:
     return next(iter(vars(value).values()), None)
 
 
-def _read_contents(data: bytes, name: str) -> Contents:
+def _read_contents(data: Pte, name: str) -> Contents:
     program, segments = parse(data, name)
     plans = program.execution_plan
     signatures = {plan.name: _infer_signature(plan) for plan in plans}
@@ -197,7 +197,8 @@ def check_weights(path: Path, keys: Collection[str]) -> None:
                 raise LowerkitError(f"{path} is truncated")
             table = start + file.read(layout.flatbuffer_end)
             if checksums.WEIGHTS_KEY.encode() in table:
-                checksums.require_intact(file, layout.file_end, str(path))
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                    checksums.require_intact(mapped, layout.file_end, str(path))
     except OSError as error:
         raise LowerkitError(f"cannot read {path}: {error.strerror}") from error
     if any(key.encode() not in table for key in keys):

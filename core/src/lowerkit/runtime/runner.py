@@ -22,6 +22,7 @@ from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream import runtime
+from lowerkit.upstream.file_outline import Pte
 
 # The runtime has one thread pool, and replacing it breaks every method that is loaded.
 _RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
@@ -33,7 +34,7 @@ class Runner:
 
     def __init__(
         self,
-        data: bytes,
+        data: Pte,
         name: str,
         threads: int | None = None,
         simulators: Mapping[str, Simulator] = {},

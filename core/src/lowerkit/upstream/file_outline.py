@@ -7,11 +7,13 @@ read here has the class names and the fields of `executorch.exir.schema`, but on
 import math
 import struct
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from flatbuffers.table import Table
 
+# These are the bytes of a program. Those of a large one that has just been made are a `MappedFile`.
+Pte: TypeAlias = Any
 # These are the dtypes of the runtime, by its numbers for them.
 DTYPES = {
     0: torch.uint8,
@@ -112,7 +114,7 @@ class Layout(NamedTuple):
     file_end: int
 
 
-def read_pte_layout(data: bytes) -> Layout:
+def read_pte_layout(data: Pte) -> Layout:
     """Return the layout of a .pte. One without a header is all flatbuffer."""
     if len(data) < _PTE_HEADER.size or data[8:12] != b"eh00":
         return Layout(len(data), 0, len(data))
@@ -128,7 +130,7 @@ def read_ptd_layout(start_of_file: bytes) -> Layout | None:
     return Layout(offset + size, start, start + data_size) if magic == b"FH01" else None
 
 
-def read_outline(data: bytes) -> Any:
+def read_outline(data: Pte) -> Any:
     """Return the `Program` of a .pte, which this does not check."""
     return _read(Table(data, 0), 0, "Program")
 

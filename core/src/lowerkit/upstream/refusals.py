@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from lowerkit.upstream.file_format import scalar_type_enum, schema
-from lowerkit.upstream.file_outline import read_pte_layout
+from lowerkit.upstream.file_outline import Pte, read_pte_layout
 
 # The runtime has these functions of numbers, under these names.
 _BUILT_IN: Mapping[Callable[..., Any], str] = {
@@ -80,7 +80,7 @@ def finish_refusals(plan: Any) -> dict[int, str]:
     return messages
 
 
-def without_refusals(pte: bytes) -> bytes:
+def without_refusals(pte: Pte) -> bytes:
     """Return a copy of a file whose checks run as before, but let every call go on."""
     end, size = read_pte_layout(pte).flatbuffer_end, _IMPOSSIBLE_SIZE.to_bytes(8, "little", signed=True)
     return b"".join([pte[:end].replace(size, bytes(8)), memoryview(pte)[end:]])

@@ -17,6 +17,8 @@ from typing import Any
 import torch  # It loads the libraries that the bindings link to.
 
 from lowerkit.errors import LowerkitError
+from lowerkit.files.scratch import MappedFile
+from lowerkit.upstream.file_outline import Pte
 
 
 def _read_release(version: str) -> tuple[int, ...]:
@@ -55,7 +57,7 @@ class _BoolOption(ctypes.Structure):
     )
 
 
-def open_program(pte: bytes | Path, weights: Path | None = None, *, traced: bool = False) -> Any:
+def open_program(pte: Pte | Path, weights: Path | None = None, *, traced: bool = False) -> Any:
     """Open a program without loading its methods.
 
     The runtime reads bytes in place, so the caller keeps them alive. It maps each segment of a file into memory when
@@ -63,6 +65,8 @@ def open_program(pte: bytes | Path, weights: Path | None = None, *, traced: bool
     """
     _start_pool()
     settings = (traced, 0, _C.Verification.InternalConsistency, *([str(weights)] if weights else []))
+    if isinstance(pte, MappedFile):  # The bindings take no other buffer than bytes.
+        pte = pte.path
     if isinstance(pte, Path):
         return _C._load_program(str(pte), *settings)
     return _C._load_program_from_buffer(pte, *settings)

@@ -17,6 +17,7 @@ from lowerkit.logs import quiet
 from lowerkit.runtime import bridge, reading, runner
 from lowerkit.runtime.loaded import Loadable, LoadedProgram
 from lowerkit.upstream import runtime
+from lowerkit.upstream.file_outline import Pte
 
 
 class Host(Device):
@@ -36,7 +37,7 @@ class Host(Device):
     def run(self, program: Loadable, calls: Sequence[tuple[str, list[Any]]], seconds: float) -> list[list[Any]]:
         return sandbox.run(program, calls, seconds)
 
-    def benchmark(self, ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
+    def benchmark(self, ptes: Sequence[Pte], inputs: Sequence[Any], threads: int, rounds: Rounds) -> list[Timing]:
         timings = sandbox.benchmark(ptes, inputs, threads, rounds)
         return [Timing(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in timings]
 

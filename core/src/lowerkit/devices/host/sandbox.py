@@ -18,7 +18,9 @@ from lowerkit.devices.retry import AttemptFailed, repeat_while_in_doubt
 from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
+from lowerkit.files.scratch import MappedFile
 from lowerkit.runtime.loaded import Loadable
+from lowerkit.upstream.file_outline import Pte
 
 _BENCHMARK_SECONDS = 600
 
@@ -47,17 +49,22 @@ def run(
 
 
 def benchmark(
-    ptes: Sequence[bytes], inputs: Sequence[Any], threads: int, rounds: Rounds
+    ptes: Sequence[Pte], inputs: Sequence[Any], threads: int, rounds: Rounds
 ) -> list[tuple[list[Any], list[int]]]:
     """Return the results of each program, and its nanoseconds in each round."""
-    job = partial(worker.benchmark, ptes=list(ptes), inputs=list(inputs), threads=threads, rounds=rounds)
+    files = [pte.path if isinstance(pte, MappedFile) else pte for pte in ptes]
+    job = partial(worker.benchmark, ptes=files, inputs=list(inputs), threads=threads, rounds=rounds)
     attempt = partial(_do_job, job=job, steps=[None], seconds=_BENCHMARK_SECONDS)
     [timings] = repeat_while_in_doubt(HOST, start, stop, attempt)
     return timings
 
 
 @contextmanager
-def _write_program(pte: bytes, connection: Connection) -> Iterator[Path]:
+def _write_program(pte: Pte, connection: Connection) -> Iterator[Path]:
+    """Yield a file that holds the program. A large program is in one already."""
+    if isinstance(pte, MappedFile):
+        yield pte.path
+        return
     with ExitStack() as cleanup:
         try:
             path = cleanup.enter_context(temporary.create_file())

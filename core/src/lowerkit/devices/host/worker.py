@@ -157,7 +157,7 @@ def _forward_prints(send: Send) -> Iterator[None]:
         yield
 
 
-def benchmark(send: Send, *, ptes: list[bytes], inputs: list[Any], threads: int, rounds: Rounds) -> None:
+def benchmark(send: Send, *, ptes: list[bytes | Path], inputs: list[Any], threads: int, rounds: Rounds) -> None:
     """Time the programs against each other, and answer with the results of each and its nanoseconds in each round."""
     import torch
 
