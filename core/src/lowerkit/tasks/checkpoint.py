@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, summary
+from lowerkit.tasks import weight_files
+from lowerkit.tasks.quantized_checkpoints import UnreadableWeights
 
 # A checkpoint may lack these weights. Only training uses the first, and a decoder does not use its encoder's pooler.
 _UNUSED_WEIGHTS = ("masked_spec_embed", "encoder.pooler.")
@@ -89,9 +89,7 @@ class Checkpoint:
         """Load the model in float32, as the first class for which no weight is missing. Warn of any left out."""
         for model_class in classes:
             with self._explain_failure("a Hugging Face model"), _progress_bars_hidden():
-                model, loading = model_class.from_pretrained(
-                    self._location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-                )
+                model, loading = self._load_as(model_class)
             unused = (*_UNUSED_WEIGHTS, *may_lack)
             if not (missing := [key for key in loading["missing_keys"] if not any(part in key for part in unused)]):
                 break
@@ -106,6 +104,18 @@ class Checkpoint:
                 stacklevel=1,
             )
         return model.eval().requires_grad_(False)
+
+    def _load_as(self, model_class: Any) -> Any:
+        """Return the model, and what transformers tells of the loading."""
+        weights = weight_files.read_in_float32(self.config, self.find_file, self.read_json)
+        if not weights:
+            return model_class.from_pretrained(self._location, **weight_files.LOADING)
+        model, loading = weight_files.build_model(model_class, self.config, weights)
+        if model.can_generate() and self.find_file("generation_config.json"):
+            model.generation_config = type(model.generation_config).from_pretrained(self._location)
+        elif model.can_generate():  # Older checkpoints have these settings among the model's.
+            model.generation_config = type(model.generation_config).from_model_config(self.read_json("config.json"))
+        return model, loading
 
     def find_file(self, name: str) -> Path | None:
         """Return the path of one of the checkpoint's files, if it has that."""
@@ -127,6 +137,8 @@ class Checkpoint:
     def _explain_failure(self, what: str) -> Iterator[None]:
         try:
             yield
+        except UnreadableWeights as error:
+            raise LowerkitError(f"cannot load {self.name}: {error}") from error
         except LowerkitError:
             raise
         except Exception as error:
