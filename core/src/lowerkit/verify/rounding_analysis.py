@@ -17,7 +17,7 @@ from lowerkit.verify.choices import Choices
 from lowerkit.verify.error_bound import ErrorBound
 from lowerkit.verify.perturbation import Perturber, Precision
 from lowerkit.verify.probes import replay
-from lowerkit.verify.ties import Operand, at_each_decision, flip_ties
+from lowerkit.verify.ties import Operand, at_each_decision, flip_ties, is_decision
 
 # The gains of the noisy runs, in rounds. After each round the near ties are flipped. A sound program seldom needs more
 # than the first run. The doubled noise also moves a quantized value that lies in the middle of its step.
@@ -32,7 +32,13 @@ class RoundingAnalysis:
         self._probes, self._precision, self._choices = probes, precision, choices
         # This is what is known so far of each result, by its probe and its index, and of each `Operand` of a decision.
         self.bounds: dict[Hashable, ErrorBound] = {}
-        exact = self._replay(at_each_decision(self._add_operand))
+        # The answers for a quantized method come from its graph, so only its decisions would be worth another run.
+        graphs = {probe.graph for probe in probes}
+        is_known = all(probe.unquantized for probe in probes) and not choices
+        if is_known and not any(is_decision(op) for graph in graphs for op in graph.ops()):
+            exact = [probe.expected for probe in probes]
+        else:
+            exact = list(self._replay(at_each_decision(self._add_operand)))
         self._has_decisions = bool(self.bounds)
         for probe, results in zip(probes, exact, strict=True):
             for index, result in enumerate(results):
