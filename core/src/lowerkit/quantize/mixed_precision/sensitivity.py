@@ -29,7 +29,7 @@ from lowerkit.quantize.layers.precisions import Precisions, is_table
 from lowerkit.quantize.metrics.measures import Measure
 from lowerkit.quantize.mixed_precision.joins import find_joins, list_joins
 from lowerkit.quantize.plan import QuantizationPlan
-from lowerkit.settings import FP16, INT8
+from lowerkit.settings import FLOAT, FP16, INT8
 from lowerkit.upstream.pytorch import pytree
 
 # Up to this number of changes are each measured by a run of their own. More are estimated together.
@@ -40,6 +40,8 @@ _BATCHES_TO_MEASURE = 2
 _BATCHES_TO_ESTIMATE = 8
 # A backward pass keeps every result of the method. The report's ranking makes none if those take more bytes than this.
 _MOST_BYTES = 2 << 30
+# Nor does it measure each layer by a run, if those runs together would read more bytes of float weights than this.
+_MOST_READ = 100 * 10**9
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ def rank_by_sensitivity(plan: QuantizationPlan, batches: Batches, *, is_urgent: 
     estimates = _estimate(plan, changes, batches, measure) if _count_result_bytes(plan.method) <= _MOST_BYTES else None
     if not estimates and len(groups) > _MOST_MEASURED and not is_urgent:
         return Ranking(measure, why_not="that would take a run for each, and the outputs are still of use")
+    weight_bytes = sum(group.count_bytes(FLOAT, plan.weights.int4) for group in groups)
+    if not estimates and len(groups) * weight_bytes > _MOST_READ:
+        return Ranking(measure, why_not="that would take a run of this large model for each")
     ranked = zip(groups, estimates or _measure(plan, changes, batches, measure), strict=True)
     return Ranking(measure, sorted(ranked, key=lambda one: -one[1]), are_estimates=bool(estimates))
 
