@@ -27,7 +27,7 @@ def test_the_layers_take_turns_with_the_same_result(monkeypatch):
     passes, gather = [], gptq._gather_hessians
     monkeypatch.setattr(gptq, "_gather_hessians", lambda *args: [passes.append(len(args[-1])), gather(*args)])
     at_once = lowerkit.lower(model, batches[0], quantize="int4", calibration=batches, verify=False)
-    monkeypatch.setattr(gptq, "_LEAST_BYTES_FOR_HESSIANS", 0)
+    monkeypatch.setattr(gptq, "_MOST_BYTES_FOR_HESSIANS", 0)
     in_turns = lowerkit.lower(model, batches[0], quantize="int4", calibration=batches, verify=False)
     assert passes == [3, 1, 1, 1]
     assert in_turns.buffer == at_once.buffer

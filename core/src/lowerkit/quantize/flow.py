@@ -112,7 +112,8 @@ def _start_plan(method: MethodGraph, job: Job, mode: str, requested: Sequence[La
 
 def _smooth_channels(plan: QuantizationPlan) -> Mapping[OpId, float]:
     """Observe the channels around the layers, smooth them, and return the headroom that their ranges then need."""
-    tensors, is_static = list_tensors_to_observe(plan.method, plan.precisions), bool(plan.static_layers)
+    named, is_static = list_tensors_to_observe(plan.method, plan.precisions), bool(plan.static_layers)
+    tensors = set(named.values())
     if is_static:
         tensors |= {(ir.identity(node), -1) for node in joins.list_residual_sums(plan.method, plan.roles)}
         plan.ranges = Ranges(_list_observed(plan), may_clip=False)  # These only tell which ops will be in int8.
@@ -122,10 +123,16 @@ def _smooth_channels(plan: QuantizationPlan) -> Mapping[OpId, float]:
         plan.ranges.observe(node, result)
         channels.observe(node, result)
 
-    plan.observe(plan.job.data.calibration, "Measuring channels", observer=observe)
-    if is_static:
+    def measure() -> dict[str, Any]:
+        plan.observe(plan.job.data.calibration, "Measuring channels", observer=observe)
+        return channels.store(named)
+
+    if is_static:  # Its ranges belong to the ops that one backend runs in integers, so they are not kept.
+        measure()
         _give_up_layers_without_ranges(plan)
         joins.keep_uneven_streams_in_float(plan, channels)
+    else:
+        channels.restore(named, plan.job.cache.provide(measure, "channels", sorted(named)))
     return smooth(plan, channels)
 
 
@@ -169,6 +176,8 @@ def _round_weights(plan: QuantizationPlan) -> None:
         plan.notes.append(f"Biases were corrected in {counted(count, 'convolution')}, on {data}.")
     if job.settings.mode != AUTO:  # That gives 8 bits to as few layers as its bound allows.
         allocate_bits(plan, compensated)
+    if job.cache.has_served:
+        plan.notes.append("What an earlier lowering had learnt from the same data was read from the user's cache.")
 
 
 def _mix_precisions(plan: QuantizationPlan, most_growth: float) -> tuple[Mapping[OpId, Layer], float | None]:

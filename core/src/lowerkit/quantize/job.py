@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from lowerkit.ir.evaluate import Observer, Watcher, run
 from lowerkit.ir.weights import content_key, list_weights, memory
 from lowerkit.protocols import QuantizationHints
 from lowerkit.quantize.calibration.batches import Batch, Batches
+from lowerkit.quantize.calibration.cache import CalibrationCache, open_cache
 from lowerkit.quantize.calibration.splits import Splits
 from lowerkit.quantize.calibration.variety import find_constant_inputs
 from lowerkit.quantize.layers.roles import require_modes
@@ -49,7 +52,7 @@ class Job:
         """`sharing` has the ops with a weight that another method has too."""
         assert request.quantize
         self.settings, self.model, self.backends = request.quantize, request.model, request.backends
-        self.signature, self._sharing = signature, sharing
+        self.signature, self._method, self._sharing = signature, method, sharing
         require_modes(self.settings.modes, self.backends)
         self.data = Splits(request, hints, signature, example)
         needs_logits = self.settings.max_kl is not None
@@ -62,6 +65,12 @@ class Job:
     def uses_data(self) -> bool:
         """Whether weights are rounded with the help of calibration data."""
         return self.settings.rounding == BEST and bool(self.data.calibration)
+
+    @cached_property
+    def cache(self) -> CalibrationCache:
+        """What earlier lowerings have learnt from the same data."""
+        data = self.data
+        return open_cache(self._method, data.calibration, lambda: next(self.run_all(self._method, data.one_batch)))
 
     def uses_data_for(self, op: Node) -> bool:
         """Return whether that holds for this op. A weight that each method rounded its own way would not be shared."""
@@ -78,20 +87,37 @@ class Job:
         with_gradients: bool = False,
     ) -> Iterator[list[Any]]:
         """Yield the results for each batch, without padding. The method keeps its state from one to the next."""
+        for inputs, results in self._run_each(self._for_all_tokens(method), batches, watcher, observe, with_gradients):
+            if self.outputs.picking_last_token:
+                results = [results[0][:, :: math.ceil(results[0].shape[1] / _MOST_TOKENS)].contiguous()]
+            yield self.outputs.drop_padding(results, inputs)
+
+    def run_up_to(
+        self, ops: Collection[OpId], method: MethodGraph, batches: Batches, watcher: Watcher
+    ) -> Iterator[object]:
+        """Run only as much of the method as these ops need, for the watcher's sake. Yield once for each batch."""
+        return self._run_each(_cut_after(ops, self._for_all_tokens(method)), batches, watcher, None, False)
+
+    def _for_all_tokens(self, method: MethodGraph) -> MethodGraph:
+        """Return a language model that gives the logits of all tokens, and any other method as it is."""
         if picking := self.outputs.picking_last_token:
             method = method.copy()
             for node in method.ops():
                 if ir.identity(node) in picking:  # It keeps its id, by which observers know it.
                     node.target, node.args = aten.alias.default, node.args[:1]
+        return method
+
+    @staticmethod
+    def _run_each(
+        method: MethodGraph, batches: Batches, watcher: Watcher | None, observe: Observer | None, with_gradients: bool
+    ) -> Iterator[tuple[Batch, list[Any]]]:
         state: dict[str, torch.Tensor] = {}
         for place, inputs in zip(batches.places, batches, strict=True):
             try:
                 results = run(method, inputs, state, watcher, observe, with_gradients=with_gradients)
             except (RuntimeError, IndexError) as error:
                 raise LowerkitError(f"the model fails on calibration batch {place}: {summary(error)}") from error
-            if picking:
-                results = [results[0][:, :: math.ceil(results[0].shape[1] / _MOST_TOKENS)].contiguous()]
-            yield self.outputs.drop_padding(results, inputs)
+            yield inputs, results
 
     def _require_finite_layers(self, method: MethodGraph) -> None:
         """Refuse data whose NaN or infinity reaches a layer. A model may replace it first, like a missing value."""
@@ -128,6 +154,28 @@ class Job:
             f"{' and '.join(names)}. Neither the ranges nor the accuracy found on it hold for other values, so "
             "calibrate on typical inputs."
         )
+
+
+def _cut_after(ops: Collection[OpId], method: MethodGraph) -> MethodGraph:
+    """Return a copy of the method with only what these ops need, in this call and through the state in later ones."""
+    cut = method.copy()
+    wanted = [node for node in ir.ops(cut.graph) if ir.identity(node) in ops]
+    if len(wanted) < len(ops):  # Some are in a branch or a loop.
+        return method
+    writes, finders = cut.writes, ir.find_size_sources(cut.graph)
+    needed: set[Node] = set()
+    pending = list(wanted)
+    while pending:
+        if isinstance(node := pending.pop(), Node) and node not in needed:
+            needed.add(node)
+            pending += [*node.all_input_nodes, *(finders[size] for size in ir.symbols(node) if size in finders)]
+            pending += [writes[node]] if node in writes else []
+    kept = {placeholder.name: new for placeholder, new in writes.items() if placeholder in needed}
+    ir.set_outputs(cut.graph, list(kept.values()))
+    for node in reversed(cut.graph.nodes):
+        if node not in needed and node.op in ("call_function", "get_attr"):
+            cut.graph.erase_node(node)
+    return replace(cut, written=tuple(kept), nhwc_results=())
 
 
 def find_ops_that_share_weights(methods: Sequence[MethodGraph]) -> set[OpId]:

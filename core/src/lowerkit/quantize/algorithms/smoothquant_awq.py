@@ -49,13 +49,13 @@ class _Scaling(NamedTuple):
     headroom: float
 
 
-def list_tensors_to_observe(method: MethodGraph, precisions: Precisions) -> set[tuple[OpId, int]]:
-    """Return the tensors whose channels `smooth` needs to know, each with the dim of those."""
-    tensors = set()
+def list_tensors_to_observe(method: MethodGraph, precisions: Precisions) -> dict[str, tuple[OpId, int]]:
+    """Return the tensors whose channels `smooth` needs to know, each with the dim of those, and named by its layer."""
+    tensors = {}
     for layer in list_integer_layers(method.ops(), precisions):
-        tensors.add(_key(op_info.activation_of(layer), layer))
+        tensors[f"the input of {ir.identity(layer)}"] = _key(op_info.activation_of(layer), layer)
         if precisions[ir.identity(layer)] == INT8:
-            tensors.add(_key(layer, layer))
+            tensors[f"the result of {ir.identity(layer)}"] = _key(layer, layer)
     return tensors
 
 

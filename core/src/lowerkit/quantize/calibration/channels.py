@@ -1,8 +1,8 @@
 """Observes each channel of the tensors that layers read and write."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -95,6 +95,14 @@ class ChannelObserver:
             if key in self._observed and result.numel():
                 new = Channels.of(result, key[1])
                 self._found[key] = self._found[key].merge(new) if key in self._found else new
+
+    def store(self, names: Mapping[str, tuple[OpId, int]]) -> dict[str, Any]:
+        """Return what was seen as plain data. `names` has a name for each tensor that any lowering gives it."""
+        return {name: asdict(self._found[key]) for name, key in names.items() if key in self._found}
+
+    def restore(self, names: Mapping[str, tuple[OpId, int]], stored: Mapping[str, Any]) -> None:
+        """Take what `store` has returned in the place of observing."""
+        self._found = {names[name]: Channels(**fields) for name, fields in stored.items()}
 
     def get(self, key: tuple[OpId, int]) -> Channels | None:
         """Return what was seen of a tensor, unless that is too little or not finite."""

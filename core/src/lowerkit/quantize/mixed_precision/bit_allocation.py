@@ -1,6 +1,7 @@
 """Gives 8 bits to the 4-bit layers that gain most for their bytes."""
 
 from collections.abc import Collection
+from functools import partial
 
 from lowerkit import ir
 from lowerkit.ir import OpId
@@ -34,7 +35,9 @@ def allocate_bits(plan: QuantizationPlan, compensated: Collection[OpId]) -> None
     ]
     candidates = [group for group in candidates if count_extra_bytes(group) <= budget]
     changes = [group.in_precision(INT4) for group in candidates]
-    sensitivities = find_sensitivities(plan, changes, plan.job.data.for_rounding, plan.job.outputs.measure)
+    measure = plan.job.outputs.measure
+    find = partial(find_sensitivities, plan, changes, plan.job.data.for_rounding, measure)
+    sensitivities = plan.job.cache.provide(find, "sensitivities", changes, plan.precisions, int4, type(measure))
     merits = {
         group: sensitivity / count_extra_bytes(group)
         for group, sensitivity in zip(candidates, sensitivities, strict=True)

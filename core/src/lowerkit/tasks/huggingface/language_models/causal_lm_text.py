@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from lowerkit.errors import LowerkitError, summary
+from lowerkit.files import tensor_cache
+from lowerkit.ir.weights import content_key
 from lowerkit.logs import show_progress
 from lowerkit.model_state.restore import restored_after_calls
 from lowerkit.tasks.checkpoint import import_transformers
@@ -40,12 +42,25 @@ def write_text(
     count = min(math.ceil(tokens / length), _MOST_TEXTS, _MOST_CALLS // calls_per_text)
     try:
         with restored_after_calls([model]):
-            texts = _sample(model, count, length, torch.Generator().manual_seed(seed))
+            texts = _provide_texts(model, count, length, seed)
     except Exception as error:
         raise LowerkitError(
             f"{type(model).__name__} cannot write text to be calibrated on: {summary(error)}"
         ) from error
     return [(text[None, places], places) for text in texts for places in torch.arange(length).split(per_call)]
+
+
+def _provide_texts(model: Any, count: int, length: int, seed: int) -> Tensor:
+    """Return the texts that `_sample` writes. Those of a large model are kept in the user's cache."""
+    if not tensor_cache.is_used_for(sum(weight.numel() for weight in model.parameters())):
+        return _sample(model, count, length, torch.Generator().manual_seed(seed))
+    weights = [(name, weight.dtype, content_key(weight)) for name, weight in model.named_parameters()]
+    special = [getattr(model.generation_config, f"{name}_token_id") for name in ("bos", "eos", "pad")]
+    key = tensor_cache.make_key(type(model), model.config.to_json_string(), special, weights, count, length, seed)
+    texts: Tensor | None = tensor_cache.read(key)
+    if texts is None:
+        tensor_cache.write(key, texts := _sample(model, count, length, torch.Generator().manual_seed(seed)))
+    return texts
 
 
 def _sample(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
