@@ -15,6 +15,7 @@ from lowerkit.driver.auto import require_size
 from lowerkit.driver.building import ProgramBuilder, describe_finished
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
+from lowerkit.driver.heap import release_free_memory
 from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair import Failure, Repairer
 from lowerkit.driver.report_data.gather import gather_facts, list_warnings
@@ -95,6 +96,7 @@ def lower(
         while True:
             try:
                 build = builder.build(plan.attachments, plan.link)  # This compiles and emits.
+                release_free_memory()
                 verification = verifier.verify(build) if verifier else Verification(skipped="verify=False")
                 break
             except (BackendFailed, VerificationFailed) as error:
@@ -106,6 +108,7 @@ def lower(
         check_placement(build.compilation)
         require_size(methods, build)
         oldest_runtime = require_runtime(build.pte, release)
+        release_free_memory()
         findings = plan.check(describe_finished(methods, build, verification, target))
         facts = gather_facts(methods, build, verification, repairer, oldest_runtime) | dict(findings.facts)
         messages = [*list_warnings(methods, facts, is_verifying=settings is not None), *findings.warnings]
