@@ -54,7 +54,7 @@ class Job:
         self.settings, self.model, self.backends = request.quantize, request.model, request.backends
         self.signature, self._method, self._sharing = signature, method, sharing
         require_modes(self.settings.modes, self.backends)
-        self.data = Splits(request, hints, signature, example)
+        self.data = Splits(method, request, hints, signature, example)
         needs_logits = self.settings.max_kl is not None
         self.outputs = find_output_roles(method, signature, hints, self.data, needs_logits=needs_logits)
         self.bound = read_bound(self.settings, self.outputs)

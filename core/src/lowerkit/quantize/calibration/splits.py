@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from lowerkit.errors import LowerkitError
+from lowerkit.ir import MethodGraph, op_info
 from lowerkit.protocols import QuantizationHints
 from lowerkit.quantize.calibration.batches import Batch, Batches, find_positions
 from lowerkit.quantize.calibration.store import read_calibration
+from lowerkit.quantize.layers.precisions import read_weight
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import AUTO, BEST, INT4, INT8, Request
 from lowerkit.wording import counted
@@ -22,8 +24,12 @@ _MOST_FOR_VALIDATION = 16
 _MOST_FOR_ROUNDING = 128
 # "auto" keeps one batch in this number out of calibration.
 _ONE_HELD_OUT_IN = 4
-# A method that writes its own data is calibrated on this number of tokens.
-_TOKENS_TO_CALIBRATE = 6144
+# A method that writes its own data is calibrated on a number of tokens in this range.
+_FEWEST_TOKENS, _MOST_TOKENS = 6144, 16_384
+# GPTQ fits chance unless it has many rows for each input of a layer, so the widest layer gets this number of them.
+_TOKENS_FOR_AN_INPUT = 12
+# But the tokens times the weights, which the time follows, are at most this number.
+_MOST_WORK = 6e12
 # It is validated on this number of other tokens.
 _TOKENS_TO_VALIDATE = 768
 
@@ -38,7 +44,9 @@ class Splits:
         warning: This tells the user if the method could not write its own data.
     """
 
-    def __init__(self, request: Request, hints: QuantizationHints, signature: Signature, example: Batch) -> None:
+    def __init__(
+        self, method: MethodGraph, request: Request, hints: QuantizationHints, signature: Signature, example: Batch
+    ) -> None:
         settings = request.quantize
         assert settings
         self._hints, self._signature = hints, signature
@@ -55,7 +63,7 @@ class Splits:
         gains_from_data = settings.rounding == BEST and not settings.modes.isdisjoint({INT4, AUTO})
         if not source and (gains_from_data or INT8 in settings.modes):
             try:
-                self.calibration = self.for_rounding = self._write(_TOKENS_TO_CALIBRATE, seed=0)
+                self.calibration = self.for_rounding = self._write(_count_tokens_to_calibrate(method), seed=0)
             except LowerkitError as error:
                 self.warning = (
                     f"{error}. So its weights were rounded to the nearest, which loses more. Give calibration=."
@@ -101,6 +109,14 @@ class Splits:
     def _find_sequences(self, source: Sequence[Batch]) -> Batches:
         declared = self._positions
         return Batches.of(source, find_positions(source, self._signature) if declared is None else declared)
+
+
+def _count_tokens_to_calibrate(method: MethodGraph) -> int:
+    layers = [op for op in method.ops() if op.target in op_info.PRODUCTS_WITH_WEIGHTS and op_info.weight_of(op)]
+    weights = list(map(read_weight, layers))
+    widest = max((data.shape[1 - channel_dim] for data, channel_dim in weights), default=0)
+    affordable = _MOST_WORK / max(sum(data.numel() for data, _ in weights), 1)
+    return max(int(min(_TOKENS_FOR_AN_INPUT * widest, affordable, _MOST_TOKENS)), _FEWEST_TOKENS)
 
 
 def find_declared_input(signature: Signature, name: str | None, hint: str) -> int | None:

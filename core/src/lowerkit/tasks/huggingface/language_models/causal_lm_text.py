@@ -19,8 +19,8 @@ from lowerkit.logs import show_progress
 from lowerkit.model_state.restore import restored_after_calls
 from lowerkit.tasks.checkpoint import import_transformers
 
-# The texts are written side by side. Longer ones would take more steps, and more of them more memory.
-_LONGEST_TEXT, _MOST_TEXTS = 128, 48
+# The texts are written side by side. Longer ones would take more steps, and more of them at once more memory.
+_LONGEST_TEXT, _MOST_TEXTS_AT_ONCE = 128, 48
 # However few tokens are asked for, they come from at least this number of texts.
 _FEWEST_TEXTS = 8
 # A method that takes few tokens in a call gets fewer texts, since each call takes a while however short it is.
@@ -39,7 +39,7 @@ def write_text(
         return []
     calls_per_text = max(length // per_call, 1)
     length = calls_per_text * per_call
-    count = min(math.ceil(tokens / length), _MOST_TEXTS, _MOST_CALLS // calls_per_text)
+    count = min(math.ceil(tokens / length), _MOST_CALLS // calls_per_text)
     try:
         with restored_after_calls([model]):
             texts = _provide_texts(model, count, length, seed)
@@ -51,16 +51,21 @@ def write_text(
 
 
 def _provide_texts(model: Any, count: int, length: int, seed: int) -> Tensor:
-    """Return the texts that `_sample` writes. Those of a large model are kept in the user's cache."""
+    """Return the texts. Those of a large model are kept in the user's cache."""
     if not tensor_cache.is_used_for(sum(weight.numel() for weight in model.parameters())):
-        return _sample(model, count, length, torch.Generator().manual_seed(seed))
+        return _sample_in_rounds(model, count, length, seed)
     weights = [(name, weight.dtype, content_key(weight)) for name, weight in model.named_parameters()]
     special = [getattr(model.generation_config, f"{name}_token_id") for name in ("bos", "eos", "pad")]
     key = tensor_cache.make_key(type(model), model.config.to_json_string(), special, weights, count, length, seed)
     texts: Tensor | None = tensor_cache.read(key)
     if texts is None:
-        tensor_cache.write(key, texts := _sample(model, count, length, torch.Generator().manual_seed(seed)))
+        tensor_cache.write(key, texts := _sample_in_rounds(model, count, length, seed))
     return texts
+
+
+def _sample_in_rounds(model: Any, count: int, length: int, seed: int) -> Tensor:
+    generator, rounds = torch.Generator().manual_seed(seed), math.ceil(count / _MOST_TEXTS_AT_ONCE)
+    return torch.cat([_sample(model, len(part), length, generator) for part in torch.arange(count).chunk(rounds)])
 
 
 def _sample(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
