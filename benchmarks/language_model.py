@@ -1,6 +1,6 @@
-"""SmolLM2-135M beside ExecuTorch's own LLM export and llama.cpp, on one thread.
+"""A Llama, such as SmolLM2, beside ExecuTorch's own LLM export and llama.cpp.
 
-python language_model.py [--peers FOLDER]
+python language_model.py [--model NAME] [--threads 1 2] [--tools "lowerkit int4" ...] [--peers FOLDER]
 
 llama.cpp takes part if llama-bench is on the PATH. docs/benchmarks.md has the method.
 """
@@ -20,12 +20,17 @@ from executorch.extension.pybindings import portable_lib
 
 import lowerkit
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # This is Python's language reference, which every installation has.
 TEXT = "\n".join(topics.values())[:30_000]
-CAPACITY, WINDOW, WINDOWS = 1024, 256, 12
-# Each has the position and the number of the tokens of a call.
-CALLS = {"prompt of 128": (0, 128), "prompt of 1,000": (0, 1000), "token 64": (64, 1), "token 1,000": (1000, 1)}
+CAPACITY, MAX_PROMPT, WINDOW, WINDOWS = 4096, 256, 256, 12
+# Each has the position and the number of the tokens that are timed.
+CALLS = {
+    "prompt of 128": (0, 128),
+    "prompt of 1,000": (0, 1000),
+    "token 64": (64, 1),
+    "token 1,000": (1000, 1),
+    "token 4,000": (4000, 1),
+}
 PEERS = {"ExecuTorch float": False, "ExecuTorch 8da4w": True}
 MODES = {
     "lowerkit float": None,
@@ -33,24 +38,29 @@ MODES = {
     "lowerkit int4, nearest": lowerkit.Quantize("int4", rounding="nearest"),
     "lowerkit int4": "int4",
 }
+GGUF_KINDS = {f"llama.cpp {kind}": kind for kind in ("F32", "Q8_0", "Q4_K_M", "Q4_0")}
 
 
-def load_model():
-    return hf.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
+def load_model(name):
+    return hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
 
 
-def convert(tool, path):
+def convert(name, tool, path):
     """Return the seconds that it takes, and the peak memory of this process in MB."""
-    model = load_model()
+    model = load_model(name)
     if tool in PEERS:
         return timed(lambda: executorch_llm.export(model, path, CAPACITY, in_4_bits=PEERS[tool]))
-    return timed(lambda: lowerkit.lower(lowerkit.causal_lm(model, CAPACITY), quantize=MODES[tool]).save(path))
+    methods = partial(lowerkit.causal_lm, model, CAPACITY, max_prompt=MAX_PROMPT)
+    return timed(lambda: lowerkit.lower(methods(), quantize=MODES[tool]).save(path))
 
 
 def step(tool, program, ids, start):
-    """Return the logits that follow these tokens. ExecuTorch's program takes only the position of the first."""
-    positions = torch.tensor([start]) if tool in PEERS else torch.arange(start, start + len(ids))
-    return program(ids[None].contiguous(), positions).flatten()
+    """Return the logits that follow these tokens. ExecuTorch's program takes them all, with the first's position."""
+    if tool in PEERS:
+        return program(ids[None].contiguous(), torch.tensor([start])).flatten()
+    for positions in torch.arange(len(ids)).split(MAX_PROMPT):
+        logits = program(ids[None, positions], start + positions)
+    return logits.flatten()
 
 
 def measure_perplexity(next_logits, ids):
@@ -63,50 +73,67 @@ def measure_perplexity(next_logits, ids):
     return torch.stack(losses).mean().exp().item()
 
 
-def measure_llama_cpp(tokenizer, folder):
+def measure_programs(paths, ids, threads, seconds):
+    """Return a row for each .pte. They take turns."""
+    portable_lib._unsafe_reset_threadpool(threads)
+    steps = {tool: partial(step, tool, loaded(path)) for tool, path in paths.items()}
+    rows = {tool: {"MB": path.stat().st_size / 1e6} for tool, path in paths.items()}
+    for tool, call in steps.items():
+        rows[tool]["perplexity"] = measure_perplexity(call, ids)
+    for column, (start, length) in CALLS.items() if steps else ():
+        for call in steps.values() if start else ():  # A call may not skip the tokens before its own.
+            call(ids[:start], 0)
+        calls = {tool: partial(call, ids[start : start + length], start) for tool, call in steps.items()}
+        for tool, ms in latencies(calls, seconds).items():
+            rows[tool][column] = 1000 * length / ms
+    return rows
+
+
+def measure_llama_cpp(name, tokenizer, kind, folder, threads):
     import llama_cpp
 
-    (folder / "text").write_text(TEXT, encoding="utf-8")
-    llama_cpp.write(load_model(), tokenizer, folder / "F32")
-    for kind in ("F32", "Q8_0", "Q4_K_M", "Q4_0"):
-        if kind != "F32":
-            llama_cpp.quantize(folder / "F32", folder / kind, kind)
-        row = {"MB": (folder / kind).stat().st_size / 1e6}
-        row["perplexity"] = llama_cpp.measure_perplexity(folder / kind, folder / "text", WINDOW, WINDOWS)
-        yield (
-            f"llama.cpp {kind}",
-            row | {name: llama_cpp.measure_speed(folder / kind, *at) for name, at in CALLS.items()},
-        )
+    exact, path, text = folder / "F32.gguf", folder / f"{kind}.gguf", folder / "text"
+    if not exact.exists():
+        llama_cpp.write(load_model(name), tokenizer, exact)
+    if not path.exists():
+        llama_cpp.quantize(exact, path, kind)
+    text.write_text(TEXT, encoding="utf-8")
+    row = {"MB": path.stat().st_size / 1e6, "perplexity": llama_cpp.measure_perplexity(path, text, WINDOW, WINDOWS)}
+    return row | {column: llama_cpp.measure_speed(path, *at, threads) for column, at in CALLS.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peers", type=Path, help="keep ExecuTorch's programs here, since they take long to make")
-    peers = parser.parse_args().peers
+    available = [*PEERS, *MODES, *(GGUF_KINDS if shutil.which("llama-bench") else ())]
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1], help="each number gets a table")
+    parser.add_argument("--tools", nargs="+", choices=available, default=available, help="the rows of a table")
+    parser.add_argument("--seconds", type=float, default=20, help="how long the programs take turns for a column")
+    parser.add_argument("--peers", type=Path, help="keep the peers' files here, since they take long to make")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    portable_lib._unsafe_reset_threadpool(1)
     executorch_llm.register_kernels()
-    tokenizer = hf.AutoTokenizer.from_pretrained(NAME)
+    tokenizer = hf.AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[0]
-    rows, steps = {}, {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for tool in (*PEERS, *MODES):
-            path = (peers if peers and tool in PEERS else folder) / f"{tool}.pte"
+        peers = options.peers / Path(options.model).name if options.peers else folder
+        peers.mkdir(parents=True, exist_ok=True)
+        programs = [tool for tool in options.tools if tool not in GGUF_KINDS]
+        paths = {tool: (peers if tool in PEERS else folder) / f"{tool}.pte" for tool in programs}
+        for tool, path in paths.items():
             if not path.exists():
-                seconds, peak = in_a_new_process(convert, tool, path)
+                seconds, peak = in_a_new_process(convert, options.model, tool, path)
                 print(f"{tool} is made in {seconds:.0f} s, with at most {peak:.0f} MB.", flush=True)
-            steps[tool] = partial(step, tool, loaded(path))
-            rows[tool] = {"MB": path.stat().st_size / 1e6, "perplexity": measure_perplexity(steps[tool], ids)}
-        for column, (start, length) in CALLS.items():
-            for call in steps.values() if start else ():  # A call may not skip the tokens before its own.
-                call(ids[:start], 0)
-            calls = {tool: partial(call, ids[start : start + length], start) for tool, call in steps.items()}
-            for tool, ms in latencies(calls, 20).items():
-                rows[tool][column] = 1000 * length / ms
-        if shutil.which("llama-bench"):
-            rows.update(measure_llama_cpp(tokenizer, folder))
-    print_table("", rows, lambda column: 2 if column == "perplexity" else 1 if "prompt" not in column else 0)
+        for threads in options.threads:
+            rows = measure_programs(paths, ids, threads, options.seconds)
+            for tool in filter(GGUF_KINDS.__contains__, options.tools):
+                rows[tool] = measure_llama_cpp(options.model, tokenizer, GGUF_KINDS[tool], peers, threads)
+            print_table(f"Threads: {threads}", rows, count_decimals)
+
+
+def count_decimals(column):
+    return 2 if column == "perplexity" else 0 if "prompt" in column else 1
 
 
 if __name__ == "__main__":

@@ -53,8 +53,8 @@ def measure_perplexity(path, text_file, window, windows):
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
 
 
-def measure_speed(path, start, length):
-    """Return the tokens in a second on one thread: of a prompt of `length`, or of single tokens from `start` on."""
+def measure_speed(path, start, length, threads):
+    """Return the tokens in a second: of a prompt of `length`, or of single tokens from `start` on."""
     work = ("-p", length, "-n", 0, "-r", 3) if length > 1 else ("-p", 0, "-n", 16, "-d", start)
-    [result] = json.loads(run("llama-bench", "-m", path, "-t", 1, *work, "-o", "json").stdout)
+    [result] = json.loads(run("llama-bench", "-m", path, "-t", threads, *work, "-o", "json").stdout)
     return result["avg_ts"]
