@@ -71,6 +71,7 @@ nav:
       - generating-text.md
       - images-and-audio.md
       - language-models.md
+      - large-models.md
   - Your own model:
       - models.md
       - shapes-and-state.md
