@@ -30,6 +30,13 @@ def show_progress(items: Iterable[Any] | None, what: str, unit: str, total: int 
     return tqdm(items, what, total, unit=unit, leave=False, disable=None, file=sys.__stderr__)
 
 
+def announce(message: str) -> None:
+    """Log a message for the user, and show it above the progress bars if there is a terminal."""
+    log.info(message)
+    if sys.__stderr__ and sys.__stderr__.isatty():
+        tqdm.write(message, file=sys.__stderr__)
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     """Mute what the libraries log and warn of, unless the environment variable LOWERKIT_DUMP is set.

@@ -19,6 +19,7 @@ from lowerkit.driver.heap import release_free_memory
 from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair import Failure, Repairer
 from lowerkit.driver.report_data.gather import gather_facts, list_warnings
+from lowerkit.driver.resources import require_resources
 from lowerkit.emit.compile import BackendFailed, check_placement
 from lowerkit.errors import LowerkitWarning
 from lowerkit.model_state.isolation import isolated
@@ -78,6 +79,7 @@ def lower(
     ):
         debugger = Debugger.from_environment()
         given = Method(cast(Any, model), inputs, backends, dynamic_shapes, quantize, calibration)
+        require_resources(given, is_verifying=verify is not False)
         plan = make_plan(given, verify, target, release)
         requests = add_decompositions(read_requests(plan.arguments, target, release), decompositions)
         settings, more_calls = read_verify(plan.verify, [request.name for request in requests])

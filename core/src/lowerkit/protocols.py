@@ -65,6 +65,10 @@ class Lowerable(ABC):
     def plan(self, given: Method, verify: bool | Verify) -> Plan:
         """Return the plan for the arguments that `lower` was given."""
 
+    def list_methods(self) -> Sequence[Method]:
+        """Return the methods with their modules, so that a lowering that cannot fit is refused before it is planned."""
+        return []
+
     def without_sizes_from_data(self) -> "Lowerable":
         """Return what to lower for a backend that takes no size from data, if the model can do without some."""
         return self
@@ -92,6 +96,11 @@ class Script:
 
 class Scripted(nn.Module, ABC):
     """A module whose calls depend on each other, so that no input derived from the example would be a valid one."""
+
+    @property
+    def tokens_in_script(self) -> int:
+        """For a language model, about how many tokens its script gives it. The time of a lowering follows from that."""
+        return 0
 
     @abstractmethod
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:

@@ -110,6 +110,9 @@ class Recipe(Lowerable):
         """Return calls that do the same as these, and that may be fewer."""
         return calls
 
+    def list_methods(self) -> list[Method]:
+        return [method for method in self.methods.values() if isinstance(method, Method)]
+
     def plan(self, given: Method, verify: bool | Verify) -> Plan:
         return TaskPlanner(self, given, verify).make_plan()
 

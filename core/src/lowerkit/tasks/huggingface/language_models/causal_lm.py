@@ -28,6 +28,10 @@ class NextToken(Scripted):
         self.cached, self.max_prompt = cached, max_prompt
         self.training = cached.training
 
+    @property
+    def tokens_in_script(self) -> int:
+        return self.cached.max_length
+
     def write_script(self, is_taken: Callable[[tuple[Any, ...]], bool]) -> Script:
         writer = ScriptWriter(self.cached, self.max_prompt, is_taken)
         writer.add_short_text("a short text")
