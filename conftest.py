@@ -23,6 +23,8 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 # Every lowering checks its graph after each pass, in the processes that tests start too.
 os.environ["LOWERKIT_CHECK"] = "1"
+# No test gets the rounded weights of an earlier run, which other code may have made.
+os.environ["LOWERKIT_CACHE_GB"] = "0"
 
 
 @pytest.fixture

@@ -191,7 +191,9 @@ def benchmark(session: nox.Session) -> None:
         session, further=("faster-whisper", "gguf", "onnx", "onnxruntime", "onnxscript", "scikit-image")
     )
     script, *flags = session.posargs or ["compare"]
-    session.run("python", f"benchmarks/{script}.py", *flags, env={"PYTHONPATH": "test_support"})
+    session.run(
+        "python", f"benchmarks/{script}.py", *flags, env={"PYTHONPATH": "test_support", "LOWERKIT_CACHE_GB": "0"}
+    )
 
 
 @nox.session(requires=["packages"])

@@ -22,6 +22,7 @@ NOTE = "read from the user's cache"
 def entries(empty_cache, monkeypatch):
     """Have every model count as large, and return a function that lists the entries."""
     monkeypatch.setattr(tensor_cache, "FEWEST_WEIGHTS", 0)
+    monkeypatch.delenv("LOWERKIT_CACHE_GB")
     return lambda: sorted((empty_cache / "quantization").glob("*.pt"))
 
 
