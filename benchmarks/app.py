@@ -65,7 +65,10 @@ def measure_chat(source, quantize):
     token, first = torch.tensor([[100]]), torch.arange(40)
     for label, options in SAMPLERS.items():
         given, ratios, rates = dict(zip(names, call("defaults"), strict=True)), [], []
-        given |= {name: given[name].new_tensor([value]) for name, value in {"reset": 1, **options}.items()}
+        given |= {
+            name: given[name].new_tensor([value])
+            for name, value in {"reset": 1, "max_draft_tokens": 0, **options}.items()
+        }
         for seed in range(3):
             inputs = list((given | {"seed": torch.tensor([seed])}).values())
             _, more, _ = call("run", as_tensor(QUESTION), *inputs)

@@ -15,10 +15,11 @@ from bare_app import BareApp
 from harness import Fn, Linked
 from lowerkit import LowerkitError, Method
 from lowerkit import assembly as asm
+from lowerkit.passes import kv_cache
 from lowerkit.report.fallbacks import list_fallbacks
 from lowerkit.tasks.app import drafts as routine_drafts
 from lowerkit.tasks.app.decoding import RoutineDecoder
-from lowerkit.tasks.generation.drafts import DRAFT_MARK, find_draft
+from lowerkit.tasks.generation.drafts import DRAFT_MARK, KEY_BLOCK, find_draft
 from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.pipeline import Pipeline
@@ -254,3 +255,8 @@ def test_a_cache_that_keeps_only_a_window_serves_drafts_and_texts_that_go_far_ba
     for prompt in (PROMPT * 30, PROMPT * 29 + "c", PROMPT * 2 + "b"):
         wanted = ask_transformers(task, hf.GenerationConfig(**CONFIG), prompt)
         assert run(prompt, max_new_tokens=60) == app.write(prompt) == wanted
+
+
+def test_drafts_end_where_the_used_part_of_the_cache_grows():
+    """Otherwise attention would add up a draft's scores in another order than those of single tokens."""
+    assert KEY_BLOCK == kv_cache._BLOCK
