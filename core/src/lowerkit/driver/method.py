@@ -1,6 +1,6 @@
 """All that the driver knows of one method, and the parts of it that each later stage is given."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,8 @@ class Prepared:
     context: PassContext
     # This is what the passes made, and what is placed.
     graph: MethodGraph
+    # These are the names of the state that several methods have, whose dtype none may change by itself.
+    shared_state: Collection[str] = ()
     quantization: Quantization | None = None
     # This is what "auto" has tried, as the report has it.
     trials: Sequence[dict[str, Any]] = ()

@@ -5,7 +5,6 @@ from enum import Enum, auto
 
 from lowerkit.driver.crashes import crashes_explained
 from lowerkit.driver.debugging import Debugger
-from lowerkit.driver.shared_state import count_state
 from lowerkit.ir import MethodGraph
 from lowerkit.passes.adopt_fake_quantized import adopt_fake_quantized
 from lowerkit.passes.adopt_quantized import adopt_quantized
@@ -78,8 +77,6 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
 
 def run_passes(stage: Stage, method: MethodGraph, context: PassContext, debugger: Debugger) -> None:
     """Run the passes of one stage on the method, in place."""
-    if stage is Stage.AFTER_CAPTURE:
-        count_state(method, debugger)
     for graph_pass in PASSES[stage]:
         with crashes_explained(f"the pass {graph_pass.__name__} on method {method.name!r}"):
             graph_pass(method, context)

@@ -3,6 +3,7 @@
 This is done once, however often verification has the program built again.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from lowerkit import ir
 from lowerkit.devices.device import Device
 from lowerkit.driver.auto import choose_fastest
 from lowerkit.driver.backend_options import check_backend_options
@@ -49,6 +51,8 @@ def prepare(
     check_backend_options(methods)
     _check_quantize_patterns(methods)
     sharing = find_ops_that_share_weights([method.graph for method in methods if method.request.quantize])
+    shared_state = _find_shared_state(methods)
+    methods = [replace(method, shared_state=shared_state) for method in methods]
     return [_finish(method, sharing, debugger, device) for method in methods], state
 
 
@@ -63,6 +67,12 @@ def _finish(method: Prepared, sharing: Collection[OpId], debugger: Debugger, dev
     if settings.mode == AUTO:
         return choose_fastest(method, job, debugger, device)
     return quantize_in_mode(method, job, settings.mode, debugger)
+
+
+def _find_shared_state(methods: Sequence[Prepared]) -> set[str]:
+    placeholders = (node for method in methods for node in ir.placeholders(method.graph.graph))
+    holders = Counter(state.name for state in map(ir.state, placeholders) if state)
+    return {name for name, count in holders.items() if count > 1}
 
 
 def _export_all(requests: Sequence[Request]) -> tuple[list[Exported], dict[str, torch.Tensor]]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
 from lowerkit.driver.passes import Stage, run_passes
-from lowerkit.driver.shared_state import list_shared_state
 from lowerkit.passes.float16_caches import round_cached_rows
 from lowerkit.quantize.flow import quantize
 from lowerkit.quantize.job import Job
@@ -21,7 +20,7 @@ def quantize_in_mode(
     context = replace(method.context, wanted_as_products=find_ops_for_products(graph, method.request, mode))
     run_passes(Stage.BEFORE_QUANTIZATION, graph, context, debugger)
     quantization = quantize(graph, job, mode, most_growth=most_growth)
-    notes = round_cached_rows(quantization.method, list_shared_state(debugger))
+    notes = round_cached_rows(quantization.method, method.shared_state)
     context = replace(context, notes=[*context.notes, *notes])
     # The program is verified against the quantized graph as it is now, so later passes work on a copy.
     graph = quantization.method.copy()

@@ -14,6 +14,7 @@ from lowerkit import ir
 from lowerkit.float16.bounds import Bounds
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.cache_ops import CACHE_VIEW, ROUND_TO_FLOAT16
+from lowerkit.ir.weights import move_to_disk
 from lowerkit.passes.context import PassContext
 
 aten = torch.ops.aten
@@ -54,7 +55,7 @@ def store_float16_caches(method: MethodGraph, _context: PassContext) -> None:
         cache, reads = write.all_input_nodes[0], _list_reads(write)
         state = ir.state(cache)
         assert state
-        ir.set_state(cache, ir.State(state.name, state.start.half()))
+        ir.set_state(cache, ir.State(state.name, move_to_disk(state.start.half())))
         with method.graph.inserting_before(rounding):
             ir.substitute(rounding, convert(rounding.all_input_nodes[0], torch.float16, write))
         for node in (cache, write, *reads):
