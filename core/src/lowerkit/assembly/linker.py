@@ -14,7 +14,7 @@ from lowerkit.emit import container
 from lowerkit.emit.container import Emitted
 from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
 from lowerkit.upstream.file_format import schema
-from lowerkit.upstream.file_outline import STATE_MEMORY
+from lowerkit.upstream.file_outline import STATE_MEMORY, Pte
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def link(routines: Mapping[str, Routine], emitted: Emitted) -> Emitted:
     return replace(emitted, checks=checks, routines=signatures)
 
 
-def write_program(routines: Mapping[str, Routine]) -> bytes:
+def write_program(routines: Mapping[str, Routine]) -> Pte:
     """Return a .pte that has only these routines."""
     no_constants = schema.SubsegmentOffsets(0, [])
     program = schema.Program(0, [], [schema.Buffer(b"")], [], [], no_constants)

@@ -9,13 +9,13 @@ from lowerkit.runtime import reading
 from lowerkit.runtime.plugins import list_delegates
 from lowerkit.targets.kernel_bugs import KERNEL_BUGS, CallTensor
 from lowerkit.targets.releases import RELEASES, Release, list_kernels
-from lowerkit.upstream.file_outline import DTYPES, STATE_MEMORY, is_a
+from lowerkit.upstream.file_outline import DTYPES, STATE_MEMORY, Pte, is_a
 
 # A release and what needs it, or else None and a part of the file of which that is not known.
 _Need: TypeAlias = tuple[Release | None, str]
 
 
-def find_oldest_runtime(pte: bytes) -> dict[str, Any]:
+def find_oldest_runtime(pte: Pte) -> dict[str, Any]:
     """Return the field `oldest_runtime` of a report, and of `lowerkit inspect`."""
     program, behind = reading.parse(pte)
     plans = program.execution_plan
@@ -30,7 +30,7 @@ def find_oldest_runtime(pte: bytes) -> dict[str, Any]:
     }
 
 
-def require_runtime(pte: bytes, runtime: Release) -> dict[str, Any]:
+def require_runtime(pte: Pte, runtime: Release) -> dict[str, Any]:
     """Do the same, and refuse a file that needs a later release, as one from a stock partitioner may."""
     oldest = find_oldest_runtime(pte)
     if Release.from_version(oldest["release"]) > runtime:

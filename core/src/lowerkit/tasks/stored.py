@@ -8,6 +8,7 @@ from typing import Any
 
 from lowerkit.errors import LowerkitError
 from lowerkit.runtime import reading
+from lowerkit.upstream.file_outline import Pte
 
 TASK_KEY = "lowerkit.task"
 TASK_VERSION = 2
@@ -54,7 +55,7 @@ class StoredTask:
         return self.files[LABELS].decode().split("\n")[:-1]
 
 
-def read_task(data: bytes, name: str) -> StoredTask | None:
+def read_task(data: Pte, name: str) -> StoredTask | None:
     """Return the task of a .pte, if it has one. `name` is what to call the file in a message."""
     program, behind = reading.parse(data, name)
     indices = {entry.key: entry.segment_index for entry in program.named_data or ()}
@@ -76,7 +77,7 @@ def read_task(data: bytes, name: str) -> StoredTask | None:
         raise LowerkitError(f"{name} has a damaged description of its task") from error
 
 
-def require_task(data: bytes, name: str) -> StoredTask:
+def require_task(data: Pte, name: str) -> StoredTask:
     if stored := read_task(data, name):
         return stored
     raise LowerkitError(

@@ -19,12 +19,13 @@ from lowerkit.placement.place import place
 from lowerkit.placement.restrictions import Restrictions
 from lowerkit.targets.releases import DEFAULT_RUNTIME
 from lowerkit.upstream.file_format import CompileSpec, scalar_type_enum, schema
+from lowerkit.upstream.file_outline import Pte
 
 # Tensors lie this far apart, with room for kernels that read a little past the end.
 _SPACING = 128
 
 
-def of_delegate(compiled: Compiled, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> bytes:
+def of_delegate(compiled: Compiled, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> Pte:
     """Return a program of one delegate call. Written directly it takes a millisecond, and through ExecuTorch 100."""
     tensors = [*inputs, *results]
     *offsets, size = accumulate(((x.nbytes // _SPACING + 2) * _SPACING for x in tensors), initial=0)
@@ -66,7 +67,7 @@ def _tensor(like: torch.Tensor, *, offset: int | None = None, buffer: int = 0) -
     )
 
 
-def of_kernels(node: Node) -> bytes:
+def of_kernels(node: Node) -> Pte:
     """Return a program that runs the op on the portable kernels, from its run-time operands to its used results."""
     graph, copies = Graph(), {}
     for operand in node.all_input_nodes:

@@ -17,6 +17,7 @@ from lowerkit.devices.host.host import Host
 from lowerkit.errors import DeviceError, LowerkitError
 from lowerkit.files import user_cache
 from lowerkit.tuning.benchmark import MARGINS, find_costs
+from lowerkit.upstream.file_outline import Pte
 from lowerkit.verify.compare import DEFAULT_TOLERANCE
 
 # One op may use up this share of verification's tolerance.
@@ -128,7 +129,7 @@ def _make_up_inputs(examples: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return inputs
 
 
-def _write_trial(form: Trial | Node, inputs: Sequence[torch.Tensor]) -> bytes:
+def _write_trial(form: Trial | Node, inputs: Sequence[torch.Tensor]) -> Pte:
     # This imports ExecuTorch's compiler, which a plugin that only simulates does without.
     from lowerkit.tuning import trials
 

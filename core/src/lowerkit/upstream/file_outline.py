@@ -12,8 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from flatbuffers.table import Table
 
-# These are the bytes of a program. Those of a large one that has just been made are a `MappedFile`.
-Pte: TypeAlias = Any
+from lowerkit.files.scratch import MappedFile
+
+# These are the bytes of a program. Those of a large one that has just been made lie in a file.
+Pte: TypeAlias = bytes | MappedFile
 # These are the dtypes of the runtime, by its numbers for them.
 DTYPES = {
     0: torch.uint8,
