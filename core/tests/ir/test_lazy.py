@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import lowerkit
 from lowerkit.ir import lazy
 from lowerkit.ir.quantized import QuantizedWeight, spread
 from lowerkit.ir.weights import content_key, memory
@@ -120,3 +121,21 @@ def test_a_quantized_weight_gives_its_floats_in_any_blocks(blocks, is_transposed
     got = quantized.transpose().dequantize().t() if is_transposed else quantized.dequantize()
     assert torch.equal(torch.cat(list(lazy.read_blocks(got))), floats)
     assert torch.equal(F.embedding(torch.tensor([22, 1]), got), floats[[22, 1]])
+
+
+class NeedsDynamo(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.first = self.tied = torch.nn.Parameter(weight, requires_grad=False)
+
+    def forward(self, x):
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            raise NotImplementedError
+        return F.linear(x, self.first) @ self.tied
+
+
+def test_a_model_that_only_dynamo_can_trace_has_its_lazy_weights_in_the_program(weight):
+    data, plain, _ = weight
+    model = NeedsDynamo(data).eval()
+    torch.testing.assert_close(lowerkit.lower(model, X, [])(X), F.linear(X, plain) @ plain)
+    assert isinstance(model.first, lazy.LazyTensor) and model.first is model.tied

@@ -20,6 +20,7 @@ from lowerkit.frontend.data_guards import DataGuards
 from lowerkit.frontend.dynamic_dims import Axes
 from lowerkit.frontend.functionalize import Functional, functionalize
 from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
+from lowerkit.frontend.lazy_weights import hide_lazy_weights, reveal_lazy_weights
 from lowerkit.frontend.packed_weights import unpack_weights
 from lowerkit.frontend.python_numbers import sizes_kept_symbolic, values_kept_symbolic
 from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
@@ -164,7 +165,10 @@ class _Exporter:
             else:
                 stack.enter_context(exporting.lenient_export(self._accepts))
                 stack.enter_context(mode.attached_to(model, restore_point.snapshot.tensors))
-            return self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict), mode
+            hidden = hide_lazy_weights(model) if strict else {}
+            program = self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict)
+            reveal_lazy_weights(program, hidden)
+            return program, mode
 
     def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
         if dynamic_dims.are_still_dynamic(self._axes_by_tensor, fakes, env):
