@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import lowerkit
-from harness import ops_on
+from harness import ops_on, raising
 from lowerkit import LowerkitError
 from lowerkit.emit import container
 from lowerkit.files import scratch
@@ -52,6 +52,12 @@ def test_a_tensor_on_disk_has_its_values_and_leaves_no_name(empty_cache, is_tran
     moved = move_to_disk(data)
     assert torch.equal(moved, data) and moved.stride() == data.stride() and moved.data_ptr() != data.data_ptr()
     assert not list((empty_cache / "scratch").iterdir())
+
+
+def test_a_tensor_stays_in_memory_if_the_disk_is_full(empty_cache, monkeypatch):
+    monkeypatch.setattr("tempfile.mkstemp", raising(OSError(28, "No space left on device")))
+    data = torch.randn(1024, 1024)
+    assert move_to_disk(data) is data
 
 
 def test_the_files_of_a_process_that_has_ended_are_deleted_by_the_next(empty_cache):

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
+from lowerkit.errors import LowerkitError
 from lowerkit.files import scratch
 from lowerkit.ir.lazy import is_transposed, materialize, read_blocks
 
@@ -54,7 +55,10 @@ def move_to_disk(data: torch.Tensor) -> torch.Tensor:
         return data
     if is_transposed(data):
         return move_to_disk(data.t()).t()
-    path = scratch.write(read_raw(data))
+    try:
+        path = scratch.write(read_raw(data))
+    except LowerkitError:  # The disk is full. A model that cannot do without it has been refused before.
+        return data
     try:
         return torch.from_file(str(path), shared=False, size=data.numel(), dtype=data.dtype).view(data.shape)
     finally:
