@@ -91,6 +91,6 @@ def test_a_containers_limit_counts(machine, monkeypatch, tmp_path):
 def test_what_fits_is_announced(machine, caplog, available_gb, will_swap):
     machine(16, available_gb, 100)
     with caplog.at_level(logging.INFO, "lowerkit"), pytest.raises(LowerkitError, match="the work has started"):
-        lowerkit.lower(Task(), quantize="int4")
+        lowerkit.lower(Task(), backends=[], quantize="int4")
     [message] = caplog.messages
     assert "more memory and 2.0 GB of disk, and roughly" in message and ("will swap" in message) == will_swap

@@ -13,6 +13,7 @@ import torch
 
 from lowerkit.devices.device import CostUnit, Device
 from lowerkit.devices.rounds import Rounds
+from lowerkit.upstream.file_outline import Pte
 from lowerkit.verify.compare import compare
 
 # A form must cost at most this share of the usual one's. A count misses memory traffic, of which others have more.
@@ -29,7 +30,7 @@ _DEVIATIONS = 2.3
 
 def find_costs(
     device: Device,
-    ptes: Mapping[str, bytes],
+    ptes: Mapping[str, Pte],
     inputs: Sequence[torch.Tensor],
     threads: int,
     other_bytes: int,

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from lowerkit import ir
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.protocols import QuantizationHints
 from lowerkit.quantize.calibration.batches import Batch, Batches, find_positions
 from lowerkit.quantize.calibration.store import read_calibration
-from lowerkit.quantize.layers.precisions import read_weight
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.settings import AUTO, BEST, INT4, INT8, Request
 from lowerkit.wording import counted
@@ -112,8 +112,8 @@ class Splits:
 
 
 def _count_tokens_to_calibrate(method: MethodGraph) -> int:
-    layers = [op for op in method.ops() if op.target in op_info.PRODUCTS_WITH_WEIGHTS and op_info.weight_of(op)]
-    weights = list(map(read_weight, layers))
+    products = (op for op in method.ops() if op.target in op_info.PRODUCTS_WITH_WEIGHTS)
+    weights = [(ir.constant_data(one.node), one.channel_dim) for one in map(op_info.weight_of, products) if one]
     widest = max((data.shape[1 - channel_dim] for data, channel_dim in weights), default=0)
     affordable = _MOST_WORK / max(sum(data.numel() for data, _ in weights), 1)
     return max(int(min(_TOKENS_FOR_AN_INPUT * widest, affordable, _MOST_TOKENS)), _FEWEST_TOKENS)
