@@ -134,7 +134,7 @@ STRICT_TOOLS = [{"type": "function", "function": {"name": "walk", "parameters": 
 @pytest.mark.parametrize(
     ("choice", "names"),
     [("required", {"walk", "now"}), ("now", {"now"}), ({"type": "function", "function": {"name": "walk"}}, {"walk"})],
-    ids=str,
+    ids=["required", "a name", "a function"],
 )
 def test_tool_choice_makes_a_model_that_babbles_call_a_tool_with_fitting_arguments(kind, choice, names):
     chat, called = ScriptedChat(make_template(CALLS[kind])), set()
