@@ -63,7 +63,7 @@ def test_the_arithmetic_is_that_of_the_call_that_was_timed(page):
 def test_no_step_costs_more_than_its_call(page):
     facts = reports.profiled().to_dict()
     profile = facts["profiles"]["forward"]
-    assert sum(step["ms"] for step in profile["steps"]) <= profile["latency_ms"]
+    assert sum(step["ms"] for step in profile["steps"]) <= profile["latency_ms"] * (1 + 1e-12)  # The sum is rounded.
     # An earlier release stored the steps as they were traced, and the arithmetic of the example.
     profile |= {"latency_ms": 25, "steps": [{**profile["steps"][0], "ms": 34}], "delegate_kernels": {"Add": 17}}
     del profile["flops"]

@@ -11,6 +11,7 @@ import lowerkit
 from harness import Fn, ops_on, partitions
 from lowerkit import ir
 from lowerkit.driver import quantizing
+from lowerkit.ir import lazy
 from lowerkit.ir.evaluate import run
 from lowerkit.quantize import flow
 from lowerkit.quantize.layers.weights import read_weight
@@ -152,11 +153,12 @@ def test_a_range_from_few_values_leaves_room_for_later_ones():
     assert best > 28 > 20 > nearest
 
 
-def test_a_scaled_weight_is_rounded_in_place_and_its_layer_is_still_measured(monkeypatch):
+def test_neither_a_scaled_weight_nor_its_rounded_floats_are_kept_and_its_layer_is_still_measured(monkeypatch):
+    monkeypatch.setattr(lazy, "SMALLEST_LAZY", 0)
     results, quantize = [], quantizing.quantize
     monkeypatch.setattr(quantizing, "quantize", lambda *a, **k: results.append(quantize(*a, **k)) or results[-1])
     program, _, _ = lower_both_ways(gated(), list(torch.randn(4, *ROWS)), "int8-dynamic")
     quantized = {ir.identity(node): node for node in results[0].method.ops()}
     for op_id, layer in results[0].layers.items():
-        assert read_weight(layer.node)[0] is read_weight(quantized[op_id])[0]
+        assert all(isinstance(read_weight(node)[0], lazy.LazyTensor) for node in (layer.node, quantized[op_id]))
     assert all(25 < layer["sqnr_db"] < 60 for layer in facts(program)["layers"])

@@ -26,32 +26,32 @@ _ARRANGING = frozenset(
 )
 
 
-class Bound(NamedTuple):
+class ValueBound(NamedTuple):
     """No element has a larger magnitude than `largest`, and no row along the last dim a larger Euclidean `length`."""
 
     largest: float
     length: float = math.inf
 
 
-_UNKNOWN = Bound(math.inf)
+_UNKNOWN = ValueBound(math.inf)
 
 
 class Bounds:
     """Finds the bounds of a graph's float tensors. It reads only the weights that a question depends on."""
 
     def __init__(self) -> None:
-        self._known: dict[Node, Bound] = {}
+        self._known: dict[Node, ValueBound] = {}
 
-    def of(self, x: Any) -> Bound:
+    def of(self, x: Any) -> ValueBound:
         """Return the bound of a node or of a number. It is infinite if none can be proved."""
         if not isinstance(x, Node):
-            return Bound(abs(x)) if isinstance(x, int | float) else _UNKNOWN
+            return ValueBound(abs(x)) if isinstance(x, int | float) else _UNKNOWN
         if x not in self._known:
             largest, length = (math.inf if math.isnan(limit) else limit for limit in self._derive(x))
-            self._known[x] = Bound(min(largest, length), min(length, largest * math.sqrt(_width(x))))
+            self._known[x] = ValueBound(min(largest, length), min(length, largest * math.sqrt(_width(x))))
         return self._known[x]
 
-    def _derive(self, node: Node) -> Bound:
+    def _derive(self, node: Node) -> ValueBound:
         if (data := ir.constant(node)) is not None:
             return _measure(data, -1)
         if ir.is_getitem(node):
@@ -63,64 +63,64 @@ class Bounds:
             return self._as_operand(args[0], node)
         if family in _ARRANGING or family == "mean":
             floats = [x for x in node.all_input_nodes if ir.value(x).is_floating_point()]
-            return Bound(max((self.of(x).largest for x in floats), default=math.inf))
+            return ValueBound(max((self.of(x).largest for x in floats), default=math.inf))
         if family in ("sin", "cos", "tanh", "sigmoid"):
-            return Bound(1)
+            return ValueBound(1)
         if family in ("clamp", "hardtanh"):
-            return Bound(max(map(abs, op_info.bounds_of(node))))
+            return ValueBound(max(map(abs, op_info.bounds_of(node))))
         if family in ("add", "sub"):
             a, b, alpha = ir.arguments(node).values()
             return _add(self._as_operand(a, node), _multiply(self._as_operand(b, node), self.of(alpha)))
         if family == "mul":
             if _is_normalized(*args) or _is_normalized(*reversed(args)):
-                return Bound(math.inf, math.sqrt(_width(node)))
+                return ValueBound(math.inf, math.sqrt(_width(node)))
             return _multiply(*(self._as_operand(x, node) for x in args))
         if family == "div" and isinstance(args[1], int | float) and args[1] and not node.kwargs:
-            return _multiply(self.of(args[0]), Bound(1 / abs(args[1])))
+            return _multiply(self.of(args[0]), ValueBound(1 / abs(args[1])))
         if node.target in op_info.ROW_NORMS:
             return self._of_norm(node)
         if node.target in op_info.PRODUCTS_WITH_WEIGHTS:
             return self._of_product(node)
         if node.target is ROUND_ROWS:
             largest, length = self.of(args[0])
-            return Bound(largest * (1 + _STEP), length + largest * _STEP * math.sqrt(_width(node)))
+            return ValueBound(largest * (1 + _STEP), length + largest * _STEP * math.sqrt(_width(node)))
         if node.target is DEQUANTIZE:
-            return Bound(255 * ir.arguments(node)["scale"])
+            return ValueBound(255 * ir.arguments(node)["scale"])
         return _UNKNOWN
 
-    def _as_operand(self, x: Any, node: Node) -> Bound:
+    def _as_operand(self, x: Any, node: Node) -> ValueBound:
         """Return the bound of an operand, whose rows tell nothing of the node's unless they are as long."""
         bound = self.of(x)
-        return bound if isinstance(x, Node) and _width(x) == _width(node) else Bound(bound.largest)
+        return bound if isinstance(x, Node) and _width(x) == _width(node) else ValueBound(bound.largest)
 
-    def _of_norm(self, node: Node) -> Bound:
+    def _of_norm(self, node: Node) -> ValueBound:
         named = ir.arguments(node)
         standard = math.sqrt(math.prod(named["normalized_shape"]))
-        scaled = _multiply(Bound(standard, standard), self.of(named["weight"] or 1))
+        scaled = _multiply(ValueBound(standard, standard), self.of(named["weight"] or 1))
         return _add(scaled, self.of(named["bias"])) if named.get("bias") else scaled
 
-    def _of_product(self, node: Node) -> Bound:
+    def _of_product(self, node: Node) -> ValueBound:
         if not (weight := op_info.weight_of(node)) or node.kwargs:
             return _UNKNOWN
         longest = _measure(ir.constant_data(weight.node), 1 - weight.channel_dim).length
         bias = ir.arguments(node).get(op_info.bias_name(node) or "") or 0
-        return Bound(self.of(op_info.activation_of(node)).length * longest + self.of(bias).largest)
+        return ValueBound(self.of(op_info.activation_of(node)).length * longest + self.of(bias).largest)
 
 
-def _measure(data: torch.Tensor, dim: int) -> Bound:
+def _measure(data: torch.Tensor, dim: int) -> ValueBound:
     if not data.numel():
-        return Bound(0)
+        return ValueBound(0)
     values = torch.atleast_1d(data.detach().float())
     largest, length = torch.linalg.vector_norm(values, math.inf), torch.linalg.vector_norm(values, dim=dim).max()
-    return Bound(float(largest), float(length))
+    return ValueBound(float(largest), float(length))
 
 
-def _add(a: Bound, b: Bound) -> Bound:
-    return Bound(a.largest + b.largest, a.length + b.length)
+def _add(a: ValueBound, b: ValueBound) -> ValueBound:
+    return ValueBound(a.largest + b.largest, a.length + b.length)
 
 
-def _multiply(a: Bound, b: Bound) -> Bound:
-    return Bound(a.largest * b.largest, min(a.length * b.largest, b.length * a.largest))
+def _multiply(a: ValueBound, b: ValueBound) -> ValueBound:
+    return ValueBound(a.largest * b.largest, min(a.length * b.largest, b.length * a.largest))
 
 
 def _is_normalized(x: Any, factor: Any) -> bool:

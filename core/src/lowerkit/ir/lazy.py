@@ -32,7 +32,7 @@ _ADDRESSES = itertools.count(1 << 62, 1 << 40)
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class RowSource:
     """What a lazy tensor and all its views read.
 
     Attributes:
@@ -52,11 +52,11 @@ class Source:
 
 
 class LazyTensor(Tensor):
-    """A view of a `Source`, whose strides and offset are as if all of that lay contiguously in memory."""
+    """A view of a `RowSource`, whose strides and offset are as if all of that lay contiguously in memory."""
 
-    source: Source
+    source: RowSource
 
-    def __new__(cls, source: Source, like: Tensor) -> "LazyTensor":
+    def __new__(cls, source: RowSource, like: Tensor) -> "LazyTensor":
         """`like` has the dtype, the shape, the strides and the offset."""
         tensor: LazyTensor = make_wrapper_tensor(cls, like)
         tensor.source = source
@@ -97,11 +97,11 @@ class LazyTensor(Tensor):
 def make_lazy(
     shape: Sequence[int], dtype: torch.dtype, compute_rows: Callable[[Rows], Tensor], quantized: Any = None
 ) -> Tensor:
-    """Return the tensor that has these rows, as for `Source`. A small one is plain, unless it is `quantized`."""
+    """Return the tensor that has these rows, as for `RowSource`. A small one is plain, unless it is `quantized`."""
     if not quantized and (len(shape) < 2 or math.prod(shape) < max(SMALLEST_LAZY, 1)):
         return compute_rows(slice(None))
     with untraced():
-        return LazyTensor(Source(torch.Size(shape), compute_rows, quantized), _make_meta(shape, dtype))
+        return LazyTensor(RowSource(torch.Size(shape), compute_rows, quantized), _make_meta(shape, dtype))
 
 
 def widen(data: Tensor) -> Tensor:
