@@ -94,10 +94,11 @@ class QuantizationPlan:
         self, batches: Batches, activity: str, watcher: Watcher | None = None, observer: Observer | None = None
     ) -> None:
         """Run the float method for the sake of what happens on the way, and show the progress as `activity`."""
-        runs = self.job.run_all(self.method, batches, watcher, observer)
-        with show_progress(runs, activity, "batch", len(batches)) as shown:
-            for _ in shown:
-                pass
+        _run_with_progress(self.job.run_all(self.method, batches, watcher, observer), activity, len(batches))
+
+    def watch(self, ops: Collection[OpId], batches: Batches, activity: str, watcher: Watcher) -> None:
+        """Do the same with only as much of the method as these ops need."""
+        _run_with_progress(self.job.run_up_to(ops, self.method, batches, watcher), activity, len(batches))
 
     def measure_loss(self, quantized: MethodGraph, batches: Batches, exact: Iterable[list[Any]] | None = None) -> Loss:
         """Return what a quantized copy loses in each batch. `exact` has the float results, if they are at hand."""
@@ -209,6 +210,12 @@ class QuantizationPlan:
     ) -> Node:
         result = ir.make_fake(ir.value(x), self.method.fake_mode, dtype)
         return ir.add_op(op, (x, *arguments), beside, name, result=result)
+
+
+def _run_with_progress(runs: Iterable[object], activity: str, count: int) -> None:
+    with show_progress(runs, activity, "batch", count) as shown:
+        for _ in shown:
+            pass
 
 
 def _least_weight_scale(layer: Node, activation_scale: float) -> float:

@@ -226,11 +226,7 @@ def _gather_hessians(plan: QuantizationPlan, groups: list[_SharedInput]) -> None
             group.add(arguments[0][op_info.activation_place(node)])
         return arguments
 
-    batches = plan.job.data.for_rounding
-    runs = plan.job.run_up_to(by_reader, plan.method, batches, gather)
-    with show_progress(runs, "Measuring activations", "batch", len(batches)) as shown:
-        for _ in shown:
-            pass
+    plan.watch(by_reader, plan.job.data.for_rounding, "Measuring activations", gather)
 
 
 def _make_solver(group: _SharedInput) -> GptqSolver | None:
