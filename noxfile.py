@@ -5,6 +5,7 @@ of tests share one copy of them, and each installs only the projects that it tes
 """
 
 import os
+import re
 import sysconfig
 import tempfile
 import tomllib
@@ -14,7 +15,7 @@ from pathlib import Path
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration"]
+nox.options.sessions = ["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration", "vision"]
 nox.options.reuse_venv = "yes"
 
 BACKENDS = ["xnnpack", "nxp", "coreml"]
@@ -25,10 +26,15 @@ PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
 TASKS = ["av", "llguidance", "pillow", "pydantic", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
 TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
 
+# PyPI's torchvision needs PyPI's torch of the same release, so these are not in poetry.lock, which admits a CPU build.
+VISION = ["torch==2.14.1", "torchvision==0.29.1", "timm", "ultralytics", "pycocotools"]
+
 
 def install(session: nox.Session, *arguments: str, projects: tuple[str, ...] = ()) -> None:
     """Install packages at their locked versions, and the projects of this repository as editable."""
     lock = tomllib.loads(Path("poetry.lock").read_text(encoding="utf-8"))["package"]
+    if any(argument.startswith("torch==") for argument in arguments):  # It brings its own libraries for a GPU.
+        lock = [package for package in lock if not re.fullmatch("torch|triton|(cuda|nvidia)-.*", package["name"])]
     names = [package["name"] for package in lock]
     # A package locked twice, for two Python versions, is left to pip.
     pins = [f"{p['name']}=={p['version']}" for p in lock if "source" not in p and names.count(p["name"]) == 1]
@@ -118,6 +124,13 @@ def integration(session: nox.Session) -> None:
     """The tests that need several plugins, transformers or a browser."""
     use_shared_packages(session)
     pytest(session, "integration_tests")
+
+
+@nox.session(requires=["packages"])
+def vision(session: nox.Session) -> None:
+    """The tests of models from torchvision, timm and ultralytics, without those that are marked long."""
+    use_shared_packages(session, further=VISION)
+    pytest(session, "vision_tests")
 
 
 @nox.session(requires=["packages"])

@@ -24,7 +24,7 @@ jobs:
         session: >-
           ${{ fromJSON(github.event_name == 'schedule'
           && '["long", "fuzz", "installs", "newest", "runtimes"]'
-          || '["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration"]') }}
+          || '["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration", "vision"]') }}
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
