@@ -163,8 +163,10 @@ def test_its_program_keeps_the_integers(tmp_path, form):
     assert [(layer["precision"], "keeps" in layer["reason"]) for layer in layers] == [("int4", True)] * 7
     assert "stored in float" not in str(program.report) and not program.report.to_dict()["verification"]["demoted"]
     # Only the activations and the scales are rounded. Rounding the weights again would leave about 20 dB.
-    logits = own(IDS).logits[:, -1]
-    assert (program(IDS, POSITIONS) - logits).norm() < 0.03 * logits.norm()
+    # The error of a single text varies by a factor of two, so it is measured over many.
+    texts = torch.randint(SIZES["vocab_size"], (64, len(POSITIONS)))
+    logits, results = own(texts).logits[:, -1], torch.cat([program(ids[None], POSITIONS) for ids in texts])
+    assert (results - logits).norm() < 0.03 * logits.norm()
 
 
 def test_groups_of_scattered_inputs_are_rounded_anew(tmp_path):
