@@ -185,6 +185,14 @@ def rt_detr(_folder):
 
 
 @_builder
+def segformer(_folder):
+    stages = {"hidden_sizes": [8, 16], "depths": [1, 1], "sr_ratios": [2, 1], "num_attention_heads": [1, 2]}
+    config = hf.SegformerConfig(num_encoder_blocks=2, decoder_hidden_size=16, **stages, **ANIMALS)
+    model = _lively(hf.SegformerForSemanticSegmentation(config))
+    return model, hf.SegformerImageProcessor(size={"height": 64, "width": 96})
+
+
+@_builder
 def waveform_classifier(_folder):
     config = hf.Wav2Vec2Config(classifier_proj_size=16, **SIZES, **CONVOLUTIONS, **ANIMALS)
     return _lively(hf.Wav2Vec2ForSequenceClassification(config)), hf.Wav2Vec2FeatureExtractor()

@@ -14,10 +14,11 @@ import lowerkit
 from checkpoints import photo
 from lowerkit import LowerkitError
 from lowerkit.tasks.checkpoint import Checkpoint
-from lowerkit.tasks.huggingface.inputs.image_input import ImageInput
-from lowerkit.tasks.huggingface.inputs.resizing import FILTERS, Geometry, Resize
+from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.images import read_image
+from lowerkit.tasks.preparation.geometry import Geometry, Stretch
+from lowerkit.tasks.preparation.resizing import FILTERS, Resize
 
 ORIENTATION, TURNED_LEFT = 0x112, 6
 SIZES = [(160, 120), (97, 230), (64, 64), (20, 31), (333, 334)]
@@ -31,13 +32,13 @@ def speckled(width, height):
 def imitate(processor, folder):
     hf.ResNetConfig().save_pretrained(folder)
     processor.save_pretrained(folder)
-    return ImageInput(Checkpoint(folder), Limits(None, None, None))
+    return ProcessorInput(Checkpoint(folder), Limits(None, None, None))
 
 
 @pytest.mark.parametrize("name", FILTERS)
 def test_a_program_resizes_as_pillow_does(name):
     sides = ({0: Dim("height", max=400), 1: Dim("width", max=400)},)
-    resize = Resize(Geometry(size=(40, 56)), name)
+    resize = Resize(Geometry(Stretch((40, 56))), name)
     program = lowerkit.lower(resize, np.array(speckled(90, 70)), dynamic_shapes=sides, verify=False)
     for image in (speckled(*size) for size in [(161, 123), (171, 129), (56, 40), (21, 31), (1, 1), (399, 399)]):
         wanted = np.array(image.resize((56, 40), Image.Resampling[name.upper()])).transpose(2, 0, 1)

@@ -8,7 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
-from lowerkit.tasks.huggingface.labels import store_labels
+from lowerkit.tasks.labels import store_labels
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.token_classification.pipeline import Tagger, plan_windows
 

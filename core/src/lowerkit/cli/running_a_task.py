@@ -44,9 +44,8 @@ class TaskCall:
             return facts, None
         result = self._pipeline(*given, **self._options)
         if output:
-            arrays.write(output, {self._handler.tensor_name: result})
-        plain = json.loads(json.dumps(result, default=lambda array: array.tolist()))
-        return {"task": task, "result": plain}, self._handler.format_result(result)
+            arrays.write(output, {self._handler.tensor_name: self._handler.make_tensor(result)})
+        return {"task": task, "result": self._handler.make_plain(result)}, self._handler.format_result(result)
 
     def _read_inputs(self, inputs: Sequence[str]) -> list[Any]:
         medium = self._handler.medium

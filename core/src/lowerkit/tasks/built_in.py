@@ -14,6 +14,7 @@ def lowerkit_tasks() -> list[TaskSpec]:
         _in_its_package("audio-classification", "audio", ["recipe:AudioClassification"], "AudioClassifier"),
         _in_its_package("image-classification", "image", ["recipe:ImageClassification"], "ImageClassifier"),
         _in_its_package("object-detection", "image", ["recipe:ObjectDetection"], "Detector"),
+        _in_its_package("image-segmentation", "image", ["recipe:ImageSegmentation"], "Segmenter"),
         _in_its_package("text2text-generation", "text", ["recipe:TextToText"], "TextToTextGenerator"),
         _in_its_package("text-generation", "text", ["recipe:TextGeneration"], "TextGenerator"),
         _in_its_package("token-classification", "text", ["recipe:TokenClassification"], "Tagger"),

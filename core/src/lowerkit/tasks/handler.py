@@ -21,7 +21,8 @@ class Handler(ABC):
 
     Attributes:
         takes_several: A call may give several inputs, as in `run(a, b)`, which `run` gets as one tuple.
-        tensor_name: If the result is a tensor, `lowerkit run -o` saves it under this name.
+        tensor_name: If the result is a tensor, or `make_tensor` makes one of it, `lowerkit run -o` saves it under this
+            name.
         is_chat: `lowerkit run` gives a text as the user's message, and without one it holds a conversation.
     """
 
@@ -42,7 +43,15 @@ class Handler(ABC):
 
     def format_result(self, result: Any, /) -> str:
         """Return what `lowerkit run` prints for a person to read."""
-        return json.dumps(result, ensure_ascii=False, default=lambda array: array.tolist())
+        return json.dumps(self.make_plain(result), ensure_ascii=False)
+
+    def make_plain(self, result: Any, /) -> Any:
+        """Return a result in the types of JSON, for `lowerkit run --json`."""
+        return json.loads(json.dumps(result, default=lambda array: array.tolist()))
+
+    def make_tensor(self, result: Any, /) -> Any:
+        """Return what `lowerkit run -o` saves of a result."""
+        return result
 
 
 class Writer(Handler):

@@ -51,7 +51,7 @@ class RunMethod(ABC):
         notes: Sentences for the report, on where it differs from the pipeline.
     """
 
-    result: ClassVar[Literal["embedding", "scores", "entities", "objects", "text"]]
+    result: ClassVar[Literal["embedding", "scores", "entities", "objects", "pixels", "text"]]
     reads_text: ClassVar[bool] = False
     writes_tokens: ClassVar[bool] = False
     options: Sequence[Option] = ()

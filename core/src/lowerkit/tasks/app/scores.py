@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lowerkit.assembly import Array, Parameter
+from lowerkit.assembly import Array
 
 
 def make_scores(logits: Array, settings: Mapping[str, Any]) -> Array:
@@ -13,10 +13,6 @@ def make_scores(logits: Array, settings: Mapping[str, Any]) -> Array:
     if settings["scores"] == "softmax":
         return logits.softmax()
     return logits.sigmoid() if settings["scores"] == "sigmoid" else logits
-
-
-def make_image_parameter(settings: Mapping[str, Any]) -> Parameter:
-    return Parameter("image", torch.uint8, ["height", "width", 3], [settings["max_side"], settings["max_side"], 3])
 
 
 def compare_ranked(scores: torch.Tensor, findings: list[dict[str, Any]]) -> tuple[Any, Any]:

@@ -4,32 +4,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
-from lowerkit.tasks.huggingface.inputs.image_input import BOUND, ImageInput
+from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.image_classification.run import ImageClassificationRun
-from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
-from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.labels import SCORE_MEASURE, compare_findings
+from lowerkit.tasks.media.images import read_image
+from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
+from lowerkit.tasks.preparation.image_input import BOUND
+from lowerkit.tasks.recipe import Difference, Fit, Limits
 
 
-class _Classifier(nn.Module):
-    def __init__(self, preprocess: nn.Module, model: Any) -> None:
-        super().__init__()
-        self.preprocess, self.model = preprocess, model
+class ImageClassification(NetworkRecipe):
+    """`forward` returns logits of [1, labels]. The network predicts a {"label", "score"} for each label."""
 
-    def quantization_hints(self) -> QuantizationHints:
-        return QuantizationHints(labels.name_logits(self.model.config))
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.model(pixel_values=self.preprocess(image), return_dict=True).logits
-
-
-class ImageClassification(Recipe):
     name, limits = "image-classification", ("max_side",)
     run_method = ImageClassificationRun
     heads = "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
-    measure, lossy_bound = labels.SCORE_MEASURE, labels.LOSSY_SCORE_BOUND
+    measure = SCORE_MEASURE
 
     @classmethod
     def fit(cls, checkpoint: Checkpoint) -> Fit:
@@ -38,22 +30,26 @@ class ImageClassification(Recipe):
             return Fit.LIKELY  # timm saves no class of transformers'.
         return super().fit(checkpoint)
 
-    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+    @staticmethod
+    def read_checkpoint(checkpoint: Checkpoint, limits: Limits) -> Network:
         hf = import_transformers()
         model = checkpoint.load_model(hf.AutoModelForImageClassification)
-        self._image = image = ImageInput(checkpoint, limits)
-        self._reference = hf.ImageClassificationPipeline(model=model, image_processor=image.processor, device="cpu")
-        settings = {"max_side": image.max_side, "scores": labels.choose_score_function(model.config)}
-        files = labels.store_labels(labels.list_labels(model.config))
-        self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
-        self.methods = {"forward": image.make_method(_Classifier(image.preprocess, model))}
-        self.samples, self.in_float = image.samples, [image.preprocess]
+        image_input, names = ProcessorInput(checkpoint, limits), labels.list_labels(model.config)
+        pipeline = hf.ImageClassificationPipeline(model=model, image_processor=image_input.processor, device="cpu")
+
+        def predict(image: Any, pixels: Tensor | None) -> Any:
+            return pipeline.postprocess(model(**image_input.process(image, pixels), return_dict=True), top_k=len(names))
+
+        def call(model: nn.Module, pixels: Tensor, _placement: Any) -> Tensor:
+            return model(pixel_values=pixels, return_dict=True).logits
+
+        settings = {"scores": labels.choose_score_function(model.config)}
+        return Network(checkpoint.public_name, model, names, image_input, settings, "transformers", predict, call)
+
+    def make_module(self) -> nn.Module:
+        return ImageModel(self.network, gives_logits=self.stored.settings["scores"] == "softmax")
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        got = handler.run(given, top_k=None)
-
-        def compare_on(inputs: Any) -> Difference:
-            outputs = self._reference.model(**inputs, return_dict=True)
-            return labels.compare_findings(got, self._reference.postprocess(outputs, top_k=len(got)), BOUND)
-
-        return self._image.compare(given, compare_on)
+        image, network = read_image(given), self.network
+        got = handler.run(image, top_k=None)
+        return network.input.compare(image, lambda pixels: compare_findings(got, network.predict(image, pixels), BOUND))

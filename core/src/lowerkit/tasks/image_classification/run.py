@@ -6,7 +6,8 @@ from typing import Any
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Parameter
 from lowerkit.tasks.app.run_method import App, RunMethod
-from lowerkit.tasks.app.scores import compare_ranked, make_image_parameter, make_scores
+from lowerkit.tasks.app.scores import compare_ranked, make_scores
+from lowerkit.tasks.preparation import photo
 
 
 class ImageClassificationRun(RunMethod):
@@ -14,7 +15,7 @@ class ImageClassificationRun(RunMethod):
 
     @property
     def parameter(self) -> Parameter:
-        return make_image_parameter(self.settings)
+        return photo.make_parameter(self.settings)
 
     def write(self, given: Array, _options: Mapping[str, Any]) -> Array:
         return make_scores(asm.call("forward", given)[0][0], self.settings)

@@ -1,1 +1,1 @@
-"""Object detection by DETR and its kin."""
+"""Object detection: the boxes in an image, each with a label and a score."""

@@ -6,34 +6,96 @@ from typing import Any
 import torch
 
 from lowerkit import assembly as asm
-from lowerkit.assembly import Array, Parameter
+from lowerkit.assembly import Array, Number, Parameter
 from lowerkit.tasks.app.run_method import App, Option, RunMethod
-from lowerkit.tasks.app.scores import make_image_parameter
+from lowerkit.tasks.object_detection.selection import Selection, read_selection
+from lowerkit.tasks.preparation import photo
+from lowerkit.tasks.stored import StoredTask
+
+# A score loses this share for each place before it. In float64 that breaks ties, and changes no other order of float32.
+_TIE_BREAK = 2.0**-52
 
 
 class DetectionRun(RunMethod):
     result = "objects"
-    options = (Option("threshold", 0.5, "Only objects with a higher score are kept."),)
+
+    def __init__(self, stored: StoredTask) -> None:
+        super().__init__(stored)
+        self._selection = read_selection(self.settings)
+        self.options = [Option("threshold", self._selection.threshold, "Only objects with a higher score are kept.")]
 
     @property
     def parameter(self) -> Parameter:
-        return make_image_parameter(self.settings)
+        return photo.make_parameter(self.settings)
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
-        threshold = options["threshold"]
+        threshold, selection = options["threshold"], self._selection
         asm.require((threshold >= 0) & (threshold <= 1), "threshold must be from 0 to 1")
-        scores, boxes = asm.call("forward", given)
-        rows, count = asm.arange(boxes.size, boxes.bound[0]), scores.bound[1]
-        if self.settings["scores"] == "softmax":  # The labels exclude each other, so a box has only its best.
-            labels, scores = scores.argmax(), scores.max()
+        table, boxes = asm.call("forward", given)
+        rows, labels, scores = _list_candidates(table, threshold, selection)
+        if len(boxes.bound) == 3:  # Each label has a box of its own.
+            count = table.bound[1]
+            boxes, rows = boxes.reshape(table.size * count, 4), rows * count + labels
+        boxes = boxes[rows]
+        if selection.iou is None:
+            kept = asm.arange(rows.size, rows.room)[: selection.max_detections]
         else:
-            rows = asm.repeat_indices(rows * 0 + count, scores.room)
-            labels, scores = asm.arange(rows.size, rows.room) % count, scores.reshape(-1)
-        best, places = scores.topk(min(self.settings["max_detections"], scores.room))
-        kept = places[best > threshold]
-        return [labels[kept].to(torch.int64), scores[kept], boxes[rows[kept]]]
+            kept = _suppress(boxes, labels, selection)
+        boxes = boxes[kept]
+        if selection.clip:
+            height, width = photo.read_sides(given)
+            boxes = boxes.clamp(0.0).minimum(asm.array([width, height] * 2, torch.float32).reshape(1, 4))
+        return [labels[kept].long(), scores[kept], boxes]
 
     def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any]:
-        """Objects of equal scores come in any order, so only the scores are compared."""
-        wanted = [found["score"] for found in handler.run(given, threshold=0)]
-        return app(given, threshold=0)[1], torch.tensor(wanted)
+        return app(given, threshold=0), handler.find_objects(given, threshold=0)
+
+
+def _list_candidates(table: Array, threshold: Number, selection: Selection) -> tuple[Array, Array, Array]:
+    """Return the row in the table of scores, the label and the score of each candidate, best first.
+
+    The best candidates lie in the rows whose largest scores are best, so no other row is read twice.
+    """
+    count, largest = table.bound[1], table.max()
+    rows = (largest > threshold).positions()
+    rows = rows[_rank(largest[rows], rows, selection.max_candidates)]
+    if selection.best_label_only:
+        return rows, table[rows].argmax().to(torch.int32), largest[rows]
+    scores = table[rows].reshape(rows.size * count)
+    places = (scores > threshold).positions()
+    labels, scores = places % count, scores[places]
+    rows = rows[asm.repeat_indices(rows * 0 + count, scores.room)[places]]
+    order = _rank(scores, rows * count + labels, selection.max_candidates)
+    return rows[order], labels[order], scores[order]
+
+
+def _rank(scores: Array, places: Array, most: int) -> Array:
+    """Return the order of the best of some positive scores. The runtime's `topk` alone leaves that of ties open."""
+    keys = scores.to(torch.float64) * (1.0 - places.to(torch.float64) * _TIE_BREAK)
+    order = asm.variable(asm.empty(), room=min(most, scores.room))
+    with asm.when(scores.size > 0):
+        order.set(keys.topk(asm.smaller(scores.size, most))[1].narrow(0, None, order.room))
+    return order
+
+
+def _suppress(boxes: Array, labels: Array, selection: Selection) -> Array:
+    """Return the places of the boxes that non-maximum suppression keeps. The boxes come best first.
+
+    A box is held only against those kept so far. They are few, where the candidates may be thousands.
+    """
+    flat, firsts = boxes.reshape(boxes.size * 4), asm.arange(boxes.size, boxes.bound[0]) * 4
+    left, top, right, bottom = (flat[firsts + edge] for edge in range(4))
+    areas, most = (right - left) * (bottom - top), selection.max_detections
+    kept, place = asm.variable(asm.empty(), room=most), asm.variable(0)
+    with asm.loop() as candidates:
+        candidates.leave_unless((place < boxes.size) & (kept.size < most))
+        rivals = kept if selection.agnostic else kept[labels[kept] == labels[place]]
+        width, height = (
+            (ends[rivals].clamp(most=ends[place]) - starts[rivals].clamp(starts[place])).clamp(0.0)
+            for starts, ends in ((left, right), (top, bottom))
+        )
+        shared = width * height
+        with asm.when(~(shared / (areas[rivals] + areas[place] - shared) > selection.iou).any()):
+            kept.set(asm.cat(kept, asm.array([place]), room=most))
+        place.set(place + 1)
+    return kept

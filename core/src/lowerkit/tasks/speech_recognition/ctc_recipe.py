@@ -6,10 +6,11 @@ import torch
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
-from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput, AudioModel
+from lowerkit.tasks.huggingface.inputs.audio_input import ExtractorInput, compute_logits
 from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
-from lowerkit.tasks.huggingface.labels import store_labels
 from lowerkit.tasks.huggingface.transcripts import FEWEST_TOKENS, TEXT_MEASURE, compare_texts, is_near_tie, quote_texts
+from lowerkit.tasks.labels import store_labels
+from lowerkit.tasks.networks import AudioModel
 from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.speech_recognition.ctc_run import CtcRun
 from lowerkit.tasks.stored import StoredTask
@@ -25,7 +26,7 @@ class CtcRecognition(Recipe):
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForCTC)
-        self._audio = audio = AudioInput(checkpoint, limits)
+        self._audio = audio = ExtractorInput(checkpoint, limits)
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
         if type(tokenizer).__name__ != "Wav2Vec2CTCTokenizer":
             raise LowerkitError(f"lowerkit reads a CTC head by its letters, and not with a {type(tokenizer).__name__}")
@@ -36,7 +37,9 @@ class CtcRecognition(Recipe):
             settings["languages"] = {language.lower().replace("_", "-"): None}
         files = store_labels(_spell(tokenizer, index) for index in range(model.config.vocab_size))
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
-        self.methods = {"forward": audio.make_method(AudioModel(audio.preprocess, model))}
+        self.methods = {
+            "forward": audio.make_method(AudioModel(audio.preprocess, model, compute_logits, gives_logits=True))
+        }
         self.samples, self.in_float = audio.samples, [audio.preprocess]
 
     def compare(self, handler: Any, given: Any) -> Difference:

@@ -10,7 +10,7 @@ from lowerkit.errors import LowerkitError, one_of
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation, Written
-from lowerkit.tasks.huggingface.inputs.audio_input import AudioInput
+from lowerkit.tasks.huggingface.inputs.audio_input import ExtractorInput
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.huggingface.transcripts import is_unlikely
@@ -49,7 +49,7 @@ class WhisperRecognition(Generation):
         if checkpoint.config.model_type != "whisper":
             raise LowerkitError(f"{self.name} takes Whisper or a CTC head, and not {checkpoint.config.model_type}")
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForSpeechSeq2Seq)
-        self._audio, self._tokenizer = audio, tokenizer = AudioInput(checkpoint, limits), load_tokenizer(checkpoint)
+        self._audio, self._tokenizer = audio, tokenizer = ExtractorInput(checkpoint, limits), load_tokenizer(checkpoint)
         encoder, prompts = _Encoder(model.get_encoder()).eval(), _describe_prompts(model, tokenizer)
         length = limits.choose_length(model.config.max_target_positions)
         if length <= max(len(prompts["prompt"]), len(prompts["prompt_for_a_language"])):

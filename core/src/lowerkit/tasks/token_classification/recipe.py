@@ -7,6 +7,7 @@ import torch
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels, samples
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
+from lowerkit.tasks.labels import SCORE_MEASURE, compare_scores, store_labels
 from lowerkit.tasks.recipe import Difference, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.token_classification.run import TaggingRun
@@ -19,14 +20,14 @@ class TokenClassification(Recipe):
     run_method = TaggingRun
     heads = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"
     # Among many tokens there is always one near a border, whose score moves far. So fewer bits have no bound.
-    measure = labels.SCORE_MEASURE
+    measure = SCORE_MEASURE
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         hf = import_transformers()
         model = checkpoint.load_model(hf.AutoModelForTokenClassification)
         self._text = text = TextInput(checkpoint, model, limits)
         self._labels = labels.list_labels(model.config)
-        files = store_tokenizer(text.tokenizer) | labels.store_labels(self._labels)
+        files = store_tokenizer(text.tokenizer) | store_labels(self._labels)
         self.stored = StoredTask(self.name, checkpoint.public_name, text.settings, files)
         self.methods = {"forward": text.make_method(TextModel(model, "logits"))}
         self.samples = samples.make_texts(text.max_length)
@@ -52,4 +53,4 @@ class TokenClassification(Recipe):
             for token, name in zip(tokens, names, strict=True)
         ]
         wanted = [float(token["score"]) for token in tokens]
-        return labels.compare_scores(torch.tensor(got), torch.tensor(wanted), names, _BOUND)
+        return compare_scores(torch.tensor(got), torch.tensor(wanted), names, _BOUND)

@@ -7,26 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lowerkit.tasks.checkpoint import import_transformers
+from lowerkit.tasks.preparation.audio_input import fill_with_silence
 
 # Kaldi's filter banks have these settings, which the Audio Spectrogram Transformer does not let a checkpoint change.
 _KALDI_FRAME, _KALDI_HOP, _KALDI_FFT, _KALDI_EMPHASIS, _KALDI_LOWEST_HZ = 400, 160, 512, 0.97, 20
 # Whisper's features span this number of powers of ten below the loudest.
 _WHISPER_DECADES = 8
-
-
-class Waveform(nn.Module):
-    """The samples as a batch of one, with a mean of 0 and a variance of 1 if the model wants that."""
-
-    def __init__(self, *, normalizes: bool) -> None:
-        super().__init__()
-        self._normalizes = normalizes
-
-    def forward(self, waveform: Tensor) -> Tensor:
-        batch = waveform[None]
-        if not self._normalizes:
-            return batch
-        centered = batch - batch.mean(1, keepdim=True)
-        return centered / (centered.square().mean(1, keepdim=True) + 1e-7).sqrt()
 
 
 class _MelPower(nn.Module):
@@ -63,7 +49,7 @@ class WhisperFeatures(nn.Module):
         self.power = _MelPower(weighting, extractor.n_fft, extractor.hop_length, frames, bands)
 
     def forward(self, waveform: Tensor) -> Tensor:
-        whole, margin = _fill(waveform, self.window), self._margin
+        whole, margin = fill_with_silence(waveform, self.window), self._margin
         # The frames are centred on their hops, and the clip is mirrored at both ends to make up for that.
         mirrored = torch.cat([whole[1 : margin + 1].flip(0), whole, whole[-margin - 1 : -1].flip(0)])
         power = self.power(nn.functional.pad(mirrored, (0, self.power.samples - len(mirrored))))
@@ -97,12 +83,9 @@ class KaldiFeatures(nn.Module):
         self.power = _MelPower(weighting, _KALDI_FFT, _KALDI_HOP, self._frames, torch.as_tensor(bands))
 
     def forward(self, waveform: Tensor) -> Tensor:
-        logarithms = self.power(_fill(waveform, self.power.samples)).clamp(min=torch.finfo(torch.float32).eps).log()
+        logarithms = (
+            self.power(fill_with_silence(waveform, self.power.samples)).clamp(min=torch.finfo(torch.float32).eps).log()
+        )
         # A frame that reaches past the end of the clip is 0.
         is_whole = torch.arange(self._frames) * _KALDI_HOP + _KALDI_FRAME <= waveform.shape[0]
         return ((logarithms * is_whole.float() - self._mean) / self._scale).transpose(1, 2)
-
-
-def _fill(waveform: Tensor, count: int) -> Tensor:
-    """Return this number of samples, with silence after the clip. The size of the result is the same for every clip."""
-    return torch.cat([waveform, waveform.new_zeros(count)])[:count]

@@ -1,0 +1,1 @@
+"""Semantic segmentation: a label for each pixel of an image."""
