@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -14,6 +15,8 @@ from lowerkit.upstream.pytorch import MODULO
 
 # A condition is tried at about this many points, which covers every remainder of the strides that models have.
 _POINTS = 4096
+# With more combinations of sizes than this, only a sample is tried.
+_MOST_POINTS = 16 * _POINTS
 # This stands for the largest value of a size that has no bound.
 _HUGE = 1 << 24
 _WAYS_TO_RULE_OUT_ONE = (("!=", 1), (">", 1), (">=", 2))
@@ -25,7 +28,7 @@ def list_outcomes(condition: sympy.Basic, bounds: Mapping[sympy.Symbol, tuple[in
     count = int(_POINTS ** (1 / max(len(bounds), 1)))
     constants = [abs(int(number)) for number in condition.atoms(sympy.Integer)]
     outcomes: set[bool] = set()
-    for point in itertools.product(*(_choose_sizes(low, high, count, constants) for low, high in bounds.values())):
+    for point in _list_points([_choose_sizes(low, high, count, constants) for low, high in bounds.values()]):
         try:
             outcomes.add(bool(function(*point)))
         except ArithmeticError:  # No tensor has these sizes.
@@ -104,6 +107,21 @@ def answer_as_for_any_size(question: torch.SymBool) -> bool | None:
     It asks so as to pick strides and shortcuts, and the general code is right for those sizes too.
     """
     return answer_for_sizes_from(2, question)
+
+
+def _list_points(choices: Sequence[Sequence[int]]) -> Iterator[Sequence[int]]:
+    """Yield every combination of the sizes, or a sample if there are too many, as with a size for each class."""
+    if math.prod(map(len, choices)) <= _MOST_POINTS:
+        yield from itertools.product(*choices)
+        return
+    for end in (0, -1):
+        corner = [sizes[end] for sizes in choices]
+        yield corner
+        for index, sizes in enumerate(choices):
+            yield from ([*corner[:index], size, *corner[index + 1 :]] for size in sizes)
+    draws = random.Random(0)
+    for _ in range(_POINTS // len(choices)):
+        yield [draws.choice(sizes) for sizes in choices]
 
 
 def _choose_sizes(low: int, high: int, count: int, constants: list[int]) -> list[int]:

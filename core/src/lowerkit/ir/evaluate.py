@@ -6,7 +6,7 @@ It leaves out the checks. Calibration makes calls out of their order, and roundi
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -23,6 +23,12 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 Watcher = Callable[[Node, Any], Any]
 # An observer is given each node with its result.
 Observer = Callable[[Node, Any], None]
+
+
+class _Size(NamedTuple):
+    expr: sympy.Expr
+    symbols: set[sympy.Symbol]
+    env: Any
 
 
 def call(node: Node, lookup: Callable[[Node], Any]) -> Any:
@@ -159,21 +165,21 @@ def _bind(fake: Any, real: Any, symbols: dict[sympy.Symbol, Any]) -> set[sympy.S
     return learned
 
 
-def _list_sizes(graph: Graph) -> list[Any]:
+def _list_sizes(graph: Graph) -> list[_Size]:
     """Return each distinct size of the graph's tensors that is not a plain number."""
     tensors: Any = (tensor for node in graph.nodes for tensor in ir.tensors(ir.value(node)))
-    return list({size.node.expr: size for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}.values())
+    sizes = {size.node.expr: size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt)}
+    return [_Size(expr, expr.free_symbols, node.shape_env) for expr, node in sizes.items()]
 
 
-def _require_planned_for(sizes: Sequence[Any], learned: set[sympy.Symbol], symbols: dict[sympy.Symbol, Any]) -> None:
+def _require_planned_for(sizes: Sequence[_Size], learned: set[sympy.Symbol], symbols: dict[sympy.Symbol, Any]) -> None:
     """Refuse values with which a tensor would be larger than its memory, before it is made.
 
     A symbol's own bound may be too low: from `start + length <= 8`, torch infers `start <= 6`, as if no length were 1.
     """
-    for node in (size.node for size in sizes):
-        expr = node.expr
-        if expr.free_symbols & learned and expr.free_symbols <= symbols.keys():
-            size, largest = compute(expr, symbols), find_bounds(expr, node.shape_env)[1]
+    for expr, needed, env in sizes:
+        if needed & learned and needed <= symbols.keys():
+            size, largest = compute(expr, symbols), find_bounds(expr, env)[1]
             if size > largest:
                 raise RuntimeError(
                     f"a size that depends on data is {size}, and memory is planned for at most {largest}"

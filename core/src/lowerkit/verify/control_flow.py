@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from lowerkit import ir
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.evaluate import run
+from lowerkit.ir.provenance import Origin
 from lowerkit.verify.derived import Deriver
 from lowerkit.verify.input_roles import Integers, Mask, Positions, Signal, Tokens
 
@@ -28,9 +29,9 @@ _MOST_STEPS = 2048
 
 @dataclass(frozen=True)
 class Selection:
-    """An op whose result has a size that depends on data, and whether that result is empty."""
+    """A line whose ops give a size that depends on data, and whether that is 0. A loop over classes counts once."""
 
-    node: Node
+    origin: Origin
     is_empty: bool
 
 
@@ -67,8 +68,8 @@ def list_branches(method: MethodGraph) -> dict[Branch, str]:
             for side, body in zip(("true", "false"), ir.bodies(node), strict=True):
                 names[body] = f"the {side} branch of the cond {ir.origin(node)}"
         elif _selects(node):
-            names[Selection(node, is_empty=True)] = f"a selection of nothing {ir.origin(node)}"
-            names[Selection(node, is_empty=False)] = f"a selection of something {ir.origin(node)}"
+            names[Selection(ir.origin(node), is_empty=True)] = f"a selection of nothing {ir.origin(node)}"
+            names[Selection(ir.origin(node), is_empty=False)] = f"a selection of something {ir.origin(node)}"
     return names
 
 
@@ -85,7 +86,7 @@ def trace_branches(method: MethodGraph, inputs: Sequence[Any], state: dict[str, 
         elif node.op != "placeholder":
             reached.setdefault(node.graph, True)  # It takes no floats.
         if _selects(node):
-            reached[Selection(node, is_empty=not result.numel())] = True
+            reached[Selection(ir.origin(node), is_empty=not result.numel())] = True
 
     try:
         run(method, inputs, state, observe=observe)
