@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from lowerkit import ir
 from lowerkit.ir import op_info
-from lowerkit.passes.decompositions.registry import rewrite
+from lowerkit.passes.decompositions.registry import aten, rewrite
 
 prims = torch.ops.prims
 _SAME_IN_TORCH = (
@@ -30,6 +31,12 @@ def broadcast(x: Tensor, shape: Sequence[Any], dims: Sequence[int]) -> Tensor:
 @rewrite(prims.iota.default)
 def iota(length: Any, start: int, step: int, dtype: torch.dtype, _device: Any, _requires_grad: bool) -> Tensor:
     return torch.arange(start, start + length * step, step, dtype=dtype)
+
+
+@rewrite(aten.empty_permuted.default, aten.empty_strided.default, prims.empty_strided.default)
+def empty(shape: Sequence[Any], *_layout: Any, node: Node) -> Tensor:
+    """This is how `empty_like` keeps the strides of its operand, which mean nothing in a program."""
+    return torch.empty(shape, dtype=ir.value(node).dtype)
 
 
 @rewrite(prims.sum.default, prims.amax.default, prims.amin.default)
