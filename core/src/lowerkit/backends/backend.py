@@ -139,6 +139,8 @@ class Backend:
             return Decline("control flow runs in the runtime, which calls the delegates in its bodies", kind="no_gain")
         if ir.has_mark(node, ir.Mark.FINDS_A_SIZE):
             return Decline(_SIZE_FROM_DATA, kind="size_from_data")
+        if ir.has_mark(node, ir.Mark.EXACT) and not self.info.takes_sizes_from_data:
+            return Decline("it is part of a loop over boxes, which runs on the CPU", kind="size_from_data")
         if ir.data_dependent_sizes(node):
             if not self.info.takes_sizes_from_data:
                 return Decline(_SIZE_FROM_DATA, kind="size_from_data")

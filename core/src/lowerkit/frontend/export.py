@@ -21,6 +21,7 @@ from lowerkit.frontend.dynamic_dims import Axes
 from lowerkit.frontend.functionalize import Functional, functionalize
 from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
 from lowerkit.frontend.lazy_weights import hide_lazy_weights, reveal_lazy_weights
+from lowerkit.frontend.library_functions import library_functions_substituted
 from lowerkit.frontend.packed_weights import unpack_weights
 from lowerkit.frontend.python_numbers import sizes_kept_symbolic, values_kept_symbolic
 from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
@@ -156,6 +157,7 @@ class _Exporter:
             restore_point = stack.enter_context(restored_after_tracing(model))
             stack.enter_context(exporting.validation_of_distributions_kept())
             stack.enter_context(exporting.partial_graph_not_printed())
+            stack.enter_context(library_functions_substituted())
             unpack_weights(model)
             replace_scripted_modules(model)
             hide_sparse_tensors(model)

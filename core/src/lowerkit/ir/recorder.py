@@ -64,6 +64,32 @@ def while_loop(
     return results
 
 
+def map_rows(
+    step: Callable[..., Sequence[torch.Tensor]],
+    sequences: Sequence[torch.Tensor],
+    operands: Sequence[torch.Tensor] = (),
+) -> list[torch.Tensor]:
+    """Record a loop that stacks what the step gives for each row, from inside a function that is being recorded.
+
+    The step takes a row of each sequence and then the operands, and may read no other fake tensor. A loop of the
+    runtime takes at least one step, so if there may be no rows, the step also runs on a row of zeros.
+    """
+    count = sequences[0].shape[0]
+    if ir.may_be_zero(count):
+        padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in sequences]
+        return [stack[:count] for stack in map_rows(step, padded, operands)]
+    recorder = _active.get()
+    with pytorch.untraced():
+        with recorder.fake_mode:
+            rows = [x.new_empty(x.shape[1:]) for x in sequences]
+        body = record(step, [*rows, *(ir.make_fake(x, recorder.fake_mode) for x in operands)], {}, recorder.fake_mode)
+        with recorder.fake_mode:
+            stacks = [row.new_empty(count, *row.shape) for row in body.result]
+    args = (body, list(sequences), list(operands))
+    recorder.calls.append(RecordedOp(torch.ops.higher_order.map_impl, args, {}, tuple(stacks)))
+    return stacks
+
+
 class _Mutates(Exception):
     """The function wrote to a tensor, so it must be functionalized and recorded again."""
 

@@ -15,7 +15,7 @@ from lowerkit.ir import MethodGraph, inline, op_info, provenance
 from lowerkit.ir.dims import Dims
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.passes.context import PassContext
-from lowerkit.passes.decompositions import is_complex_arithmetic, rewrites_of
+from lowerkit.passes.decompositions import is_complex_arithmetic, must_be_exact, rewrites_of
 from lowerkit.targets import portable
 from lowerkit.targets.releases import Release
 from lowerkit.upstream import exir
@@ -130,7 +130,9 @@ def _explain(node: Node, error: Exception, *, is_users: bool) -> str:
 def _marks_of_piece(piece: Node, whole: Node) -> ir.Mark:
     """Return what a later stage must know of a piece, now that the op it came from is gone."""
     inherited = ir.Mark.NO_NEGATIVE_INDEX | ir.Mark.CONVERTS | ir.Mark.COMPLEX_KERNEL | ir.Mark.RECURRENT
-    marks = ir.marks(whole) & inherited
+    marks = ir.marks(whole) & (inherited | ir.Mark.EXACT)
+    if must_be_exact(whole):
+        marks |= ir.Mark.EXACT
     if whole.target is aten.index_copy.default:
         marks |= ir.Mark.NO_NEGATIVE_INDEX
     if whole.target in (QUANTIZE, DEQUANTIZE):

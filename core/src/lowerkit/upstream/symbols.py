@@ -45,6 +45,11 @@ def has_min_or_max(expr: sympy.Basic) -> bool:
     return bool(expr.has(Max, Min))
 
 
+def smaller_of(a: Any, b: Any) -> sympy.Basic:
+    """Return the minimum as torch writes it."""
+    return Min(a, b)
+
+
 def find_bounds(expr: sympy.Basic, env: ShapeEnv) -> tuple[Any, Any]:
     """Return the smallest and the largest value of an integer. Each is an int, or infinite."""
     bounds = env.bound_sympy(expr)

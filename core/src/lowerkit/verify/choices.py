@@ -19,6 +19,7 @@ from lowerkit import ir
 from lowerkit.emit.build import Build, emit_program
 from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, OpId, op_info
+from lowerkit.ir.detection_ops import BATCHED_NMS
 from lowerkit.ir.evaluate import Observer, Watcher
 from lowerkit.placement.place import Placement
 from lowerkit.verify.calls import Probe
@@ -72,6 +73,9 @@ class Choices:
             runs[node] += 1
             if learns:
                 self._learn_result(*key, args[0], result)
+            if node.target is BATCHED_NMS:  # A program always puts the earlier of two tied boxes first.
+                kept = result.sort().values
+                result.copy_(kept[args[1][kept].argsort(descending=True, stable=True)])
             if key in self._results:
                 *values, chosen = ir.tensors(result)
                 chosen.copy_(self._results[key])
@@ -89,7 +93,7 @@ class Choices:
                 self.scores[node, run, place] = alike[distances.index(min(distances))], x
 
     def _learn_result(self, node: Node, run: int, x: Tensor, result: Any) -> None:
-        if not _leaves_a_choice(node):
+        if not _leaves_a_choice(node) or node.target is BATCHED_NMS:
             return
         own = ir.tensors(result)[-1]  # If the op gives values and their places, these are the places.
         for other in self._list_alike(node, run, own):
@@ -162,7 +166,8 @@ def _list_choosing_ops(method: MethodGraph) -> list[Node]:
 
 def _leaves_a_choice(node: Node) -> bool:
     """Return whether kernels may differ on the very same operands. A stable sort and an `argmax` may not."""
-    return _rounds_to_levels(node) or (op_info.family(node) in _ORDERING and not ir.arguments(node).get("stable"))
+    is_unstable = op_info.family(node) in _ORDERING and not ir.arguments(node).get("stable")
+    return is_unstable or node.target is BATCHED_NMS or _rounds_to_levels(node)
 
 
 def _rounds_to_levels(node: Node) -> bool:

@@ -28,7 +28,7 @@ Operand: TypeAlias = tuple[Node, int, int]
 
 def is_ranking(node: Node) -> bool:
     """Return whether the model uses the places that the op has picked by their scores."""
-    return op_info.family(node) in (*_RANKINGS, "nms") and is_decision(node)
+    return op_info.family(node) in (*_RANKINGS, "nms", "batched_nms") and is_decision(node)
 
 
 def is_decision(node: Node) -> bool:

@@ -7,6 +7,7 @@ from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its 
     backward,
     bit_casts,
     checked,
+    deformable,
     elementwise,
     fourier,
     fused_transformer,
@@ -20,6 +21,7 @@ from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its 
     prims,
     quantized,
     random_numbers,
+    regions,
     resizing,
     scans,
     selection,
@@ -27,6 +29,6 @@ from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its 
     workarounds,
 )
 from lowerkit.passes.decompositions.complex import is_complex_arithmetic
-from lowerkit.passes.decompositions.registry import rewrites_of
+from lowerkit.passes.decompositions.registry import must_be_exact, rewrites_of
 
-__all__ = ["is_complex_arithmetic", "rewrites_of"]
+__all__ = ["is_complex_arithmetic", "must_be_exact", "rewrites_of"]

@@ -18,15 +18,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
 # Those under None are tried for every op.
 _REWRITES: dict[Any, list[tuple[Callable[..., Any], Callable[[Node], bool]]]] = defaultdict(list)
+_EXACT: set[Any] = set()
 
 
-def rewrite(*ops: Any, when: Callable[[Node], bool] = lambda _node: True) -> Callable[[F], F]:
+def rewrite(*ops: Any, when: Callable[[Node], bool] = lambda _node: True, exact: bool = False) -> Callable[[F], F]:
     """Register a function that computes `ops` in PyTorch, or returns NotImplemented.
 
     It gets every argument in the order of the schema, and the node too if it has a keyword `node`.
     For a result that the model does not use it may give None. An op of another library is given by its name, since
     that library may not be installed. A `KernelBug` stands for the calls that would meet it.
+    With `exact`, the pieces get the mark of that name.
     """
+    _EXACT.update(ops if exact else ())
 
     def register(function: F) -> F:
         for op in ops or [None]:
@@ -44,6 +47,11 @@ def rewrites_of(node: Node, bug: KernelBug | None) -> Iterator[Callable[..., Any
                 yield partial(_call, function, node)
 
 
+def must_be_exact(node: Node) -> bool:
+    """Return whether the op's rewrite has asked for that."""
+    return node.target in _EXACT or ir.op_name(node) in _EXACT
+
+
 def uses(node: Node, result: int) -> bool:
     """Return whether the model reads this one of the op's results."""
     return any(pick.args[1] == result for pick in ir.getitems(node))
@@ -59,9 +67,9 @@ def repeat(
 ) -> list[Tensor]:
     """Call `step(index, *carried, *operands)` `count` times in a loop of the program, and return what it carries.
 
-    The index is a tensor of shape [1]. The step may read no fake tensor but its arguments.
+    The index is a tensor of shape [1], as the count may be. The step may read no fake tensor but its arguments.
     """
-    limit = torch.full((1,), count, dtype=torch.int64)
+    limit = count if isinstance(count, Tensor) else torch.full((1,), count, dtype=torch.int64)
     return while_loop(
         lambda index, *rest: (index < rest[-1]).reshape(()),
         lambda index, *rest: [index + 1, *step(index, *rest[:-1])],

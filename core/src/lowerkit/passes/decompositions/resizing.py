@@ -135,6 +135,15 @@ def _weigh_neighbours(
     return places, torch.where(places == F.pad(places[:-1], (0, 0, 1, 0), value=-1), 0, merged)
 
 
+def weigh_bicubically(pixels: Tensor, old: int, new: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the [pixels, old] weights with which PyTorch computes these pixels of a line that it resizes."""
+    centres = (torch.full((), old, dtype=dtype) / new.to(dtype) * (pixels.to(dtype) + 0.5) - 0.5).unsqueeze(1)
+    taps = centres.floor() + torch.arange(-1, 3, dtype=dtype)
+    weights = _FILTERS["upsample_bicubic2d"].weigh((taps - centres).abs())
+    is_read = (1 - (taps.clamp(0, old - 1).unsqueeze(2) - torch.arange(old, dtype=dtype)).abs()).clamp(min=0)
+    return (weights.unsqueeze(1) @ is_read).squeeze(1)
+
+
 def _as_fixed_point(weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return the weights as int32, and the integer that stands for 1."""
     powers = 2 ** torch.arange(_MOST_FRACTION_BITS + 1, dtype=torch.float64)

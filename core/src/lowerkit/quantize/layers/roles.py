@@ -115,7 +115,9 @@ def find_roles(method: MethodGraph, backends: Sequence[Backend]) -> Roles:
                     roles.obstacles[ir.identity(node)] = f"it does not run on {backend.name}"
                     continue
                 answer = backend.predict_support(node, formats)
-                if isinstance(answer, Claim):
+                if ir.has_mark(node, ir.Mark.EXACT):
+                    roles.obstacles[ir.identity(node)] = "it computes with the corners of boxes"
+                elif isinstance(answer, Claim):
                     taken.add(node)
                     roles.backends[ir.identity(node)] = backend
                     _record_role(node, backend.name, quantizer, roles)
