@@ -73,6 +73,7 @@ nav:
       - language-models.md
       - large-models.md
   - Your own model:
+      - your-own-task.md
       - models.md
       - shapes-and-state.md
       - fallbacks.md

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lowerkit.report import Report
     from lowerkit.runtime.runner import Runner, load
     from lowerkit.settings import Method, Quantize, Verify
+    from lowerkit.tasks.as_task import as_task
     from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
     from lowerkit.tasks.pipeline import pipeline
     from lowerkit.tasks.pretrained import pretrained
@@ -26,6 +27,7 @@ __all__ = [
     "Report",
     "Runner",
     "Verify",
+    "as_task",
     "backend",
     "causal_lm",
     "load",
@@ -46,6 +48,7 @@ _HOMES = {
     "Report": "report",
     "Runner": "runtime.runner",
     "Verify": "settings",
+    "as_task": "tasks.as_task",
     "backend": "backends.backend",
     "load": "runtime.runner",
     "lower": "lowering",

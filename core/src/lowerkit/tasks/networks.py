@@ -28,6 +28,7 @@ class Network:
             audio, or else an image of Pillow, and the model's input if the library is not to prepare that.
         call: Runs the model. It takes that, its input, and for an image its `Placement`.
         decode: Takes the result of `call` and the `Placement`, and returns that of `forward`. It stays in float.
+        in_float: The parts of the model that stay in float too.
         with_fixed_size: Returns the network for an input of one size, if its library has such a form as well.
     """
 
@@ -40,6 +41,7 @@ class Network:
     predict: Callable[..., Any]
     call: Callable[..., Any] = field(default=lambda model, prepared, *_: model(prepared))
     decode: Callable[[Any, Placement], Any] = field(default=lambda outputs, _: outputs)
+    in_float: Sequence[nn.Module] = ()
     with_fixed_size: Callable[[], "Network"] | None = None
 
 
@@ -93,7 +95,7 @@ class NetworkRecipe(Recipe):
         self.stored = StoredTask(self.name, network.name, settings, store_labels(network.labels))
         module = self.make_module()
         self.methods = {"forward": network.input.make_method(module)}
-        self.in_float = [part for name, part in module.named_children() if name != "model"]
+        self.in_float = [*(part for name, part in module.named_children() if name != "model"), *network.in_float]
 
     @staticmethod
     @abstractmethod

@@ -82,5 +82,6 @@ def require_task(data: Pte, name: str) -> StoredTask:
         return stored
     raise LowerkitError(
         f"{name} has no task, so it takes only tensors, through lowerkit.load or `lowerkit run --inputs`. For a file "
-        "that takes text, an image or audio, lower lowerkit.pretrained(NAME), or run `lowerkit lower NAME --task auto`"
+        "that takes text, an image or audio, lower lowerkit.pretrained(NAME) or lowerkit.as_task(model, ...), "
+        "or run `lowerkit lower NAME --task auto`"
     )
