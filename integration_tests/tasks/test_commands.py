@@ -141,7 +141,7 @@ def test_calibration_is_a_file_of_texts_or_a_folder(checkpoint):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["model.py:build", "--task", "auto"], "--task takes a Hugging Face name or folder"),
+        (["model.pt2", "--task", "auto"], "--task takes a Hugging Face name or folder"),
         (["name", "--task", "auto", "--static"], "a task has its own inputs and shapes"),
         (["name", "--max-side", "99"], "need --task"),
     ],

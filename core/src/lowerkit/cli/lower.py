@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,19 @@ from tqdm import tqdm
 
 from lowerkit.backends.backend import backend
 from lowerkit.cli import arrays, examples
-from lowerkit.cli.sources import Source, is_code_or_archive, load_file
+from lowerkit.cli.sources import Source, load_file, load_for_task
 from lowerkit.cli.task_calibration import read_calibration
-from lowerkit.errors import LowerkitError
+from lowerkit.errors import LowerkitError, one_of
 from lowerkit.logs import progress, quiet
 from lowerkit.lowering import lower
 from lowerkit.program import Program
 from lowerkit.protocols import Lowerable
 from lowerkit.settings import AUTO, BEST, Quantize
 from lowerkit.targets.releases import read_runtime
+from lowerkit.tasks.as_task import as_task
 from lowerkit.tasks.huggingface.bare_model import load_bare_model
 from lowerkit.tasks.pretrained import pretrained
-from lowerkit.tasks.recipe import Checkpoint
+from lowerkit.tasks.recipe import Checkpoint, Limits, Recipe
 from lowerkit.tasks.registry import find_task
 
 
@@ -88,7 +89,7 @@ def _load_bare_model(flags: Flags) -> tuple[Source, Any]:
         loaded = loaded or Source(*load_bare_model(Checkpoint(source), flags.max_length, static=is_static))
     model = loaded.model
     if isinstance(model, Lowerable) and (inputs or calibration or dynamic):
-        raise LowerkitError(f"{source} gives a task: name its checkpoint with --task, or call lowerkit.lower in Python")
+        raise LowerkitError(f"{source} gives a task, which has its own inputs. To calibrate it, add --task auto")
     if isinstance(model, Mapping) and (inputs or calibration or dynamic):
         raise LowerkitError(f"{source} has several methods: give them their inputs in FILE.py:FUNCTION instead")
     if isinstance(model, nn.Module) and loaded.inputs is None and not inputs:
@@ -102,13 +103,24 @@ def _load_bare_model(flags: Flags) -> tuple[Source, Any]:
 def _load_task(flags: Flags, name: str) -> tuple[Source, Any]:
     if flags.inputs or flags.dynamic or flags.static:
         raise LowerkitError("a task has its own inputs and shapes, so it takes no --inputs, --dynamic or --static")
-    if is_code_or_archive(flags.source):
-        raise LowerkitError(f"--task takes a Hugging Face name or folder, and not {flags.source}")
     with _loading():
-        limits: Any = {"max_length": flags.max_length, "max_side": flags.max_side, "max_seconds": flags.max_seconds}
-        recipe = pretrained(flags.source, name, **limits)
+        recipe = _make_recipe(load_for_task(flags.source, allows_pickle=flags.allow_pickle), flags, name)
     path = flags.calibration
     return Source(recipe), read_calibration(path, find_task(recipe.stored.name)) if path else None
+
+
+def _make_recipe(model: Any, flags: Flags, name: str) -> Recipe:
+    """`model` is what a file gives, or None for a Hugging Face checkpoint."""
+    limits = Limits(flags.max_length, flags.max_side, flags.max_seconds)
+    if model is None:
+        return pretrained(flags.source, name, **asdict(limits))
+    if not isinstance(model, Recipe):
+        limits.refuse_others(("max_side", "max_seconds"), "images or audio")
+        return as_task(model, name, max_side=flags.max_side, max_seconds=flags.max_seconds)
+    if any(asdict(limits).values()):
+        raise LowerkitError(f"{flags.source} gives a finished task, so set its limits there, and not with a flag")
+    one_of(f"task in {flags.source} named", name, ["auto", model.stored.name])
+    return model
 
 
 @contextmanager

@@ -123,7 +123,7 @@ def main() -> None:
 @click.option(
     "--dynamic", multiple=True, metavar="INPUTS:AXIS=[MIN..]MAX", help="One dynamic dim, such as 'ids,mask:1=512'."
 )
-@click.option("--allow-pickle", is_flag=True, help="Let a .pt2 that you trust run the code of its pickles.")
+@click.option("--allow-pickle", is_flag=True, help="Let a .pt2 or .pt that you trust run the code of its pickles.")
 @click.option("--static", is_flag=True, help="Give a Hugging Face text encoder no dynamic dims.")
 @click.option("--max-length", type=click.IntRange(3), help="The most tokens, for a Hugging Face model.")
 @click.option("--max-side", type=int, metavar="PIXELS", help="The longest side of an image, for a task.")
@@ -155,11 +155,11 @@ def lower(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Lower SOURCE: a .pt2, FILE.py:FUNCTION, or a Hugging Face name or folder.
+    """Lower SOURCE: a .pt2, FILE.py:FUNCTION, a Hugging Face name or folder, or with --task a .pt such as YOLO's.
 
-    The function returns a model, or a model and its inputs. Use only a .py or a .pt2 that you trust: a .pt2 runs no
-    pickled code without --allow-pickle, but torch evaluates its size expressions. Code from a model hub is never run,
-    and input files are never unpickled.
+    The function returns a model, a model and its inputs, or a task. Use only files that you trust: a .pt2 or .pt runs
+    no pickled code without --allow-pickle, but torch evaluates the size expressions of a .pt2. Code from a model hub is
+    never run, and input files are never unpickled.
 
     If the program's results are wrong or noise, or it fails the gate, the reports are written and the .pte is not.
     """
@@ -236,7 +236,7 @@ def _add_call_flags(command: Callable[..., None]) -> Callable[..., None]:
     type=int,
     help="For a classifier: how many labels to show (default: 5). For sampling: how many tokens to draw from.",
 )
-@click.option("--threshold", type=float, help="For a detector: the least score. Default: 0.5.")
+@click.option("--threshold", type=float, help="For a detector: the least score. Default: the file's own.")
 @click.option("--max-new-tokens", type=int, help="For a model that writes text.")
 @click.option(
     "--temperature",

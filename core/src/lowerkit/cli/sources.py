@@ -1,4 +1,4 @@
-"""Loads the model from a SOURCE of `lowerkit lower` that is a .py or a .pt2."""
+"""Loads the model from a SOURCE of `lowerkit lower` that is a file."""
 
 import pickle
 import re
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from lowerkit import files
+from lowerkit.cli import pickled_models
 from lowerkit.cli.examples import sort_keywords
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import provenance
@@ -34,8 +35,15 @@ class Source:
     dynamic_shapes: Any = None
 
 
-def is_code_or_archive(source: str) -> bool:
-    return bool(_FUNCTION.fullmatch(source)) or source.lower().endswith(".pt2")
+def load_for_task(source: str, *, allows_pickle: bool) -> Any:
+    """Return the model that a function builds or a pickle holds, or None for a Hugging Face name or folder."""
+    path = files.make_absolute(source)
+    if path.suffix.lower() in pickled_models.SUFFIXES and not path.is_dir():
+        return pickled_models.load_pickled_model(path, allows_pickle=allows_pickle)
+    if path.suffix.lower() == ".pt2":
+        raise LowerkitError(f"--task takes a Hugging Face name or folder, a .pt or FILE.py:FUNCTION, and not {source}")
+    match = _FUNCTION.fullmatch(source)
+    return _call_function(files.make_absolute(match[1]), match[2]).model if match else None
 
 
 def load_file(source: str, *, allows_pickle: bool = False) -> Source | None:
@@ -45,6 +53,11 @@ def load_file(source: str, *, allows_pickle: bool = False) -> Source | None:
     path = files.make_absolute(source)
     if path.suffix.lower() == ".pt2":
         return _load_archive(path, allows_pickle=allows_pickle)
+    if path.is_file() and path.suffix.lower() in pickled_models.SUFFIXES:
+        raise LowerkitError(
+            f"{path} is not a source without --task. For a model of ultralytics that you trust, add --task auto "
+            "--allow-pickle. Build any other in FILE.py:FUNCTION"
+        )
     if path.is_file():
         raise LowerkitError(f"{path} is not a source. Give a .pt2, FILE.py:FUNCTION, or a Hugging Face name or folder")
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and path.suffix.lower() not in _MODEL_FILES
