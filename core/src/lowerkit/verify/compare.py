@@ -15,6 +15,8 @@ DEFAULT_TOLERANCE = 1e-4
 _MOST_EXCUSED_VALUES = 0.1
 # For indices and flags, the share is this.
 _MOST_EXCUSED_CHOICES = 0.5
+# A program may have this multiple of a noisy run's `surprises`.
+_SURPRISES = 4
 # These hold amounts, as in an image or a quantized tensor, so a near value is nearly right. A near index is not.
 _AMOUNTS = (torch.int8, torch.uint8, torch.int16)
 
@@ -28,6 +30,8 @@ class ErrorLimits:
     cap: float
     # Whether an error above the cap is a fault even if rounding explains it, as it is where float32 could cure it.
     cap_is_strict: bool = False
+    # Whether rounding may move a few elements far, and others in each run, as it does once activations are quantized.
+    has_outliers: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,9 @@ def _compare_amounts(
     scales = regions.coarsen(fine_scales)
     tolerated = limits.tolerance * (scales if coarse else fine_scales)
     allowed = tolerated if rounding is None else tolerated + rounding.own + rounding.typical
-    if (wrong := errors > allowed).any():
+    if (wrong := errors > allowed).any() and not (
+        limits.has_outliers and _is_like_a_noisy_run(errors, wrong, rounding)
+    ):
         return Comparison(_describe_error(errors, scales if coarse else fine_scales, wrong))
     if rounding and _is_too_noisy(errors - tolerated, rounding):
         share = root_mean_square(errors) / max(root_mean_square(want.where(finite, 0)), 1e-30)
@@ -132,6 +138,13 @@ def _compare_amounts(
         return Comparison(excused=count, doubt=f"{moved}, and the most that is allowed for is {limits.cap:g}")
     bound = limits.tolerance if rounding is None else min(float((allowed / scales).max()), limits.cap)
     return Comparison(error=float(shares.where(~excused, 0).max()), bound=bound, excused=count)
+
+
+def _is_like_a_noisy_run(errors: torch.Tensor, unexplained: torch.Tensor, rounding: ErrorBound | None) -> bool:
+    """Return whether the errors that no run has explained are about as few as a further run's, and no larger."""
+    if rounding is None or int(unexplained.sum()) > _SURPRISES * rounding.surprises:
+        return False
+    return bool((errors <= rounding.loudest)[unexplained].all())
 
 
 def _is_too_noisy(excess: torch.Tensor, rounding: ErrorBound) -> bool:

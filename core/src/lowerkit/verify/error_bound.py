@@ -16,6 +16,8 @@ _FLIPPED = 1.25
 _STEPS = 3
 # Along an axis this short, each place is likely to be a quantity of its own, such as a coordinate or a score.
 _FEW_FIELDS = 16
+# A slice with this number of values shows how far its outliers go.
+_MANY_VALUES = 256
 
 
 def as_float(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,6 +32,8 @@ class ErrorBound:
     Attributes:
         own: For each element, the error that its own movements explain. A near tie shows only here.
         overall: The root mean square of the errors that rounding explains.
+        surprises: How many elements the last noisy run has moved further than the earlier runs explained. In a deep
+            quantized model each run upsets other elements, so no number of runs would show them all.
         may_change_shape: Whether a size that depends on data was seen to change.
     """
 
@@ -39,6 +43,7 @@ class ErrorBound:
         self._typical = 0.0
         self.own = torch.zeros_like(self._exact)
         self.overall = step
+        self.surprises = 0
         self.may_change_shape = False
 
     def add_noisy_run(self, result: torch.Tensor, gain: float) -> None:
@@ -46,6 +51,8 @@ class ErrorBound:
         if (distances := self._measure(result)) is None:
             return
         distances /= gain
+        if self.own.any():
+            self.surprises = int((distances > self.own + self.typical).sum())
         self.own = torch.maximum(self.own, _OWN * distances)
         # The zeros that a ReLU leaves would make any tensor look quiet.
         live = distances[(distances > 0) | (self._exact != 0)]
@@ -73,6 +80,16 @@ class ErrorBound:
                 loudest = self.own.amax(others, keepdim=True) * (2 + 32 / size)
                 typical = torch.minimum(typical, loudest.where(is_live, torch.inf))
         return typical.clamp(min=_STEPS * self._step)
+
+    @property
+    def loudest(self) -> torch.Tensor:
+        """For each element, the largest error that is explained in its quietest large slice."""
+        shape = self.own.shape
+        loudest = self.own.max().expand(shape)
+        for others in regions.list_slicings(shape, 1):
+            if shape.numel() // (peaks := self.own.amax(others, keepdim=True)).numel() >= _MANY_VALUES:
+                loudest = torch.minimum(loudest, peaks)
+        return loudest
 
     def _measure(self, result: torch.Tensor) -> torch.Tensor | None:
         result = as_float(result)

@@ -85,7 +85,8 @@ class Oracle:
         if (narrow := TOLERANCES.get(precision.narrowest, 0)) > limits.tolerance:
             # On ordinary inputs, float16 must be as good as its tolerance says, or give way to float32.
             is_strict = can_widen and probe.kind is not Kind.EXTREME and limits.cap != _QUANTIZED_CAP
-            limits = ErrorLimits(narrow, narrow if is_strict else max(limits.cap, _HALF_CAP), is_strict)
+            cap = narrow if is_strict else max(limits.cap, _HALF_CAP)
+            limits = replace(limits, tolerance=narrow, cap=cap, cap_is_strict=is_strict)
         analyze = partial(self._analyze, probe, precision)
         comparisons = self._compare_all(probe, results, probe.expected, limits, analyze)
         is_unclear = any(one.fault or one.doubt not in ("", DEPENDS_ON_RANDOM_NUMBERS) for one in comparisons)
@@ -169,7 +170,7 @@ def _choose_limits(method: MethodGraph) -> ErrorLimits:
     tolerance = max((TOLERANCES.get(dtype, DEFAULT_TOLERANCE) for dtype in dtypes), default=DEFAULT_TOLERANCE)
     # Where activations are quantized, a tiny difference can move a value by a whole step.
     if any(op_info.family(node).startswith(("quantize_", "round_rows")) for node in method.ops()):
-        return ErrorLimits(tolerance, _QUANTIZED_CAP)
+        return ErrorLimits(tolerance, _QUANTIZED_CAP, has_outliers=True)
     return ErrorLimits(tolerance, _FLOAT32_CAP if tolerance == DEFAULT_TOLERANCE else _HALF_CAP)
 
 
