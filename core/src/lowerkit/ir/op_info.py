@@ -24,7 +24,13 @@ PRODUCTS_WITH_WEIGHTS = (aten.linear.default, *_RIGHT_OPERANDS)
 # `weight_of` knows these ops.
 WEIGHTED = (*PRODUCTS_WITH_WEIGHTS, aten.convolution.default, aten.embedding.default)
 # Beyond these ranges of its operand, each of these activations changes by less than 0.0002.
-_SATURATION = {"gelu": (-4.0, math.inf), "hardswish": (-3.0, math.inf), "tanh": (-5.0, 5.0)}
+_SATURATION = {
+    "gelu": (-4.0, math.inf),
+    "hardswish": (-3.0, math.inf),
+    "sigmoid": (-9.0, 9.0),
+    "silu": (-11.0, math.inf),
+    "tanh": (-5.0, 5.0),
+}
 _BOUNDED = {"_softmax": (0.0, 1.0), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 # These normalize each row by itself, over the last dims.
 ROW_NORMS = (aten.native_layer_norm.default, aten.rms_norm.default)
@@ -119,8 +125,30 @@ def bias_name(layer: Node) -> str | None:
 def range_that_matters(tensor: Node) -> tuple[float, float]:
     """Return the range to which a tensor can be clipped, since the activations that read it are flat beyond that."""
     everything = (-math.inf, math.inf)
-    ranges = [_SATURATION.get(family(reader), everything) for reader in tensor.users] or [everything]
+    ranges = [_SATURATION.get(family(reader), everything) for reader in _list_readers(tensor)] or [everything]
     return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def _list_readers(tensor: Node) -> set[Node]:
+    """Return the nodes that read the tensor's values, if need be behind ops that only move them."""
+    readers, seen, waiting = set(), set(), list(tensor.users)
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if ir.is_getitem(node) or (only_moves_data(node) and ir.tensors(ir.value(node))[0].is_floating_point()):
+            waiting += node.users
+        else:
+            readers.add(node)
+    return readers
+
+
+def averages_a_softmax(layer: Node) -> bool:
+    """Return whether a layer has one output and reads probabilities, as where a detector predicts each edge in bins."""
+    weight, x = weight_of(layer), activation_of(layer)
+    while only_moves_data(x) and len(x.all_input_nodes) == 1:
+        [x] = x.all_input_nodes
+    return bool(weight and ir.value(weight.node).shape[weight.channel_dim] == 1) and family(x) == "_softmax"
 
 
 def bounds_of(tensor: Node) -> tuple[float, float]:

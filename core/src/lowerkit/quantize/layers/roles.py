@@ -134,6 +134,8 @@ def _record_role(node: Node, backend: str, quantizer: Quantizer | None, roles: R
         roles.obstacles[op_id] = f"{backend} cannot run it quantized"
     elif role is Int8.WEIGHTED and not op_info.weight_of(node):
         roles.obstacles[op_id] = "it has no constant weight"
+    elif role is Int8.WEIGHTED and not quantizer.once_quantized and op_info.averages_a_softmax(node):
+        roles.obstacles[op_id] = "it averages over a softmax, which int8 would round and make no faster"
     else:
         roles.obstacles.pop(op_id, None)  # An earlier backend may have declined it.
         roles.by_op[op_id] = role
