@@ -24,6 +24,8 @@ from lowerkit.settings import Method, Request, Verify, as_call, read_quantize
 from lowerkit.targets.releases import Release
 from lowerkit.upstream.pytorch import as_overloads, pytree
 
+_ULTRALYTICS_MODEL = ("ultralytics.engine.model", "Model")
+
 
 class _Constant(nn.Module):
     """A method that returns a number, or a list of them."""
@@ -118,6 +120,7 @@ def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Re
             raise LowerkitError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export.export")
         args, kwargs = model.example_inputs if inputs is None and model.example_inputs else as_call(inputs)
     elif isinstance(model, nn.Module):
+        _require_no_trainer(model)
         model = ScriptedModel(model) if isinstance(model, torch.jit.ScriptModule) else model
         args, kwargs = as_call(inputs)
         _check_fits(model, args, kwargs)
@@ -128,6 +131,17 @@ def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Re
         raise LowerkitError(f"the model must be a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     args, kwargs = _copy_inputs((args, kwargs))
     return Request(name, model, args, kwargs, backends, shapes, quantize, method.calibration)
+
+
+def _require_no_trainer(model: nn.Module) -> None:
+    """Refuse an ultralytics `YOLO` or its like. It is a module, but a call reads images, and `train` starts to train."""
+    for name, module in model.named_modules():
+        if any((kind.__module__, kind.__name__) == _ULTRALYTICS_MODEL for kind in type(module).__mro__):
+            raise LowerkitError(
+                f"{name or 'the model'} is ultralytics' {type(module).__name__}, which trains, predicts and draws in "
+                "Python. For a program from a photo to its results, pass lowerkit.as_task(yolo). For only the network, "
+                "pass yolo.model, as in lower(yolo.model, torch.rand(1, 3, 640, 640))."
+            )
 
 
 def _check_fits(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
