@@ -9,7 +9,7 @@ from torch.ao import quantization
 from torch.export import Dim
 
 import lowerkit
-from harness import Fn, check, ops_on, trained
+from harness import Fn, check, ops_on, ops_on, trained
 from lowerkit import LowerkitError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
@@ -120,10 +120,55 @@ def test_a_module_of_quantize_dynamic_rounds_as_in_pytorch(name):
     assert repr(model) == before
 
 
-def test_other_packed_modules_are_refused():
-    model = nn.Sequential(torch.ao.nn.quantized.Quantize(0.1, 0, torch.quint8), torch.ao.nn.quantized.DeQuantize())
-    with pytest.raises(LowerkitError, match=r'0 is a Quantize .* Lower the float model, with quantize="int8"'):
-        lowerkit.lower(model, torch.ones(3), [])
+def convert(model, *shape, engine="x86"):
+    """Quantize the model statically, in eager mode."""
+    model.eval().qconfig = quantization.get_default_qconfig(engine)
+    prepared = quantization.prepare(quantization.fuse_modules(model, getattr(model, "to_fuse", [])))
+    prepared(torch.randn(16, *shape[1:]))
+    return quantization.convert(prepared)
+
+
+class Residual(nn.Module):
+    to_fuse = (["stem", "relu"],)
+
+    def __init__(self):
+        super().__init__()
+        self.quantize, self.dequantize = quantization.QuantStub(), quantization.DeQuantStub()
+        self.stem, self.relu = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU()
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Hardswish(), nn.BatchNorm2d(8))
+        self.sum, self.product, self.join = (torch.ao.nn.quantized.FloatFunctional() for _ in range(3))
+        self.head = nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.relu(self.stem(self.quantize(x))), 2)
+        y = self.product.mul(self.sum.add_relu(self.body(x), x), x.mean((2, 3), keepdim=True).sigmoid())
+        y = self.join.cat([x, self.sum.add_scalar(self.sum.mul_scalar(y, -0.5), 2.0)], 1)
+        return self.dequantize(self.head(nn.functional.adaptive_avg_pool2d(y, 1).flatten(1)))
+
+
+def test_a_statically_quantized_module_keeps_its_integers():
+    model, x = convert(Residual(), 2, 3, 12, 12), torch.randn(2, 3, 12, 12)
+    program = lowerkit.lower(model, torch.randn_like(x))
+    assert not ops_on(program, "portable")
+    assert ((program(x) - model(x)) / model.head.scale).abs().max() < 3.5
+    layers = [op for op in program.report.to_dict()["ops"] if op["op"].startswith(("aten.conv", "aten.linear"))]
+    assert [layer["operands"][0]["dtype"] for layer in layers] == ["int8"] * 3
+
+
+QUANTIZED = torch.ao.nn.quantized.Quantize(0.1, 0, torch.quint8)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        (Fn(lambda x: x.sort().values.dequantize()), r'calls sort on a .* Lower the float model, with quantize="int8"'),
+        (nn.Identity(), r"returns a quantized tensor. Call .dequantize\(\)"),
+    ],
+    ids=["an unknown op", "a quantized result"],
+)
+def test_what_cannot_be_followed_in_a_quantized_module_is_refused(rest, message):
+    with pytest.raises(LowerkitError, match=message):
+        lowerkit.lower(nn.Sequential(QUANTIZED, rest), torch.ones(3), [])
 
 
 def test_a_packed_recurrent_layer_of_dynamic_length_is_refused():

@@ -1,6 +1,7 @@
-"""Traces the modules that `torch.ao.quantization.quantize_dynamic` makes, whose weights export cannot read.
+"""Traces the modules that `torch.ao.quantization` makes, whose weights export cannot read.
 
-Each gets a `forward` that unpacks to the same integers, and rounds its input as PyTorch's kernel does.
+Each gets a `forward` that unpacks to the same integers. A dynamic layer rounds its input as PyTorch's kernel does, and
+a static one makes one of the `quantized_tensors` of its result.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.ao.nn import quantized
+from torch.ao.nn.intrinsic import quantized as fused
 from torch.ao.nn.intrinsic.quantized.dynamic import LinearReLU
 from torch.ao.nn.quantized import dynamic
 from torch.nn import functional as F
@@ -17,12 +19,22 @@ from torch.nn import functional as F
 from lowerkit.errors import LowerkitError
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 from lowerkit.upstream.pytorch import registered_in
+from lowerkit.upstream.torchscript import name_of_class
 
 Layer = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
 # PyTorch's kernels use no smaller scale than this.
 _SMALLEST_SCALE = 6.1e-5
 _AS_INT8 = (1.0, 0, -128, 127, torch.int8)
+_SETTINGS = ("stride", "padding", "dilation", "groups")
+# This has each static layer's function in float, and whether a ReLU follows.
+_STATIC_LAYERS: dict[type, tuple[Callable[..., Tensor], bool]] = {
+    quantized.Linear: (F.linear, False),
+    fused.LinearReLU: (F.linear, True),
+    **{getattr(quantized, f"Conv{n}d"): (getattr(F, f"conv{n}d"), False) for n in (1, 2, 3)},
+    **{getattr(fused, f"ConvReLU{n}d"): (getattr(F, f"conv{n}d"), True) for n in (1, 2, 3)},
+    **{getattr(quantized, f"ConvTranspose{n}d"): (getattr(F, f"conv_transpose{n}d"), False) for n in (1, 2, 3)},
+}
 
 
 def unpack_weights(model: nn.Module) -> None:
@@ -34,11 +46,15 @@ def unpack_weights(model: nn.Module) -> None:
                 table.clear()
             for attribute in [key for key, held in vars(module).items() if isinstance(held, torch.ScriptObject)]:
                 delattr(module, attribute)
-        elif isinstance(module, quantized.Quantize) or hasattr(module, "_packed_params"):
+        elif any(map(_is_packed, vars(module).values())) or hasattr(module, "_packed_params"):
             raise LowerkitError(
                 f"{name or 'it'} is a {type(module).__name__} that torch.ao.quantization has packed for PyTorch's own "
-                'kernels. Lower the float model, with quantize="int8" or another mode.'
+                'kernels. Lower the float model, with quantize="int8" and calibration=.'
             )
+
+
+def _is_packed(held: object) -> bool:
+    return isinstance(held, torch.ScriptObject) and "PackedParams" in name_of_class(held)
 
 
 def _write_forward(module: Any) -> Callable[..., Any] | None:
@@ -55,26 +71,47 @@ def _write_forward(module: Any) -> Callable[..., Any] | None:
         table = weight.int_repr(), weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
         is_bag = isinstance(module, quantized.EmbeddingBag)
         return partial(_sum_bags, module, table) if is_bag else partial(_look_up, table)
+    if type(module) in _STATIC_LAYERS:
+        return _make_static_layer(module, *_STATIC_LAYERS[type(module)])
     return None
+
+
+def _make_static_layer(module: Any, function: Callable[..., Tensor], has_relu: bool) -> Layer:
+    bias = None if module.bias() is None else module.bias().detach()
+    dequantize = _unpack(module.weight())
+    settings = {name: getattr(module, name) for name in _SETTINGS if function is not F.linear}
+    if getattr(module, "transposed", False):
+        settings["output_padding"] = module.output_padding
+    borders = []
+    if getattr(module, "padding_mode", "zeros") != "zeros":
+        borders, settings["padding"] = [side for side in reversed(module.padding) for _ in range(2)], 0
+
+    def layer(input: Tensor) -> Tensor:
+        x = F.pad(input, borders, module.padding_mode) if borders else input
+        y = function(x.dequantize(), dequantize(), bias, **settings)
+        return torch.quantize_per_tensor(y.relu() if has_relu else y, module.scale, module.zero_point, input.dtype)
+
+    return layer
+
+
+def _unpack(weight: Tensor) -> Callable[[], Tensor]:
+    """Return a function that traces the floats of a quantized weight, so that constant folding finds its integers."""
+    integers = weight.int_repr()
+    if weight.qscheme() == torch.per_tensor_affine:
+        return partial(DEQUANTIZE, integers, weight.q_scale(), weight.q_zero_point(), *_AS_INT8[2:])
+    scales, zeros = weight.q_per_channel_scales().float(), weight.q_per_channel_zero_points()
+    axis = weight.q_per_channel_axis()
+    return partial(torch.ops.quantized_decomposed.dequantize_per_channel, integers, scales, zeros, axis, *_AS_INT8[2:])
 
 
 def _make_linear(weight: Tensor, bias: Tensor | None, *, has_7_bits: bool = True) -> Layer:
     bias = None if bias is None else bias.detach()
     if not weight.is_quantized:  # It has been rounded to float16.
         return lambda x: F.linear(x, weight, bias)
-    integers = weight.int_repr()
-    if weight.qscheme() == torch.per_tensor_affine:
-        scales, zeros = torch.full((len(weight),), weight.q_scale()), torch.full((len(weight),), weight.q_zero_point())
-    else:
-        scales, zeros = weight.q_per_channel_scales().float(), weight.q_per_channel_zero_points()
+    dequantize = _unpack(weight)
     # Only the kernels for x86 give up a bit, so that their sums cannot overflow.
     highest = 127 if has_7_bits and torch.backends.quantized.engine != "qnnpack" else 255
-
-    def linear(x: Tensor) -> Tensor:
-        floats = torch.ops.quantized_decomposed.dequantize_per_channel(integers, scales, zeros, 0, *_AS_INT8[2:])
-        return F.linear(_round_tensor(x, highest), floats, bias)
-
-    return linear
+    return lambda x: F.linear(_round_tensor(x, highest), dequantize(), bias)
 
 
 def _round_tensor(x: Tensor, highest: int) -> Tensor:

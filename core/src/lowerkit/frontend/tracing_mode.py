@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lowerkit.frontend.data_attribute import DataAttributeTracer
 from lowerkit.frontend.experts import route_to_experts
 from lowerkit.frontend.known_values import KnownValues
+from lowerkit.frontend.quantized_tensors import QuantizedTracer
 from lowerkit.frontend.recurrent import RecurrentTracer
 from lowerkit.frontend.sparse import SparseTracer
 from lowerkit.frontend.substitutes import list_substitutes
@@ -25,7 +26,7 @@ class TracingMode(TorchFunctionMode):
         """`state` is as for `KnownValues`, and `takes_layers_apart` as for `RecurrentTracer`."""
         super().__init__()
         self.known, self.data_tracer = KnownValues(state), DataAttributeTracer()
-        self._sparse_tracer = SparseTracer()
+        self._sparse_tracer, self._quantized_tracer = SparseTracer(), QuantizedTracer(self.known)
         recurrent_tracer = RecurrentTracer(takes_layers_apart=takes_layers_apart)
         self._substitutes = list_substitutes(self.known) | recurrent_tracer.list_substitutes()
         self._originals: Mapping[str, torch.Tensor] = {}
@@ -54,8 +55,9 @@ class TracingMode(TorchFunctionMode):
         args, kwargs = self.data_tracer.with_assigned_values((args, kwargs))
         if func == DATA_ATTRIBUTE.__get__:
             func = torch.Tensor.detach
-        if (result := self._sparse_tracer.call(func, args, kwargs)) is not NotImplemented:
-            return result
+        for tracer in (self._sparse_tracer, self._quantized_tracer):
+            if (result := tracer.call(func, args, kwargs)) is not NotImplemented:
+                return result
         if getattr(func, "__name__", "") in ("__get__", "__set__", "dim", "size"):
             return func(*args, **kwargs)
         substitute = self._substitutes.get(func)
@@ -80,6 +82,7 @@ class TracingMode(TorchFunctionMode):
             return outputs
         self.__exit__(None, None, None)
         self._sparse_tracer.require_dense(outputs)
+        self._quantized_tracer.require_floats(outputs)
         return self.data_tracer.write_back(outputs)
 
 

@@ -34,3 +34,8 @@ def write_attributes(module: ScriptModule, attributes: dict[str, Any]) -> None:
     compiled: Any = module._c
     for name, value in attributes.items():
         compiled.setattr(name, value)
+
+
+def name_of_class(held: Any) -> str:
+    """Return the qualified name of a ScriptObject's class."""
+    return str(held._type().qualified_name())
