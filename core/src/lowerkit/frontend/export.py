@@ -65,7 +65,8 @@ def export(request: Request, state: Collection[Any] = ()) -> Exported:
             require_no_sparse_tensors(model)
             with symbols.undecided_conditions_go_to(answer_as_for_any_size):
                 return Exported(request, functionalize(model, is_own=False))
-        return _Exporter(model, request, state).export()
+        with exporting.sizes_from_data_may_be_empty():
+            return _Exporter(model, request, state).export()
     except Exception as error:
         raise ExportError(_explain(error, request)) from error
 

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import torch.export._trace as trace
 import torch.fx.experimental._config as shape_config
+from torch._library.fake_impl import FakeImplCtx
 from torch.distributions import Distribution, constraints
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.nn.modules import transformer
@@ -58,6 +59,11 @@ def validation_of_distributions_kept() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(validates)
+
+
+def sizes_from_data_may_be_empty() -> AbstractContextManager[Any]:
+    """Have a custom op's size from data start at 0. An older function, which torchvision's `nms` calls, says 2."""
+    return patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size, create=True)
 
 
 def without_guessing_from_the_example() -> AbstractContextManager[Any]:
