@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -183,3 +184,17 @@ def test_an_enumerated_size_must_meet_what_export_assumed():
         enumerated(
             {("args_0__dim0",): [(2,), (5,)]}, lambda x: x + 1 if x.shape[0] % 2 else x - 1, {0: Dim.AUTO(max=9)}
         )
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (5, 2), (2, 1), (3, 3), (2, 4)])
+def test_same_padding_names_a_size_once(kernel, stride):
+    def pool_twice(x):
+        for _ in range(2):
+            amount = max((math.ceil(x.shape[2] / stride) - 1) * stride + kernel - x.shape[2], 0)
+            x = F.avg_pool1d(F.pad(x, (amount // 2, amount - amount // 2)), kernel, stride)
+        return x
+
+    shapes, more = (({2: Dim("length", min=40, max=100)},),), [[(1, 2, length)] for length in (40, 41, 42, 43, 99)]
+    program = check(pool_twice, (1, 2, 64), more=more, backends=[], dynamic_shapes=shapes)
+    formula = program.report.to_dict()["ops"][-1]["results"][0]["shape"][-1]
+    assert formula.count("length") == 1 or stride > kernel  # Windows with gaps between them leave no such steps.

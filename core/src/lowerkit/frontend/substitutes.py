@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError
-from lowerkit.frontend import gradients
+from lowerkit.frontend import gradients, padding
 from lowerkit.frontend.known_values import KnownValues, outside_the_trace
 from lowerkit.ir.conditions import upper_bound
 
@@ -31,6 +31,7 @@ def list_substitutes(known: KnownValues) -> dict[Any, Callable[..., Any]]:
         torch.hamming_window: partial(cosine_window, 0.54),
         torch.max_pool1d: max_pool1d,
         F.max_pool1d: max_pool1d,
+        F.pad: padding.pad,
         torch.linalg.lstsq: least_squares,
         torch.affine_grid_generator: affine_grid,
         F.affine_grid: affine_grid,
