@@ -109,6 +109,20 @@ def test_nms_takes_odd_boxes_as_torchvision_does(backends):
     check(lambda *given: ops.nms(*given, 0.6), draw_boxes(150), torch.rand(150), more=more, backends=backends)
 
 
+def test_nms_may_keep_no_box_or_one():
+    def detect(boxes, scores):
+        return ops.nms(boxes[scores > 0], scores[scores > 0], 0.5)
+
+    more = [(draw_boxes(9), scores) for scores in (-torch.ones(9), torch.arange(9.0) - 7.5)]
+    check(detect, draw_boxes(9), torch.randn(9), more=more, backends=[])
+
+
+def test_scores_that_are_tied_in_pytorch_are_tied_in_the_program():
+    boxes, logits = draw_boxes(300, reach=0.9), 15 + 2 * torch.rand(300)
+    program = check(lambda boxes, logits: ops.nms(boxes, logits.sigmoid(), 0.2), boxes, logits, backends=XNNPACK)
+    assert "exp" in ops_on(program, "xnnpack")
+
+
 def test_nms_does_not_stop_early_if_the_model_counts_what_it_keeps():
     def detect(boxes, scores):
         kept = ops.nms(boxes, scores, 0.5)

@@ -9,7 +9,7 @@ from torch.ao import quantization
 from torch.export import Dim
 
 import lowerkit
-from harness import Fn, check, ops_on, ops_on, trained
+from harness import Fn, check, ops_on, trained
 from lowerkit import LowerkitError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")

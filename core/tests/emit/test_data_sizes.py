@@ -162,3 +162,45 @@ def test_a_detector_suppresses_overlaps_and_may_find_nothing(nms):
     more = [[draw(), torch.zeros(30)], [draw(), torch.ones(30)], [draw(), torch.rand(30)]]
     program = check(detect, draw(), torch.rand(30), more=more, backends=[], verify=True)
     assert program(draw(), torch.zeros(30)).shape == (0, 4)
+
+
+def test_the_best_class_is_found_only_for_the_rows_that_are_kept():
+    def detect(x):
+        rows = x[0].T
+        scores, labels = rows[:, 1:].max(1)
+        return rows[scores > 1], labels[scores > 1], rows.argmin(1, keepdim=True)[scores > 1]
+
+    more = [[torch.zeros(1, 5, 30)], [torch.rand(1, 5, 30) + 1]]
+    program = check(detect, (1, 5, 30), more=more, backends=[])
+    searches = [op for op in program.report.to_dict()["ops"] if op["op"].startswith("aten.arg")]
+    assert [op["results"][0]["shape"][0] != 30 for op in searches] == [True, True]
+
+
+def test_selected_rows_are_written_as_whole_rows():
+    def write(x, rows):
+        y, places = x.clone(), (x[:, 0] > 0).nonzero()[:, 0]
+        y[places - 5] = rows[places]
+        return y
+
+    more = [[sign * torch.rand(5, 64), (5, 64)] for sign in (1, -1)]
+    program = check(write, (5, 64), (5, 64), more=more, backends=[])
+    writes = [op for op in program.report.to_dict()["ops"] if op["op"].startswith("aten.index_put")]
+    assert [op["results"][0]["shape"] for op in writes] == [[5]]
+
+
+def test_a_tensor_like_a_transposed_one_is_made():
+    def swap(x):
+        rows = kept(x).T
+        y = torch.empty_like(rows)
+        y[:2], y[2:] = rows[2:], rows[:2]
+        return y
+
+    check(swap, SOME, more=FROM_NONE_TO_ALL, backends=[])
+
+
+def test_a_condition_on_a_size_for_each_of_many_classes_is_decided():
+    def gather(x):
+        rows = torch.cat([x[x[:, 0] > threshold] for threshold in torch.linspace(-2, 2, 14).tolist()])
+        return rows.sort(0).values
+
+    check(gather, SOME, more=FROM_NONE_TO_ALL, backends=[])

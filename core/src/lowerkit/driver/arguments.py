@@ -134,7 +134,7 @@ def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Re
 
 
 def _require_no_trainer(model: nn.Module) -> None:
-    """Refuse an ultralytics `YOLO` or its like. It is a module, but a call reads images, and `train` starts to train."""
+    """Refuse an ultralytics `YOLO` or its like. It is a module, but a call reads images, and `train` trains."""
     for name, module in model.named_modules():
         if any((kind.__module__, kind.__name__) == _ULTRALYTICS_MODEL for kind in type(module).__mro__):
             raise LowerkitError(

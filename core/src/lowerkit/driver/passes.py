@@ -14,10 +14,12 @@ from lowerkit.passes.bound_data_sizes import bound_data_sizes
 from lowerkit.passes.channels_last_io import permute_channels_last_io
 from lowerkit.passes.context import Pass, PassContext
 from lowerkit.passes.decompose import decompose, decompose_early
+from lowerkit.passes.early_selection import select_early
 from lowerkit.passes.float16_caches import store_float16_caches
 from lowerkit.passes.float16_tables import store_float16_tables
 from lowerkit.passes.fold_batch_norms import fold_batch_norms
 from lowerkit.passes.linear_and_attention import simplify_linear_and_attention
+from lowerkit.passes.ranked_sigmoids import round_ranked_sigmoids
 from lowerkit.passes.simplify import simplify
 from lowerkit.passes.tidy import tidy
 from lowerkit.passes.unshare_dequantize import unshare_dequantize
@@ -49,6 +51,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
         upcast_half_precision,
         tidy,  # What is constant need not be taken apart.
         widen_unsigned_integers,
+        round_ranked_sigmoids,
         decompose_early,
         bound_data_sizes,
         decompose,
@@ -56,6 +59,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
         simplify_linear_and_attention,
         simplify,  # The next pass counts the readers of each op, so dead ones must be gone.
         drop_unused_rows,
+        select_early,
         tidy,
         run_backend_passes,
     ],

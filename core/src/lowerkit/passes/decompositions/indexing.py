@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from lowerkit import ir
+from lowerkit.ir.types import example, product, type_of
 from lowerkit.passes.decompositions.registry import aten, fixed, rewrite, uses
 from lowerkit.passes.decompositions.scans import doublings
 from lowerkit.upstream.pytorch import call
@@ -21,6 +22,8 @@ _BILINEAR = 0
 _ZEROS, _BORDER = range(2)
 # Up to this number of overlaps, frames are added as shifted slices, which backends can take.
 _MOST_OVERLAPS = 16
+# From this number of elements on, a row is worth copying as a whole.
+_WIDE = 64
 
 
 @rewrite(
@@ -129,6 +132,25 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
 def scatter_with(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str) -> Tensor:
     source = source if isinstance(source, Tensor) else torch.full(index.shape, source, dtype=x.dtype)
     return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
+
+
+def _writes_selected_rows(node: Node) -> bool:
+    """Return whether the op writes a number of wide rows that depends on data, as into a detector's pooled regions."""
+    x, (places, *others), rows, accumulates = ir.arguments(node).values()
+    if accumulates or others or places is None or ir.state(x) or not ir.data_dependent_sizes(places):
+        return False
+    x, places, rows = (type_of(ir.value(one)) for one in (x, places, rows))
+    has_whole_rows = rows.shape == (*places.shape, *x.shape[1:]) and rows.dtype == x.dtype
+    return (
+        has_whole_rows and places.rank == 1 and places.dtype == torch.int64 and example(product(x.shape[1:])) >= _WIDE
+    )
+
+
+@rewrite(aten.index_put.default, when=_writes_selected_rows)
+def write_rows(x: Tensor, indices: list[Tensor], rows: Tensor, _accumulates: bool) -> Tensor:
+    """The kernel works out the place of each element by itself, whereas a gather copies whole rows."""
+    sources = torch.arange(x.shape[0]).index_put(indices, torch.arange(rows.shape[0]) + x.shape[0])
+    return torch.cat([x, rows]).index_select(0, sources)
 
 
 @rewrite(aten.put.default)

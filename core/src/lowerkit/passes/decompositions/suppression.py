@@ -24,7 +24,7 @@ from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import untraced
 
 # A larger block takes fewer steps of the loop, and more work if only a few boxes are given.
-_BLOCK = 64
+_BLOCK = 128
 # Up to this number of boxes, torchvision keeps the classes apart by moving their boxes, which rounds the corners.
 _MOST_BOXES_TO_MOVE = 1000
 
@@ -89,12 +89,12 @@ def _take_block(
     places, earlier = counts[:1] + torch.arange(_BLOCK), find_places(is_kept)
     if math.isfinite(most):
         torch._check(earlier.shape[0] <= most)
-    block = table.index_select(1, places)
-    # The first row has no weight. It is there since a backend cannot add up no rows.
-    rivals = table.index_select(1, torch.cat([places[:1], earlier]))
-    weights = torch.arange(rivals.shape[1], dtype=table.dtype).unsqueeze(0)
-    from_earlier = weights @ _measure_excess(rivals, block, threshold)
-    within = _measure_excess(block, block, threshold) * torch.ones(_BLOCK, _BLOCK, dtype=table.dtype).triu(1)
+    rivals = table.index_select(1, torch.cat([places, earlier]))
+    excess = _measure_excess(rivals.unsqueeze(2), table.index_select(1, places).unsqueeze(1), threshold)
+    # Only the rows of the earlier boxes have weight. Without the block's own, a backend might have none to add up.
+    weights = torch.arange(1 - _BLOCK, earlier.shape[0] + 1, dtype=table.dtype).clamp(0, 1)
+    from_earlier = weights.unsqueeze(0) @ excess
+    within = excess[:_BLOCK] * torch.ones(_BLOCK, _BLOCK, dtype=table.dtype).triu(1)
     # Each round settles at least one more box, and a few rounds usually settle all.
     start = [from_earlier == 0, torch.ones((), dtype=torch.bool)]
     stays, _ = while_loop(lambda _, has_changed, *_rest: has_changed, _settle, start, [from_earlier, within])
@@ -110,13 +110,13 @@ def _settle(stays: Tensor, _has_changed: Tensor, from_earlier: Tensor, within: T
 
 def _measure_excess(rivals: Tensor, block: Tensor, threshold: float) -> Tensor:
     """Return a matrix that is positive where a rival would suppress a box of the block, and else 0."""
-    a, b = rivals.unsqueeze(2).unbind(), block.unsqueeze(1).unbind()
+    a, b = rivals.split(1), block.split(1)
     width, height = ((torch.minimum(a[i + 2], b[i + 2]) - torch.maximum(a[i], b[i])).clamp(min=0) for i in (0, 1))
     shared, limits = width * height, torch.finfo(block.dtype)
     excess = shared / (a[4] + b[4] - shared).clamp(min=limits.tiny) - threshold
     if len(a) > 5:
         excess = excess - (a[5] - b[5]).abs() / limits.eps
-    return excess.clamp(min=0)
+    return excess.clamp(min=0).squeeze(0)
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:
