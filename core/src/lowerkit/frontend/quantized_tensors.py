@@ -113,12 +113,12 @@ class QuantizedTracer:
         if name == "relu6":
             return self._round(F.relu6(args[0]), grid)
         if name in ("add_scalar", "mul_scalar") or (name in ("add", "mul") and len(args) + len(kwargs) == 2):
-            return self._add_number(*args, grid) if name.startswith("add") else self._multiply(*args, grid)
+            return (self._add_number if name.startswith("add") else self._multiply)(args[0], args[1], grid)
         plain = name if name in _RESCALING else name.removesuffix("_relu")
         if plain not in _RESCALING:
             _refuse(f"it calls {op}")
         by_keyword = [kwargs[parameter.name] for parameter in schema(op.default).arguments[len(args) :]]
-        *operands, scale, zero_point = *args, *by_keyword
+        *operands, scale, zero_point = [*args, *by_keyword]
         result = _RESCALING[plain](*operands)
         return self._quantize(result if plain == name else result.relu(), scale, zero_point, grid.dtype)
 

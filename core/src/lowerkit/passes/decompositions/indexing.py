@@ -147,7 +147,7 @@ def _writes_selected_rows(node: Node) -> bool:
 
 
 @rewrite(aten.index_put.default, when=_writes_selected_rows)
-def write_rows(x: Tensor, indices: list[Tensor], rows: Tensor, _accumulates: bool) -> Tensor:
+def write_rows(x: Tensor, indices: list[Tensor | None], rows: Tensor, _accumulates: bool) -> Tensor:
     """The kernel works out the place of each element by itself, whereas a gather copies whole rows."""
     sources = torch.arange(x.shape[0]).index_put(indices, torch.arange(rows.shape[0]) + x.shape[0])
     return torch.cat([x, rows]).index_select(0, sources)
