@@ -3,7 +3,8 @@
 import hashlib
 import json
 import mmap
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.runtime import checksums
 from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
 from lowerkit.upstream import file_outline, runtime
-from lowerkit.upstream.file_outline import DTYPES, EXTERNAL, INLINE, Pte, is_a
+from lowerkit.upstream.file_outline import DTYPES, EXTERNAL, INLINE, STATE_MEMORY, Pte, is_a, size_in_bytes
 
 # The signatures are named data that no other runtime asks for.
 METADATA_KEY = "lowerkit.signatures"
@@ -41,8 +42,10 @@ class Contents:
     # For each method that can refuse a call, this says why, by the number of the instruction that then fails.
     checks: Mapping[str, Mapping[int, str]]
     has_checksum: bool
-    # These methods have their own copies of the others that they call, and share no state with any.
+    # These methods are written around the others, which they call. None needs another to be loaded beside it.
     routines: Collection[str] = ()
+    # These methods share state, so they must be loaded into the same memory.
+    sharers: Collection[str] = ()
 
     @property
     def main_method(self) -> str:
@@ -161,10 +164,23 @@ def _read_contents(data: Pte, name: str) -> Contents:
     delegates = {delegate.id: plugins.get(delegate.id) for plan in plans for delegate in plan.delegates}
     kernels = frozenset(f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators)
     has_checksum = any(entry.key == checksums.PROGRAM_KEY for entry in program.named_data or ())
-    keys = frozenset(external)
+    keys, sharers = frozenset(external), _find_sharers([plan for plan in plans if plan.name not in routines])
     return Contents(
-        data, name, signatures, delegates, kernels, keys, revision, split_from, checks, has_checksum, routines
+        data, name, signatures, delegates, kernels, keys, revision, split_from, checks, has_checksum, routines, sharers
     )
+
+
+def _find_sharers(plans: Sequence[Any]) -> Collection[str]:
+    """Return the methods that keep a tensor at the same place in the memory for state as another method does."""
+    places = {plan.name: set(_list_places_of_state(plan)) for plan in plans}
+    users = Counter(place for own in places.values() for place in own)
+    return {name for name, own in places.items() if any(users[place] > 1 for place in own)}
+
+
+def _list_places_of_state(plan: Any) -> Iterator[int]:
+    for tensor in (value.val for value in plan.values if is_a(value.val, "Tensor")):
+        if (place := tensor.allocation_info) and place.memory_id == STATE_MEMORY and size_in_bytes(tensor):
+            yield place.memory_offset_low
 
 
 def _infer_signature(plan: Any) -> Signature:

@@ -1,6 +1,5 @@
 """Works out from a .pte's own contents the oldest release of ExecuTorch that can run it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -9,7 +8,7 @@ from lowerkit.runtime import reading
 from lowerkit.runtime.plugins import list_delegates
 from lowerkit.targets.kernel_bugs import KERNEL_BUGS, CallTensor
 from lowerkit.targets.releases import RELEASES, Release, list_kernels
-from lowerkit.upstream.file_outline import DTYPES, STATE_MEMORY, Pte, is_a
+from lowerkit.upstream.file_outline import DTYPES, Pte, is_a
 
 # A release and what needs it, or else None and a part of the file of which that is not known.
 _Need: TypeAlias = tuple[Release | None, str]
@@ -20,7 +19,7 @@ def find_oldest_runtime(pte: Pte) -> dict[str, Any]:
     program, behind = reading.parse(pte)
     plans = program.execution_plan
     needs = [*(need for plan in plans for need in _read_calls(plan)), *_read_payloads(program, behind)]
-    if _shares_state(plans):
+    if reading.read(pte, "the program").sharers:
         needs.append((Release(1, 2), "its methods share state, which takes a Module with share_memory_arenas"))
     oldest = max([RELEASES[0], *(release for release, _ in needs if release)])
     return {
@@ -66,12 +65,3 @@ def _read_payloads(program: Any, behind: memoryview) -> Iterator[_Need]:
             yield from [(Release(*release), f"{delegate.id} has {what}") for what, release in found.items()]
         except Exception as error:  # Neither a foreign payload nor a broken plugin may hide the rest of the answer.
             yield None, f"the delegate {delegate.id}, whose payload cannot be read ({summary(error)})"
-
-
-def _shares_state(plans: list[Any]) -> bool:
-    """Return whether two methods have a tensor at one place in the memory that is planned for state."""
-    users: Counter[int] = Counter()
-    for plan in plans:
-        places = filter(None, (x.val.allocation_info for x in plan.values if is_a(x.val, "Tensor")))
-        users.update({place.memory_offset_low for place in places if place.memory_id == STATE_MEMORY})
-    return max(users.values(), default=0) > 1

@@ -1,7 +1,6 @@
 """Reads what each method of a .pte takes and returns, for a wrapper that passes tensors."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from lowerkit.cli.wrappers.languages import Language
 from lowerkit.runtime import reading
 from lowerkit.runtime.signature import structure
 from lowerkit.runtime.signature.signature import Signature, Slot, dtype_name
-from lowerkit.upstream.file_outline import DTYPES, STATE_MEMORY, is_a, size_in_bytes
+from lowerkit.upstream.file_outline import DTYPES, is_a
 
 
 @dataclass(frozen=True)
@@ -99,21 +98,7 @@ class WrappedMethod:
 
 def read_methods(contents: reading.Contents) -> list[WrappedMethod]:
     plans = reading.parse(contents.data)[0].execution_plan
-    sharers = _find_sharers([plan for plan in plans if plan.name not in contents.routines])
-    return [_read_method(plan, contents.signatures[plan.name], plan.name in sharers) for plan in plans]
-
-
-def _find_sharers(plans: Sequence[Any]) -> Collection[str]:
-    """Return the methods that keep a tensor at the same place in the memory for state as another method does."""
-    places = {plan.name: set(_list_places_of_state(plan)) for plan in plans}
-    users = Counter(place for own in places.values() for place in own)
-    return {name for name, own in places.items() if any(users[place] > 1 for place in own)}
-
-
-def _list_places_of_state(plan: Any) -> Iterator[int]:
-    for tensor in (value.val for value in plan.values if is_a(value.val, "Tensor")):
-        if (place := tensor.allocation_info) and place.memory_id == STATE_MEMORY and size_in_bytes(tensor):
-            yield place.memory_offset_low
+    return [_read_method(plan, contents.signatures[plan.name], plan.name in contents.sharers) for plan in plans]
 
 
 def _read_method(plan: Any, signature: Signature, shares_state: bool) -> WrappedMethod:
