@@ -14,6 +14,7 @@ from bare_app import BareApp, as_tensor, as_text, lower_variants
 from harness import Fn, Linked
 from lowerkit import LowerkitError, Method
 from lowerkit import assembly as asm
+from lowerkit.runtime import reading
 from lowerkit.tasks.app import sampling
 from lowerkit.tasks.app.decoding import RoutineDecoder
 from lowerkit.tasks.app.methods import AppMethods
@@ -21,6 +22,7 @@ from lowerkit.tasks.app.sampling import RoutineSampler
 from lowerkit.tasks.app.token_rules import Ending
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.stored import GENERATION_CONFIG
+from lowerkit.upstream.file_outline import STATE_MEMORY
 
 # With these suppressed, the tiny models write only letters and signs. The test of pieces has the others.
 PRINTABLE = {"suppress_tokens": list(range(94, 256))}
@@ -99,6 +101,33 @@ def test_a_new_text_replaces_one_that_is_being_written(lowered):
     whole = app.write("Good morning", max_new_tokens=20)
     assert app.run("Something else")[1]
     assert app.write("Good morning", max_new_tokens=20) == whole
+
+
+def test_run_and_forward_have_one_cache_and_neither_reads_the_others_text(lowered):
+    path = lowered("plain_language_model").path
+    plans = {plan.name: plan for plan in reading.parse(path.read_bytes())[0].execution_plan}
+    assert plans["run"].non_const_buffer_sizes[STATE_MEMORY] == plans["forward"].non_const_buffer_sizes[STATE_MEMORY]
+    assert lowered("plain_language_model").facts["oldest_runtime"]["release"] != "1.2"
+
+    runner, ids, positions = lowerkit.load(path), torch.tensor([[9, 8, 7, 6]]), torch.arange(4)
+    options = BareApp(path).defaults | {"max_new_tokens": torch.tensor([12]), "temperature": torch.zeros(1)}
+    logits = runner["forward"](ids, positions)
+
+    def write(between_pieces):
+        pieces, given, more = [], "Good morning", True
+        while more:
+            piece, more, _ = runner["run"](as_tensor(given), *options.values())
+            pieces, given = [*pieces, as_text(piece)], ""
+            between_pieces()
+        return pieces
+
+    def call_forward():
+        with pytest.raises(LowerkitError, match="another method has replaced"):
+            runner["forward"](ids[:, :1], positions[1:2])
+        assert torch.equal(runner["forward"](ids, positions), logits)
+
+    undisturbed = write(lambda: None)
+    assert len(undisturbed) > 3 and write(call_forward) == undisturbed
 
 
 def test_run_starts_anew_where_it_would_go_back_too_far():

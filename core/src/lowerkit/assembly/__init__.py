@@ -31,7 +31,19 @@ from lowerkit.assembly.arrays import (
     repeat_indices,
     where,
 )
-from lowerkit.assembly.control import call, each, find_output_bound, kept, kept_array, loop, require, variable, when
+from lowerkit.assembly.control import (
+    call,
+    each,
+    find_output_bound,
+    get_routine_number,
+    kept,
+    kept_array,
+    loop,
+    require,
+    share_state,
+    variable,
+    when,
+)
 from lowerkit.assembly.linker import Parameter, Routine, link, write_program
 from lowerkit.assembly.numbers import Int, Number, as_number, larger, smaller
 from lowerkit.assembly.sequences import find_runs, follow, nearest_after, nearest_before, shift, sum_up

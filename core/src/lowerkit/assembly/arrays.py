@@ -24,7 +24,10 @@ class Array(Value):
         bound: Its largest shape.
         data: The content of a constant.
         is_static: It always has the shape of its bound.
+        place: Where it lies in planned memory, if it is a compiled method's state.
     """
+
+    place: Any = None
 
     def __init__(self, dtype: torch.dtype, bound: Sequence[int], data: torch.Tensor | None = None) -> None:
         self.dtype, self.bound, self.data = dtype, tuple(bound), data

@@ -9,7 +9,7 @@ import torch
 from lowerkit.assembly.arrays import INT, Array, empty
 from lowerkit.assembly.listing import Check, CompiledCall, Jump, Label, current
 from lowerkit.assembly.numbers import Int, Number, as_number
-from lowerkit.upstream.file_outline import DTYPES
+from lowerkit.upstream.file_outline import DTYPES, is_a
 
 
 @contextmanager
@@ -88,13 +88,46 @@ def require(condition: Number, message: str) -> None:
 
 
 def call(method: str, *inputs: Array) -> list[Array]:
-    """Run one of the program's compiled methods, and return its outputs. The routine has its own copy of any state."""
+    """Run one of the program's compiled methods, and return its outputs.
+
+    The routine has its own copy of the method's state, unless it has called `share_state`.
+    """
     plan = current().plans[method]
     wanted, outputs = ([plan.values[number].val for number in numbers] for numbers in (plan.inputs, plan.outputs))
     operands = [given.to(DTYPES[tensor.scalar_type]) for given, tensor in zip(inputs, wanted, strict=True)]
     results = [Array(DTYPES[tensor.scalar_type], tensor.sizes) for tensor in outputs]
     current().append(CompiledCall(operands, results, method))
     return results
+
+
+def share_state(method: str, buffer: str) -> Array | None:
+    """Have the routine run a method on the state that the method has itself, which saves the memory of a copy.
+
+    Python's bindings allocate the state of all methods at once, whichever are called. Where methods share their memory,
+    a call of the method, of another routine, or just loading either, then changes the routine's state too. The routine
+    must notice that by one of the method's buffers, so nothing is shared if it cannot read that one.
+
+    Args:
+        method: One of the program's compiled methods.
+        buffer: The path of a buffer in its module.
+
+    Returns:
+        The buffer, or None if a delegate holds it.
+    """
+    listing, ending = current(), f"_{buffer.replace('.', '_')}"
+    for tensor in (value.val for value in listing.plans[method].values if is_a(value.val, "Tensor")):
+        named = tensor.extra_tensor_info
+        if tensor.allocation_info and named and named.fully_qualified_name.endswith(ending):
+            result = Array(DTYPES[tensor.scalar_type], tensor.sizes)
+            result.place, result.block, result.is_kept, result.is_static = tensor.allocation_info, None, True, True
+            listing.shared.add(method)
+            return result
+    return None
+
+
+def get_routine_number() -> int:
+    """Return a number above 0 that no other routine of the program has."""
+    return current().number
 
 
 def find_output_bound(method: str) -> tuple[int, ...]:

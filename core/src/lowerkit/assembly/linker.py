@@ -46,13 +46,13 @@ def link(routines: Mapping[str, Routine], emitted: Emitted) -> Emitted:
     compiled, constants = {plan.name: plan for plan in program.execution_plan}, ConstantPool(program.constant_buffer)
     # Python's bindings, and a Module that shares memory, give all methods the same memory under each number.
     own_memory = STATE_MEMORY + 1
-    for name, routine in routines.items():
-        with writing(listing := Listing(compiled)):
+    for number, (name, routine) in enumerate(routines.items(), 1):
+        with writing(listing := Listing(compiled, number)):
             inputs = list(map(_make_input, routine.parameters))
             results = routine.write(*inputs)
             # The copies have memory of their own, so the caller gets neither a constant nor the routine's state.
             outputs = [variable(result) for result in ([results] if isinstance(results, Array) else results)]
-        writer = PlanWriter(name, compiled, emitted.checks, constants, own_memory)
+        writer = PlanWriter(name, compiled, emitted.checks, constants, own_memory, listing.shared)
         program.execution_plan.append(writer.write(listing.list_needed_steps(outputs), inputs, outputs))
         if writer.checks:
             checks[name] = writer.checks

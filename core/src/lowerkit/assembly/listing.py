@@ -84,6 +84,10 @@ class CompiledCall(Instruction):
 class Listing:
     # By the name of each compiled method, this has its plan in ExecuTorch's schema.
     plans: Mapping[str, Any]
+    # This counts the routines of a program, from 1.
+    number: int
+    # The routine runs these compiled methods on the state that they have when an app calls them.
+    shared: set[str] = field(default_factory=set)
     steps: list[Instruction] = field(default_factory=list)
     block: Block = field(default_factory=Block)
 

@@ -4,7 +4,7 @@ The runtime cannot call one method from another. So a compiled method's instruct
 it. Its values and delegates are copied once, and refer to the same weights and payloads as the original's.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,12 +50,16 @@ class PlanWriter(JumpWriter):
         checks_of_compiled: Mapping[str, Mapping[int, str]],
         constants: ConstantPool,
         state_memory: int,
+        shared: Collection[str],
     ) -> None:
-        """`state_memory` is the number of the planned memory in which the routine alone keeps its state."""
+        """`state_memory` is the number of the planned memory in which the routine alone keeps its state.
+
+        That includes the state of the methods that it calls, except for those in `shared`.
+        """
         self.checks: dict[int, str] = {}
         self.is_stateful = False
         self._compiled, self._checks_of_compiled = compiled, checks_of_compiled
-        self._constants, self._state_memory = constants, state_memory
+        self._constants, self._state_memory, self._shared = constants, state_memory, shared
         self._instructions = []
         chain, sizes = schema.Chain([], [], self._instructions, None), [0] * (state_memory + 1)
         self._plan = schema.ExecutionPlan(name, schema.ContainerMetadata("", ""), [], [], [], [chain], [], [], sizes)
@@ -98,22 +102,25 @@ class PlanWriter(JumpWriter):
         lifetimes = memory.find_lifetimes(steps, ((place, thing) for place, (thing, _, _) in uses))
         scratch = {thing: size for _, (thing, size, is_kept) in uses if not is_kept}
         state = {thing: size for _, (thing, size, is_kept) in uses if is_kept}
-        self.is_stateful = bool(state)
+        self.is_stateful = bool(state or self._shared)
         lifetimes |= dict.fromkeys(state, (0, len(steps)))
         for number, sizes in ((_SCRATCH_MEMORY, scratch), (self._state_memory, state)):
             offsets, self._plan.non_const_buffer_sizes[number] = memory.assign_offsets(sizes, lifetimes)
             self._places |= {thing: (number, offset) for thing, offset in offsets.items()}
+        shared_sizes = [self._compiled[method].non_const_buffer_sizes[STATE_MEMORY] for method in self._shared]
+        self._plan.non_const_buffer_sizes[STATE_MEMORY] = max(shared_sizes, default=0)
+        self._places |= {(method, STATE_MEMORY): (STATE_MEMORY, 0) for method in self._shared}
 
     def _list_needs(self, step: Instruction) -> Iterator[tuple[Hashable, int, bool]]:
         """Yield each thing for which the step needs memory, with its bytes and whether it is kept between calls."""
         for value in (*step.list_read(), *step.results):
-            if isinstance(value, Array) and value.data is None:
+            if isinstance(value, Array) and value.data is None and not value.place:
                 yield id(value), value.room * value.dtype.itemsize, value.is_kept
             elif value.is_kept:
                 yield id(value), 0, True
         if isinstance(step, CompiledCall):
             for number, size in enumerate(self._compiled[step.method].non_const_buffer_sizes):
-                if size:
+                if size and not (number == STATE_MEMORY and step.method in self._shared):
                     yield (step.method, number), size, number == STATE_MEMORY
 
     def _look_up(self, operand: Any) -> int:
@@ -139,7 +146,7 @@ class PlanWriter(JumpWriter):
     def _make_tensor(self, array: Array) -> Any:
         if array.data is not None:
             return make_tensor(array.dtype, array.bound, start=self._constants.add(array))
-        tensor = make_tensor(array.dtype, array.bound, _make_place(*self._places[id(array)]))
+        tensor = make_tensor(array.dtype, array.bound, array.place or _make_place(*self._places[id(array)]))
         if not array.is_static:
             tensor.shape_dynamism = schema.TensorShapeDynamism.DYNAMIC_BOUND
         return tensor

@@ -133,7 +133,9 @@ def emit(programs: Mapping[str, ExportedProgram], *, will_be_linked: bool = Fals
     # Unless state has memory of its own, one method's scratch memory lies over another's state.
     has_state = any(program.graph_signature.buffers for program in programs.values())
     planner = MemoryPlanningPass(share_mutable_buffers=has_state and (len(programs) > 1 or will_be_linked))
-    config = ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
+    config = ExecutorchBackendConfig(
+        to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner, emit_mutable_buffer_names=will_be_linked
+    )
     with instructions.extending_the_emitter():
         manager = edge.to_executorch(config)
 

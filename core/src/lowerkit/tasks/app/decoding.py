@@ -11,14 +11,23 @@ from lowerkit.tasks.app.drafts import find_draft
 from lowerkit.tasks.generation.decoding import LONGEST_CHUNK
 from lowerkit.tasks.generation.drafts import DRAFT_MARK, LONGEST_DRAFT
 
+# This buffer of a method counts the tokens in its cache. See `CacheChecks`.
+_LENGTH = "cached.checks.length"
+
 
 class RoutineDecoder:
-    """The state of the cache, which lasts from one call of the routine to the next."""
+    """The state of the cache, which lasts from one call of the routine to the next.
+
+    The cache may be the one that the method has when an app calls it. So between its calls the routine replaces the
+    cache's length with a negative mark. The method then refuses to go on with an earlier text of its own. And once the
+    mark is gone, the routine reads its own text again.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """`settings` are the task's."""
         self._settings, self._method = settings, settings["decoder"]
         self._cached = asm.kept_array(settings["cache_length"])
+        self._length, self._mark = asm.share_state(self._method, _LENGTH), -asm.get_routine_number()
         # These are the logits after each of the cache's last tokens, which are a draft and the token before it.
         self._logits = asm.kept_array(*asm.find_output_bound(self._method), dtype=torch.float32)
         # This is the greatest length that the cache has had since its last call at position 0.
@@ -38,6 +47,9 @@ class RoutineDecoder:
         The call to the model may also read a draft. While the text follows that, no further call is needed.
         """
         cached = self._cached
+        if self._length is not None:
+            with asm.when(self._length.item() != self._mark):
+                cached.set(asm.empty())
         shared = asm.smaller(cached.size, tokens.size)
         same = asm.cat((cached[:shared] != tokens[:shared]).positions(), asm.array([shared]))[0]
         # There is nothing to read if the text ends in a part of the last draft.
@@ -63,9 +75,15 @@ class RoutineDecoder:
         per_call, room = min(self._settings["max_tokens_per_call"], LONGEST_CHUNK), self._cached.room
         marked = asm.cat(tokens[known:].long(), draft.long() + DRAFT_MARK, room=room)
         self._cached.set(asm.empty())  # A call that fails leaves the cache unknown.
+        self._set_length(known)
         for start in asm.each(marked.size, 0, per_call):
             ids = marked.narrow(start, start + per_call, per_call)
             positions = asm.arange(ids.size, per_call) + (known + start)
             self._logits.set(asm.call(self._method, ids.reshape(1, ids.size), *self._encoded, positions)[0])
+        self._set_length(self._mark)
         self._cached.set(asm.cat(tokens, draft, room=room))
         self._reached.set(asm.larger(self._cached.size, asm.where(known > 0, self._reached, 0)))
+
+    def _set_length(self, length: Number | int) -> None:
+        if self._length is not None:
+            self._length.set(asm.array([length]))

@@ -74,8 +74,9 @@ class AppMethods:
         """Return the report's `task.app`. The pipeline has been compared with the library, and `run` must equal it."""
         compared, first_calls = [], list[_Call]()
         if runner and self._run:
-            handler, app = make_handler(self.stored, runner), _App(runner, self._run.options)
+            app = _App(runner, self._run.options)
             for label, given in samples.items():
+                handler = make_handler(self.stored, runner)  # The last one would not know that `run` has used a cache.
                 with warnings.catch_warnings(action="ignore", category=LowerkitWarning):
                     results = self._run.compare(app, handler, given)
                 if results is not None:

@@ -64,11 +64,14 @@ class TextGenerationRun(WritingRun):
             return writing.compare_text(app, given, writing.ask_pipeline(handler, given))
         questions = [given] if isinstance(given, str) else [one["content"] for one in given if one["role"] == "user"]
         messages: list[dict[str, str]] = []
-        pairs = []
         for question in questions:
-            messages.append({"role": "user", "content": question})
-            if (answer := writing.ask_pipeline(handler, messages)) is None:
+            asked = [*messages, {"role": "user", "content": question}]
+            if (answer := writing.ask_pipeline(handler, asked)) is None:
                 break
-            pairs.append(writing.compare_text(app, question, answer, reset=len(messages) == 1))
-            messages.append({"role": "assistant", "content": answer})
+            messages = [*asked, {"role": "assistant", "content": answer}]
+        # The pipeline has had all its turns first, since `run` replaces what it has in the cache.
+        pairs = [
+            writing.compare_text(app, messages[at]["content"], messages[at + 1]["content"], reset=at == 0)
+            for at in range(0, len(messages), 2)
+        ]
         return tuple(zip(*pairs, strict=True)) if pairs else None

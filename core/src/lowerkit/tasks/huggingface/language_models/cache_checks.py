@@ -7,6 +7,7 @@ from torch import Tensor, nn
 class CacheChecks(nn.Module):
     """Counts the tokens in a cache. What lies behind them was left by an earlier text, and no call may read it."""
 
+    # This is negative while the cache holds a text of the method `run`.
     length: Tensor
     # This is the highest position that has been written since the last call at position 0.
     highest: Tensor
@@ -39,9 +40,9 @@ class CacheChecks(nn.Module):
             "position 0.",
         )
         torch._assert_async(
-            start <= self.length,
-            "The cache position skips tokens that the cache has not been given. Go on after the last call, or start "
-            "a new text at position 0.",
+            start <= self.length.clamp(min=0),
+            "The cache position skips tokens that the cache has not been given, or that another method has replaced. "
+            "Go on after the last call, or start a new text at position 0.",
         )
         if not self._can_go_back:
             torch._assert_async(
