@@ -32,32 +32,47 @@ class DetectionRun(RunMethod):
         threshold, selection = options["threshold"], self._selection
         asm.require((threshold >= 0) & (threshold <= 1), "threshold must be from 0 to 1")
         table, boxes = asm.call("forward", given)
-        rows, labels, scores = _list_candidates(table, threshold, selection)
-        if len(boxes.bound) == 3:  # Each label has a box of its own.
-            count = table.bound[1]
-            boxes, rows = boxes.reshape(table.size * count, 4), rows * count + labels
-        boxes = boxes[rows]
-        if selection.iou is None:
-            kept = asm.arange(rows.size, rows.room)[: selection.max_detections]
-        else:
-            kept = _suppress(boxes, labels, selection)
-        boxes = boxes[kept]
-        if selection.clip:
-            height, width = photo.read_sides(given)
-            boxes = boxes.clamp(0.0).minimum(asm.array([width, height] * 2, torch.float32).reshape(1, 4))
-        return [labels[kept].long(), scores[kept], boxes]
+        nothing = [
+            asm.empty(torch.int64),
+            asm.empty(torch.float32),
+            asm.empty(torch.float32).reshape(0, 4, bound=[1, 4]),
+        ]
+        results = [asm.variable(empty, room=selection.max_detections) for empty in nothing]
+        # Some kernels end the process if they get an empty tensor.
+        with asm.when(table.size > 0):
+            largest = table.max()
+            with asm.when((largest > threshold).any()):
+                for result, found in zip(results, _choose(table, largest, boxes, threshold, selection), strict=True):
+                    result.set(found)
+                if selection.clip:
+                    height, width = photo.read_sides(given)
+                    corner = asm.array([width, height] * 2, torch.float32).reshape(1, 4)
+                    results[2].set(results[2].clamp(0.0).minimum(corner))
+        return results
 
     def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any]:
         return app(given, threshold=0), handler.find_objects(given, threshold=0)
 
 
-def _list_candidates(table: Array, threshold: Number, selection: Selection) -> tuple[Array, Array, Array]:
+def _choose(table: Array, largest: Array, boxes: Array, threshold: Number, selection: Selection) -> list[Array]:
+    """Return the labels, the scores and the boxes that are kept. `largest` has the best score of each row."""
+    rows, labels, scores = _list_candidates(table, largest, threshold, selection)
+    if len(boxes.bound) == 3:  # Each label has a box of its own.
+        count = table.bound[1]
+        boxes, rows = boxes.reshape(table.size * count, 4), rows * count + labels
+    boxes, most = boxes[rows], selection.max_detections
+    kept = asm.arange(rows.size, rows.room)[:most] if selection.iou is None else _suppress(boxes, labels, selection)
+    return [labels[kept], scores[kept], boxes[kept]]
+
+
+def _list_candidates(
+    table: Array, largest: Array, threshold: Number, selection: Selection
+) -> tuple[Array, Array, Array]:
     """Return the row in the table of scores, the label and the score of each candidate, best first.
 
     The best candidates lie in the rows whose largest scores are best, so no other row is read twice.
     """
-    count, largest = table.bound[1], table.max()
-    rows = (largest > threshold).positions()
+    count, rows = table.bound[1], (largest > threshold).positions()
     rows = rows[_rank(largest[rows], rows, selection.max_candidates)]
     if selection.best_label_only:
         return rows, table[rows].argmax().to(torch.int32), largest[rows]
@@ -72,10 +87,7 @@ def _list_candidates(table: Array, threshold: Number, selection: Selection) -> t
 def _rank(scores: Array, places: Array, most: int) -> Array:
     """Return the order of the best of some positive scores. The runtime's `topk` alone leaves that of ties open."""
     keys = scores.to(torch.float64) * (1.0 - places.to(torch.float64) * _TIE_BREAK)
-    order = asm.variable(asm.empty(), room=min(most, scores.room))
-    with asm.when(scores.size > 0):
-        order.set(keys.topk(asm.smaller(scores.size, most))[1].narrow(0, None, order.room))
-    return order
+    return keys.topk(asm.smaller(scores.size, most))[1][:most]
 
 
 def _suppress(boxes: Array, labels: Array, selection: Selection) -> Array:
