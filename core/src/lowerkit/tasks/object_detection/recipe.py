@@ -12,6 +12,7 @@ from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
+from lowerkit.tasks.object_detection.last_layers import find_last_layers
 from lowerkit.tasks.object_detection.run import DetectionRun
 from lowerkit.tasks.preparation.geometry import Placement, for_each_edge
 from lowerkit.tasks.preparation.image_input import BOUND
@@ -32,6 +33,11 @@ class ObjectDetection(NetworkRecipe):
     run_method = DetectionRun
     heads = "MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES"
     measure = "largest difference of a score or an edge"
+
+    def __init__(self, source: Checkpoint | Network, limits: Limits) -> None:
+        super().__init__(source, limits)
+        sample = next(iter(self.samples.values()))
+        self.in_float = [*self.in_float, *find_last_layers(self.methods["forward"].module, sample)]
 
     @staticmethod
     def read_checkpoint(checkpoint: Checkpoint, limits: Limits) -> Network:
