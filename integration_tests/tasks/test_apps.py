@@ -44,6 +44,7 @@ TASKS = {
     "Tagger": ("tagger", {}),
     "ImageClassifier": ("image_classifier", {"max_side": 400}),
     "Detector": ("yolos", {"max_side": 400}),
+    "Segmenter": ("segformer", {"max_side": 400}),
     "AudioClassifier": ("spectrogram_classifier", {}),
     "Ctc": ("ctc", {"max_seconds": 2}),
     "Whisper": ("whisper", {}),
@@ -190,7 +191,7 @@ def wanted(models, programs):
         return run["Chat"](messages, max_new_tokens=6)
 
     text, first = "😀 Zoë sat in York", answer("Sé", "Hi")
-    spelled = run["Ctc"](sound(1))
+    spelled, segments = run["Ctc"](sound(1)), run["Segmenter"](photo())
     with pytest.warns(lowerkit.LowerkitWarning, match="cut off"):  # A random model never writes its end token.
         transcript = run["Whisper"](sound(1), language="de")
     rows = {
@@ -203,6 +204,10 @@ def wanted(models, programs):
         "image": rank(run["ImageClassifier"](photo(), top_k=None)),
         "objects": [
             [one["label"], one["score"], *one["box"].values()] for one in run["Detector"](photo(), threshold=0.2)
+        ],
+        "pixels": [
+            [one["label"] for one in segments if np.array(one["mask"]).flat[place]]
+            for place in range(0, 160 * 120, 997)
         ],
         "audio": rank(run["AudioClassifier"](sound(1), top_k=None)),
         "chat": [[one, 1] for one in (first, answer("Sé", "Hi", first, "Why?"), answer("Sé", "Anew"))],
@@ -339,4 +344,4 @@ def test_a_swift_wrapper_says_that_it_is_untested_and_keeps_hostile_words_out_of
 
 def test_each_task_takes_at_most_ten_lines_of_kotlin():
     sections = re.findall(r"\[start:(\w+)\]\n(.*?)// --8<-- \[end:\1\]", SNIPPETS.read_text("utf-8"), re.DOTALL)
-    assert len(sections) == 8 and all(0 < code.count("\n") <= 10 for _, code in sections)
+    assert len(sections) == 9 and all(0 < code.count("\n") <= 10 for _, code in sections)

@@ -1,22 +1,27 @@
 """The tasks that take an image, and the resizing that their programs do."""
 
 import io
+import json
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from click.testing import CliRunner
 from PIL import Image
 from torch.export import Dim
 
 import checkpoints
 import lowerkit
+from bare_app import BareApp
 from checkpoints import photo
 from lowerkit import LowerkitError
+from lowerkit.cli.main import main
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.images import read_image
+from lowerkit.tasks.pipeline import load_handler
 from lowerkit.tasks.preparation.geometry import Geometry, Stretch
 from lowerkit.tasks.preparation.resizing import FILTERS, Resize
 
@@ -233,6 +238,34 @@ def test_boxes_are_those_of_transformers_in_the_images_own_pixels(lowered, name)
             assert {"label": label, **near} in got
     middle = got[4]["score"]
     assert model.run(image, threshold=middle) == [one for one in got if one["score"] > middle]
+
+
+@pytest.mark.slow
+def test_pixels_get_the_labels_that_transformers_gives_them(lowered, tmp_path):
+    model = lowered("segformer", max_side=400)
+    reference, app = hf.pipeline("image-segmentation", str(model.folder)), BareApp(model.path)
+    handler = load_handler(model.path, None, None)
+    for image in (photo(*size) for size in [*SIZES, (1, 1), (400, 2), (800, 600)]):
+        got, wanted = ({one["label"]: one for one in run(image)} for run in (model.run, reference))
+        assert all(
+            (one["score"], one["mask"].mode, one["mask"].size) == (None, "L", image.size) for one in got.values()
+        )
+        shared = [
+            np.array(got[label]["mask"]) & np.array(wanted[label]["mask"]) for label in got.keys() & wanted.keys()
+        ]
+        assert np.mean(sum(shared) == 255) > 0.98
+        numbers = handler.label_pixels(image)
+        assert numbers.dtype == torch.int64 and numbers.shape == image.size[::-1]
+        if max(image.size) <= 400:
+            assert (app.run(torch.from_numpy(np.array(image)))[0] == numbers).float().mean() > 0.999
+    assert len(got) > 3
+
+    image.save(tmp_path / "photo.png")
+    command = ["run", str(model.path), str(tmp_path / "photo.png")]
+    found = json.loads(CliRunner().invoke(main, [*command, "--json", "-o", str(tmp_path / "out.npz")]).stdout)["result"]
+    assert [one["label"] for one in found] == list(got) and sum(one["pixels"] for one in found) == 800 * 600
+    assert np.array_equal(np.load(tmp_path / "out.npz")["labels"], numbers)
+    assert f"{found[0]['pixels'] / 480_000:.2%}  {found[0]['label']}" in CliRunner().invoke(main, command).stdout
 
 
 @pytest.mark.long

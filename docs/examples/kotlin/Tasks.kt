@@ -38,6 +38,13 @@ fun showObjects(path: String, pixels: IntArray, width: Int, height: Int) = Detec
 }
 // --8<-- [end:detection]
 
+// --8<-- [start:segmentation]
+fun showMiddle(path: String, pixels: IntArray, width: Int, height: Int) = Segmenter(path).use { model ->
+    val numbers = model.segment(pixels, width, height)
+    println(model.labels[numbers[height / 2 * width + width / 2]])
+}
+// --8<-- [end:segmentation]
+
 // --8<-- [start:translation]
 fun translate(path: String, text: String) = Translator(path).use { model ->
     model.generate("translate English to German: $text").joinToString("")

@@ -49,6 +49,9 @@ private fun seeImages() {
             row("objects", one.label, one.score, one.left, one.top, one.right, one.bottom)
         }
     }
+    val segmenter = Segmenter("Segmenter.pte")
+    val numbers = segmenter.segment(pixels, 160, 120)
+    for (place in numbers.indices step 997) row("pixels", segmenter.labels[numbers[place]])
 }
 
 private fun writeTexts() {

@@ -16,6 +16,7 @@
 #include "ImageClassifier.h"
 #include "Older.h"
 #include "Plain.h"
+#include "Segmenter.h"
 #include "Sentiment.h"
 #include "Shared.h"
 #include "Tagger.h"
@@ -89,6 +90,9 @@ void see_images() {
     }
   }
   refusal<std::runtime_error>("threshold", [&] { detector.detect(rgb, 160, 120, {2}); });
+  Segmenter segmenter("Segmenter.pte");
+  const auto numbers = segmenter.segment(rgb, 160, 120);
+  for (size_t place = 0; place < numbers.size(); place += 997) row("pixels", segmenter.labels().at(numbers[place]));
 }
 
 void write_texts() {

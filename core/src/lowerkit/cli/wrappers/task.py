@@ -13,9 +13,10 @@ _VERBS = {
     "scores": dict.fromkeys(("text", "image", "audio"), "classify"),
     "entities": {"text": "tag"},
     "objects": {"image": "detect"},
+    "pixels": {"image": "segment"},
     "text": {"text": "generate", "audio": "transcribe"},
 }
-_WITH_LABELS = ("scores", "entities", "objects")
+_WITH_LABELS = ("scores", "entities", "objects", "pixels")
 _TYPES: Mapping[str, type] = {"float": float, "int": int, "text": str, "bool": bool}
 _CONTINUES = "continues"
 # The method takes these as 0 or 1. A wrapper takes a boolean, so it has its own words for them.
