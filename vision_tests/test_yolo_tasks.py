@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -17,7 +16,7 @@ import lowerkit
 from detections import DetectorFile, as_rows, list_backends_of_convolutions, share_matched
 from lowerkit import LowerkitError
 from lowerkit.cli.main import main
-from lowerkit.tasks.handler import make_handler
+from own_tasks import as_floats, in_pytorch, settle
 
 SIZES = [(160, 120), (97, 230), (96, 96), (41, 57), (640, 203), (333, 334)]
 
@@ -27,21 +26,10 @@ def predict(yolo, image, **options):
     return as_rows(boxes.cls, boxes.conf, boxes.xyxy)
 
 
-def in_pytorch(task):
-    """Return the task's handler on its PyTorch module, which spares a lowering."""
-    return make_handler(task.stored, {"forward": task.methods["forward"].module})
-
-
 def untrained(name):
     """Return a model whose results differ from place to place, as those of a fresh one do not."""
     yolo = YOLO(f"{name}.yaml")
-    for layer in yolo.model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-    photos = [np.array(drawn_shapes.draw(128, 128, seed)[0]) for seed in range(4)]
-    with torch.no_grad():
-        yolo.model.train()(torch.from_numpy(np.stack(photos)).permute(0, 3, 1, 2) / 255)
-    yolo.model.eval().requires_grad_(False)
+    settle(yolo.model, torch.stack([as_floats(drawn_shapes.draw(128, 128, seed)[0]) for seed in range(4)]))
     yolo.overrides["imgsz"] = 128
     return yolo
 
@@ -75,6 +63,7 @@ def test_the_threshold_goes_down_to_that_of_map_and_up_to_nothing(lowered, yolo)
     assert not len(lowered.detect(images[0], threshold=1))
 
 
+@pytest.mark.long
 def test_in_int8_the_boxes_are_decoded_in_float_and_stay_good(yolo):
     quantize = lowerkit.Quantize("int8", skip="model.model.0")
     photos, task = drawn_shapes.train_yolo().list_photos("train"), lowerkit.as_task(yolo, max_side=256)
