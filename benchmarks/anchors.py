@@ -41,6 +41,13 @@ class OnlySuppression(nn.Module):
         return ops.nms(ops.box_convert(prediction[0, :4].T, "cxcywh", "xyxy"), prediction[0, 4], 0.45)
 
 
+class Idle(nn.Module):
+    """A call to this takes the time in which the runtime copies the input. Behind a network, there is no such copy."""
+
+    def forward(self, prediction):
+        return prediction.flatten()[:1] + 1
+
+
 MODELS = {"torchvision": WithTorchvision(), "ultralytics": WithUltralytics(), "torchvision, alone": OnlySuppression()}
 
 
@@ -71,16 +78,17 @@ def milliseconds(functions, x):
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print("| NMS of | anchors above the threshold | lowerkit, ms | PyTorch, ms | ratio |\n|---|---:|---:|---:|---:|")
+    print("| NMS of | anchors above the threshold | lowerkit, ms | of that, the call | PyTorch, ms | ratio |")
+    print("|---|---:|---:|---:|---:|---:|")
+    idle = lowerkit.load(lowerkit.lower(Idle().eval(), draw(0, 0)).buffer, threads=1)
     for name, model in MODELS.items():
         runner = lowerkit.load(lowerkit.lower(model.eval(), draw(10, 10)).buffer, threads=1)
         for objects, anchors_each in SCENES[-1:] if isinstance(model, OnlySuppression) else SCENES:
             x = draw(objects, anchors_each)
             torch.testing.assert_close(runner(x), model(x))
-            ours, theirs = milliseconds([runner, model], x)
-            print(
-                f"| {name} | {objects * anchors_each} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True
-            )
+            ours, call, theirs = milliseconds([runner, idle, model], x)
+            figures = " | ".join(f"{figure:.2f}" for figure in (ours, call, theirs, ours / theirs))
+            print(f"| {name} | {objects * anchors_each} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

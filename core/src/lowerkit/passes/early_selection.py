@@ -15,15 +15,25 @@ from lowerkit.ir.types import example, product, type_of
 from lowerkit.passes.context import PassContext
 
 aten = torch.ops.aten
+_VIEWS = (aten.permute.default, aten.select.int, aten.squeeze.dims)
 _FINDING_PLACES: dict[Any, Any] = {aten.max.dim: aten.argmax.default, aten.min.dim: aten.argmin.default}
 
 
 def select_early(method: MethodGraph, _context: PassContext) -> None:
     """Move each selection of a number of rows that depends on data up, before views and the search for a place."""
+    passed: list[Node] = []
     for node in list(method.ops()):
         selection: Node | None = node if _is_selection(node) else None
         while selection:
-            selection = _move_up(selection)
+            source = selection.all_input_nodes[0]
+            if selection := _move_up(selection):
+                passed.append(source)
+    # Once the slices of those views have moved too, nothing copies the whole tensor.
+    views = {node for node in passed if node.target in _VIEWS}
+    for node in list(method.ops()):
+        part: Node | None = node if node.target is aten.slice.Tensor else None
+        while part and part.all_input_nodes[0] in views:
+            part = _move_up(part)
 
 
 def _is_selection(node: Node) -> bool:
@@ -35,13 +45,13 @@ def _is_selection(node: Node) -> bool:
 
 
 def _move_up(selection: Node) -> Node | None:
-    """Swap a selection with the op that gives its operand. Return the new selection, or None if they do not swap."""
-    x, dim, places = ir.arguments(selection).values()
+    """Swap a selection or a slice with the op that gives its operand. Return the new one, unless they do not swap."""
+    x, dim, *rows = ir.arguments(selection).values()
     if x.op != "call_function" or not (swap := _find_swap(x, dim % ir.value(x).dim())):
         return None
     op, (source, *arguments), source_dim = swap
     with selection.graph.inserting_before(selection):
-        earlier = ir.add_op(aten.index_select.default, (source, source_dim, places), selection, "rows")
+        earlier = ir.add_op(selection.target, (source, source_dim, *rows), selection, "rows")
         later = ir.add_op(op, (earlier, *arguments), selection, "rest", result=ir.value(selection))
     ir.substitute(selection, later)
     return earlier
