@@ -85,13 +85,13 @@ def test_verification_tries_a_selection_of_nothing_and_of_something(test, missin
     assert any(one["label"].startswith(f"inputs for a selection of {missing}") for one in verification["inputs"])
 
 
-def test_a_shortcut_for_none_that_gives_something_else_is_refused():
-    def detect(x):
-        rows = kept(x)
+def test_a_shortcut_for_none_that_verification_finds_to_give_something_else_is_refused():
+    def detect(model, x):
+        rows = kept(x + model.calls.add_(1) * 0)
         return rows if rows.numel() else x[:1]
 
     with pytest.raises(LowerkitError, match=r"another way for an empty tensor at .*test_data_sizes.py:\d+"):
-        lowerkit.lower(Fn(detect), SOME, [])
+        lowerkit.lower(Fn(detect, calls=torch.nn.Buffer(torch.zeros(1))), SOME, [])
 
 
 def test_a_size_without_a_limit_gets_one_from_the_example_and_a_warning():

@@ -84,3 +84,14 @@ def test_fake_quantization_is_adopted_as_quantization():
 def test_a_fake_quantizer_that_still_observes_is_refused():
     with pytest.raises(lowerkit.LowerkitError, match="disable_observer"):
         lowerkit.lower(trained_with_fake_quantization(), torch.randn(1, 3, 6, 6))
+
+
+def test_both_sides_of_a_branch_on_a_size_are_delegated_and_share_their_weights():
+    def embed(model, x):
+        return model.fc(x[-4:] if x.shape[0] > 4 else x).relu()
+
+    model, shapes = Fn(embed, fc=nn.Linear(256, 256)), (({0: torch.export.Dim("rows", max=9)},),)
+    more = [[(1, 256)], [(9, 256)]]
+    program = check(model, (3, 256), more=more, backends=["xnnpack"], dynamic_shapes=shapes, verify=True)
+    assert ops_on(program, "xnnpack").count("linear") == 2
+    assert len(program.buffer) < 1.2 * model.fc.weight.nbytes

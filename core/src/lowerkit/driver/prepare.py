@@ -34,6 +34,7 @@ from lowerkit.quantize.layers.precisions import require_patterns_match
 from lowerkit.runtime.signature import formulas, structure
 from lowerkit.settings import AUTO, Request
 from lowerkit.targets.limits import require_sizes_fit
+from lowerkit.verify.empty_branches import takes_another_way_if_empty
 from lowerkit.wording import describe_sizes
 
 
@@ -47,6 +48,12 @@ def prepare(
 
     progress.debug("Decomposing")
     methods = [_prepare_in_float(exported, state, debugger) for exported in exports]
+    for index, method in enumerate(methods):
+        if takes_another_way_if_empty(method.reference):
+            changing = {memory(tensor) for tensor in state.values()}
+            methods[index] = _prepare_in_float(
+                export(method.request, changing, forks_on_emptiness=True), state, debugger
+            )
     # Quantizing can take minutes, so mistakes in the options are looked for first.
     check_backend_options(methods)
     _check_quantize_patterns(methods)
@@ -79,7 +86,7 @@ def _export_all(requests: Sequence[Request]) -> tuple[list[Exported], dict[str, 
     """Export each method, and again if it has relied on the value of a tensor that turns out to be state."""
     exports = [export(request) for request in requests]
     while True:
-        state = find_state([exported.functional for exported in exports])
+        state = find_state([path.functional for exported in exports for path in exported.paths])
         changing = {memory(tensor) for tensor in state.values()}
         stale = [index for index, exported in enumerate(exports) if not changing.isdisjoint(exported.relied_on)]
         if not stale:

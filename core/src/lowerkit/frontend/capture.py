@@ -16,6 +16,7 @@ from lowerkit.frontend.assertions import CheckWriter, is_assertion
 from lowerkit.frontend.export import Exported
 from lowerkit.frontend.functionalize import Functional, Overwrite, get_tensor
 from lowerkit.frontend.loop_counters import carry_integers_as_tensors
+from lowerkit.frontend.merge_paths import Path, merge_paths
 from lowerkit.ir import MethodGraph, State, strides
 from lowerkit.ir.provenance import Origin, read_origin
 from lowerkit.ir.quantized import find_integers
@@ -43,6 +44,12 @@ def find_state(programs: Sequence[Functional]) -> dict[str, torch.Tensor]:
 
 def capture(exported: Exported, state: Mapping[str, torch.Tensor]) -> MethodGraph:
     """Read one method. A tensor in `state` is state in every method that reads it, and any other is a constant."""
+    if not exported.other_paths:
+        return _capture_path(exported, state)
+    return merge_paths([Path(_capture_path(path, state), path.forks) for path in exported.paths])
+
+
+def _capture_path(exported: Exported, state: Mapping[str, torch.Tensor]) -> MethodGraph:
     name, functional, program = exported.request.name, exported.functional, exported.program
     fake_mode = fake_mode_of([ir.value(node) for node in program.graph.nodes])
     reader = _GraphReader(exported, fake_mode, (name,), Origin())

@@ -1,7 +1,7 @@
 """Resolves data-dependent guards: the conditions on tensors' values that Python asks for while a model is traced.
 
 If one side of the branch only raises, the trace takes the other and gets a check. The program then fails the calls that
-the model would fail.
+the model would fail. If both sides of a branch on a size are valid, that is one of the `forks`.
 """
 
 import inspect
@@ -17,6 +17,7 @@ import torch
 
 from lowerkit.errors import LowerkitError
 from lowerkit.frontend.bytecode import Branch, has_raised, may_catch
+from lowerkit.frontend.forks import ForkRecorder
 from lowerkit.ir import provenance
 from lowerkit.ir.checks import write_message
 from lowerkit.ir.conditions import answer_as_for_any_size, answer_for_sizes_from
@@ -38,6 +39,18 @@ class _Premise:
     avoided_if: Any
 
 
+@dataclass(frozen=True)
+class Route:
+    """Says which path a trace takes."""
+
+    # These are for the first forks.
+    answers: tuple[bool, ...] = ()
+    # Whether a branch on a dynamic dim of the inputs is a fork. If not, the trace holds only for the example's side.
+    forks_on_dims: bool = False
+    # Whether the question if a tensor is empty is a fork. If not, it is one of the `shortcuts`.
+    forks_on_emptiness: bool = False
+
+
 class DataGuards:
     """Answers the guards that export cannot decide, in one trace. They are numbered from 0.
 
@@ -45,9 +58,10 @@ class DataGuards:
         shortcuts: The lines that ask whether a tensor is empty, which were answered with no.
     """
 
-    def __init__(self, raising: frozenset[int] = frozenset(), to_fail: int | None = None) -> None:
+    def __init__(self, route: Route, raising: frozenset[int] = frozenset(), to_fail: int | None = None) -> None:
         """The guards in `raising` are known to lead to an error. The one `to_fail` gets the answer that does."""
         self._raising, self._to_fail = raising, to_fail
+        self._route, self.recorder = route, ForkRecorder(route.answers)
         self._count = 0
         self._premises: list[_Premise] = []
         # By the calls that have led to it, this has the number and the line of a check whose error may be caught.
@@ -55,9 +69,9 @@ class DataGuards:
         self.shortcuts: dict[str, None] = {}
 
     @classmethod
-    def resolve_during(cls, trace: Callable[[], _Result]) -> tuple[_Result, "DataGuards"]:
+    def resolve_during(cls, trace: Callable[[ForkRecorder], _Result], route: Route) -> tuple[_Result, "DataGuards"]:
         """Run the trace, and again wherever it takes another run to learn where an answer leads."""
-        guards = cls()
+        guards = cls(route)
         while True:
             try:
                 result = guards._run_trace(trace)
@@ -66,9 +80,9 @@ class DataGuards:
                 # The second part of a condition may need no data, as in `if x.any() and self.strict: raise`.
                 if not (fatal := [one.number for one in guards._premises if has_raised(one.frame)]):
                     raise
-                guards = cls(guards._raising | {fatal[-1]})
+                guards = cls(route, guards._raising | {fatal[-1]})
         for number, line in guards._catchable.values():
-            if cls(guards._raising, to_fail=number)._succeeds(trace):
+            if cls(route, guards._raising, to_fail=number)._succeeds(trace):
                 raise LowerkitError(
                     f"it catches the error that it raises at {line}, so that is a branch which depends on the values "
                     "in a tensor. Write it with torch.cond or torch.where."
@@ -79,11 +93,12 @@ class DataGuards:
         """Tell the user of the answers."""
         return [f"The program takes the branch for a tensor that is not empty at {line}." for line in self.shortcuts]
 
-    def _run_trace(self, trace: Callable[[], _Result]) -> _Result:
-        with symbols.undecided_conditions_go_to(self._answer):
-            return trace()
+    def _run_trace(self, trace: Callable[[ForkRecorder], _Result]) -> _Result:
+        observer = self._observe if self._route.forks_on_dims else None
+        with symbols.undecided_conditions_go_to(self._answer), symbols.guards_shown_to(observer):
+            return trace(self.recorder)
 
-    def _succeeds(self, trace: Callable[[], object]) -> bool:
+    def _succeeds(self, trace: Callable[[ForkRecorder], object]) -> bool:
         with suppress(Exception):
             self._run_trace(trace)
             return True
@@ -92,10 +107,12 @@ class DataGuards:
     def _answer(self, condition: torch.SymBool) -> bool | None:
         frame = next(_list_models_frames(), None)
         branch = Branch.at(frame) if frame else None
-        if not (frame and branch):  # The guard comes from inside an op.
-            return None if _is_asked_directly(frame) else answer_as_for_any_size(condition)
+        if not (frame and branch):
+            if frame and _is_asked_directly(frame):
+                return self.recorder.choose(condition, _name_line(frame))
+            return answer_as_for_any_size(condition)  # The guard comes from inside an op.
         number, self._count = self._count, self._count + 1
-        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        line = _name_line(frame)
         for failing in (False, True):
             if branch.always_raises(failing) or (number in self._raising and branch.raises_or_rejoins(failing)):
                 if any(map(may_catch, callers := list(_list_models_frames()))):
@@ -109,15 +126,27 @@ class DataGuards:
                 self._premises = [one for one in self._premises if (one.frame, one.offsets) != (frame, offsets)]
                 self._premises.append(_Premise(number, frame, offsets, _negate_if(failing, condition)))
                 return failing
-        if (for_any_other_size := answer_for_sizes_from(1, condition)) is not None:
-            self.shortcuts[line] = None
+        for_any_other_size = answer_for_sizes_from(1, condition)
+        if for_any_other_size is None or self._route.forks_on_emptiness:
+            return self.recorder.choose(condition, line)
+        self.shortcuts[line] = None
         return for_any_other_size
+
+    def _observe(self, condition: torch.SymBool) -> None:
+        if (frame := next(_list_models_frames(), None)) and _is_asked_directly(frame):
+            branch = Branch.at(frame)
+            if not (branch and (branch.always_raises(True) or branch.always_raises(False))):
+                self.recorder.observe(condition, _name_line(frame))
 
     def _trace_check(self, passes_if: Any, message: str) -> None:
         exemptions = [one.avoided_if for one in self._premises if one.frame.f_lasti in one.offsets]
         symbols.trace_assertion(reduce(operator.or_, exemptions, passes_if), message)
         if not exemptions:
             symbols.assume(passes_if)
+
+
+def _name_line(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _negate_if(negates: bool, condition: torch.SymBool) -> Any:

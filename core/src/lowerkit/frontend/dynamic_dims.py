@@ -1,7 +1,7 @@
 """Reads the user's `dynamic_shapes`, and judges whether a trace has kept those dims dynamic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 from lowerkit import ir
-from lowerkit.ir.conditions import find_smallest_size, is_about_size_one, list_assumptions, list_outcomes
+from lowerkit.ir.conditions import find_sizes, find_smallest_size, is_about_size_one, list_assumptions, list_outcomes
 from lowerkit.runtime.signature.mappings import with_plain_dicts
 from lowerkit.settings import Request
 from lowerkit.upstream import symbols
@@ -103,6 +103,55 @@ def find_narrowest_guard(axes_by_tensor: Sequence[Axes], fakes: Sequence[torch.T
                 if list_outcomes(guard.expr, point) == {False}:
                     return index, PythonPrinter().doprint(guard.expr.xreplace(names)).replace("torch.sym_", "")
     return len(env.guards), "the sizes are as in the example"
+
+
+def name_symbols(dims: Sequence[Axes], fakes: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int]]:
+    """Return the flat input and the axis that each symbol of a trace was made for."""
+    places = {}
+    for index, (axes, fake) in enumerate(zip(dims, fakes, strict=True)):
+        for axis in axes:
+            symbol = symbols.read_first_symbol(fake.shape[axis] if isinstance(fake, torch.Tensor) else fake)
+            places[symbol] = index, axis
+    return places
+
+
+def resize_to_meet(
+    conditions: Sequence[sympy.Basic],
+    places: Mapping[sympy.Symbol, tuple[int, int]],
+    leaves: Sequence[Any],
+    dims: Sequence[Axes],
+) -> list[Any] | None:
+    """Return flat inputs whose sizes meet the conditions and the user's `Dim`s, if there are any. They hold zeros."""
+    sizes, bounds, near = {}, {}, {}
+    for index, axes in enumerate(dims):
+        for axis, dim in axes.items():
+            root: Any = getattr(dim, "root", dim)
+            symbol = sympy.Symbol(getattr(root, "__name__", f"dim {index} {axis}"), integer=True)
+            sizes[index, axis] = symbol if root is dim else dim.fn(symbol)
+            bounds[symbol] = max(root.min or 0, 2), root.max if isinstance(root.max, int) else math.inf
+            size = leaves[index].shape[axis] if isinstance(leaves[index], torch.Tensor) else leaves[index]
+            near[symbol] = int(ir.solve_for(sizes[index, axis], symbol, size))
+    renamed = [one.xreplace({symbol: sizes[place] for symbol, place in places.items()}) for one in conditions]
+    if (found := find_sizes(renamed, bounds, near)) is None:
+        return None
+
+    def resize(index: int, x: Any) -> Any:
+        new = {axis: int(sizes[index, axis].xreplace(found)) for axis in dims[index]}
+        if not new or not isinstance(x, torch.Tensor):
+            return new.get(0, x)
+        layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
+        return x.new_zeros([new.get(axis, size) for axis, size in enumerate(x.shape)]).contiguous(memory_format=layout)
+
+    return [resize(index, x) for index, x in enumerate(leaves)]
+
+
+def holds_along_path(conditions: Sequence[sympy.Basic], first: symbols.Knowledge, env: Any) -> bool:
+    """Return whether the trace holds at the largest sizes that take its path, which has these conditions on dims."""
+    guards = [guard.expr for guard in env.guards if guard.expr.is_Relational and not guard.expr.has(*MODULO)]
+    guards = [expr for expr in guards if not isinstance(expr, sympy.Ne)]
+    bounds = {symbol: first.find_bounds(symbol) for expr in (*conditions, *guards) for symbol in expr.free_symbols}
+    largest = find_sizes(conditions, bounds, {symbol: min(high, 2**31) for symbol, (_, high) in bounds.items()})
+    return largest is not None and all(expr.xreplace(largest) == sympy.true for expr in guards)
 
 
 def _holds_at_largest_sizes(guard: Any, env: Any) -> bool:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 from torch.export import ExportedProgram
@@ -16,8 +17,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from lowerkit import ir
 from lowerkit.errors import ExportError, LowerkitError, summary
 from lowerkit.frontend import dynamic_dims
-from lowerkit.frontend.data_guards import DataGuards
+from lowerkit.frontend.data_guards import DataGuards, Route
 from lowerkit.frontend.dynamic_dims import Axes
+from lowerkit.frontend.forks import MOST_PATHS, Fork, ForkRecorder, refuse_many_paths
 from lowerkit.frontend.functionalize import Functional, functionalize
 from lowerkit.frontend.gradients import TakesGradients, export_with_gradients, require_no_derivatives
 from lowerkit.frontend.lazy_weights import hide_lazy_weights, reveal_lazy_weights
@@ -28,7 +30,7 @@ from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tens
 from lowerkit.frontend.torchscript import replace_scripted_modules
 from lowerkit.frontend.tracing_mode import TracingMode
 from lowerkit.ir import provenance
-from lowerkit.ir.conditions import answer_as_for_any_size
+from lowerkit.ir.conditions import answer_as_for_any_size, has_a_partial_guard
 from lowerkit.model_state.restore import restored_after_tracing
 from lowerkit.settings import FP16, Request
 from lowerkit.upstream import exporting, symbols
@@ -47,17 +49,26 @@ class Exported:
     notes: Sequence[str] = ()
     # At these lines the model asks whether a tensor is empty, and the trace has taken the branch for one that is not.
     shortcuts: Sequence[str] = ()
+    # The trace has taken one side of each of these.
+    forks: Sequence[Fork] = ()
+    # These are the traces of all the other paths.
+    other_paths: Sequence["Exported"] = ()
 
     @property
     def program(self) -> ExportedProgram:
         return self.functional.program
 
+    @property
+    def paths(self) -> list["Exported"]:
+        return [self, *self.other_paths]
 
-def export(request: Request, state: Collection[Any] = ()) -> Exported:
+
+def export(request: Request, state: Collection[Any] = (), *, forks_on_emptiness: bool = False) -> Exported:
     """Export one method, or raise a LowerkitError that says what in the model stands in the way.
 
     Args:
         state: The model's tensors that are known to change between calls, named as by `memory`.
+        forks_on_emptiness: Whether to trace both sides where the model asks if a tensor is empty.
     """
     model = request.model
     try:
@@ -66,17 +77,38 @@ def export(request: Request, state: Collection[Any] = ()) -> Exported:
             with symbols.undecided_conditions_go_to(answer_as_for_any_size):
                 return Exported(request, functionalize(model, is_own=False))
         with exporting.sizes_from_data_may_be_empty():
-            return _Exporter(model, request, state).export()
+            exporter = _Exporter(model, request, state, Route(forks_on_emptiness=forks_on_emptiness))
+            return _join(exporter.export_each_path())
     except Exception as error:
         raise ExportError(_explain(error, request)) from error
+
+
+def _join(paths: Sequence[Exported]) -> Exported:
+    """Return one of the traces, with the others beside it. It is one that has fixed no dim."""
+    first, *others = sorted(paths, key=lambda path: symbols.count_fixed_dims(_find_env(path.program)))
+    for other in others:
+        if other.program.call_spec.out_spec != first.program.call_spec.out_spec:
+            line = next(a.line for a, b in zip(first.forks, other.forks, strict=False) if a.answer != b.answer)
+            raise LowerkitError(f"the two sides of its branch on a size at {line} must return the same structure.")
+    return replace(
+        first,
+        relied_on={tensor for path in paths for tensor in path.relied_on},
+        notes=list(dict.fromkeys(note for path in paths for note in path.notes)),
+        shortcuts=list(dict.fromkeys(line for path in paths for line in path.shortcuts)),
+        other_paths=others,
+    )
+
+
+def _find_env(program: ExportedProgram) -> Any:
+    return fake_mode_of([ir.value(node) for node in program.graph.nodes]).shape_env
 
 
 class _Exporter:
     """Tries the ways of exporting a module, from the quickest on."""
 
-    def __init__(self, model: nn.Module, request: Request, state: Collection[Any]) -> None:
+    def __init__(self, model: nn.Module, request: Request, state: Collection[Any], route: Route) -> None:
         _require_initialized(model)
-        self._model, self._request, self._state = model, request, state
+        self._model, self._request, self._state, self._route = model, request, state, route
         with _keywords_named(model, request):
             self._dims, self._shapes = dynamic_dims.read_dynamic_shapes(model, request)
         leaves, layout = pytree.tree_flatten((request.args, request.kwargs))
@@ -90,7 +122,49 @@ class _Exporter:
         # The Python code in these files of the model has made guards.
         self._asking_files: set[str] = set()
 
+    def export_each_path(self) -> list[Exported]:
+        """Return the traces. If one holds for only a part of the Dims, because of a branch, both sides are tried."""
+        paths = self._explore()
+        if not self._route.forks_on_dims and any(has_a_partial_guard(_find_env(path.program)) for path in paths):
+            self._route = replace(self._route, answers=(), forks_on_dims=True)
+            with suppress(Exception):  # The program then checks the guard, and the user is warned.
+                return self._explore()
+        return paths
+
+    def _explore(self) -> list[Exported]:
+        """Trace the example's path, and then the other side of each fork that any trace meets."""
+        paths, waiting = [], [(self._route.answers, self._example)]
+        while waiting:
+            answers, self._example = waiting.pop()
+            self._route = replace(self._route, answers=answers)
+            paths.append(path := self.export())
+            if tuple(fork.answer for fork in path.forks[: len(answers)]) != answers:
+                raise LowerkitError(f"its branch at {paths[0].forks[0].line} differs between traces. Use torch.cond.")
+            for depth in range(len(answers), len(path.forks)):
+                if len(paths) + len(waiting) == MOST_PATHS:
+                    raise refuse_many_paths(path.forks[depth].line)
+                *taken, last = path.forks[: depth + 1]
+                waiting.append(((*(fork.answer for fork in taken), not last.answer), self._resize(path, taken, last)))
+        return paths
+
+    def _resize(self, path: Exported, taken: Sequence[Fork], last: Fork) -> Any:
+        """Return an example that takes the same sides of the first forks, and the other side of the last."""
+        if last.is_on_data:
+            return self._example
+        conditions = [*(fork.condition for fork in taken if not fork.is_on_data), sympy.Not(last.condition)]
+        leaves, layout = pytree.tree_flatten(self._example)
+        fakes = [ir.value(node) for node in ir.placeholders(path.program.graph)[-len(leaves) :]]
+        resized = dynamic_dims.resize_to_meet(
+            conditions, dynamic_dims.name_symbols(self._dims, fakes), leaves, self._dims
+        )
+        if resized is None:
+            raise LowerkitError(
+                f"no sizes within the Dims take the other side of its branch at {last.line}. Remove it."
+            )
+        return pytree.tree_unflatten(resized, layout)
+
     def export(self) -> Exported:
+        self._narrowest_guard = None
         try:
             return self._attempt(strict=False)
         except TakesGradients:
@@ -113,6 +187,11 @@ class _Exporter:
             if isinstance(error, GuardOnDataDependentSymNode):
                 with suppress(Exception), values_kept_symbolic(error):
                     return self._attempt(strict=False)
+            if guard and not self._route.forks_on_dims:
+                self._route = replace(self._route, forks_on_dims=True)
+                with suppress(Exception):
+                    return self.export()
+                self._route = replace(self._route, forks_on_dims=False)
             if guard:
                 self._fail_at_guard(*guard)
             raise
@@ -134,9 +213,7 @@ class _Exporter:
     def _attempt_with_dynamo(self, error: Exception) -> Exported:
         """Export strictly. That loses an `assert` such as `int(x[0]) < 5`, so a model with one is traced once more."""
         exported = self._attempt(strict=True)
-        if not symbols.has_assert_from_dynamo(
-            fake_mode_of([ir.value(x) for x in exported.program.graph.nodes]).shape_env
-        ):
+        if not symbols.has_assert_from_dynamo(_find_env(exported.program)):
             return exported
         with suppress(Exception), values_kept_symbolic(error):
             return self._attempt(strict=False)
@@ -144,14 +221,16 @@ class _Exporter:
         return replace(exported, notes=[*exported.notes, note])
 
     def _attempt(self, *, strict: bool) -> Exported:
-        (program, mode), guards = DataGuards.resolve_during(functools.partial(self._trace, strict=strict))
+        (program, mode), guards = DataGuards.resolve_during(functools.partial(self._trace, strict=strict), self._route)
         require_no_derivatives(program)
         with symbols.undecided_conditions_go_to(answer_as_for_any_size):
             functional = functionalize(program, is_own=True)
         notes, shortcuts = guards.list_notes(), list(guards.shortcuts)
-        return Exported(self._request, functional, self._dims, mode.known.relied_on, notes, shortcuts)
+        return Exported(
+            self._request, functional, self._dims, mode.known.relied_on, notes, shortcuts, guards.recorder.forks
+        )
 
-    def _trace(self, *, strict: bool) -> tuple[ExportedProgram, TracingMode]:
+    def _trace(self, recorder: ForkRecorder, *, strict: bool) -> tuple[ExportedProgram, TracingMode]:
         model = self._model
         mode = self._mode = self._make_mode()
         with ExitStack() as stack:
@@ -166,15 +245,19 @@ class _Exporter:
             if strict:  # Dynamo reads the model's code and does not run it, so no frame tells where an answer leads.
                 stack.enter_context(symbols.undecided_conditions_go_to(None))
             else:
-                stack.enter_context(exporting.lenient_export(self._accepts))
+                stack.enter_context(exporting.lenient_export(functools.partial(self._accepts, recorder)))
                 stack.enter_context(mode.attached_to(model, restore_point.snapshot.tensors))
             hidden = hide_lazy_weights(model) if strict else {}
             program = self._export(model, *self._example, dynamic_shapes=self._shapes, strict=strict)
             reveal_lazy_weights(program, hidden)
             return program, mode
 
-    def _accepts(self, fakes: Sequence[torch.Tensor], env: Any) -> bool:
-        if dynamic_dims.are_still_dynamic(self._axes_by_tensor, fakes, env):
+    def _accepts(self, recorder: ForkRecorder, fakes: Sequence[torch.Tensor], env: Any) -> bool:
+        if conditions := recorder.list_conditions_on_dims():
+            is_valid = dynamic_dims.holds_along_path(conditions, recorder.forks[0].before, env)
+        else:
+            is_valid = dynamic_dims.are_still_dynamic(self._axes_by_tensor, fakes, env)
+        if is_valid:
             return True
         self._narrowest_guard = dynamic_dims.find_narrowest_guard(self._axes_by_tensor, fakes, env)
         self._asking_files = set(filter(provenance.is_users_file, map(symbols.find_asking_file, env.guards)))

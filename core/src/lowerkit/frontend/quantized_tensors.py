@@ -118,7 +118,8 @@ class QuantizedTracer:
         if plain not in _RESCALING:
             _refuse(f"it calls {op}")
         by_keyword = [kwargs[parameter.name] for parameter in schema(op.default).arguments[len(args) :]]
-        *operands, scale, zero_point = [*args, *by_keyword]
+        given: list[Any] = [*args, *by_keyword]
+        *operands, scale, zero_point = given
         result = _RESCALING[plain](*operands)
         return self._quantize(result if plain == name else result.relu(), scale, zero_point, grid.dtype)
 

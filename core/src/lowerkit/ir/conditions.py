@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -38,6 +39,26 @@ def list_outcomes(condition: sympy.Basic, bounds: Mapping[sympy.Symbol, tuple[in
     return outcomes
 
 
+def find_sizes(
+    conditions: Sequence[sympy.Basic], bounds: Mapping[sympy.Symbol, tuple[Any, Any]], near: Mapping[sympy.Symbol, int]
+) -> dict[sympy.Symbol, int] | None:
+    """Return sizes within the bounds that meet all the conditions, as near as may be to these, if any are found."""
+    functions = [symbols.as_function(condition, list(bounds)) for condition in conditions]
+    count = int(_POINTS ** (1 / max(len(bounds), 1)))
+    constants = [abs(int(number)) for condition in conditions for number in condition.atoms(sympy.Integer)]
+    choices = [
+        _choose_sizes(low, min(high, _HUGE), count, [*constants, *near.values()]) for low, high in bounds.values()
+    ]
+    found = []
+    for point in _list_points(choices):
+        with suppress(ArithmeticError):
+            if all(function(*point) for function in functions):
+                found.append(dict(zip(bounds, point, strict=True)))
+                if not near:
+                    break
+    return min(found, key=lambda sizes: sum(abs(sizes[key] - size) for key, size in near.items()), default=None)
+
+
 def list_assumptions(env: Any) -> list[sympy.Basic]:
     """List the conditions on sizes under which a trace holds, without those that matter only to PyTorch's shortcuts."""
     assumptions: dict[sympy.Basic, None] = {}
@@ -48,6 +69,16 @@ def list_assumptions(env: Any) -> list[sympy.Basic]:
         if expr.free_symbols and not is_a_shortcut and not is_about_size_one(expr):
             assumptions[expr] = None
     return list(assumptions)
+
+
+def has_a_partial_guard(env: Any) -> bool:
+    """Return whether the model's own code has made a guard, not on a remainder, that fails for some sizes."""
+    asked = [guard.expr for guard in env.guards if provenance.is_users_file(symbols.find_asking_file(guard))]
+    for expr in map(env.replace, asked):
+        bounds = {symbol: symbols.find_bounds(symbol, env) for symbol in expr.free_symbols}
+        if bounds and not expr.has(*MODULO) and find_sizes([sympy.Not(expr)], bounds, {}) is not None:
+            return True
+    return False
 
 
 def is_about_size_one(expr: sympy.Basic) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from lowerkit import ir
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.ir import MethodGraph, op_info
+from lowerkit.ir.conditions import upper_bound
 from lowerkit.ir.evaluate import run
 from lowerkit.passes.context import PassContext
 from lowerkit.upstream import symbols
@@ -20,7 +21,7 @@ _HEADROOM = 4
 # Such a guess is never smaller than this.
 _FLOOR = 256
 # Each dim of the results of these ops is at most that of their operand.
-_CUTTING = frozenset({"narrow", "slice", "split", "split_with_sizes", "tensor_split"})
+_CUTTING = frozenset({"clone", "narrow", "slice", "split", "split_with_sizes", "tensor_split"})
 # No element of the result of these ops is above the largest of their operands'.
 _PICKING = frozenset({"_local_scalar_dense", "_to_copy", "amax", "amin", "max", "min", "to"})
 
@@ -36,7 +37,7 @@ def bound_data_sizes(method: MethodGraph, context: PassContext) -> None:
             symbols.narrow_bounds(symbol, env, -math.inf, _find_largest_element(finder, env))
 
     examples = None
-    for node, symbol in _list_unbounded(method, env):
+    for node, symbol in _list_unbounded(method.graph, env):
         if examples is None:
             examples = _measure_sizes(method, context)
         bound = _guess_bound(abs(examples.get(symbol, 0)), context)
@@ -48,9 +49,16 @@ def bound_data_sizes(method: MethodGraph, context: PassContext) -> None:
         )
 
 
-def _list_unbounded(method: MethodGraph, env: Any) -> Iterator[tuple[Node, sympy.Symbol]]:
+def _list_unbounded(graph: Graph, env: Any) -> Iterator[tuple[Node, sympy.Symbol]]:
     """Yield the symbols that leave a result without a largest size. The caller bounds each before it takes the next."""
-    for node in method.ops():
+    for node in ir.ops(graph):
+        is_a_cond = node.target is torch.ops.higher_order.cond
+        for body in ir.bodies(node):
+            if is_a_cond:
+                _bound_numbers_in_branch(node, body, env)
+            yield from _list_unbounded(body, env)
+        if is_a_cond:
+            _bound_results_of_branches(node, env)
         for result in ir.tensors(ir.value(node)):
             for dim, size in enumerate(map(ir.expression_of, result.shape)):
                 if size.is_Symbol and symbols.depends_on_data(size) and op_info.family(node) in _CUTTING:
@@ -62,10 +70,28 @@ def _list_unbounded(method: MethodGraph, env: Any) -> Iterator[tuple[Node, sympy
                         yield node, symbol
 
 
+def _bound_numbers_in_branch(cond: Node, body: Graph, env: Any) -> None:
+    """Bound each size that a branch reads from an operand."""
+    operands: Any = cond.args[-1]
+    for placeholder, operand in zip(ir.placeholders(body), operands, strict=True):
+        for user in placeholder.users:
+            if isinstance(size := ir.value(user), torch.SymInt) and size.node.expr in ir.found_sizes(user):
+                symbols.narrow_bounds(size.node.expr, env, -math.inf, _find_largest_element(operand, env))
+
+
+def _bound_results_of_branches(cond: Node, env: Any) -> None:
+    """Bound each size on which the branches do not agree by the larger of theirs."""
+    sides = [ir.tensors([ir.value(x) for x in ir.outputs(body) if isinstance(x, Node)]) for body in ir.bodies(cond)]
+    for result, *of_sides in zip(ir.tensors(ir.value(cond)), *sides, strict=True):
+        for size, *theirs in zip(result.shape, *(x.shape for x in of_sides), strict=True):
+            if (symbol := ir.expression_of(size)) in ir.found_sizes(cond):
+                symbols.narrow_bounds(symbol, env, 0, max(map(upper_bound, theirs)))
+
+
 def _find_largest_element(node: Any, env: Any) -> float:
     """Return a number that no element of an integer result exceeds. It is infinite if the graph does not show one."""
     if not isinstance(node, Node):
-        return node if isinstance(node, int) else math.inf
+        return upper_bound(node) if isinstance(node, int | torch.SymInt) else math.inf
     if (data := ir.constant(node)) is not None:
         return int(data.max()) if data.numel() and not data.is_floating_point() else math.inf
     result = ir.value(node)
@@ -85,6 +111,8 @@ def _find_largest_element(node: Any, env: Any) -> float:
         return sum(_find_largest_element(operand, env) for operand in node.args[:2])
     if family == "full":
         return _find_largest_element(node.args[1], env)
+    if family == "scalar_tensor":
+        return _find_largest_element(node.args[0], env)
     if family == "clamp" and (limit := ir.arguments(node)["max"]) is not None:
         return _find_largest_element(limit, env)
     if operands and (family in _PICKING or (op_info.only_moves_data(node) and "pad" not in family)):

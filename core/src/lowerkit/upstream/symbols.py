@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -23,10 +24,34 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 Answerer = Callable[[torch.SymBool], bool | None]
 _answerer: ContextVar[Answerer | None] = ContextVar("answerer", default=None)
 
+# This is shown each condition that the example decides, before that becomes a guard.
+_observer: ContextVar[Callable[[torch.SymBool], None] | None] = ContextVar("observer", default=None)
 # This has a number of guards, and the error to raise where the trace goes past it.
 _trap: ContextVar[tuple[int, Exception] | None] = ContextVar("trap", default=None)
 # This is the message of a condition from `assume`.
 _ASSUMED = "assumed by lowerkit"
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What torch knows of the sizes at one point of a trace."""
+
+    _ranges: dict[sympy.Symbol, Any]
+    _guard_count: int
+
+    @classmethod
+    def of(cls, env: ShapeEnv) -> "Knowledge":
+        return cls(dict(env.var_to_range), len(env.guards))
+
+    def find_bounds(self, symbol: sympy.Symbol) -> tuple[Any, Any]:
+        return _as_numbers(self._ranges[symbol]) if symbol in self._ranges else (0, math.inf)
+
+    def restore(self, env: Any) -> None:
+        """Have torch forget what it has assumed of the inputs' dims since."""
+        env.var_to_range.update({key: known for key, known in self._ranges.items() if not depends_on_data(key)})
+        del env.guards[self._guard_count :]
+        env.axioms.clear()
+        env._update_version_counter()
 
 
 def depends_on_data(symbol: sympy.Basic) -> bool:
@@ -52,7 +77,10 @@ def smaller_of(a: Any, b: Any) -> sympy.Basic:
 
 def find_bounds(expr: sympy.Basic, env: ShapeEnv) -> tuple[Any, Any]:
     """Return the smallest and the largest value of an integer. Each is an int, or infinite."""
-    bounds = env.bound_sympy(expr)
+    return _as_numbers(env.bound_sympy(expr))
+
+
+def _as_numbers(bounds: Any) -> tuple[Any, Any]:
     low, high = bounds.lower, bounds.upper
     return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 
@@ -76,6 +104,22 @@ def identify(fresh: sympy.Symbol, known: sympy.Basic, env: ShapeEnv) -> None:
 
 def as_sym_bool(condition: sympy.Basic, env: ShapeEnv) -> torch.SymBool:
     return torch.SymBool(SymNode(condition, env, bool, None))
+
+
+def as_number(expr: Any, kind: type, env: ShapeEnv) -> Any:
+    """Return an expression as a symbolic number of this Python type, or as a plain one if it has no symbol."""
+    if not expr.free_symbols:
+        return kind(expr)
+    examples = read_examples(env)
+    hint = kind(expr.xreplace(examples)) if expr.free_symbols <= set(examples) else None
+    return {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind](SymNode(expr, env, kind, hint))
+
+
+def new_size_from_data(env: ShapeEnv, low: Any, high: Any) -> torch.SymInt:
+    """Return a new symbol that has no example, within these bounds. It stays a symbol even if they are equal."""
+    size = env.create_unbacked_symint()
+    narrow_bounds(size.node.expr, env, low, high + (low == high))
+    return size
 
 
 def list_checked_relations(env: Any) -> set[sympy.Basic]:
@@ -112,6 +156,11 @@ def find_asking_file(guard: Any) -> str:
     return str(getattr(guard.sloc.framework_loc, "filename", ""))
 
 
+def count_fixed_dims(env: ShapeEnv) -> int:
+    """Return how many of the inputs' symbols have turned out to be a number or another symbol."""
+    return sum(not depends_on_data(symbol) for symbol in env.replacements)
+
+
 def read_examples(env: ShapeEnv) -> dict[sympy.Symbol, Any]:
     """Return the size that each backed symbol has in the example."""
     return dict(env.backed_var_to_val)
@@ -131,6 +180,11 @@ def undecided_conditions_go_to(answerer: Answerer | None) -> AbstractContextMana
     return _wrapping_evaluation(_answerer, answerer)
 
 
+def guards_shown_to(observer: Callable[[torch.SymBool], None] | None) -> AbstractContextManager[None]:
+    """In this block and thread, show `observer` each condition that the example decides."""
+    return _wrapping_evaluation(_observer, observer)
+
+
 def raising_at_guard(index: int, error: Exception) -> AbstractContextManager[None]:
     """Raise the error where a trace in this block makes the guard with this index. The traceback then shows where."""
     return _wrapping_evaluation(_trap, (index, error))
@@ -143,6 +197,9 @@ def read_first_symbol(size: Any) -> Any:
 
 def _evaluate_or_ask(env: ShapeEnv, size: Any, *args: Any, **kwargs: Any) -> Any:
     answerer, traces_asserts = _answerer.get(), env.trace_asserts
+    if (observer := _observer.get()) and size.pytype is bool and size.hint is not None:
+        with guards_shown_to(None):
+            observer(torch.SymBool(size))
     # torch would take an `assert` to pass by itself, even one whose error the model catches.
     env.trace_asserts = traces_asserts and not answerer
     try:

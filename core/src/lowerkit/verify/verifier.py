@@ -23,6 +23,7 @@ from lowerkit.verify.calls import Kind, Probe
 from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.control_flow import selects_nothing
+from lowerkit.verify.empty_branches import come_from_other_code
 from lowerkit.verify.oracle import Mismatch, Oracle
 from lowerkit.verify.perturbation import Precision
 from lowerkit.verify.probes import ask_the_model, ask_the_quantized_graphs, replay
@@ -222,6 +223,9 @@ class Verifier:
     def _accept_export(self, probe: Probe, results: Sequence[Any], difference: str) -> None:
         """Let the graph's answer stand for the model's on a derived call, unless the export has lost something."""
         if probe.method.shortcuts and selects_nothing(probe.method.exported, probe.inputs):
+            if not come_from_other_code(results, probe.expected):
+                probe.expected = results
+                return
             raise LowerkitError(
                 f"the model takes another way for an empty tensor at {' or '.join(probe.method.shortcuts)}, which a "
                 f"program cannot follow: {difference}. Remove that branch, or write it with torch.cond."
