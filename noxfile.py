@@ -28,6 +28,8 @@ TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
 
 # PyPI's torchvision needs PyPI's torch of the same release, so these are not in poetry.lock, which admits a CPU build.
 VISION = ["torch==2.14.1", "torchvision==0.29.1", "timm", "ultralytics", "pycocotools"]
+# The long tests of vision also take models from these.
+MORE_VISION = ["diffusers", "kornia", "lightning", "peft", "segmentation-models-pytorch"]
 
 
 def install(session: nox.Session, *arguments: str, projects: tuple[str, ...] = ()) -> None:
@@ -131,6 +133,20 @@ def vision(session: nox.Session) -> None:
     """The tests of models from torchvision, timm and ultralytics, without those that are marked long."""
     use_shared_packages(session, further=VISION)
     pytest(session, "vision_tests")
+
+
+@nox.session(requires=["packages"])
+def libraries(session: nox.Session) -> None:
+    """The tests of vision that are marked long: whole models of those libraries, and of five others."""
+    use_shared_packages(session, further=[*VISION, *MORE_VISION])
+    pytest(session, "vision_tests", marks="long")
+
+
+@nox.session(requires=["packages"])
+def anchors(session: nox.Session) -> None:
+    """The benchmark of choosing among a detector's anchors, whose peers are torchvision and ultralytics."""
+    use_shared_packages(session, further=VISION)
+    session.run("python", "benchmarks/anchors.py", env={"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"})
 
 
 @nox.session(requires=["packages"])
