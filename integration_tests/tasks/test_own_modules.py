@@ -73,6 +73,18 @@ def test_each_setting_gives_the_pixels_that_it_names(settings, prepare):
     assert levels.shape == wanted.shape and (levels - wanted).abs().mean() < 0.1
 
 
+def test_a_model_that_gives_probabilities_gets_no_second_activation():
+    model = classifier().eval()
+    tasks = [
+        lowerkit.as_task(one, labels=PETS, preprocess={"size": 8})
+        for one in (model, model + nn.Sequential(nn.Softmax(1)))
+    ]
+    assert in_pytorch(tasks[0]).run(photo()) == in_pytorch(tasks[1]).run(photo())
+    red = Fn(lambda pixels: pixels[:, :1])
+    task = lowerkit.as_task(red, labels=PETS[:2], preprocess={"size": (120, 160)}, postprocess={"threshold": 0.5})
+    assert np.array_equal(in_pytorch(task).label_pixels(photo()), np.array(photo())[..., 0] > 127)
+
+
 # In the pixels of the model's input: two boxes that overlap by 0.6, a third that juts out, and a twin of that.
 BOXES = torch.tensor([[0.0, 16, 20, 36], [5, 16, 25, 36], [40, 30, 70, 60], [40, 30, 70, 60]])
 SCORES = torch.tensor([[0.9, 0.0, 0.0], [0.8, 0.7, 0.0], [0.0, 0.0, 0.6], [0.0, 0.002, 0.6]])
@@ -204,6 +216,7 @@ REFUSALS = {
     "max_seconds does not apply": {"max_seconds": 3},
     "needs its rate": {"task": "audio-classification", "preprocess": None},
     "a segmenter must see all": {"model": nn.Conv2d(3, 3, 1), "preprocess": {"size": 8, "fit": "crop"}},
+    "may be a probability": {"model": Fn(lambda pixels: pixels[:, :1])},
     "scores are not from 0 to 1": {"model": constant(BOXES, SCORES * 9)},
     "labels has no name": {"model": constant(BOXES, SCORES[:, 0], torch.tensor([0, 1, 2, 3]))},
 }

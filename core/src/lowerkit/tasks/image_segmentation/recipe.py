@@ -55,15 +55,15 @@ class ImageSegmentation(NetworkRecipe):
         return network.input.compare(image, compare_on)
 
 
-def decode_logits(geometry: Geometry, logits: Tensor, placement: Placement) -> Tensor:
+def decode_logits(geometry: Geometry, logits: Tensor, placement: Placement, threshold: float = 0) -> Tensor:
     """Return the result of `forward` for logits of [1, labels, rows, columns] that span the model's input.
 
-    A single channel is the logit of the second of two labels.
+    A single channel stands for two labels, of which a pixel has the second if it is above the threshold.
     """
     if geometry.window or geometry.stride > 1:  # The padding is cut off, at the resolution of the input.
         logits = nn.functional.interpolate(logits, geometry.read_window(placement), mode="bilinear")
         for axis, size in enumerate(read_sizes(placement.resized, geometry.scaling.largest)):
             logits = logits.index_select(2 + axis, torch.arange(size) - placement.starts[axis].long())
     if logits.shape[1] == 1:
-        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+        logits = torch.cat([torch.full_like(logits, threshold), logits], dim=1)
     return logits[0].permute(1, 2, 0)

@@ -34,6 +34,8 @@ _DETECTOR = {
 }
 # These are the defaults of a detector. The most candidates are those of ultralytics.
 _IOU, _MAX_DETECTIONS, MAX_CANDIDATES = 0.5, 300, 30_000
+# The results of a softmax in float32 sum to 1 within this.
+_SUM_ERROR = 1e-5
 _LAYOUTS = {
     CLASSIFICATION: "logits of [1, labels]",
     SEGMENTATION: "logits of [1, labels, rows, columns]",
@@ -94,7 +96,7 @@ def read_audio_module(model: nn.Module, said: Description) -> Network:
         outputs = model(preprocess(next(iter(audio.samples.values()))))
     if (logits := _find_logits(outputs)) is None or logits.dim() != 2 or len(logits) != 1:
         raise LowerkitError(f"the model returns {_describe(outputs)}, and not {_LAYOUTS[CLASSIFICATION]}")
-    labels, scores = said.read_labels(logits.shape[1]), read_score_function(said, logits.shape[1])
+    labels, scores = said.read_labels(logits.shape[1]), _read_score_function(said, logits)
 
     def predict(samples: Tensor) -> Any:
         return list_best(labels, make_scores(_call_for_logits(model, preprocess(samples))[0], scores), None)
@@ -102,9 +104,15 @@ def read_audio_module(model: nn.Module, said: Description) -> Network:
     return Network(type(model).__name__, model, labels, audio, {"scores": scores}, "PyTorch", predict, _call_for_logits)
 
 
-def read_score_function(said: Description, count: int) -> str:
+def _read_score_function(said: Description, logits: Tensor) -> str:
+    """A model whose results for a sample sum to 1 has a softmax of its own."""
     settings = reading.read_settings(said.postprocess, "postprocess", _SCORES, "a classifier")
-    return settings.get("scores", "sigmoid" if count == 1 else "softmax")
+    has_softmax = _are_shares(logits) and abs(float(logits.sum()) - 1) < _SUM_ERROR
+    return settings.get("scores", "sigmoid" if logits.shape[1] == 1 else "none" if has_softmax else "softmax")
+
+
+def _are_shares(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
 
 
 def _read_features(name: str, given: Any) -> nn.Module:
@@ -131,8 +139,9 @@ def _read_preprocess(model: nn.Module, said: Description) -> tuple[ImageInput, C
 
 
 def _read_classifier(module: _Module, said: Description) -> Network:
-    count = _find_logits(module.outputs).shape[1]
-    labels, scores = said.read_labels(count, module.find_labels(count)), read_score_function(said, count)
+    logits = _find_logits(module.outputs)
+    labels = said.read_labels(logits.shape[1], module.find_labels(logits.shape[1]))
+    scores = _read_score_function(said, logits)
 
     def predict(image: Any, pixels: Tensor | None) -> Any:
         return list_best(labels, make_scores(_find_logits(module.run(image, pixels))[0], scores), None)
@@ -144,12 +153,19 @@ def _read_classifier(module: _Module, said: Description) -> Network:
 
 
 def _read_segmenter(module: _Module, said: Description) -> Network:
-    reading.read_settings(said.postprocess, "postprocess", {}, "a segmenter")
-    geometry, count = module.input.preprocess.resize.geometry, max(_find_logits(module.outputs).shape[1], 2)
+    logits = _find_logits(module.outputs)
+    readers = {"threshold": reading.read_share} if logits.shape[1] == 1 else {}
+    given = reading.read_settings(said.postprocess, "postprocess", readers, f"a segmenter of {list(logits.shape)}")
+    if readers and not given and _are_shares(logits):
+        raise LowerkitError(
+            "the model's one channel is from 0 to 1, so it may be a probability and not a logit. Give "
+            "postprocess={'threshold': 0.5} for the first, and a threshold of 0 for the second"
+        )
+    geometry, count = module.input.preprocess.resize.geometry, max(logits.shape[1], 2)
     largest = geometry.scaling.largest
     if geometry.window and not (largest and largest[0] <= geometry.window[0] and largest[1] <= geometry.window[1]):
         raise LowerkitError("preprocess crops the image, and a segmenter must see all of it. Stretch or letterbox it")
-    labels, decode = said.read_labels(count, module.find_labels(count)), partial(decode_logits, geometry)
+    labels, decode = said.read_labels(count, module.find_labels(count)), partial(decode_logits, geometry, **given)
 
     def predict(image: Any, pixels: Tensor | None) -> Tensor:
         logits = decode(_find_logits(module.run(image, pixels)), module.place(image)).permute(2, 0, 1)
@@ -167,7 +183,7 @@ def _read_detector(module: _Module, said: Description) -> Network:
     given = reading.read_settings(said.postprocess, "postprocess", _DETECTOR, "a detector")
     function, form = given.pop("scores", "none"), given.pop("boxes", "xyxy")
     is_normalized, background = given.pop("normalized", False), given.pop("background", None)
-    if function == "none" and not ((scores >= 0) & (scores <= 1)).all():
+    if function == "none" and not _are_shares(scores):
         raise LowerkitError(
             "the model's scores are not from 0 to 1. For logits, give postprocess={'scores': 'sigmoid'}"
         )
