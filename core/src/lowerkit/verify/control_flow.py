@@ -25,6 +25,10 @@ _FACTORS = (1, -1, 1e-3, -1e-3, 100, -100)
 _DRAWS = 8
 # A call may take this number of steps in its loops, all together.
 _MOST_STEPS = 2048
+# The search for an empty selection takes about this number of operations, which is a few seconds.
+_MOST_WORK = 1e11
+# Calling an op from Python takes as long as this number of them.
+_WORK_OF_AN_OP = 3e6
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,12 @@ def list_candidates(method: MethodGraph, deriver: Deriver) -> Iterator[list[Any]
     yield from _flip_each_mask(fresh, deriver)
     for _ in range(_DRAWS):
         yield deriver.draw_fresh()
+
+
+def count_affordable_calls(method: MethodGraph) -> int:
+    """Return how many calls to spend on the search for an empty selection. In a large detector, few can be empty."""
+    work = sum(op_info.flops(node) + _WORK_OF_AN_OP for node in method.ops())
+    return max(int(_MOST_WORK / max(work, 1)), 2)
 
 
 def _selects(node: Node) -> bool:

@@ -18,12 +18,10 @@ from lowerkit.ir.evaluate import run
 from lowerkit.model_state.restore import restored_after_calls
 from lowerkit.upstream.pytorch import pytree
 from lowerkit.verify.compare import compare
-from lowerkit.verify.control_flow import list_candidates, loops_for_long
+from lowerkit.verify.control_flow import count_affordable_calls, list_candidates, loops_for_long
 from lowerkit.verify.derived import Deriver
 from lowerkit.verify.reference import Reference
 
-# An input that leaves a tensor empty is looked for among this number.
-_MOST_CANDIDATES = 16
 # A result that is off by more than this share comes from other code, and not from rounding.
 _TOLERANCE = 0.01
 
@@ -35,7 +33,9 @@ def takes_another_way_if_empty(method: Reference) -> bool:
         return False
     if signature.stateful or signature.written or any(map(ir.is_random, method.exported.ops())):
         return False  # Verification knows how to compare these, and refuses a branch that matters.
-    derived = itertools.islice(list_candidates(method.exported, Deriver(method)), _MOST_CANDIDATES)
+    derived = itertools.islice(
+        list_candidates(method.exported, Deriver(method)), count_affordable_calls(method.exported)
+    )
     for inputs in itertools.chain([method.example], derived):
         if loops_for_long(method.exported, inputs):
             continue

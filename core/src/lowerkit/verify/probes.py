@@ -104,8 +104,9 @@ class Answers:
         for probe in self.probes:
             trace = control_flow.trace_branches(probe.method.exported, probe.inputs, state)
             reached.update({branch: trace[branch] for branch in list_gains(trace)})
-        for inputs in control_flow.list_candidates(method.exported, deriver):
-            if all(map(reached.get, names)):
+        affordable = control_flow.count_affordable_calls(method.exported)
+        for count, inputs in enumerate(control_flow.list_candidates(method.exported, deriver)):
+            if all(reached.get(one) or (count >= affordable and _is_empty_selection(one)) for one in names):
                 break
             if loops_for_long(method.exported, inputs):
                 continue
@@ -117,7 +118,7 @@ class Answers:
                 state = later_state
         for branch, name in names.items():
             # Many a selection cannot be empty, and no note could say what to do about that.
-            if not reached.get(branch) and not (isinstance(branch, Selection) and branch.is_empty):
+            if not reached.get(branch) and not _is_empty_selection(branch):
                 how = " with anything but zeros" if branch in reached else ""
                 self.notes.append(f"No call reached {name}{how}. Verify(inputs=...) can add one that does.")
 
@@ -244,6 +245,10 @@ def replay(
     state: dict[str, torch.Tensor] = {}
     by_name = {graph.name: graph for graph in graphs}
     return [run(by_name.get(probe.method.name, probe.graph), probe.inputs, state, watcher, observe) for probe in probes]
+
+
+def _is_empty_selection(branch: Branch) -> bool:
+    return isinstance(branch, Selection) and branch.is_empty
 
 
 def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
