@@ -1,4 +1,4 @@
-"""Modules that export cannot see into: TorchScript, and those of `quantize_dynamic`."""
+"""Modules that export cannot see into: TorchScript, and those that `torch.ao` has quantized."""
 
 import copy
 
@@ -153,6 +153,22 @@ def test_a_statically_quantized_module_keeps_its_integers():
     assert ((program(x) - model(x)) / model.head.scale).abs().max() < 3.5
     layers = [op for op in program.report.to_dict()["ops"] if op["op"].startswith(("aten.conv", "aten.linear"))]
     assert [layer["operands"][0]["dtype"] for layer in layers] == ["int8"] * 3
+
+
+def test_a_module_from_convert_fx_lowers():
+    quantize_fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    x, model = torch.randn(4, 3, 6, 6), nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 5))
+    prepared = quantize_fx.prepare_fx(model.eval(), quantization.get_default_qconfig_mapping("x86"), (x,))
+    prepared(x)
+    check(quantize_fx.convert_fx(prepared), x, backends=["xnnpack"], tolerance=0.1)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_frozen_torchscript_of_a_quantized_module_is_refused_with_what_to_pass():
+    frozen = torch.jit.freeze(torch.jit.trace(convert(Residual(), 1, 3, 8, 8), torch.randn(1, 3, 8, 8)))
+    with pytest.raises(LowerkitError, match="Lower the module that this TorchScript was made from"):
+        lowerkit.lower(frozen, torch.randn(1, 3, 8, 8), [])
 
 
 QUANTIZED = torch.ao.nn.quantized.Quantize(0.1, 0, torch.quint8)

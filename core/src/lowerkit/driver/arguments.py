@@ -16,6 +16,7 @@ from lowerkit.backends.backend import Backend, resolve
 from lowerkit.devices.device import Device
 from lowerkit.driver.stock_partitioner import as_plugin
 from lowerkit.errors import LowerkitError, blamed_on, read_items
+from lowerkit.frontend.quantized_tensors import ConvertedGraph
 from lowerkit.frontend.torchscript import ScriptedModel
 from lowerkit.protocols import Lowerable, Plan
 from lowerkit.runtime.signature.mappings import with_plain_dicts, with_stand_ins
@@ -121,7 +122,7 @@ def _read_method(name: str, method: Method, backends: tuple[Backend, ...]) -> Re
         args, kwargs = model.example_inputs if inputs is None and model.example_inputs else as_call(inputs)
     elif isinstance(model, nn.Module):
         _require_no_trainer(model)
-        model = ScriptedModel(model) if isinstance(model, torch.jit.ScriptModule) else model
+        model = ScriptedModel(model) if isinstance(model, torch.jit.ScriptModule) else ConvertedGraph.around(model)
         args, kwargs = as_call(inputs)
         _check_fits(model, args, kwargs)
         if hasattr(shapes, "dynamic_shapes"):  # A ShapesCollection knows the tensors by identity, so it is read now.

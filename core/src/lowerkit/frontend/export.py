@@ -27,7 +27,7 @@ from lowerkit.frontend.library_functions import library_functions_substituted
 from lowerkit.frontend.packed_weights import unpack_weights
 from lowerkit.frontend.python_numbers import sizes_kept_symbolic, values_kept_symbolic
 from lowerkit.frontend.sparse import hide_sparse_tensors, require_no_sparse_tensors
-from lowerkit.frontend.torchscript import replace_scripted_modules
+from lowerkit.frontend.torchscript import ADVICE_FOR_TORCHSCRIPT, is_from_torchscript, replace_scripted_modules
 from lowerkit.frontend.tracing_mode import TracingMode
 from lowerkit.ir import provenance
 from lowerkit.ir.conditions import answer_as_for_any_size, has_a_partial_guard
@@ -310,6 +310,8 @@ def _explain(error: Exception, request: Request) -> str:
         where += f" at {line}"
     if isinstance(error, LowerkitError):
         return f"{where}: {error}"
+    if is_from_torchscript(error):
+        return f"{where}: lowerkit cannot follow its TorchScript. {ADVICE_FOR_TORCHSCRIPT} ({summary(error)})"
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"{where}: Python code there depends on the values in a tensor, which are not known until the "

@@ -47,8 +47,9 @@ def unpack_weights(model: nn.Module) -> None:
             for attribute in [key for key, held in vars(module).items() if isinstance(held, torch.ScriptObject)]:
                 delattr(module, attribute)
         elif any(map(_is_packed, vars(module).values())) or hasattr(module, "_packed_params"):
+            kind = getattr(module, "original_name", type(module).__name__)  # A scripted module has the first.
             raise LowerkitError(
-                f"{name or 'it'} is a {type(module).__name__} that torch.ao.quantization has packed for PyTorch's own "
+                f"{name or 'it'} is a {kind} that torch.ao.quantization has packed for PyTorch's own "
                 'kernels. Lower the float model, with quantize="int8" and calibration=.'
             )
 

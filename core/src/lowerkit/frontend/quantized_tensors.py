@@ -4,12 +4,15 @@ Each is traced as the floats that it stands for, behind a quantize and a dequant
 runs the ops in between in int8.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.nn import functional as F
 
 from lowerkit import ir
@@ -61,6 +64,23 @@ class _Grid:
 
     qparams: QParams
     dtype: torch.dtype
+
+
+class ConvertedGraph(nn.Module):
+    """Holds a model from `convert_fx`. Export interprets a bare GraphModule without the hooks that start the tracer."""
+
+    def __init__(self, converted: GraphModule) -> None:
+        super().__init__()
+        self.converted, self.training = converted, False
+        forward: Any = partial(lambda holder, /, *args, **kwargs: holder.converted(*args, **kwargs), self)
+        forward.__signature__ = inspect.signature(converted.forward)
+        self.forward = forward
+
+    @classmethod
+    def around(cls, model: nn.Module) -> nn.Module:
+        """Return a holder if the model needs one, and else the model."""
+        nodes = model.graph.nodes if isinstance(model, GraphModule) else ()
+        return cls(cast(GraphModule, model)) if any(x.target is torch.quantize_per_tensor for x in nodes) else model
 
 
 class QuantizedTracer:

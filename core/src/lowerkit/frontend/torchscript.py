@@ -5,6 +5,7 @@ Export cannot see into such a part, and TorchScript's own interpreter would fix 
 
 import inspect
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from lowerkit.upstream.pytorch import call, registered_in, schema
 from lowerkit.upstream.torchscript import find_method, read_op
 
 _NUMBERS: Any = (int, float, *ir.SYMBOLIC)
+ADVICE_FOR_TORCHSCRIPT = "Lower the module that this TorchScript was made from."
 
 
 def _as_number(convert: Callable[[Any], Any], x: Any) -> Any:
@@ -91,6 +93,12 @@ def replace_scripted_modules(model: nn.Module) -> None:
             table.update(
                 {name: _InterpretedModule(held) for name, held in table.items() if isinstance(held, ScriptModule)}
             )
+
+
+def is_from_torchscript(error: BaseException) -> bool:
+    """Return whether the error arose while a graph was followed, other than at the model's own `raise`."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return _run_block.__code__ in codes and _raise.__code__ not in codes
 
 
 class ScriptedModel(nn.Module):
@@ -189,8 +197,7 @@ def _run_op(node: Any, args: list[Any]) -> Any:
         return _WITHOUT_TENSORS[kind](*args)
     if not (op := read_op(node)):
         raise LowerkitError(
-            f"a scripted or traced part of it uses {kind}, which lowerkit cannot follow. Lower the module that this "
-            "TorchScript was made from."
+            f"a scripted or traced part of it uses {kind}, which lowerkit cannot follow. {ADVICE_FOR_TORCHSCRIPT}"
         )
     pairs = zip(schema(op).arguments, args, strict=True)
     return call(op, *(_as_tensor(x) if str(parameter.type) == "Tensor" else x for parameter, x in pairs))
