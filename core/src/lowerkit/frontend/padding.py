@@ -4,6 +4,7 @@ That padding is computed from the size, so the padded size names it three times,
 layer. But a padded size only rises in steps, like `2 * ((size + 1) // 2) + 1`, which names it once.
 """
 
+import operator
 from itertools import pairwise
 from typing import Any
 
@@ -23,7 +24,7 @@ _SIZES_TO_LOOK_AT = 1024
 
 def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Any:
     """Write the amount at the end of each dim as what the padded size leaves, so that the rest cancels out."""
-    if not any(isinstance(amount, torch.SymInt) for amount in pad) or len(pad) % 2:
+    if not all(isinstance(amount, int | torch.SymInt) for amount in pad) or len(pad) % 2:
         return NotImplemented
     amounts = list(pad)
     for size, place in zip(reversed(input.shape), range(0, len(amounts), 2), strict=False):
@@ -31,7 +32,7 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = N
         is_dynamic = isinstance(size, torch.SymInt) and isinstance(after, torch.SymInt)
         if is_dynamic and (padded := _write_as_steps(size + before + after, size)) is not None:
             amounts[place + 1] = padded - size - before
-    return F.pad(input, amounts, mode, value)
+    return NotImplemented if all(map(operator.is_, amounts, pad)) else F.pad(input, amounts, mode, value)
 
 
 def _write_as_steps(padded: Any, size: Any) -> Any:

@@ -76,7 +76,8 @@ def has_a_partial_guard(env: Any) -> bool:
     asked = [guard.expr for guard in env.guards if provenance.is_users_file(symbols.find_asking_file(guard))]
     for expr in map(env.replace, asked):
         bounds = {symbol: symbols.find_bounds(symbol, env) for symbol in expr.free_symbols}
-        if bounds and not expr.has(*MODULO) and find_sizes([sympy.Not(expr)], bounds, {}) is not None:
+        is_a_branch = bounds and not (expr.has(*MODULO) or is_about_size_one(expr))
+        if is_a_branch and find_sizes([sympy.Not(expr)], bounds, {}) is not None:
             return True
     return False
 
