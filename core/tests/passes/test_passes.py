@@ -55,6 +55,15 @@ class Case:
     backend: Keeper = field(default_factory=Keeper)
 
 
+@torch.library.custom_op("passes::nms", mutates_args=())
+def nms(boxes: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """This keeps the best box."""
+    return scores.argmax(0, keepdim=True)
+
+
+nms.register_fake(lambda boxes, scores: scores.new_empty(1, dtype=torch.int64))
+
+
 def through_int8(x):
     qparams = 0.5, 0, -128, 127, torch.int8
     return pt2e.dequantize_per_tensor(pt2e.quantize_per_tensor(x, *qparams), *qparams)
@@ -303,6 +312,57 @@ CASES = {
             relu: float32[1, 5] = aten.relu.default(linear)
             select: float32[5] = aten.select.int(relu, 0, 0)
             return select
+        """,
+    ),
+    "select_early": Case(
+        lambda x, scores: x.T.argmax(1)[scores > 0],
+        [(3, 8), (8,)],
+        before="""
+            args_0: float32[3, 8] = input
+            args_1: float32[8] = input
+            permute_default: float32[8, 3] = aten.permute.default(args_0, [1, 0])
+            argmax: int64[8] = aten.argmax.default(permute_default, 1)
+            gt: bool[8] = aten.gt.Scalar(args_1, 0)
+            nonzero_default: int64[u0, 1] = aten.nonzero.default(gt)  # finds a size
+            select_int: int64[u0] = aten.select.int(nonzero_default, 1, 0)
+            index_select_default: int64[u0] = aten.index_select.default(argmax, 0, select_int)
+            return index_select_default
+        """,
+        after="""
+            args_0: float32[3, 8] = input
+            args_1: float32[8] = input
+            permute_default: float32[8, 3] = aten.permute.default(args_0, [1, 0])
+            argmax: int64[8] = aten.argmax.default(permute_default, 1)
+            gt: bool[8] = aten.gt.Scalar(args_1, 0)
+            nonzero_default: int64[u0, 1] = aten.nonzero.default(gt)  # finds a size
+            select_int: int64[u0] = aten.select.int(nonzero_default, 1, 0)
+            index_select_default_2: float32[3, u0] = aten.index_select.default(args_0, 1, select_int)
+            permute_default_1: float32[u0, 3] = aten.permute.default(index_select_default_2, [1, 0])
+            argmax_default: int64[u0] = aten.argmax.default(permute_default_1, 1, False)
+            return argmax_default
+        """,
+    ),
+    "round_ranked_sigmoids": Case(
+        lambda boxes, logits: nms(boxes, logits.sigmoid().amax(1)),
+        [(8, 4), (8, 3)],
+        before="""
+            args_0: float32[8, 4] = input
+            args_1: float32[8, 3] = input
+            sigmoid: float32[8, 3] = aten.sigmoid.default(args_1)
+            amax: float32[8] = aten.amax.default(sigmoid, [1])
+            nms: int64[1] = passes.nms.default(args_0, amax)
+            return nms
+        """,
+        after="""
+            args_0: float32[8, 4] = input
+            args_1: float32[8, 3] = input
+            neg_default: float32[8, 3] = aten.neg.default(args_1)
+            exp_default: float32[8, 3] = aten.exp.default(neg_default)
+            add_tensor: float32[8, 3] = aten.add.Tensor(exp_default, 1)
+            reciprocal_default: float32[8, 3] = aten.reciprocal.default(add_tensor)
+            amax: float32[8] = aten.amax.default(reciprocal_default, [1])
+            nms: int64[1] = passes.nms.default(args_0, amax)
+            return nms
         """,
     ),
     "run_backend_passes": Case(
