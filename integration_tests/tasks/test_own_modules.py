@@ -74,7 +74,7 @@ def test_each_setting_gives_the_pixels_that_it_names(settings, prepare):
 
 
 def test_a_model_that_gives_probabilities_gets_no_second_activation():
-    model = classifier().eval()
+    model = classifier().eval().requires_grad_(False)
     tasks = [
         lowerkit.as_task(one, labels=PETS, preprocess={"size": 8})
         for one in (model, model + nn.Sequential(nn.Softmax(1)))
@@ -255,7 +255,7 @@ def test_the_command_line_unpickles_nothing_without_permission(tmp_path, monkeyp
     assert Path("unpickled").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_command_line_calibrates_the_task_that_a_function_returns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("pets.py").write_text(

@@ -165,7 +165,8 @@ def _read_segmenter(module: _Module, said: Description) -> Network:
     largest = geometry.scaling.largest
     if geometry.window and not (largest and largest[0] <= geometry.window[0] and largest[1] <= geometry.window[1]):
         raise LowerkitError("preprocess crops the image, and a segmenter must see all of it. Stretch or letterbox it")
-    labels, decode = said.read_labels(count, module.find_labels(count)), partial(decode_logits, geometry, **given)
+    labels = said.read_labels(count, module.find_labels(count))
+    decode = partial(decode_logits, geometry, threshold=given.get("threshold", 0))
 
     def predict(image: Any, pixels: Tensor | None) -> Tensor:
         logits = decode(_find_logits(module.run(image, pixels)), module.place(image)).permute(2, 0, 1)
