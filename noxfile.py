@@ -24,6 +24,7 @@ PROJECTS = ("core", *PLUGINS)
 ALL_TESTS = [*(f"{path}/tests" for path in PROJECTS), "integration_tests"]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
 TASKS = ["av", "llguidance", "pillow", "pydantic", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
+TASKS += ["jiwer", "pycocotools"]
 TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
 
 # PyPI's torchvision needs PyPI's torch of the same release, so these are not in poetry.lock, which admits a CPU build.
