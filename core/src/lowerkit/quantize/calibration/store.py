@@ -4,17 +4,17 @@ import io
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import IO, Any
 
 import torch
 
 from lowerkit import ir
-from lowerkit.errors import LowerkitError, read_items
+from lowerkit.errors import LowerkitError
+from lowerkit.evaluation.loaders import fit_calls, is_data
 from lowerkit.logs import show_progress
 from lowerkit.quantize.calibration.batches import Batch
 from lowerkit.runtime.signature.signature import Signature
-from lowerkit.settings import as_call
 
 # The batches beyond this number of bytes are kept in a temporary file.
 _MOST_BYTES_IN_MEMORY = 256 << 20
@@ -23,19 +23,15 @@ _MOST_BATCHES, _MOST_BYTES = 100_000, 16 * 10**9
 
 
 def read_calibration(calibration: Any, signature: Signature) -> Sequence[Batch]:
-    """Return the flat inputs of each batch, once they are checked against the signature."""
-    if isinstance(calibration, torch.Tensor | Mapping | str | bytes) or not isinstance(calibration, Iterable):
+    """Return the flat inputs of each batch, without labels, and in a batch size that the signature has."""
+    if not is_data(calibration):
         raise LowerkitError(
             f"calibration must be an iterable of batches, each like `inputs`, not {type(calibration).__name__}"
         )
     store = _Store()
-    with show_progress(read_items(calibration, "the calibration data"), "Reading data", "batch") as batches:
-        for index, batch in enumerate(batches):
-            try:
-                inputs = signature.checked(signature.flatten(*as_call(batch)))
-            except LowerkitError as error:
-                raise LowerkitError(f"calibration batch {index} does not fit the example inputs: {error}") from error
-            store.add(inputs)
+    with show_progress(fit_calls(calibration, signature, "calibration"), "Reading data", "batch") as calls:
+        for call in calls:
+            store.add(call.inputs)
     if not store:
         raise LowerkitError("calibration is empty: give at least one batch, or a generator that has not been read")
     return store
