@@ -99,6 +99,15 @@ def simulated():
 
 
 @_made_once
+def evaluated():
+    """It has the task's own measure, and pictures of two inputs."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 9)).eval()
+    data = list(zip(torch.randn(12, 3, 8, 8), torch.randint(9, [12]), strict=True))
+    settings = lowerkit.Quantize("int8", validation=data, pictures=2)
+    return lowerkit.lower(model, data[0][0][None], quantize=settings, calibration=data).report
+
+
+@_made_once
 def profiled():
     """Only the layers 2 to 10 are alike. It is not verified, and is profiled on a larger batch than the example."""
     layers = [nn.Linear(8, 16), nn.LayerNorm(16), *(nn.Linear(16, 16) for _ in range(9)), nn.Linear(16, 4)]

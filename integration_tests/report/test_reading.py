@@ -62,7 +62,7 @@ MEASURE_CONTRAST = """
 
 
 @pytest.mark.parametrize(("width", "theme"), [(390, "dark"), (1200, "light")])
-@pytest.mark.parametrize("name", ["cnn", "encoder", "two_methods", "demoted", "unverified"])
+@pytest.mark.parametrize("name", ["cnn", "encoder", "two_methods", "demoted", "unverified", "evaluated"])
 def test_nothing_is_clipped_or_faint(page, name, width, theme):
     page.open(getattr(reports, name)(), width, theme).run(OPEN_EVERYTHING)
     assert page.run("return innerWidth") == width and page.run(FIND_CLIPPED) == []
@@ -78,6 +78,13 @@ def test_nothing_is_clipped_or_faint(page, name, width, theme):
 def test_on_a_tablet_no_word_is_broken(page, name, width):
     page.open(getattr(reports, name)(), width).run(OPEN_EVERYTHING)
     assert page.run(FIND_BROKEN_WORDS) == [] and page.run(FIND_CLIPPED) == []
+
+
+def test_the_tasks_measure_comes_first_and_its_pictures_load(page):
+    page.open(reports.evaluated())
+    assert page.text("#verdict .lead").startswith("On 12 samples, top-1 is ")
+    assert [row["Measure"] for row in page.rows("#evaluation")] == ["top-1", "top-5"]
+    assert page.run("return [...document.images].map(one => one.naturalWidth > 0)") == [True, True]
 
 
 def test_the_keyboard_moves_between_rows_and_keeps_its_place(page):

@@ -8,13 +8,15 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 from click.testing import CliRunner
 
 import lowerkit
 from lowerkit import LowerkitError, LowerkitWarning
 from lowerkit.cli.main import main
-from lowerkit.tasks import registry
+from lowerkit.protocols import Lowerable, Plan
+from lowerkit.tasks import StoredTask, registry
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/lowerkit-fill-mask"
 TEXT = "the [MASK] sat"
@@ -90,6 +92,7 @@ def test_the_manuals_example_is_installed_lowered_and_run(checkpoint, tmp_path, 
         ("import what_is_not_there", "ModuleNotFoundError"),
         ("def lowerkit_tasks(): return []", "no lowerkit_tasks that is decorated with hookimpl"),
         (HOOK.format('"embedding", "text", ["a:B"], "a:C"'), "the name 'embedding' is taken"),
+        (HOOK.format('"smelling", "text", ["a:B"], "a:C", measure="taste"'), "no measure 'taste'"),
         (HOOK.format('"smelling", "odour", ["a:B"], "a:C"'), "no medium 'odour'"),
         (HOOK.format('"smelling", "text", ["what_is_not_there:B"], "a:C"'), "what_is_not_there:B, .* fails to import"),
     ],
@@ -101,9 +104,29 @@ def test_a_broken_package_is_named_and_the_other_tasks_still_work(checkpoint, in
     assert type(recipe).__module__ == "lowerkit.tasks.embedding.recipe"
 
 
+SORTING = """
+from lowerkit.tasks import Handler
+class Sorter(Handler):
+    def run(self, given, /, *, top_k=1):
+        return [{"label": "long" if len(given) > 3 else "short", "score": 1.0}]
+"""
+
+
+def test_a_package_names_the_measure_of_its_task(install):
+    install(HOOK.format('"sorting", "text", ["a:B"], "other_tasks:Sorter", measure="top-1"') + SORTING)
+    stored = StoredTask("sorting", "a rule", {}, {"labels.txt": b"short\nlong\n"})
+
+    class Sorting(Lowerable):
+        def plan(self, given, verify):
+            return Plan(lowerkit.Method(torch.nn.ReLU(), torch.ones(1), []), verify, stored.to_named_data())
+
+    data = [("a", "short"), ("many", "Long"), ("words", 1), ("too", "long")]
+    assert lowerkit.evaluate(lowerkit.lower(Sorting(), verify=False), data).measures == {"top-1": 75}
+
+
 def test_the_code_of_each_built_in_task_can_be_imported():
     tasks = registry.list_tasks().values()
-    assert len(tasks) == 9
+    assert len(tasks) == 10
     for task in tasks:
         assert callable(registry.import_part(task, task.pipeline))
         assert {registry.import_part(task, place).name for place in task.recipes} == {task.name}

@@ -7,17 +7,20 @@ if TYPE_CHECKING:
     from lowerkit.backends.backend import backend
     from lowerkit.devices.profile import Profile
     from lowerkit.errors import LowerkitError, LowerkitWarning
+    from lowerkit.evaluation.result import Evaluation
     from lowerkit.lowering import lower
     from lowerkit.program import Program
     from lowerkit.report import Report
     from lowerkit.runtime.runner import Runner, load
     from lowerkit.settings import Method, Quantize, Verify
     from lowerkit.tasks.as_task import as_task
+    from lowerkit.tasks.evaluate import evaluate
     from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
     from lowerkit.tasks.pipeline import pipeline
     from lowerkit.tasks.pretrained import pretrained
 
 __all__ = [
+    "Evaluation",
     "LowerkitError",
     "LowerkitWarning",
     "Method",
@@ -30,6 +33,7 @@ __all__ = [
     "as_task",
     "backend",
     "causal_lm",
+    "evaluate",
     "load",
     "lower",
     "pipeline",
@@ -38,6 +42,7 @@ __all__ = [
 
 # Importing ExecuTorch takes seconds, so each name is imported on first use.
 _HOMES = {
+    "Evaluation": "evaluation.result",
     "LowerkitError": "errors",
     "LowerkitWarning": "errors",
     "Method": "settings",
@@ -50,6 +55,7 @@ _HOMES = {
     "Verify": "settings",
     "as_task": "tasks.as_task",
     "backend": "backends.backend",
+    "evaluate": "tasks.evaluate",
     "load": "runtime.runner",
     "lower": "lowering",
     "pipeline": "tasks.pipeline",

@@ -20,6 +20,7 @@ from lowerkit.driver.prepare import prepare
 from lowerkit.driver.repair import Failure, Repairer
 from lowerkit.driver.report_data.gather import gather_facts, list_warnings
 from lowerkit.driver.resources import require_resources
+from lowerkit.driver.validation import add_validation, evaluate_finished
 from lowerkit.emit.compile import BackendFailed, check_placement
 from lowerkit.errors import LowerkitWarning
 from lowerkit.model_state.isolation import isolated
@@ -56,8 +57,9 @@ def lower(
             on ExecuTorch's portable kernels.
         dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
         quantize: "int8", "int8-dynamic", "int4", "fp16", "auto", or a `Quantize`.
-        calibration: Typical inputs, each in the form of `inputs`. It is read once. "int8" needs it, and the
-            other modes lose less with it. For `pretrained` they are texts, images or clips.
+        calibration: Typical inputs, each in the form of `inputs`, or a DataLoader or a Dataset of `(input, label)` of
+            any batch size. It is read once. "int8" needs it, and the other modes lose less with it. For a task
+            the inputs are texts, images or clips.
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the
             same arguments. The key is an op such as `torch.ops.aten.digamma`, or a custom op.
@@ -82,6 +84,7 @@ def lower(
         require_resources(given, is_verifying=verify is not False)
         plan = make_plan(given, verify, target, release)
         requests = add_decompositions(read_requests(plan.arguments, target, release), decompositions)
+        requests, validation = add_validation(requests, plan)
         settings, more_calls = read_verify(plan.verify, [request.name for request in requests])
         if settings:
             target.prepare()
@@ -111,9 +114,18 @@ def lower(
         require_size(methods, build)
         oldest_runtime = require_runtime(build.pte, release)
         release_free_memory()
-        findings = plan.check(describe_finished(methods, build, verification, target))
-        facts = gather_facts(methods, build, verification, repairer, oldest_runtime) | dict(findings.facts)
-        messages = [*list_warnings(methods, facts, is_verifying=settings is not None), *findings.warnings]
+        finished = describe_finished(methods, build, verification, target)
+        checked, evaluated = plan.check(finished), evaluate_finished(validation, finished)
+        facts = {
+            **gather_facts(methods, build, verification, repairer, oldest_runtime),
+            **checked.facts,
+            **evaluated.facts,
+        }
+        messages = [
+            *list_warnings(methods, facts, is_verifying=settings is not None),
+            *checked.warnings,
+            *evaluated.warnings,
+        ]
         program = Program(build.pte, Report(facts)._amend(), build.artifacts, build.simulators)
 
     for message in messages:

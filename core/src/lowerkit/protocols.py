@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from lowerkit.errors import LowerkitError
+from lowerkit.evaluation.job import EvaluationJob
 from lowerkit.runtime.runner import Runner
 from lowerkit.settings import Method, Verify
 
@@ -49,6 +50,7 @@ class Plan:
         attachments: By key, further data for the file.
         link: Takes what has been emitted of the methods, and adds further ones that call them.
         check: Judges the finished program. It raises a LowerkitError if that must not be returned.
+        make_evaluation: Takes the data of `Quantize.validation`. Without it, the model is evaluated as a bare one.
     """
 
     arguments: Method
@@ -56,6 +58,7 @@ class Plan:
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     check: Callable[[Finished], Findings] = lambda _program: Findings()
     link: Callable[[Any], Any] | None = None
+    make_evaluation: Callable[[Any], EvaluationJob] | None = None
 
 
 class Lowerable(ABC):

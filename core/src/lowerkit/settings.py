@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from torch.export import ExportedProgram
 from lowerkit.backends.backend import Backend
 from lowerkit.errors import LowerkitError
 from lowerkit.targets.releases import DEFAULT_RUNTIME, Release
+
+if TYPE_CHECKING:
+    from lowerkit.evaluation.validation import Validation
 
 INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"
 INTEGER_MODES = (INT8, INT8_DYNAMIC, INT4)
@@ -41,6 +44,11 @@ class Quantize:
         metric: In place of SQNR: takes a function that is called like the model, and returns a
             score for which higher is better.
         min_metric: The score that `metric` must reach.
+        validation: Data as `evaluate` takes it. The report then leads with the task's own measure on it, beside the
+            float model's.
+        max_drop: In place of SQNR: the most by which that measure may be worse than the float model's, in points.
+        pictures: The number of inputs from `validation` that the report shows, of those on which the two differ
+            most. They are your data, so by default it only names them.
         max_bytes: For "auto": the largest size of the program.
         rounding: "best" uses the calibration data to lose less, and has `causal_lm` write its own if
             there is none. "nearest" rounds each value by itself, which is quick.
@@ -62,13 +70,16 @@ class Quantize:
     max_kl: float | None = None
     max_bytes: float | None = None
     rounding: str = BEST
+    validation: Any = None
+    max_drop: float | None = None
+    pictures: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.overrides, Mapping):
             raise LowerkitError("overrides must be a mapping from patterns to modes")
         object.__setattr__(self, "mode", _mode(self.mode, (*MODES, AUTO)))
         object.__setattr__(self, "overrides", {key: _mode(x, (*MODES, FLOAT)) for key, x in self.overrides.items()})
-        for name in ("min_sqnr", "min_metric", "max_kl", "max_bytes"):
+        for name in ("min_sqnr", "min_metric", "max_kl", "max_bytes", "max_drop"):
             number = getattr(self, name)
             if number is not None and (not isinstance(number, int | float) or math.isnan(number)):
                 raise LowerkitError(f"{name} must be a number, not {number!r}")
@@ -76,9 +87,18 @@ class Quantize:
                 raise LowerkitError(f"{name} must be above 0, not {number!r}")
         if (self.metric is None) != (self.min_metric is None) or (self.metric and not callable(self.metric)):
             raise LowerkitError("metric, a function, and min_metric, the score that it must reach, go together")
-        bounds = [name for name in ("min_sqnr", "max_kl", "metric") if getattr(self, name) is not None]
+        bounds = [name for name in ("min_sqnr", "max_kl", "metric", "max_drop") if getattr(self, name) is not None]
         if len(bounds) > 1:
             raise LowerkitError(f"give {bounds[0]} or {bounds[1]}, not both")
+        if (read_picture_count(self.pictures) or self.max_drop) and self.validation is None:
+            asked = "max_drop" if self.max_drop else "pictures"
+            raise LowerkitError(
+                f"{asked} needs validation, the data on which the program and the float model are compared"
+            )
+        if self.validation is not None and self.int8_inputs:
+            raise LowerkitError(
+                "validation gives the program the float model's inputs, so it does not go with int8_inputs"
+            )
         if self.max_bytes is not None and self.mode != AUTO:
             raise LowerkitError(f"max_bytes is for the mode 'auto', which can choose a smaller mode than {self.mode!r}")
         rounding = self.rounding.strip().lower() if isinstance(self.rounding, str) else ""
@@ -101,6 +121,12 @@ def read_quantize(given: Any) -> Quantize | None:
     if isinstance(given, Quantize):
         return given
     return None if given in (None, False) else Quantize(given)
+
+
+def read_picture_count(given: Any) -> int:
+    if type(given) is not int or given < 0:
+        raise LowerkitError(f"pictures must be the number of inputs to show, such as 8, not {given!r}")
+    return given
 
 
 def _mode(given: Any, allowed: tuple[str, ...]) -> str:
@@ -161,6 +187,8 @@ class Request:
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     # The oldest release of ExecuTorch that must run the method.
     runtime: Release = DEFAULT_RUNTIME
+    # This is what `Quantize.validation` becomes. The methods of a task share one.
+    validation: "Validation | None" = None
 
 
 def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

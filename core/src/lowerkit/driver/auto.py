@@ -14,10 +14,9 @@ from typing import Any
 from lowerkit import ir
 from lowerkit.devices.device import CostUnit, Device, RunFailed
 from lowerkit.devices.rounds import Rounds
-from lowerkit.driver.building import ProgramBuilder
 from lowerkit.driver.debugging import Debugger
 from lowerkit.driver.method import Prepared
-from lowerkit.driver.quantizing import quantize_in_mode
+from lowerkit.driver.quantizing import SECONDS_FOR_A_CALL, build_alone, quantize_in_mode, settle
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.emit.compile import BackendFailed
 from lowerkit.errors import LowerkitError
@@ -38,7 +37,6 @@ _MARGIN = 0.97
 _ROUNDS = Rounds(min_rounds=7, max_rounds=41, seconds=1.5, in_cpu_time=True)
 # Where programs cannot be timed, an op on the portable kernels counts for this multiple of its arithmetic.
 _SLOWNESS_OF_PORTABLE = 50
-_SECONDS_FOR_A_CALL = 600
 # The search knows only the size of the weights. This share of the limit is left for what quantizing adds beside them.
 _SPARE_SIZE = 0.01
 
@@ -91,7 +89,7 @@ def choose_fastest(method: Prepared, job: Job, debugger: Debugger, device: Devic
         if mode in offered:
             progress.debug(f"Trying {mode}")
             search.try_mode(mode)
-    return search.finish()
+    return settle(search.finish(), job)
 
 
 def require_size(methods: Sequence[Prepared], build: Build) -> None:
@@ -130,7 +128,7 @@ class _ModeSearch:
             trial.outcome = "it leaves no layer quantized"
             return
         try:
-            candidate = _Candidate(method, _build_alone(method), trial)
+            candidate = _Candidate(method, build_alone(method), trial)
             trial.size_bytes, trial.score = len(candidate.build.pte), method.quantization.score
             if mode == FLOAT and candidate.can_be_timed:
                 self._measure_float_program(candidate)
@@ -187,7 +185,7 @@ class _ModeSearch:
         batches = job.data.validation.sample(1)
         [batch], [exact_results] = batches, job.run_all(self._method.graph, batches)
         calls = [("forward", candidate.method.signature.for_runtime(batch))]
-        [results] = self._device.run(Loadable(candidate.build.pte), calls, _SECONDS_FOR_A_CALL)
+        [results] = self._device.run(Loadable(candidate.build.pte), calls, SECONDS_FOR_A_CALL)
         loss = Loss()
         loss.add_call(job.outputs.drop_padding(results, batch), exact_results, job.outputs.logits)
         candidate.trial.score = self._bound.read_score(loss)
@@ -204,11 +202,6 @@ class _ModeSearch:
             f"{best.accuracy} in {in_bytes(best.size_bytes or 0)}. "
             f"It tried {'; '.join(describe_trial(trial.to_json()) for trial in self._trials)}"
         )
-
-
-def _build_alone(method: Prepared) -> Build:
-    """Return an unverified program of just this method, under the name that a benchmark calls."""
-    return ProgramBuilder([replace(method, graph=replace(method.graph, name="forward"))]).build()
 
 
 def _estimate(candidate: _Candidate) -> float:

@@ -1,9 +1,10 @@
 """Quantizes one method: choose the layers, learn from the calibration data, meet the user's bound, and round."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Node
@@ -20,12 +21,20 @@ from lowerkit.quantize.calibration.channels import ChannelObserver
 from lowerkit.quantize.calibration.ranges import Ranges
 from lowerkit.quantize.job import Job
 from lowerkit.quantize.layers.groups import group_layers
-from lowerkit.quantize.layers.precisions import Layer, choose_layers, is_table, list_other_weights, read_requested
+from lowerkit.quantize.layers.precisions import (
+    Layer,
+    choose_layers,
+    is_table,
+    list_other_weights,
+    list_precisions,
+    read_requested,
+)
 from lowerkit.quantize.layers.roles import Roles, find_roles
 from lowerkit.quantize.layers.weights import Int4Format, RoundedWeights
 from lowerkit.quantize.mixed_precision import joins
 from lowerkit.quantize.mixed_precision.bit_allocation import allocate_bits
 from lowerkit.quantize.mixed_precision.search import (
+    ChoiceLoader,
     PrecisionSearch,
     make_lm_head_dynamic,
     make_sensitive_layers_dynamic,
@@ -38,13 +47,19 @@ from lowerkit.wording import counted
 # A table that no backend takes stores its scales in this dtype, if that holds them. It halves their size.
 _SCALES_OF_PORTABLE_TABLES = torch.bfloat16
 
+# This returns a quantized method as a function that runs its program, or None if this host cannot.
+Loader: TypeAlias = Callable[[MethodGraph], Callable[..., Any] | None]
 
-def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = math.inf) -> Quantization:
+
+def quantize(
+    method: MethodGraph, job: Job, mode: str, *, most_growth: float = math.inf, load: Loader | None = None
+) -> Quantization:
     """Return a quantized copy of the method. The channels of `method` itself may be scaled.
 
     Args:
         mode: The precision of the layers for which the user has named no other. It may be FLOAT.
         most_growth: The most bytes by which the weights may exceed their size in float32. It is negative to save some.
+        load: Makes a program of a quantized copy, so that `max_drop` is measured on that and not on a simulation.
     """
     settings = job.settings
     requested = read_requested(method, job.model, settings, mode)
@@ -60,13 +75,13 @@ def quantize(method: MethodGraph, job: Job, mode: str, *, most_growth: float = m
         joins.keep_wide_joins_in_float(plan)
         if settings.rounding == BEST:
             make_lm_head_dynamic(plan)
-    promoted, score = _mix_precisions(plan, most_growth)
+    apply = partial(_apply, plan, requested, has_float16=FP16 in (mode, *settings.modes))
+    load_choice = (lambda changed: load(apply(changed))) if load and settings.max_drop else None
+    promoted, score = _mix_precisions(plan, most_growth, load_choice)
     plan.layers |= promoted
     plan.layers = {op_id: plan.layers[op_id] for op_id in map(ir.identity, method.ops()) if op_id in plan.layers}
 
-    quantized = plan.apply(plan.precisions)
-    choices = [*requested, *plan.layers.values()]
-    _note_float_ops(quantized, plan.roles, choices, has_float16=FP16 in (mode, *settings.modes))
+    quantized = apply({})
     signature, inputs = int8_io.take_int8(quantized, job.signature) if settings.int8_inputs else (job.signature, {})
     outputs = int8_io.return_int8(quantized, job.signature) if settings.int8_outputs else {}
     return Quantization(
@@ -180,7 +195,9 @@ def _round_weights(plan: QuantizationPlan) -> None:
         plan.notes.append("What an earlier lowering had learnt from the same data was read from the user's cache.")
 
 
-def _mix_precisions(plan: QuantizationPlan, most_growth: float) -> tuple[Mapping[OpId, Layer], float | None]:
+def _mix_precisions(
+    plan: QuantizationPlan, most_growth: float, load: ChoiceLoader | None
+) -> tuple[Mapping[OpId, Layer], float | None]:
     """Return the layers that must have a higher precision, and the score for the bound if there is one."""
     settings, bound, data = plan.job.settings, plan.job.bound, plan.job.data
     if not bound:
@@ -188,11 +205,21 @@ def _mix_precisions(plan: QuantizationPlan, most_growth: float) -> tuple[Mapping
             return {}, None
         return make_sensitive_layers_dynamic(plan), None
     float_bytes = sum(group.count_bytes(FLOAT, plan.weights.int4) for group in group_layers(plan.layers.values()))
-    search = PrecisionSearch(plan, data.validation, bound, settings.mode == AUTO, float_bytes + most_growth)
+    search = PrecisionSearch(plan, data.validation, bound, settings.mode == AUTO, float_bytes + most_growth, load)
     promoted, score = search.meet_bound(data.given)
     if not score >= bound.least and settings.mode != AUTO:
         raise LowerkitError(f"{bound.label} cannot be met: with no layer quantized it has {bound.describe(score)}")
     return promoted, score
+
+
+def _apply(
+    plan: QuantizationPlan, requested: Sequence[Layer], changed: Mapping[OpId, Layer], *, has_float16: bool
+) -> MethodGraph:
+    """Return a quantized copy of the method as a backend gets it, with some layers other than in the plan."""
+    layers = {**plan.layers, **changed}
+    quantized = plan.apply(list_precisions(layers))
+    _note_float_ops(quantized, plan.roles, [*requested, *layers.values()], has_float16=has_float16)
+    return quantized
 
 
 def _note_float_ops(method: MethodGraph, roles: Roles, choices: Sequence[Layer], *, has_float16: bool) -> None:

@@ -37,6 +37,7 @@ class Job:
 
     Attributes:
         model: The user's own model, to which the patterns in `settings` refer.
+        validation: It scores programs by the task's own measure, if the user has given data for that.
         warnings: What the user must hear of the data.
     """
 
@@ -57,7 +58,10 @@ class Job:
         self.data = Splits(method, request, hints, signature, example)
         needs_logits = self.settings.max_kl is not None
         self.outputs = find_output_roles(method, signature, hints, self.data, needs_logits=needs_logits)
-        self.bound = read_bound(self.settings, self.outputs)
+        self.validation = request.validation
+        if self.validation:
+            self.validation.start(request.name, signature)
+        self.bound = read_bound(request, self.outputs)
         self._require_finite_layers(method)
         self.warnings = [self.data.warning, self._warn_of_constant_inputs(method)]
 

@@ -1,8 +1,9 @@
 """What quantizing a method gives, and what can be measured of it afterwards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.quantized import QParams
@@ -57,6 +58,10 @@ class Quantization:
     def written(self) -> Batches:
         """Data that the method has written and was not calibrated on. It is written when it is first asked for."""
         return self._plan.job.data.written
+
+    def make_function(self) -> Callable[..., Any]:
+        """Return the quantized model in PyTorch, as a function that is called like the float one."""
+        return self._plan.make_function(self._plan.precisions)
 
     def measure_loss(self, batches: Batches) -> Loss:
         """Return what the quantized model loses in each batch, in PyTorch."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from lowerkit.report import reading, text
+from lowerkit.report import evaluation, reading, text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks, sum_up_harmless
 from lowerkit.report.oldest_runtime import describe_oldest_runtime
@@ -45,6 +45,8 @@ def make_page(facts: Facts) -> str:
     return _PAGES.get_template("report.html").render(
         facts=facts,
         verdict=judge(facts),
+        evaluation=facts["evaluation"],
+        words=evaluation,
         model=facts["model"] or "A model",
         methods=methods,
         choices=choices,
@@ -79,6 +81,10 @@ def make_page(facts: Facts) -> str:
             "colours": {backend: choose_colour(backend) for backend in backends},
         },
     )
+
+
+def make_evaluation_page(facts: Mapping[str, Any]) -> str:
+    return _PAGES.get_template("evaluation.html").render(evaluation=facts, words=evaluation)
 
 
 def _list_figures(facts: Facts) -> Iterator[tuple[str | None, str, str]]:

@@ -59,6 +59,7 @@ def _upgrade_fields(facts: Facts) -> dict[str, Any]:
         share_state=None,
         checks_shared_state=False,
         task=None,
+        evaluation=None,
     )
     upgraded["ops"] = [_upgrade_op(op, index) for index, op in enumerate(facts["ops"])]
     upgraded["verification"] = _upgrade_verification(facts["verification"])

@@ -1,4 +1,4 @@
-"""The report as text, with the verdict first."""
+"""The report as text, with the verdict first, after only the task's own measure if that was taken."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,6 +7,7 @@ from typing import Any
 
 from lowerkit.report import quantization, reading
 from lowerkit.report.agreement import describe_agreement
+from lowerkit.report.evaluation import lead_with, list_details
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks
 from lowerkit.report.oldest_runtime import describe_oldest_runtime
 from lowerkit.report.reading import PORTABLE, Facts
@@ -18,6 +19,16 @@ _CALLS_SHOWN = 16
 
 def make_text(facts: Facts) -> str:
     return "\n".join(line for section in _SECTIONS for line in section(facts))
+
+
+def _measure(facts: Facts) -> Iterator[str]:
+    if facts["evaluation"]:
+        yield lead_with(facts["evaluation"])
+
+
+def _evaluation(facts: Facts) -> Iterator[str]:
+    if facts["evaluation"]:
+        yield from list_details(facts["evaluation"])
 
 
 def _verdict(facts: Facts) -> Iterator[str]:
@@ -197,10 +208,12 @@ def _notes(facts: Facts) -> Iterator[str]:
 
 
 _SECTIONS = (
+    _measure,
     _verdict,
     _agreement,
     _task,
     _app,
+    _evaluation,
     _delegation,
     _size,
     _runtime,

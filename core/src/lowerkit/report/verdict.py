@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from lowerkit.report.evaluation import describe_missed_bound, find_allowed_drop, format_amount, read_drops
 from lowerkit.report.fallbacks import list_fallbacks
 from lowerkit.report.reading import PORTABLE, Facts, count_flops, name_users_op
 from lowerkit.wording import counted, in_percent, list_places, name_modules
@@ -37,6 +38,8 @@ class Finding:
     blocks: bool = False
     # Whether the results were seen to be wrong. A program may also be blocked because nothing was seen of them.
     is_wrong: bool = False
+    # Whether it infers a loss of accuracy from the outputs' numbers, which the task's own measure shows directly.
+    is_proxy: bool = False
 
     def __str__(self) -> str:
         return f"{self.what} {self.next_step}".rstrip()
@@ -64,7 +67,7 @@ class Verdict:
 
 
 def judge(facts: Facts) -> Verdict:
-    findings = dict.fromkeys(finding for check in _CHECKS for finding in check(facts))
+    findings = dict.fromkeys(_weigh_proxies(facts, [finding for check in _CHECKS for finding in check(facts)]))
     return Verdict(sorted(findings, key=lambda finding: not finding.blocks))
 
 
@@ -78,6 +81,25 @@ def is_caveat(quantization: Mapping[str, Any], output: str) -> bool:
     logits = find_certain_logits(quantization, output)
     have_moved = logits and (logits["kl"] > KL_WITHOUT_CAVEAT or (logits["worst_kl"] or 0) > USELESS_KL)
     return bool(quantization["sqnr_db"][output] < SQNR_WITHOUT_CAVEAT or have_moved)
+
+
+def _weigh_proxies(facts: Facts, findings: Sequence[Finding]) -> Sequence[Finding]:
+    """Let the task's own measure overrule the signs of a loss.
+
+    They go if the whole interval of its drop is acceptable. If only the drop itself is within the user's bound, they
+    are caveats. On this host float16 may lose less than on a phone, and only a bound has been held against that too.
+    """
+    if not (evaluation := facts["evaluation"]):
+        return findings
+    has_float16 = any(layer["precision"] == "fp16" for one in facts["quantization"].values() for layer in one["layers"])
+    if has_float16 and evaluation["max_drop"] is None:
+        return findings
+    (drop, largest), allowed = read_drops(evaluation), find_allowed_drop(evaluation)
+    if largest is not None and max(drop, largest) <= allowed:
+        return [one for one in findings if not one.is_proxy]
+    if evaluation["max_drop"] is not None and drop <= allowed:
+        return [replace(one, blocks=False, is_wrong=False) if one.is_proxy else one for one in findings]
+    return findings
 
 
 def _quote_warning(text: str) -> str:
@@ -120,6 +142,22 @@ def _large_errors(facts: Facts) -> Iterator[Finding]:
             )
 
 
+def _evaluation(facts: Facts) -> Iterator[Finding]:
+    if not (evaluation := facts["evaluation"]):
+        return
+    (drop, largest), allowed = read_drops(evaluation), find_allowed_drop(evaluation)
+    name, data = evaluation["measures"][0]["name"], counted(evaluation["samples"], evaluation["noun"])
+    if missed := describe_missed_bound(evaluation):
+        yield Finding(_quote_warning(missed), "Lower it with a smaller max_drop.", blocks=True, is_wrong=True)
+    elif drop > allowed:
+        worse = f"On {data}, {name} is {format_amount(evaluation, drop)} worse than the float model's."
+        yield Finding(worse, "To lose less, set a bound with Quantize(max_drop=...).")
+    elif evaluation["max_drop"] is not None and (largest is None or largest > allowed):
+        doubt = "" if largest is None else f": {name} may be up to {format_amount(evaluation, largest)} worse"
+        held = f"max_drop={allowed:g} holds on {data}, which does not show that it holds on other data{doubt}."
+        yield Finding(held, "Give more validation data.")
+
+
 def _task(facts: Facts) -> Iterator[Finding]:
     task = facts["task"]
     if task and not task["checks"] and facts["verification"]["status"] != "skipped":
@@ -134,7 +172,7 @@ def _task(facts: Facts) -> Iterator[Finding]:
         )
     if task and task["warning"]:
         step = "Use more bits, or quantize='auto'." if facts["quantization"] else ""
-        yield Finding(_quote_warning(task["warning"]), step, blocks=True, is_wrong=True)
+        yield Finding(_quote_warning(task["warning"]), step, blocks=True, is_wrong=True, is_proxy=True)
     # No bound applies where one other token or a tie changes the rest. A language model's logits are judged instead.
     unjudged = [check for check in (task["checks"] if task else ()) if check["bound"] is None and check["difference"]]
     if task and unjudged and not _are_all_outputs_logits(facts):
@@ -143,6 +181,7 @@ def _task(facts: Facts) -> Iterator[Finding]:
             f"On {worst['input']}, the task's result differs from that of {task['reference']}: "
             f"the {task['measure']} is {worst['difference']:.2g}.",
             "Try it on your own data, or use more bits." if facts["quantization"] else "Try it on your own data.",
+            is_proxy=True,
         )
 
 
@@ -160,11 +199,14 @@ def _loss(facts: Facts) -> Iterator[Finding]:
         elif doubtful := [output for output in sorted(ratios, key=ratios.get) if is_caveat(quantization, output)]:
             described = _describe_loss(quantization, doubtful[0], f"{doubtful[0]}{of_method}")
             is_useless = quantization["is_noise"]
-            yield Finding(described, _advise_on_loss(quantization), blocks=is_useless, is_wrong=is_useless)
+            yield Finding(
+                described, _advise_on_loss(quantization), blocks=is_useless, is_wrong=is_useless, is_proxy=True
+            )
         if ratios and (data := quantization["too_little_data"]):
             yield Finding(
                 f"What quantization costs the outputs{of_method} was measured only on {data}.",
                 "Give several typical batches as calibration, or in Verify(inputs=...).",
+                is_proxy=True,
             )
         # The warning that an output is noise has been put in other words above.
         others = re.sub(r"quantization leaves .*", "", quantization["warning"]).strip()
@@ -270,6 +312,7 @@ def _speed(facts: Facts) -> Iterator[Finding]:
 
 _CHECKS = (
     _verification,
+    _evaluation,
     _large_errors,
     _task,
     _loss,

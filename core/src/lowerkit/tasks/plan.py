@@ -4,7 +4,7 @@ import os
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -14,11 +14,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import torch
 
-from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, read_items
+from lowerkit import files
+from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on
+from lowerkit.evaluation.job import EvaluationJob
+from lowerkit.evaluation.loaders import is_data
 from lowerkit.logs import progress
 from lowerkit.protocols import Findings, Finished, Plan, read_hints
 from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
 from lowerkit.tasks.app.methods import AppMethods
+from lowerkit.tasks.evaluation.calibration_files import list_inputs
+from lowerkit.tasks.evaluation.evaluators import make_evaluator, read_classes
+from lowerkit.tasks.evaluation.samples import SampleReader
 from lowerkit.tasks.handler import Handler, make_handler
 from lowerkit.tasks.registry import find_task
 
@@ -62,7 +68,11 @@ class TaskPlanner:
     def make_plan(self) -> Plan:
         arguments = Method(self._make_methods(), backends=self._backends)
         app = AppMethods(self._recipe.run_method, self._recipe.stored)
-        return Plan(arguments, self._make_verify(), app.stored.to_named_data(), partial(self._check, app), app.link)
+        attachments, check = app.stored.to_named_data(), partial(self._check, app)
+        return Plan(arguments, self._make_verify(), attachments, check, app.link, self._make_evaluation)
+
+    def _make_evaluation(self, data: Any) -> EvaluationJob:
+        return make_evaluator(self._recipe.stored).make_job(data, "validation")
 
     def _make_methods(self) -> Any:
         """Return the task's methods, each with its example, its way to be quantized and its calibration data."""
@@ -157,12 +167,14 @@ class TaskPlanner:
     def _read_inputs(self, given: Any, what: str) -> list[Any]:
         if given is None:
             return []
-        if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        stored, task = self._recipe.stored, find_task(self._recipe.stored.name)
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and task.medium != "text"):
+            return list_inputs(files.make_absolute(given), task, what)
+        if not (is_data(given) or isinstance(given, torch.Tensor)):
             raise LowerkitError(
                 f"for this task, {what} must be a list of {self._inputs_name}, not {type(given).__name__}"
             )
-        # Arrays are copied, since a loader may fill one buffer again and again.
-        return [_copy_array(item) for item in read_items(given, what)]
+        return [sample.given for sample in SampleReader(task, read_classes(stored), []).read(given, what)]
 
     def _keep_processing_in_float(self) -> Quantize | None:
         """Return the settings with which whatever prepares an input or finishes a result stays in float."""
@@ -194,7 +206,7 @@ class _CallRecorder:
 
     def __init__(self, methods: Mapping[str, Any]) -> None:
         self.calls: dict[str, list[Call]] = defaultdict(list)
-        self._modules: dict[str, Any] = {name: one.module for name, one in methods.items() if isinstance(one, Method)}
+        self._modules = list_modules(methods)
         self._buffers = [(buffer, buffer.clone()) for module in self._modules.values() for buffer in module.buffers()]
 
     def __getitem__(self, method: str) -> Callable[..., Any]:
@@ -210,15 +222,14 @@ class _CallRecorder:
         return self._modules[method](*args)
 
 
+def list_modules(methods: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the module of each of a recipe's methods that has one."""
+    return {name: one.module for name, one in methods.items() if isinstance(one, Method)}
+
+
 def _cuts_ignored() -> AbstractContextManager[object]:
     """A sample may be too long, and the user has been told of their own inputs when those were recorded."""
     return warnings.catch_warnings(action="ignore", category=LowerkitWarning)
-
-
-def _copy_array(item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
-        return item.detach().clone()
-    return item.copy() if isinstance(item, np.ndarray) else item
 
 
 def _make_label(given: Any, place: str) -> str:

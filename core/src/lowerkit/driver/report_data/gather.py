@@ -68,6 +68,7 @@ def gather_facts(
             if method.quantization
         },
         "task": None,
+        "evaluation": None,
         "tuning": [_describe_choice(choice) for compiled in build.compiled.values() for choice in compiled.choices],
         "notes": list(dict.fromkeys([*_list_notes(methods, build, verification, sharers), *warnings])),
     }

@@ -18,7 +18,7 @@ from lowerkit.quantize.metrics.measures import Kl
 from lowerkit.quantize.mixed_precision.sensitivity import Ranking
 from lowerkit.quantize.result import Quantization
 from lowerkit.report.verdict import USELESS_KL
-from lowerkit.settings import FLOAT, FP16
+from lowerkit.settings import FLOAT, FP16, Quantize
 from lowerkit.verify.accuracy import Accuracy
 
 
@@ -37,7 +37,7 @@ def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer:
         "worst_on": dict(accuracy.worst_calls) if accuracy else {},
         "too_little_data": accuracy.too_few if accuracy else "",
         "bound": quantization.bound.label if quantization.bound else None,
-        "judged_on": _name_validation_data(quantization),
+        "judged_on": _name_validation_data(quantization, method.request.quantize),
         "trials": list(method.trials),
         "layers": list(_describe_layers(quantization, repairer, is_measured=bool(accuracy and accuracy.sqnr))),
         "harms": list(_describe_sensitivities(ranking)) if ranking else [],
@@ -49,9 +49,11 @@ def describe_quantization(method: Prepared, accuracy: Accuracy | None, repairer:
     }
 
 
-def _name_validation_data(quantization: Quantization) -> str | None:
+def _name_validation_data(quantization: Quantization, settings: Quantize) -> str | None:
     if not quantization.bound:
         return None
+    if settings.max_drop:
+        return "the validation data"
     return "the metric's own data" if quantization.bound.metric else quantization.validation.description
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lowerkit.errors import LowerkitError
 from lowerkit.quantize.metrics.loss import Loss
 from lowerkit.quantize.metrics.measures import Kl, Measure, Sqnr
 from lowerkit.quantize.metrics.outputs import OutputRoles
-from lowerkit.settings import AUTO, FP16, Quantize
+from lowerkit.settings import AUTO, FP16, Request
 
 # Without a bound of the user's, "fp16" keeps the noise under 0.6% of the signal.
 _SQNR_OF_FLOAT16 = 45.0
@@ -29,16 +30,24 @@ class Bound:
     metric: Callable[[Callable[..., Any]], float] | None = None
     # Whether the bound is to hold on other inputs than those of validation.
     has_margin: bool = False
+    # This puts a score of the metric into words.
+    describe_metric: Callable[[float], str] = "a score of {:.4g}".format
 
     def read_score(self, loss: Loss) -> float:
         return self.measure.read_score(loss, with_margin=self.has_margin)
 
     def describe(self, score: float) -> str:
-        return f"a score of {score:.4g}" if self.metric else self.measure.describe_score(score)
+        return self.describe_metric(score) if self.metric else self.measure.describe_score(score)
 
 
-def read_bound(settings: Quantize, outputs: OutputRoles) -> Bound | None:
+def read_bound(request: Request, outputs: OutputRoles) -> Bound | None:
+    settings, validation = request.quantize, request.validation
+    assert settings
     is_auto = settings.mode == AUTO
+    if validation and settings.max_drop:
+        label, least = f"max_drop={settings.max_drop:g}", -validation.find_allowed_drop(request.name)
+        metric = partial(validation.score, request.name)
+        return Bound(label, least, outputs.measure, metric, describe_metric=validation.describe_score)
     if settings.metric and settings.min_metric is not None:
         return Bound(f"min_metric={settings.min_metric}", settings.min_metric, outputs.measure, settings.metric)
     max_kl, min_sqnr = settings.max_kl, settings.min_sqnr

@@ -5,21 +5,21 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from lowerkit import ir
 from lowerkit.errors import blamed_on
 from lowerkit.ir import OpId, op_info
 from lowerkit.quantize.calibration.batches import Batches
 from lowerkit.quantize.layers.groups import LayerGroup, group_layers
-from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, list_precisions
+from lowerkit.quantize.layers.precisions import Layer, is_table, list_precisions
 from lowerkit.quantize.layers.roles import Roles
 from lowerkit.quantize.metrics.bounds import Bound
 from lowerkit.quantize.metrics.measures import TypicalSqnr
 from lowerkit.quantize.mixed_precision.joins import list_joins
 from lowerkit.quantize.mixed_precision.sensitivity import find_sensitivities
 from lowerkit.quantize.plan import QuantizationPlan
-from lowerkit.settings import FLOAT, INT4, INT8, INT8_DYNAMIC
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
 
 # Going to float costs a layer about this multiple of the bytes and the time that going to int8-dynamic does.
 _COST_OF_FLOAT = 8
@@ -35,6 +35,9 @@ _HARDEST_ADDED = 4
 _ROUNDS = 2
 # The float results of up to this number of batches are kept. Those of more are computed again for each comparison.
 _MOST_KEPT = 32
+
+# This takes the layers that differ from the plan, and returns a function that runs their program, if this host can.
+ChoiceLoader: TypeAlias = Callable[[Mapping[OpId, Layer]], Callable[..., Any] | None]
 
 
 class _Promotion(NamedTuple):
@@ -57,6 +60,9 @@ class PrecisionSearch:
     weighs_costs: bool = False
     # The weights of the quantized layers may grow to this size.
     most_bytes: float = math.inf
+    # A metric that counts right answers tells apart the last bits in which a delegate and its simulation differ. So
+    # with this, the metric is given each choice's own program.
+    load: ChoiceLoader | None = None
     _scores: dict[frozenset[tuple[OpId, str]], float] = field(default_factory=dict, init=False)
 
     def meet_bound(self, everything: Batches) -> tuple[dict[OpId, Layer], float]:
@@ -158,18 +164,21 @@ class PrecisionSearch:
         return _can_be_dynamic(group, self.plan.roles)
 
     def _score(self, steps: Sequence[_Promotion]) -> float:
-        changed = list_precisions(self._make_layers(steps, lambda _step: ""))
-        if (key := frozenset(changed.items())) not in self._scores:
-            self._scores[key] = self._measure_score(self.plan.precisions | changed)
+        changed = self._make_layers(steps, self._explain if self.load else lambda _step: "")
+        if (key := frozenset(list_precisions(changed).items())) not in self._scores:
+            self._scores[key] = self._measure_score(changed)
         return self._scores[key]
 
-    def _measure_score(self, precisions: Precisions) -> float:
-        plan = self.plan
+    def _measure_score(self, changed: Mapping[OpId, Layer]) -> float:
+        plan, precisions = self.plan, self.plan.precisions | list_precisions(changed)
         if not self.bound.metric:
             return self.bound.read_score(plan.measure_loss(plan.apply(precisions), self.batches, self._exact_results))
-        quantized_model = plan.make_function(precisions)
+        models = [program] if self.load and (program := self.load(changed)) else []
+        # The simulation of float16 errs as a phone does, which may be far more than on this host.
+        if not models or FP16 in precisions.values():
+            models.append(plan.make_function(precisions))
         with blamed_on("the metric"):
-            return float(self.bound.metric(quantized_model))
+            return min(float(self.bound.metric(model)) for model in models)
 
     @cached_property
     def _exact_results(self) -> list[list[Any]] | None:
