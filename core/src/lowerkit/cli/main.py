@@ -286,6 +286,48 @@ def run(as_json: bool, given: Sequence[str], output: Path | None, **flags: Any) 
 
 @main.command()
 @click.argument("program", type=_PATH)
+@click.argument("data", type=_PATH)
+@click.option("--reference", metavar="SOURCE", help="The float model: a .pte, or what `lower --task` takes.")
+@click.option("--allow-pickle", is_flag=True, help="Let a reference that you trust run the code of its pickles.")
+@click.option("--max-drop", type=click.FloatRange(0), metavar="POINTS", help="Gate: the most that it may be worse.")
+@click.option("--html", type=_PATH, help="Save the result as a page.")
+@click.option(
+    "--pictures", type=click.IntRange(0), default=0, help="Show this many inputs that differ most. Default: 0."
+)
+@click.option("--option", multiple=True, metavar="NAME=VALUE", help="An option of the task, such as language=de.")
+@click.option("--weights", type=_PATH, help="Its .ptd, if it has one.")
+@click.option("--threads", type=click.IntRange(1), help="Default: the runtime's choice.")
+@_as_json
+def evaluate(max_drop: float | None, html: Path | None, as_json: bool, **flags: Any) -> None:
+    """Give a task's own measure on DATA: top-1 and top-5, mAP, mIoU, word error rate or perplexity.
+
+    DATA is a folder with a folder for each class, COCO's .json, YOLO's .yaml, a folder of images and masks or of
+    recordings and transcripts, a table, or a text. With --reference it also gives the change from the float model, and
+    for data without labels the agreement with it.
+    """
+    if max_drop is not None and not flags["reference"]:
+        raise click.UsageError("--max-drop needs --reference.")
+    if flags["pictures"] and not (html or as_json):
+        raise click.UsageError("--pictures needs --html or --json.")
+    guard = OutputGuard([html])
+    guard.protect(flags["program"], flags["weights"], flags["data"], flags["reference"])
+    if html and html.suffix.lower() != ".html" and html.is_file() and not guard.takes_stdout:  # It may be of the data.
+        raise LowerkitError(f"cannot save {html}: it is no page, and the command may read it")
+    from lowerkit.cli.evaluation import evaluate_file
+    from lowerkit.report.evaluation import describe_missed_bound
+
+    with _divert_prints(as_json or guard.takes_stdout):
+        result = evaluate_file(**flags)
+    if html:
+        result.to_html(html)
+    facts = result.to_dict() | {"max_drop": max_drop}
+    _show(facts, result, as_json, on_stderr=guard.takes_stdout)
+    if max_drop is not None and (missed := describe_missed_bound(facts)):
+        _fail("gate failed", missed, _STATUS_OF_GATE)
+
+
+@main.command()
+@click.argument("program", type=_PATH)
 @click.option(
     "-o", "--output", type=_PATH, metavar="FOLDER", help="It is made if need be. With --code: a folder or a file."
 )
