@@ -81,6 +81,7 @@ nav:
       - report.md
       - verification.md
       - quantization.md
+      - evaluation.md
       - performance.md
       - devices.md
   - Shipping:
