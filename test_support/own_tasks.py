@@ -12,13 +12,20 @@ def in_pytorch(task):
 
 
 def settle(model, images):
-    """Give the batch norms of a fresh model the statistics of these inputs. Otherwise all would give one result."""
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        model.train()(images)
-    return model.eval().requires_grad_(False)
+    """Scale the batch norms of a fresh model to these inputs. Otherwise all images would give one result.
+
+    No mean is taken off, since a deep random model would then make much of a pixel that is rounded otherwise.
+    """
+
+    def measure(norm, inputs):
+        squares = inputs[0].square().mean((0, 2, 3))
+        norm.running_var.copy_(squares + squares.mean())
+
+    hooks = [one.register_forward_pre_hook(measure) for one in model.modules() if isinstance(one, torch.nn.BatchNorm2d)]
+    model.eval().requires_grad_(False)(images)
+    for hook in hooks:
+        hook.remove()
+    return model
 
 
 def as_floats(image):

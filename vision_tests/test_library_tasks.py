@@ -144,7 +144,7 @@ def ssdlite():
 
 DETECTORS = {
     "ssdlite": ssdlite,
-    "retinanet": lambda: tiny_detector("RetinaNet", score_thresh=0.012, topk_candidates=60),
+    "retinanet": lambda: tiny_detector("RetinaNet", score_thresh=0.005, topk_candidates=60),
     "fcos": lambda: tiny_detector("FCOS", score_thresh=0.05, topk_candidates=60),
     "faster-rcnn": lambda: tiny_detector("FasterRCNN", rpn_post_nms_top_n_test=20, box_detections_per_img=30),
 }
