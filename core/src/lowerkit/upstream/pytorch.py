@@ -56,6 +56,9 @@ class EagerMode(TorchDispatchMode):
         if isinstance(func, HigherOrderOperator):
             args = [self._enter_in(x) if isinstance(x, torch.fx.GraphModule) else x for x in args]
             return func(*args, **(kwargs or {}))
+        # Traced TorchScript holds a size in a tensor of a kind that reaches a mode as a plain number.
+        if func is torch.ops.aten._local_scalar_dense.default and not isinstance(args[0], torch.Tensor):
+            return args[0]
         return self.run(func, args, kwargs or {})
 
     def _enter_in(self, body: Callable[..., Any]) -> Callable[..., Any]:
