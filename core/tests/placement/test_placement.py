@@ -31,6 +31,12 @@ def test_no_partition_only_moves_data():
     assert "only move data" in reasons(program, "toy")[0]
 
 
+def test_a_large_transposition_is_worth_a_partition():
+    model, backends = Fn(lambda x: x.permute(1, 0).erf()), [Toy([aten.permute.default])]
+    assert ops_on(lower(model, backends, torch.rand(256, 256)), "toy") == ["permute"]
+    assert partitions(lower(model, backends, torch.rand(1, 2**16))) == []
+
+
 def test_an_early_move_joins_the_partition_that_uses_it():
     first, second = Toy([aten.permute.default, aten.add.Tensor], name="first"), Toy([aten.relu.default], name="second")
     program = lower(lambda x: x.permute(1, 0) + x.relu(), [first, second], torch.randn(3, 3))

@@ -1,6 +1,7 @@
 """Groups claimed nodes into as few delegate calls as their dependencies allow."""
 
 import heapq
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +15,9 @@ from torch.fx import Graph, Node
 from lowerkit import ir
 from lowerkit.ir.op_info import only_moves_data
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
+
+# The portable kernel takes about half a millisecond to transpose this number of elements.
+_LEAST_WORTH_TRANSPOSING = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +53,16 @@ class Step:
         borders = ir.tensors([ir.value(node) for node in (*inputs, *self.outputs)])
         if all(tensor.dtype == torch.int8 for tensor in borders):  # The conversions inside then cancel out.
             ops = [node for node in ops if node.target not in (QUANTIZE, DEQUANTIZE)]
-        return not inputs or all(map(only_moves_data, ops))
+        return not inputs or all(only_moves_data(node) and not _is_large_transposition(node) for node in ops)
+
+
+def _is_large_transposition(node: Node) -> bool:
+    """Return whether the op may transpose too many elements for the portable kernel, which takes each alone."""
+    if node.target is not torch.ops.aten.permute.default:
+        return False
+    sizes = ir.largest_shape(node.all_input_nodes[0])
+    order = [dim % len(sizes) for dim in ir.arguments(node)["dims"] if sizes[dim] > 1]
+    return order != sorted(order) and math.prod(sizes) >= _LEAST_WORTH_TRANSPOSING
 
 
 class CyclicClaim(Exception):
