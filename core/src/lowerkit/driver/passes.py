@@ -11,6 +11,7 @@ from lowerkit.passes.adopt_quantized import adopt_quantized
 from lowerkit.passes.as_products import write_as_products
 from lowerkit.passes.backend_passes import run_backend_passes
 from lowerkit.passes.bound_data_sizes import bound_data_sizes
+from lowerkit.passes.byte_inputs import quantize_bytes_as_integers
 from lowerkit.passes.channels_last_io import permute_channels_last_io
 from lowerkit.passes.context import Pass, PassContext
 from lowerkit.passes.decompose import decompose, decompose_early
@@ -70,6 +71,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
     Stage.AFTER_QUANTIZATION: [
         store_float16_tables,
         store_float16_caches,
+        quantize_bytes_as_integers,
         tidy,
     ],
     Stage.BEFORE_PLACEMENT: [

@@ -122,6 +122,11 @@ def bias_name(layer: Node) -> str | None:
     return "bias" if layer.target in (aten.linear.default, aten.convolution.default) else None
 
 
+def widens_bytes(node: Node) -> bool:
+    """Return whether the op only converts a tensor of uint8 to a wider type."""
+    return node.target is aten._to_copy.default and ir.value(node.all_input_nodes[0]).dtype == torch.uint8
+
+
 def range_that_matters(tensor: Node) -> tuple[float, float]:
     """Return the range to which a tensor can be clipped, since the activations that read it are flat beyond that."""
     everything = (-math.inf, math.inf)

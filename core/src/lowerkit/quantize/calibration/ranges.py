@@ -73,6 +73,8 @@ class Ranges:
     def of(self, node: Node) -> tuple[float, float]:
         """Return the range that loses least, which may clip outliers."""
         key = ir.identity(node)
+        if op_info.widens_bytes(node) and self._extremes[key][1] > 127:  # These are pixels, and not a mask.
+            return 0, 255  # With this range, int8 holds each of them exactly.
         if key not in self._chosen:
             low, high = (extreme * self._find_headroom(key) for extreme in self._extremes[key])
             # An integer kernel applies a ReLU6 for free only if the range ends where that does.
