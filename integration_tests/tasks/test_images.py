@@ -15,6 +15,7 @@ import checkpoints
 import lowerkit
 from bare_app import BareApp
 from checkpoints import photo
+from harness import Fn
 from lowerkit import LowerkitError
 from lowerkit.cli.main import main
 from lowerkit.tasks.checkpoint import Checkpoint
@@ -22,8 +23,10 @@ from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.pipeline import load_handler
+from lowerkit.tasks.preparation.filters import FILTERS
 from lowerkit.tasks.preparation.geometry import Geometry, Stretch
-from lowerkit.tasks.preparation.resizing import FILTERS, Resize
+from lowerkit.tasks.preparation.photo import Photo, Plane
+from lowerkit.tasks.preparation.resizing import Resize
 
 ORIENTATION, TURNED_LEFT = 0x112, 6
 SIZES = [(160, 120), (97, 230), (64, 64), (20, 31), (333, 334)]
@@ -43,8 +46,8 @@ def imitate(processor, folder):
 @pytest.mark.parametrize("name", FILTERS)
 def test_a_program_resizes_as_pillow_does(name):
     sides = ({0: Dim("height", max=400), 1: Dim("width", max=400)},)
-    resize = Resize(Geometry(Stretch((40, 56))), name)
-    program = lowerkit.lower(resize, np.array(speckled(90, 70)), dynamic_shapes=sides, verify=False)
+    resize = Fn(lambda m, image: m.resize(Photo([Plane(image)])), resize=Resize(Geometry(Stretch((40, 56))), name))
+    program = lowerkit.lower(resize, np.array(speckled(90, 70)), dynamic_shapes=(sides,), verify=False)
     for image in (speckled(*size) for size in [(161, 123), (171, 129), (56, 40), (21, 31), (1, 1), (399, 399)]):
         wanted = np.array(image.resize((56, 40), Image.Resampling[name.upper()])).transpose(2, 0, 1)
         levels = np.abs(program(np.array(image)).numpy() - wanted)

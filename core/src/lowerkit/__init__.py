@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from lowerkit.tasks.as_task import as_task
     from lowerkit.tasks.evaluate import evaluate
     from lowerkit.tasks.huggingface.language_models.causal_lm import causal_lm
+    from lowerkit.tasks.media.camera import Camera
     from lowerkit.tasks.pipeline import pipeline
     from lowerkit.tasks.pretrained import pretrained
 
 __all__ = [
+    "Camera",
     "Evaluation",
     "LowerkitError",
     "LowerkitWarning",
@@ -43,6 +45,7 @@ __all__ = [
 # Importing ExecuTorch takes seconds, so each name is imported on first use.
 _HOMES = {
     "Evaluation": "evaluation.result",
+    "Camera": "tasks.media.camera",
     "LowerkitError": "errors",
     "LowerkitWarning": "errors",
     "Method": "settings",

@@ -76,6 +76,10 @@ class Lowerable(ABC):
         """Return what to lower for a backend that takes no size from data, if the model can do without some."""
         return self
 
+    def without_float(self) -> "Lowerable":
+        """Return what to lower for a backend that has only int8, if the model keeps more in float than it must."""
+        return self
+
 
 @dataclass(frozen=True)
 class ScriptedCall:

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from lowerkit.settings import AUTO, BEST, Quantize
 from lowerkit.targets.releases import read_runtime
 from lowerkit.tasks.as_task import as_task
 from lowerkit.tasks.huggingface.bare_model import load_bare_model
+from lowerkit.tasks.media.camera import Camera
 from lowerkit.tasks.pretrained import pretrained
 from lowerkit.tasks.recipe import Checkpoint, Limits, Recipe
 from lowerkit.tasks.registry import find_task
@@ -44,6 +45,7 @@ class Flags:
     max_length: int | None
     max_side: int | None
     max_seconds: float | None
+    camera: str | None
     quantize: str | None
     calibration: Path | None
     min_sqnr: float | None
@@ -81,6 +83,8 @@ def _load_bare_model(flags: Flags) -> tuple[Source, Any]:
     source, inputs, dynamic, calibration = flags.source, flags.inputs, flags.dynamic, flags.calibration
     if (flags.max_side, flags.max_seconds) != (None, None):
         raise LowerkitError("--max-side and --max-seconds need --task")
+    if flags.camera:
+        raise LowerkitError("--camera needs --task")
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
     with _loading():
@@ -111,13 +115,13 @@ def _load_task(flags: Flags, name: str) -> tuple[Source, Any]:
 
 def _make_recipe(model: Any, flags: Flags, name: str) -> Recipe:
     """`model` is what a file gives, or None for a Hugging Face checkpoint."""
-    limits = Limits(flags.max_length, flags.max_side, flags.max_seconds)
+    limits = Limits(flags.max_length, flags.max_side, flags.max_seconds, _read_camera(flags.camera))
     if model is None:
-        return pretrained(flags.source, name, **asdict(limits))
+        return pretrained(flags.source, name, **vars(limits))
     if not isinstance(model, Recipe):
-        limits.refuse_others(("max_side", "max_seconds"), "images or audio")
-        return as_task(model, name, max_side=flags.max_side, max_seconds=flags.max_seconds)
-    if any(asdict(limits).values()):
+        limits.refuse_others(("max_side", "max_seconds", "camera"), "images or audio")
+        return as_task(model, name, max_side=flags.max_side, max_seconds=flags.max_seconds, camera=limits.camera)
+    if any(vars(limits).values()):
         raise LowerkitError(f"{flags.source} gives a finished task, so set its limits there, and not with a flag")
     one_of(f"task in {flags.source} named", name, ["auto", model.stored.name])
     return model
@@ -159,6 +163,16 @@ def _read_backend(flag: str) -> Any:
         else:
             options[key] = _read_value(text) if equals_sign else True
     return backend(name, **options)
+
+
+def _read_camera(flag: str | None) -> Camera | None:
+    """Read FORMAT[:KEY=VALUE,...]."""
+    if flag is None:
+        return None
+    name, _, text = flag.partition(":")
+    keys = [one.name for one in fields(Camera) if one.kw_only]
+    settings = [setting.partition("=") for setting in filter(None, text.split(","))]
+    return Camera(name, **{one_of("camera setting", key, keys): _read_value(value) for key, _, value in settings})
 
 
 def _read_value(text: str) -> Any:

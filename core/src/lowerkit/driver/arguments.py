@@ -47,8 +47,11 @@ def make_plan(given: Method, verify: Any, device: Device, runtime: Release) -> P
     model: Any = given.module
     if not isinstance(model, Lowerable):
         return Plan(given, verify)
-    if not all(backend.info.takes_sizes_from_data for backend in resolve(given.backends, as_plugin, device, runtime)):
+    backends = resolve(given.backends, as_plugin, device, runtime)
+    if not all(backend.info.takes_sizes_from_data for backend in backends):
         model = model.without_sizes_from_data()
+    if backends and backends[0].needs_int8:
+        model = model.without_float()
     return model.plan(given, verify)
 
 

@@ -12,6 +12,7 @@ from lowerkit.tasks.libraries.description import AUDIO_CLASSIFICATION, DETECTION
 from lowerkit.tasks.libraries.own_modules import read_audio_module, read_image_module
 from lowerkit.tasks.libraries.torchvision_detectors import is_torchvision_detector, read_torchvision_detector
 from lowerkit.tasks.libraries.yolo import is_ultralytics, read_yolo
+from lowerkit.tasks.media.camera import Camera, as_camera
 from lowerkit.tasks.networks import Network
 from lowerkit.tasks.recipe import Limits, Recipe
 from lowerkit.tasks.registry import find_task, import_part
@@ -26,6 +27,7 @@ def as_task(
     postprocess: Mapping[str, Any] | None = None,
     max_side: int | None = None,
     max_seconds: float | None = None,
+    camera: Camera | str | None = None,
 ) -> Recipe:
     """Describe a model of images or audio for `lower`, which then makes a file that takes a photo or a recording.
 
@@ -40,6 +42,7 @@ def as_task(
         postprocess: Settings for the model's outputs, such as `{"scores": "sigmoid"}` or a detector's `{"iou": 0.6}`.
         max_side: The most pixels along either side of an image. The default is 2,048.
         max_seconds: The longest clip in one call, for a model that has no window of its own. The default is 30.
+        camera: The program takes the frames of this `Camera`, or of one with this format, in the place of photos.
 
     Raises:
         LowerkitError: If the model does not fit the task, or a setting is unknown. The model is never changed.
@@ -48,7 +51,8 @@ def as_task(
         raise LowerkitError(
             f"as_task takes a module, not {type(model).__name__}. For a Hugging Face name or folder, call pretrained"
         )
-    wanted, limits = one_of("task for a module", task, ["auto", *TASKS]), Limits(None, max_side, max_seconds)
+    wanted = one_of("task for a module", task, ["auto", *TASKS])
+    limits = Limits(None, max_side, max_seconds, as_camera(camera))
     said = Description(None if wanted == "auto" else wanted, labels, preprocess, postprocess, limits)
     with isolated(), torch.no_grad(), blamed_on(f"the {type(model).__name__}, or what prepares its input,"):
         name, network = _read_network(model, said)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
 from lowerkit.errors import LowerkitError
+from lowerkit.tasks.media.camera import Camera
 from lowerkit.tasks.media.options import read_amount, read_count
 
 _LEAST_TOKENS, _LEAST_SIDE, _LEAST_SECONDS = 4, 32, 0.5
@@ -19,8 +20,14 @@ class Limits:
     max_length: int | None
     max_side: int | None
     max_seconds: float | None
+    camera: Camera | None = None
 
     def __post_init__(self) -> None:
+        if self.camera and self.camera.width and self.camera.height:
+            if self.max_side is not None:
+                raise LowerkitError("max_side does not apply to a camera that has a width and a height")
+            if max(self.camera.width, self.camera.height) > _MOST_SIDE:
+                raise LowerkitError(f"a camera's width and height must be at most {_MOST_SIDE}")
         if self.max_length is not None:
             object.__setattr__(self, "max_length", read_count("max_length", self.max_length, _LEAST_TOKENS))
         if self.max_side is not None:

@@ -1,8 +1,9 @@
 """A model of images or audio as a recipe sees it, whichever library it comes from."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.labels import LOSSY_SCORE_BOUND, store_labels
 from lowerkit.tasks.preparation.geometry import Placement
+from lowerkit.tasks.preparation.image_input import ImageInput, Preprocess
 from lowerkit.tasks.recipe import Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
 
@@ -74,12 +76,12 @@ class AudioModel(_Forward):
 
 class ImageModel(_Forward):
     def __init__(self, network: Network, *, gives_logits: bool) -> None:
-        super().__init__(network.input.preprocess, network.model, network.call, gives_logits=gives_logits)
+        super().__init__(network.input.make_preprocess(), network.model, network.call, gives_logits=gives_logits)
         self.postprocess = _Postprocess(network.decode)
 
-    def forward(self, image: Tensor) -> Any:
-        placement = self.preprocess.place(image)
-        return self.postprocess(self._call(self.model, self.preprocess(image), placement), placement)
+    def forward(self, image: Tensor, rotation: Tensor | None = None) -> Any:
+        prepared, placement = self.preprocess(image, rotation), self.preprocess.place(image, rotation)
+        return self.postprocess(self._call(self.model, prepared, placement), placement)
 
 
 class NetworkRecipe(Recipe):
@@ -106,4 +108,14 @@ class NetworkRecipe(Recipe):
         """Return the module of the method `forward`."""
 
     def without_sizes_from_data(self) -> "NetworkRecipe":
-        return type(self)(self.network.with_fixed_size(), self._limits) if self.network.with_fixed_size else self
+        network = self.network.with_fixed_size() if self.network.with_fixed_size else self.network
+        if not isinstance(network.input, ImageInput):
+            return self
+        return type(self)(replace(network, input=network.input.without_sizes_from_data()), self._limits)
+
+    def without_float(self) -> "NetworkRecipe":
+        """A frame of a fixed size is prepared by layers with constant weights, which an NPU can run."""
+        twin = copy.copy(self)
+        if self._limits.camera and self._limits.camera.width:
+            twin.in_float = [part for part in self.in_float if not isinstance(part, Preprocess)]
+        return twin

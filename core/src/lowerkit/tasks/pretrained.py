@@ -10,6 +10,7 @@ from lowerkit import files
 from lowerkit.errors import LowerkitError, LowerkitWarning, blamed_on, one_of
 from lowerkit.model_state.isolation import isolated
 from lowerkit.tasks.hookspecs import TaskSpec
+from lowerkit.tasks.media.camera import Camera, as_camera
 from lowerkit.tasks.recipe import Checkpoint, Fit, Limits, Recipe
 from lowerkit.tasks.registry import BrokenTask, import_part, list_tasks
 
@@ -24,6 +25,7 @@ def pretrained(
     max_length: int | None = None,
     max_side: int | None = None,
     max_seconds: float | None = None,
+    camera: Camera | str | None = None,
 ) -> Recipe:
     """Load a Hugging Face checkpoint for `lower`, which then makes a file that `pipeline` runs by itself.
 
@@ -34,11 +36,13 @@ def pretrained(
             a text and 1,024 for a language model's cache. That of sentence-transformers is followed up to 4,096.
         max_side: The most pixels along either side of an image. The default is 2,048.
         max_seconds: The longest clip in one call, for a model that has no window of its own. The default is 30.
+        camera: The program takes the frames of this `Camera`, or of one with this format, in the place of photos.
 
     Raises:
         LowerkitError: If the checkpoint cannot be loaded, or does not fit the task.
     """
-    wanted, limits = one_of("task", task, ["auto", *sorted(list_tasks())]), Limits(max_length, max_side, max_seconds)
+    wanted = one_of("task", task, ["auto", *sorted(list_tasks())])
+    limits = Limits(max_length, max_side, max_seconds, as_camera(camera))
     with isolated(), torch.no_grad():
         checkpoint = Checkpoint(name)
         spec, recipe_class = _guess_recipe(checkpoint) if wanted == "auto" else _find_recipe(checkpoint, wanted)

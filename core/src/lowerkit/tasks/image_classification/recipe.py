@@ -9,7 +9,6 @@ from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.image_classification.run import ImageClassificationRun
 from lowerkit.tasks.labels import SCORE_MEASURE, compare_findings
-from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
 from lowerkit.tasks.preparation.image_input import BOUND
 from lowerkit.tasks.recipe import Difference, Fit, Limits
@@ -18,7 +17,7 @@ from lowerkit.tasks.recipe import Difference, Fit, Limits
 class ImageClassification(NetworkRecipe):
     """`forward` returns logits of [1, labels]. The network predicts a {"label", "score"} for each label."""
 
-    name, limits = "image-classification", ("max_side",)
+    name, limits = "image-classification", ("max_side", "camera")
     run_method = ImageClassificationRun
     heads = "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
     measure = SCORE_MEASURE
@@ -50,6 +49,6 @@ class ImageClassification(NetworkRecipe):
         return ImageModel(self.network, gives_logits=self.stored.settings["scores"] == "softmax")
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        image, network = read_image(given), self.network
+        image, network = self.network.input.read(given), self.network
         got = handler.run(image, top_k=None)
         return network.input.compare(image, lambda pixels: compare_findings(got, network.predict(image, pixels), BOUND))

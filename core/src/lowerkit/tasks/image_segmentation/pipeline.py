@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lowerkit.tasks.labelling import Labeller
 from lowerkit.tasks.media.extras import import_extra
-from lowerkit.tasks.media.images import make_pixels, read_image
+from lowerkit.tasks.media.frames import shoot
+from lowerkit.tasks.media.images import read_image
 
 # The logits are interpolated for a few rows at a time, which have about this number of them.
 _LOGITS_AT_A_TIME = 2**20
@@ -32,7 +33,7 @@ class Segmenter(Labeller):
     def label_pixels(self, given: Any) -> Tensor:
         """Return the number of each pixel's label, as int64 of [height, width]."""
         image = read_image(given)
-        logits = self.methods["forward"](make_pixels(image, self.stored.settings["max_side"]))
+        logits = self.methods["forward"](*shoot(image, self.stored.settings).arguments)
         down, across = _find_neighbours(logits.shape[0], image.height), _find_neighbours(logits.shape[1], image.width)
         count = max(1, _LOGITS_AT_A_TIME // (max(image.width, logits.shape[1]) * logits.shape[2]))
         strips = []

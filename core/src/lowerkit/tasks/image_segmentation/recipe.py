@@ -9,7 +9,6 @@ from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.image_segmentation.run import SegmentationRun
-from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
 from lowerkit.tasks.preparation.geometry import Geometry, Placement, read_sizes
 from lowerkit.tasks.preparation.image_input import BOUND
@@ -23,7 +22,7 @@ class ImageSegmentation(NetworkRecipe):
     The network predicts the labels' numbers, as [height, width].
     """
 
-    name, limits = "image-segmentation", ("max_side",)
+    name, limits = "image-segmentation", ("max_side", "camera")
     run_method = SegmentationRun
     heads = "MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES"
     measure = "share of pixels with another label"
@@ -46,7 +45,7 @@ class ImageSegmentation(NetworkRecipe):
         return ImageModel(self.network, gives_logits=True)
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        image, network = read_image(given), self.network
+        image, network = self.network.input.read(given), self.network
         got = handler.label_pixels(image)
 
         def compare_on(pixels: Tensor | None) -> Difference:

@@ -6,26 +6,22 @@ from typing import Any
 import torch
 
 from lowerkit import assembly as asm
-from lowerkit.assembly import Array, Number, Parameter
-from lowerkit.tasks.app.run_method import App, RunMethod
-from lowerkit.tasks.preparation import photo
+from lowerkit.assembly import Array, Number
+from lowerkit.tasks.app.images import ImageRun
+from lowerkit.tasks.app.run_method import App
 
 
-class SegmentationRun(RunMethod):
+class SegmentationRun(ImageRun):
     result = "pixels"
 
-    @property
-    def parameter(self) -> Parameter:
-        return photo.make_parameter(self.settings)
-
-    def write(self, given: Array, _options: Mapping[str, Any]) -> Array:
+    def write(self, given: Array, options: Mapping[str, Any]) -> Array:
         """Interpolate the logits to the photo's size, row by row, and take the best label of each pixel.
 
         A label that is best in two neighbouring cells is best all the way between them. So along a row, only the
         pixels at a border between two labels are interpolated.
         """
-        [logits], most = asm.call("forward", given), self.settings["max_side"]
-        height, width = photo.read_sides(given)
+        [logits], most = self.call_model(given, options), self.settings["max_side"]
+        height, width = self.read_sides(given, options)
         above, below, downwards = _find_neighbours(logits.size, height, most)
         left, right, across = _find_neighbours(logits[0].size, width, most)
         result = asm.full(height * width, 0, torch.int64, most * most).reshape(height, width, bound=[most, most])
@@ -42,7 +38,7 @@ class SegmentationRun(RunMethod):
 
     def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any]:
         """Rounding may decide a near tie otherwise, so the share of the pixels that agree is compared with 1."""
-        [got], wanted = app(given), handler.label_pixels(given)
+        [got], wanted = self.ask(app, given), handler.label_pixels(given)
         return [list(got.shape), (got == wanted).double().mean()], [list(wanted.shape), 1.0]
 
 

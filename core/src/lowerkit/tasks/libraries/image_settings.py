@@ -13,9 +13,10 @@ from lowerkit.tasks.libraries import description as reading
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.extras import import_extra
 from lowerkit.tasks.media.options import read_count
+from lowerkit.tasks.preparation.filters import FILTERS
 from lowerkit.tasks.preparation.geometry import Geometry, KeepShape, ShortestEdge, Stretch
 from lowerkit.tasks.preparation.image_input import ImageInput
-from lowerkit.tasks.preparation.resizing import FILTERS, Resize
+from lowerkit.tasks.preparation.resizing import Resize
 
 _READERS: dict[str, reading.Reader] = {
     "size": reading.read_size,

@@ -13,9 +13,10 @@ from torch import Tensor
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.libraries.description import find_library, has_base, read_levels, read_size
 from lowerkit.tasks.limits import Limits
+from lowerkit.tasks.preparation.filters import FILTERS
 from lowerkit.tasks.preparation.geometry import Geometry, KeepShape, Scaling, ShortestEdge, Stretch
 from lowerkit.tasks.preparation.image_input import ImageInput
-from lowerkit.tasks.preparation.resizing import FILTERS, Resize
+from lowerkit.tasks.preparation.resizing import Resize
 
 _RESIZES, _CROPS = ("Resize", "ResizeKeepRatio"), ("CenterCrop", "CenterCropOrPad")
 _TO_BYTES, _TO_FLOATS = ("PILToTensor", "ToImage"), ("ToTensor", "MaybeToTensor", "ToDtype", "ConvertImageDtype")

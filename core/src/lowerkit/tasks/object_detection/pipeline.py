@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.labelling import Labeller
-from lowerkit.tasks.media.images import make_pixels, read_image
+from lowerkit.tasks.media.frames import shoot
+from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.media.options import read_amount
 from lowerkit.tasks.object_detection.selection import Selection, read_selection
 from lowerkit.tasks.stored import StoredTask
@@ -45,9 +46,9 @@ class Detector(Labeller):
 
     def score_boxes(self, image: Any) -> tuple[Tensor, Tensor]:
         """Return the score of each label for each box, and the boxes in the pixels of this Pillow image."""
-        pixels = make_pixels(image, self.stored.settings["max_side"])
-        found = self.methods["forward"](pixels)
-        shrinking = torch.tensor([image.width / pixels.shape[1], image.height / pixels.shape[0]])
+        shot = shoot(image, self.stored.settings)
+        found = self.methods["forward"](*shot.arguments)
+        shrinking = torch.tensor([image.width / shot.size[0], image.height / shot.size[1]])
         return found["scores"], found["boxes"] * shrinking.repeat(2)
 
     def clip_boxes(self, boxes: Tensor, image: Any) -> Tensor:

@@ -29,7 +29,7 @@ class ObjectDetection(NetworkRecipe):
     `boxes`, `scores` and `labels` that its library keeps at the lowest threshold.
     """
 
-    name, limits = "object-detection", ("max_side",)
+    name, limits = "object-detection", ("max_side", "camera")
     run_method = DetectionRun
     heads = "MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES"
     measure = "largest difference of a score or an edge"
@@ -65,7 +65,7 @@ class ObjectDetection(NetworkRecipe):
         return ImageModel(self.network, gives_logits=False)
 
     def compare(self, handler: Any, given: Any) -> Difference:
-        image, network = read_image(given), self.network
+        image, network = self.network.input.read(given), self.network
         scores, boxes = handler.score_boxes(image)
         compare = partial(_compare_boxes, scores, handler.clip_boxes(boxes, image), image.size)
         return network.input.compare(image, lambda pixels: compare(network.predict(image, pixels)))

@@ -6,32 +6,29 @@ from typing import Any
 import torch
 
 from lowerkit import assembly as asm
-from lowerkit.assembly import Array, Number, Parameter
-from lowerkit.tasks.app.run_method import App, Option, RunMethod
+from lowerkit.assembly import Array, Number
+from lowerkit.tasks.app.images import ImageRun
+from lowerkit.tasks.app.run_method import App, Option
 from lowerkit.tasks.object_detection.selection import Selection, read_selection
-from lowerkit.tasks.preparation import photo
 from lowerkit.tasks.stored import StoredTask
 
 # A score loses this share for each place before it. In float64 that breaks ties, and changes no other order of float32.
 _TIE_BREAK = 2.0**-52
 
 
-class DetectionRun(RunMethod):
+class DetectionRun(ImageRun):
     result = "objects"
 
     def __init__(self, stored: StoredTask) -> None:
         super().__init__(stored)
         self._selection = read_selection(self.settings)
-        self.options = [Option("threshold", self._selection.threshold, "Only objects with a higher score are kept.")]
-
-    @property
-    def parameter(self) -> Parameter:
-        return photo.make_parameter(self.settings)
+        threshold = Option("threshold", self._selection.threshold, "Only objects with a higher score are kept.")
+        self.options = [threshold, *self.options]
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
         threshold, selection = options["threshold"], self._selection
         asm.require((threshold >= 0) & (threshold <= 1), "threshold must be from 0 to 1")
-        table, boxes = asm.call("forward", given)
+        table, boxes = self.call_model(given, options)
         nothing = [
             asm.empty(torch.int64),
             asm.empty(torch.float32),
@@ -45,13 +42,13 @@ class DetectionRun(RunMethod):
                 for result, found in zip(results, _choose(table, largest, boxes, threshold, selection), strict=True):
                     result.set(found)
                 if selection.clip:
-                    height, width = photo.read_sides(given)
+                    height, width = self.read_sides(given, options)
                     corner = asm.array([width, height] * 2, torch.float32).reshape(1, 4)
                     results[2].set(results[2].clamp(0.0).minimum(corner))
         return results
 
     def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any]:
-        return app(given, threshold=0), handler.find_objects(given, threshold=0)
+        return self.ask(app, given, threshold=0), handler.find_objects(given, threshold=0)
 
 
 def _choose(table: Array, largest: Array, boxes: Array, threshold: Number, selection: Selection) -> list[Array]:

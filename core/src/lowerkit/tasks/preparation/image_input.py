@@ -4,7 +4,9 @@ The colours are measured on the library's own function. Of the ways to resize th
 taken that gives its pixels.
 """
 
+import copy
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,10 +15,14 @@ from torch import Tensor, nn
 from lowerkit.errors import LowerkitError
 from lowerkit.settings import Method
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.media.images import make_pixels, read_image
-from lowerkit.tasks.preparation import photo, samples
+from lowerkit.tasks.media import frames
+from lowerkit.tasks.media.camera import Camera, find_rgb
+from lowerkit.tasks.media.images import read_image
+from lowerkit.tasks.preparation import samples
+from lowerkit.tasks.preparation.filters import FILTERS
 from lowerkit.tasks.preparation.geometry import Placement
-from lowerkit.tasks.preparation.resizing import FILTERS, Resize
+from lowerkit.tasks.preparation.photo import Photo, Plane, make_dynamic_shapes, open_frame
+from lowerkit.tasks.preparation.resizing import Resize
 from lowerkit.tasks.recipe import Difference
 
 # A score, or an edge as a share of the image, may differ from that of the library by this much.
@@ -29,21 +35,35 @@ _LUMA = (19_595, 38_470, 7_471)
 
 
 class Preprocess(nn.Module):
-    """From a photo to a model's input of [1, channels, height, width]."""
+    """From a photo or a camera's frame to a model's input of [1, channels, height, width]."""
 
-    def __init__(self, resize: Resize, colours: nn.Conv2d) -> None:
+    def __init__(self, resize: Resize, colours: nn.Conv2d, camera: Camera | None = None) -> None:
         super().__init__()
-        self.resize, self.colours = resize, colours
+        self.resize, self.colours, self._camera = resize, colours, camera
+        self._to_rgb = find_rgb(camera) if camera and camera.format != "rgb" else None
 
-    def forward(self, image: Tensor) -> Tensor:
-        if self.colours.in_channels == 1:
-            grey = image.float() @ (torch.tensor(_LUMA)[:, None] / 2**16)
-            image = (grey + 0.5).floor()
-        return self.colours(self.resize(image)[None])
+    def forward(self, image: Tensor, rotation: Tensor | None = None) -> Tensor:
+        pixels = self.resize(self._open(image, rotation))
+        if pixels.shape[0] > self.colours.in_channels:
+            pixels = _make_grey(pixels.permute(1, 2, 0)).permute(2, 0, 1)
+        return self.colours(pixels[None])
 
-    def place(self, image: Tensor) -> Placement:
-        """Return where the photo lies in that input."""
-        return self.resize.geometry.place(photo.measure_sides(image))
+    def place(self, image: Tensor, rotation: Tensor | None = None) -> Placement:
+        """Return where the upright photo lies in that input."""
+        return self.resize.geometry.place(self._open(image, rotation).sides)
+
+    def _open(self, image: Tensor, rotation: Tensor | None) -> Photo:
+        if not self.resize.has_bands:  # A backend that has no use for bands also takes no op on bytes.
+            image = image.float()
+        if self._camera:
+            return open_frame(self._camera, image, rotation, self._to_rgb)
+        if self.colours.in_channels == 1:  # Pillow makes it grey before it resizes it.
+            image = (_make_grey(image.float()) + 0.5).floor()
+        return Photo([Plane(image)])
+
+
+def _make_grey(pixels: Tensor) -> Tensor:
+    return pixels @ (torch.tensor(_LUMA)[:, None] / 2**16)
 
 
 class ImageInput:
@@ -51,15 +71,19 @@ class ImageInput:
 
     Attributes:
         prepare: The library's own function, from an RGB image of Pillow to the model's input.
-        preprocess: The module that does the same in a program.
+        preprocess: The module that does the same to the pixels of an upright photo.
     """
 
     def __init__(
         self, prepare: Callable[[Any], Tensor], resizes: Iterable[Resize], limits: Limits, what: str, channels: int = 3
     ) -> None:
         """`what` is the function's name in a message. With one of `channels`, the function makes the image grey."""
-        self.prepare, self.max_side = prepare, limits.max_side or _DEFAULT_SIDE
+        self.prepare, self._camera = prepare, limits.camera
+        self.max_side = max(limits.camera.width or 0, limits.camera.height or 0) if limits.camera else 0
+        self.max_side = self.max_side or limits.max_side or _DEFAULT_SIDE
         self.samples = samples.make_images(self.max_side)
+        if self._camera:
+            self.samples = self._make_frames_samples()
         colours = self._measure_colours(channels)
         trials = [(image, prepare(read_image(image))) for image in _make_trial_images()]
         for resize in resizes:
@@ -74,7 +98,19 @@ class ImageInput:
     @property
     def settings(self) -> dict[str, Any]:
         """What the task stores of its input."""
-        return {"max_side": self.max_side}
+        return {"max_side": self.max_side, **({"camera": asdict(self._camera)} if self._camera else {})}
+
+    def read(self, given: Any) -> Any:
+        """Return a picture for the library, as an image of Pillow. With a camera, it shows what the frame does."""
+        image = read_image(given)
+        return read_image(frames.show(frames.shoot(image, self.settings), self.settings)) if self._camera else image
+
+    def without_sizes_from_data(self) -> "ImageInput":
+        """Return the input for an accelerator, which is quick at a whole matrix and takes no gather."""
+        twin = copy.copy(self)
+        twin.preprocess = copy.deepcopy(self.preprocess)
+        twin.preprocess.resize.has_bands = False
+        return twin
 
     def compare(self, given: Any, compare_on: Callable[[Tensor | None], Difference]) -> Difference:
         """Compare with the library. `compare_on` takes the model's input, or None to have the library prepare it.
@@ -84,13 +120,26 @@ class ImageInput:
         """
         difference = compare_on(None)
         if difference.size > difference.bound:
-            pixels = make_pixels(read_image(given), self.max_side)
-            if self._are_alike(own := self.preprocess(pixels), self.prepare(read_image(pixels))):
+            shot = frames.shoot(read_image(given), self.settings)
+            wanted = self.prepare(read_image(frames.show(shot, self.settings)))
+            if self._are_alike(own := self.make_preprocess()(*shot.arguments), wanted):
                 return compare_on(own)
         return difference
 
+    def make_preprocess(self) -> Preprocess:
+        """Return the module that does it in the program, which may take a camera's frames."""
+        return Preprocess(self.preprocess.resize, self.preprocess.colours, self._camera)
+
     def make_method(self, module: nn.Module) -> Method:
-        return Method(module.eval(), dynamic_shapes=photo.make_dynamic_shapes(self.max_side))
+        return Method(module.eval(), dynamic_shapes=make_dynamic_shapes(self._camera, self.max_side))
+
+    def _make_frames_samples(self) -> dict[str, Tensor]:
+        """Return the samples in the sizes that the camera's frames can have."""
+        shots = [frames.shoot(read_image(image), self.settings, warns=False) for image in self.samples.values()]
+        return {
+            f"made-up frame {number} of {shot.size[0]} by {shot.size[1]} pixels": frames.show(shot, self.settings)
+            for number, shot in enumerate(shots, 1)
+        }
 
     def _measure_colours(self, channels: int) -> nn.Conv2d:
         """Return the layer that rescales, normalizes and reorders the channels as the library does."""

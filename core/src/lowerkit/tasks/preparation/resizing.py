@@ -1,78 +1,137 @@
-"""Resizes, crops and pads a photo of any size inside a program, as Pillow, OpenCV or PyTorch does.
+"""Resizes, crops, pads and turns a photo of any size inside a program, as Pillow, OpenCV or PyTorch does.
 
 ExecuTorch has no kernel that smooths an image while it shrinks it with Pillow's filters. But along each side a resize
 is a product with a matrix, which follows from the sizes by plain arithmetic, and every backend is quick at both.
 """
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowerkit.tasks.preparation.geometry import Geometry
-from lowerkit.tasks.preparation.photo import measure_sides
+from lowerkit.tasks.preparation.bands import Bands, Sampling
+from lowerkit.tasks.preparation.filters import FILTERS
+from lowerkit.tasks.preparation.geometry import Geometry, Placement
+from lowerkit.tasks.preparation.photo import Photo, Plane, choose
+from lowerkit.upstream.pytorch import largest_size
 
-# The weights of a pixel inside the image sum to more than this. Those of one far outside sum to 0.
-_LEAST_SUM = 0.1
-
-
-def _triangle(distance: Tensor) -> Tensor:
-    return (1 - distance).clamp(min=0)
-
-
-def _cubic(distance: Tensor) -> Tensor:
-    """Return Keys' cubic with a = -0.5. Each of its two pieces is 0 at its ends, so clamping takes a branch's place."""
-    near, far = distance.clamp(max=1), distance.clamp(1, 2)
-    return (1.5 * near - 2.5) * near * near + 1 + ((2.5 - 0.5 * far) * far - 4) * far + 2
-
-
-def _lanczos(distance: Tensor) -> Tensor:
-    angle = math.pi * distance.clamp(1e-4, 3)
-    return 3 * angle.sin() * (angle / 3).sin() / (angle * angle)
-
-
-# By Pillow's name for a filter, this gives a pixel's weight from its distance. The nearest pixel needs no such thing.
-FILTERS: dict[str, Callable[[Tensor], Tensor] | None] = {
-    "nearest": None,
-    "bilinear": _triangle,
-    "bicubic": _cubic,
-    "lanczos": _lanczos,
-}
+# The first pass has a band for this number of the old pixels along its side. The second has far less to read.
+_PIXELS_IN_A_BAND = (160, 400)
+_MOST_BANDS = 16
 
 
 class Resize(nn.Module):
-    """From a photo of [height, width, channels] to floats of [channels, height, width], with levels up to 255."""
+    """From a photo to floats of [channels, height, width], with levels up to 255.
+
+    Attributes:
+        has_bands: Only the bands of each matrix that are not zero are computed. Their widths depend on data.
+    """
 
     def __init__(self, geometry: Geometry, filter_name: str, *, antialias: bool = True, rounds: bool = True) -> None:
         """The defaults are Pillow's way. OpenCV has no `antialias`, and PyTorch on floats neither that nor `rounds`."""
         super().__init__()
         self.geometry, self._filter = geometry, FILTERS[filter_name]
         self._antialias, self._rounds = antialias, rounds
+        self.has_bands = True
 
-    def forward(self, image: Tensor) -> Tensor:
-        placement = self.geometry.place(measure_sides(image))
-        window, starts, steps = self.geometry.read_window(placement), placement.starts, placement.steps
-        down, across = (self._weigh(image.shape[axis], window[axis], starts[axis], steps[axis]) for axis in (0, 1))
-        # As a rule Pillow narrows the image first. It keeps whole numbers after each pass, and OpenCV only at the end.
-        narrowed = image.float().permute(2, 0, 1) @ across.T
-        pixels = down @ (_as_bytes(narrowed) if self._rounds and self._antialias else narrowed)
-        if any(self.geometry.fill):  # The weights of a pixel sum to 1 inside the photo, and to 0 in the padding.
-            is_padding = 1 - down.sum(1, keepdim=True) * across.sum(1)
-            pixels = pixels + is_padding * torch.tensor(self.geometry.fill, dtype=torch.float32)[:, None, None]
+    def forward(self, photo: Photo) -> Tensor:
+        placement = self.geometry.place(photo.sides)
+        window = self.geometry.read_window(placement)
+        if _fits_already(photo, placement, window):
+            pixels = photo.planes[0].pixels.float().permute(2, 0, 1)
+            return pixels if photo.to_rgb is None else _make_rgb(pixels, photo.to_rgb, None)
+        # Pillow resizes the rows first, and keeps whole numbers after each pass. OpenCV rounds only at the end.
+        is_as_pillow = self._rounds and self._antialias and not photo.is_from_camera
+        counts = self._count_bands(photo, is_across_first=is_as_pillow)
+        kept = self._count_new_pixels(photo, window, counts)
+        samplings = [self._sample(photo, placement, axis, kept[axis]) for axis in (0, 1)]
+        down, across = (
+            Bands(sampling, self._filter, count, antialias=self._antialias, crops=bool(self.geometry.window))
+            for sampling, count in zip(samplings, counts, strict=True)
+        )
+        resize = _resize_across_first if is_as_pillow else _resize_down_first
+        pixels = torch.cat([resize(plane, down, across) for plane in photo.planes])
+        pixels = self._finish_colours(pixels, photo, samplings)
+        if isinstance(photo.is_sideways, Tensor):  # A sum is quicker than a choice, which no delegate takes.
+            share = photo.is_sideways.float()
+            pixels = pixels * (1 - share) + pixels.transpose(1, 2) * share
+        elif photo.is_sideways:
+            pixels = pixels.transpose(1, 2)
+        return pixels.narrow(1, 0, window[0]).narrow(2, 0, window[1])
+
+    def _count_bands(self, photo: Photo, *, is_across_first: bool) -> list[int]:
+        if not self.has_bands:
+            return [1, 1]
+        pixels = _PIXELS_IN_A_BAND[::-1] if is_across_first else _PIXELS_IN_A_BAND
+        pairs = zip(photo.stored_sides, pixels, strict=True)
+        return [min(math.ceil(largest_size(side) / in_a_band), _MOST_BANDS) for side, in_a_band in pairs]
+
+    def _count_new_pixels(self, photo: Photo, window: list[Any], counts: list[int]) -> list[Any]:
+        """Return how many are made along each side as it is stored. Any beyond the window are cut off at the end."""
+        if isinstance(photo.is_sideways, Tensor):
+            side = math.ceil(max(map(largest_size, window)) / math.lcm(*counts)) * math.lcm(*counts)
+            return [side, side]
+        sides = zip(window[::-1] if photo.is_sideways else window, counts, strict=True)
+        return [side if count == 1 else math.ceil(largest_size(side) / count) * count for side, count in sides]
+
+    def _sample(self, photo: Photo, placement: Placement, axis: int, kept: Any) -> Sampling:
+        """Return where the new pixels lie along one of the sides as it is stored."""
+        start = choose(photo.is_sideways, placement.starts[1 - axis], placement.starts[axis])
+        step = choose(photo.is_sideways, placement.steps[1 - axis], placement.steps[axis])
+        count = photo.stored_sides[axis]
+        centers = (torch.arange(kept, dtype=torch.float64) + start + 0.5) * step
+        if self._filter.takes_nearest:
+            centers = centers.floor() + 0.5
+        centers = choose(photo.is_reversed(axis), count - centers, centers)
+        # No photo shrinks more than the largest, except that rounding may halve a side of a few new pixels.
+        most = max(map(largest_size, photo.stored_sides))
+        resized = self.geometry.scaling.resize(torch.tensor([most, most], dtype=torch.float64))
+        return Sampling(count, centers, step, 2 * most / int(resized.amin()))
+
+    def _finish_colours(self, pixels: Tensor, photo: Photo, samplings: list[Sampling]) -> Tensor:
+        """Make RGB of the channels, and fill the padding, in which all of them are 0."""
+        down, across = (sampling.is_inside for sampling in samplings)
+        is_inside = None if photo.has_fixed_size and down.all() and across.all() else down[:, None] * across
+        if photo.to_rgb is not None:
+            pixels = _make_rgb(pixels, photo.to_rgb, is_inside)
+        if is_inside is not None and any(fill := self.geometry.fill):
+            pixels = pixels + (1 - is_inside) * torch.tensor(fill, dtype=torch.float32)[:, None, None]
+        if photo.is_from_camera:  # Its noise is larger than a rounding, which an NPU has no op for.
+            return pixels.clamp(0, 255)
         return _as_bytes(pixels) if self._rounds else pixels
 
-    def _weigh(self, count: int, kept: int, start: Tensor, step: Tensor) -> Tensor:
-        """Return the matrix of [kept, count] with which each new pixel is made of the old ones."""
-        centers = ((torch.arange(kept, dtype=torch.float64) + start + 0.5) * step)[:, None]
-        places = torch.arange(count, dtype=torch.float32)
-        if self._filter is None:
-            return _triangle((places - centers.floor().float()).abs())
-        is_inside = ((centers > 0) & (centers < count)).float()
-        distances = (places - (centers - 0.5).float()).abs()
-        # Against aliasing, the filter is widened when the image shrinks, so that every old pixel counts.
-        weights = self._filter(distances / step.clamp(min=1).float() if self._antialias else distances)
-        return weights * (is_inside / weights.sum(1, keepdim=True).clamp(min=_LEAST_SUM))
+
+def _fits_already(photo: Photo, placement: Placement, window: list[Any]) -> bool:
+    """Return whether the photo is known to be the model's input as it is, but for its colours."""
+    if not photo.has_fixed_size or photo.turns or len(photo.planes) > 1 or photo.stored_sides != window:
+        return False
+    return bool((placement.steps == 1).all())
+
+
+def _make_rgb(pixels: Tensor, to_rgb: tuple[Tensor, Tensor], is_inside: Tensor | None) -> Tensor:
+    matrix, offsets = to_rgb
+    if is_inside is None:
+        return nn.functional.conv2d(pixels[None], matrix[..., None, None], offsets)[0]
+    return nn.functional.conv2d(pixels[None], matrix[..., None, None])[0] + is_inside * offsets[:, None, None]
+
+
+def _resize_across_first(plane: Plane, down: Bands, across: Bands) -> Tensor:
+    pixels = down.crop(across.crop(plane.pixels, 1, plane.subsampling), 0, plane.subsampling)
+    height, width, channels = pixels.shape
+    columns = pixels.flatten(1).T.reshape(width, channels * height)
+    narrowed = _as_bytes(across.multiply(columns, plane.subsampling, is_cropped=True))
+    rows = narrowed.reshape(narrowed.shape[0] * channels, height).T
+    return down.multiply(rows, plane.subsampling, is_cropped=True).unflatten(1, (-1, channels)).permute(2, 0, 1)
+
+
+def _resize_down_first(plane: Plane, down: Bands, across: Bands) -> Tensor:
+    """This order is quicker, since the whole image is never transposed."""
+    pixels = across.crop(plane.pixels, 1, plane.subsampling)
+    _, width, channels = pixels.shape
+    lowered = down.multiply(pixels.flatten(1), plane.subsampling, is_cropped=False)
+    columns = lowered.T.reshape(width, channels * lowered.shape[0])
+    return across.multiply(columns, plane.subsampling, is_cropped=True).unflatten(1, (channels, -1)).permute(1, 2, 0)
 
 
 def _as_bytes(pixels: Tensor) -> Tensor:

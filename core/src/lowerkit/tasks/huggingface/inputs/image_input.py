@@ -10,9 +10,10 @@ from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.huggingface.inputs.processor_settings import describe_settings, refuse_unknown_settings
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.extras import import_extra
+from lowerkit.tasks.preparation.filters import FILTERS
 from lowerkit.tasks.preparation.geometry import Geometry, ShortestEdge, Stretch
 from lowerkit.tasks.preparation.image_input import ImageInput
-from lowerkit.tasks.preparation.resizing import FILTERS, Resize
+from lowerkit.tasks.preparation.resizing import Resize
 
 # Some processors resize for the usual crop of 224 out of 256, whatever their own size.
 _USUAL_CROP_SHARE = 224 / 256

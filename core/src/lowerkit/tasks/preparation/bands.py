@@ -1,0 +1,100 @@
+"""Resizes an image along one side, by a product with a banded matrix.
+
+A new pixel is made of a few neighbouring old ones, so nearly all of the whole matrix is zero. The new pixels are
+therefore split into bands, and each band's product reads only the old lines near it. Those stay bytes until that
+product needs them, so their floats fit the CPU's cache.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowerkit.tasks.preparation.filters import Filter
+from lowerkit.upstream.pytorch import largest_size
+
+# The weights of a pixel inside the image sum to more than this. Those of one far outside sum to 0.
+_LEAST_SUM = 0.1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Where the new pixels lie along one side of the old image, in float64 and in old pixels.
+
+    Attributes:
+        count: The number of old pixels.
+        centers: The center of each new pixel, rising or falling.
+        step: The distance between two of those.
+        largest_step: A bound on that, for which memory is planned.
+    """
+
+    count: Any
+    centers: Tensor
+    step: Tensor
+    largest_step: float
+
+    @property
+    def is_inside(self) -> Tensor:
+        """For each new pixel, this is 1 if it lies on the image, and 0 if it is padding."""
+        return ((self.centers > 0) & (self.centers < self.count)).float()
+
+
+class Bands:
+    """The matrix for one side.
+
+    Attributes:
+        start: The first old pixel that is read.
+        length: The number of those.
+    """
+
+    def __init__(self, sampling: Sampling, kind: Filter, count: int, *, antialias: bool, crops: bool) -> None:
+        """`count` is the number of bands, and must divide that of the new pixels. One band has no size from data."""
+        self.start, self.length = 0, sampling.count
+        centers = sampling.centers.view(count, -1, 1)
+        # Against aliasing, the filter is widened when the image shrinks, so that every old pixel counts.
+        widening = sampling.step.clamp(1, None if antialias and not kind.takes_nearest else 1)
+        self._places: Tensor | None = None
+        firsts, width = torch.zeros_like(centers[:, :1]), sampling.count
+        if count > 1:
+            most, side = largest_size(sampling.count), torch.full_like(sampling.step, sampling.count)
+            reach, rows = kind.reach * widening, centers.shape[1]
+            span = ((rows - 1) * sampling.step + 2 * reach + 1).ceil().minimum(side)
+            widest = math.ceil((rows - 1 + 2 * kind.reach) * max(sampling.largest_step, 1)) + 2
+            width = _read_size(span, 1, min(widest, most))
+            lowest = centers[:, :1].minimum(centers[:, -1:])
+            firsts = (lowest - reach).floor().clamp(min=0).minimum(side - span)
+            self._places = firsts.long().view(count, 1) + torch.arange(width)
+            if crops:
+                # The start is even, so that it is also that of a pixel in a plane of half the resolution.
+                start = (firsts.amin() / 2).floor()
+                self.start = 2 * _read_size(start, 0, most // 2)
+                self.length = _read_size(firsts.amax() + span - 2 * start, 1, most)
+        distances = ((firsts + 0.5 - centers).float() + torch.arange(width, dtype=torch.float32)).abs()
+        weights = kind.weigh(distances / widening.float())
+        is_inside = sampling.is_inside.view(count, -1, 1)
+        self._weights = weights * (is_inside / weights.sum(2, keepdim=True).clamp(min=_LEAST_SUM))
+
+    def crop(self, pixels: Tensor, dim: int, subsampling: int) -> Tensor:
+        """Return the part of a plane that is read. It has one pixel for each `subsampling` of the image's."""
+        start, length = self.start // subsampling, (self.length + subsampling - 1) // subsampling
+        torch._check(start + length <= pixels.shape[dim])
+        return pixels.narrow(dim, start, length)
+
+    def multiply(self, lines: Tensor, subsampling: int, *, is_cropped: bool) -> Tensor:
+        """Return the new lines of a plane, in float, for a matrix whose rows are the old ones."""
+        if self._places is None:
+            weights = self._weights[0].unflatten(1, (-1, subsampling)).sum(2) if subsampling > 1 else self._weights[0]
+            return torch.nn.functional.linear(lines.float().T, weights).T  # An NPU has a kernel for this form.
+        places = self._places - self.start if is_cropped else self._places
+        places = places if subsampling == 1 else places // subsampling
+        pairs = zip(self._weights, places, strict=True)
+        return torch.cat([weights @ lines.index_select(0, own).float() for weights, own in pairs])
+
+
+def _read_size(size: Tensor, least: int, most: int) -> Any:
+    integer = size.long().item()
+    torch._check(integer >= least)
+    torch._check(integer <= most)
+    return integer
