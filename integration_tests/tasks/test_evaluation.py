@@ -202,3 +202,17 @@ def test_the_methods_of_a_task_share_one_bound(checkpoint):
     assert facts["evaluation"]["is_agreement"] and facts["evaluation"]["measures"][0]["value"] <= 1
     assert [one["bound"] for one in facts["quantization"].values()] == ["max_drop=1"] * 2
     assert any("max_drop=1" in layer["reason"] for one in facts["quantization"].values() for layer in one["layers"])
+
+
+def test_the_command_line_bounds_a_lowering_by_the_tasks_measure(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed in range(10):
+        (folder := tmp_path / "val" / LABELS[seed % 2]).mkdir(parents=True, exist_ok=True)
+        photo(64, 64, seed).save(folder / f"{seed}.png")
+    start = ["lower", str(checkpoint("image_classifier")), "--task", "auto", "--max-side", "64", "-o", "m.pte"]
+    bound = ["--validation", "val", "--max-drop", "10", "--pictures", "1"]
+    done = CliRunner().invoke(main, [*start, *bound, "-q", "int8-dynamic", "--json"], catch_exceptions=False)
+    evaluation = json.loads(done.stdout)["evaluation"]
+    assert (evaluation["samples"], evaluation["max_drop"]) == (10, 10) and evaluation["measures"][0]["change"] >= -10
+    assert [bool(one["views"]) for one in evaluation["differences"][:2]] == [True, False]
+    assert "need --quantize" in CliRunner().invoke(main, [*start, *bound]).output

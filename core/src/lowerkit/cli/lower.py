@@ -50,6 +50,9 @@ class Flags:
     calibration: Path | None
     min_sqnr: float | None
     max_kl: float | None
+    validation: Path | None
+    max_drop: float | None
+    pictures: int
     rounding: str | None
     max_size: float | None
     verify: bool
@@ -73,8 +76,11 @@ def _read_quantize(flags: Flags) -> Quantize | None:
             raise LowerkitError("--calibration and --min-sqnr need --quantize")
         if flags.rounding or flags.max_kl is not None:
             raise LowerkitError("--rounding and --max-kl need --quantize")
+        if flags.validation or flags.max_drop is not None or flags.pictures:
+            raise LowerkitError("--validation, --max-drop and --pictures need --quantize")
         return None
     settings = Quantize(flags.quantize, min_sqnr=flags.min_sqnr, max_kl=flags.max_kl, rounding=flags.rounding or BEST)
+    settings = replace(settings, validation=flags.validation, max_drop=flags.max_drop, pictures=flags.pictures)
     return replace(settings, max_bytes=flags.max_size) if settings.mode == AUTO else settings
 
 

@@ -133,6 +133,9 @@ def main() -> None:
 @click.option("--calibration", type=_PATH, help="Typical inputs: arrays, or for a task a .txt or a folder.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
 @click.option("--max-kl", type=float, metavar="NATS", help="The same, for the KL divergence of logits.")
+@click.option("--validation", type=_PATH, help="For a task: data as `evaluate` takes it. The report leads with it.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="The most that the task's measure may lose on that.")
+@click.option("--pictures", type=click.IntRange(0), default=0, help="Put this many of its inputs into the report.")
 @click.option("--rounding", metavar="best|nearest", help="nearest is quick, and uses no data. Default: best.")
 @click.option("--verify/--no-verify", default=True, help="Whether to compare with PyTorch.")
 @_on_device

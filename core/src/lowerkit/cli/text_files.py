@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lowerkit.cli.media import find_medium
 from lowerkit.errors import LowerkitError
+from lowerkit.tasks.evaluation.data_files import find_medium
 from lowerkit.tasks.media.text import MOST_CHARACTERS
 
 _READ_SUFFIXES = (".txt", ".md")
