@@ -1,10 +1,10 @@
 """`lowerkit evaluate`: loads the program and the float model that the flags name, and evaluates them."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lowerkit.cli.running_a_task import read_options
 from lowerkit.cli.sources import load_for_task
 from lowerkit.errors import LowerkitError
 from lowerkit.evaluation.result import Evaluation
@@ -32,7 +32,7 @@ def evaluate_file(
     weights: Path | None,
 ) -> Evaluation:
     """`cli/main.py` describes each argument as a flag."""
-    options = dict(map(_read_option, option))
+    options = read_options({"option": option})
     if taken := [name for name in _NO_OPTIONS if name in options]:
         raise LowerkitError(f"--option is for the task's pipeline, which has no option {taken[0]}")
     runner = load(program, threads, weights=weights)
@@ -40,17 +40,6 @@ def evaluate_file(
     with quiet():
         in_float = _load_reference(reference, stored, allows_pickle=allow_pickle) if reference else None
     return evaluate(runner, data, reference=in_float, pictures=pictures, **options)
-
-
-def _read_option(setting: str) -> tuple[str, Any]:
-    """Read NAME=VALUE, whose value is JSON or a word."""
-    name, equals, value = setting.partition("=")
-    if not equals or not (name := name.strip().replace("-", "_")):
-        raise LowerkitError(f"--option takes NAME=VALUE, such as language=de, not {setting!r}")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value
 
 
 def _load_reference(source: str, stored: StoredTask, *, allows_pickle: bool) -> Any:

@@ -23,7 +23,7 @@ class TaskCall:
     """This holds a file's pipeline, and the options for it that the flags give."""
 
     def __init__(self, program: Path, threads: int | None, weights: Path | None, options: Mapping[str, Any]) -> None:
-        self._program, self._options = program, _read_options(options)
+        self._program, self._options = program, read_options(options)
         self._handler = load_handler(program, threads, weights)
         self._pipeline = Pipeline(self._handler)
 
@@ -92,7 +92,7 @@ class TaskCall:
         return {"result": messages, "finish_reasons": reasons}
 
 
-def _read_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+def read_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that have flags of their own, and those that `--option NAME=VALUE` gives."""
     options = dict(flags)
     for name in ("tools", "json_schema"):
