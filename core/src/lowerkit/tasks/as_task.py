@@ -8,7 +8,7 @@ from torch import nn
 
 from lowerkit.errors import LowerkitError, blamed_on, one_of
 from lowerkit.model_state.isolation import isolated
-from lowerkit.tasks.libraries.description import AUDIO_CLASSIFICATION, DETECTION, TASKS, Description, make_ready
+from lowerkit.tasks.libraries.description import AUDIO_CLASSIFICATION, DETECTION, TASKS, ModelDescription, make_ready
 from lowerkit.tasks.libraries.own_modules import read_audio_module, read_image_module
 from lowerkit.tasks.libraries.torchvision_detectors import is_torchvision_detector, read_torchvision_detector
 from lowerkit.tasks.libraries.yolo import is_ultralytics, read_yolo
@@ -53,7 +53,7 @@ def as_task(
         )
     wanted = one_of("task for a module", task, ["auto", *TASKS])
     limits = Limits(None, max_side, max_seconds, as_camera(camera))
-    said = Description(None if wanted == "auto" else wanted, labels, preprocess, postprocess, limits)
+    said = ModelDescription(None if wanted == "auto" else wanted, labels, preprocess, postprocess, limits)
     with isolated(), torch.no_grad(), blamed_on(f"the {type(model).__name__}, or what prepares its input,"):
         name, network = _read_network(model, said)
         spec = find_task(name)
@@ -63,7 +63,7 @@ def as_task(
     return recipe
 
 
-def _read_network(model: nn.Module, said: Description) -> tuple[str, Network]:
+def _read_network(model: nn.Module, said: ModelDescription) -> tuple[str, Network]:
     if is_ultralytics(model):
         return read_yolo(model, said)
     if is_torchvision_detector(model):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lowerkit.protocols import QuantizationHints
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.labels import LOSSY_SCORE_BOUND, store_labels
-from lowerkit.tasks.preparation.geometry import Placement
+from lowerkit.tasks.preparation.geometry import Framing
 from lowerkit.tasks.preparation.image_input import ImageInput, Preprocess
 from lowerkit.tasks.recipe import Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
@@ -28,8 +28,8 @@ class Network:
         reference: The name of what `predict` asks.
         predict: Returns the library's own result, in the form that the task's recipe names. It takes a window of
             audio, or else an image of Pillow, and the model's input if the library is not to prepare that.
-        call: Runs the model. It takes that, its input, and for an image its `Placement`.
-        decode: Takes the result of `call` and the `Placement`, and returns that of `forward`. It stays in float.
+        call: Runs the model. It takes that, its input, and for an image its `Framing`.
+        decode: Takes the result of `call` and the `Framing`, and returns that of `forward`. It stays in float.
         in_float: The parts of the model that stay in float too.
         with_fixed_size: Returns the network for an input of one size, if its library has such a form as well.
     """
@@ -42,7 +42,7 @@ class Network:
     reference: str
     predict: Callable[..., Any]
     call: Callable[..., Any] = field(default=lambda model, prepared, *_: model(prepared))
-    decode: Callable[[Any, Placement], Any] = field(default=lambda outputs, _: outputs)
+    decode: Callable[[Any, Framing], Any] = field(default=lambda outputs, _: outputs)
     in_float: Sequence[nn.Module] = ()
     with_fixed_size: Callable[[], "Network"] | None = None
 
@@ -50,12 +50,12 @@ class Network:
 class _Postprocess(nn.Module):
     """Gives a function a name, by which its ops are kept in float."""
 
-    def __init__(self, decode: Callable[[Any, Placement], Any]) -> None:
+    def __init__(self, decode: Callable[[Any, Framing], Any]) -> None:
         super().__init__()
         self._decode = decode
 
-    def forward(self, outputs: Any, placement: Placement) -> Any:
-        return self._decode(outputs, placement)
+    def forward(self, outputs: Any, framing: Framing) -> Any:
+        return self._decode(outputs, framing)
 
 
 class _Forward(nn.Module):
@@ -80,8 +80,8 @@ class ImageModel(_Forward):
         self.postprocess = _Postprocess(network.decode)
 
     def forward(self, image: Tensor, rotation: Tensor | None = None) -> Any:
-        prepared, placement = self.preprocess(image, rotation), self.preprocess.place(image, rotation)
-        return self.postprocess(self._call(self.model, prepared, placement), placement)
+        prepared, framing = self.preprocess(image, rotation), self.preprocess.place(image, rotation)
+        return self.postprocess(self._call(self.model, prepared, framing), framing)
 
 
 class NetworkRecipe(Recipe):

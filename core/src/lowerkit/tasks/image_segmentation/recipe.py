@@ -10,7 +10,7 @@ from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.image_segmentation.run import SegmentationRun
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
-from lowerkit.tasks.preparation.geometry import Geometry, Placement, read_sizes
+from lowerkit.tasks.preparation.geometry import Framing, Geometry, read_sizes
 from lowerkit.tasks.preparation.image_input import BOUND
 from lowerkit.tasks.recipe import Difference, Limits
 
@@ -36,7 +36,7 @@ class ImageSegmentation(NetworkRecipe):
             outputs, sizes = model(**image_input.process(image, pixels), return_dict=True), [image.size[::-1]]
             return image_input.processor.post_process_semantic_segmentation(outputs, target_sizes=sizes)[0]
 
-        def call(model: nn.Module, pixels: Tensor, _placement: Placement) -> Tensor:
+        def call(model: nn.Module, pixels: Tensor, _framing: Framing) -> Tensor:
             return model(pixel_values=pixels, return_dict=True).logits[0].permute(1, 2, 0)
 
         return Network(checkpoint.public_name, model, names, image_input, {}, "transformers", predict, call)
@@ -54,15 +54,15 @@ class ImageSegmentation(NetworkRecipe):
         return network.input.compare(image, compare_on)
 
 
-def decode_logits(geometry: Geometry, logits: Tensor, placement: Placement, threshold: float = 0) -> Tensor:
+def decode_logits(geometry: Geometry, logits: Tensor, framing: Framing, threshold: float = 0) -> Tensor:
     """Return the result of `forward` for logits of [1, labels, rows, columns] that span the model's input.
 
     A single channel stands for two labels, of which a pixel has the second if it is above the threshold.
     """
     if geometry.window or geometry.stride > 1:  # The padding is cut off, at the resolution of the input.
-        logits = nn.functional.interpolate(logits, geometry.read_window(placement), mode="bilinear")
-        for axis, size in enumerate(read_sizes(placement.resized, geometry.scaling.largest)):
-            logits = logits.index_select(2 + axis, torch.arange(size) - placement.starts[axis].long())
+        logits = nn.functional.interpolate(logits, geometry.read_window(framing), mode="bilinear")
+        for axis, size in enumerate(read_sizes(framing.resized, geometry.scaling.largest)):
+            logits = logits.index_select(2 + axis, torch.arange(size) - framing.starts[axis].long())
     if logits.shape[1] == 1:
         logits = torch.cat([torch.full_like(logits, threshold), logits], dim=1)
     return logits[0].permute(1, 2, 0)

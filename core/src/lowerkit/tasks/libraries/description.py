@@ -23,7 +23,7 @@ Reader: TypeAlias = Callable[[str, Any], Any]
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelDescription:
     """The arguments of `as_task`. The task is None for "auto"."""
 
     task: str | None
@@ -116,7 +116,7 @@ def read_levels(name: str, given: Any) -> tuple[float, ...]:
 
 
 read_share = partial(read_amount, most=1)
-# Every detector has these settings. `Selection` describes them.
+# Every detector has these settings. `DetectionRules` describes them.
 SELECTION: Mapping[str, Reader] = {
     "threshold": read_share,
     "iou": optional(read_share),

@@ -12,7 +12,7 @@ from lowerkit.errors import LowerkitError, blamed_on
 from lowerkit.tasks.image_segmentation.recipe import decode_logits
 from lowerkit.tasks.labelling import list_best, make_scores
 from lowerkit.tasks.libraries import description as reading
-from lowerkit.tasks.libraries.description import CLASSIFICATION, DETECTION, SEGMENTATION, Description
+from lowerkit.tasks.libraries.description import CLASSIFICATION, DETECTION, SEGMENTATION, ModelDescription
 from lowerkit.tasks.libraries.image_settings import read_image_settings
 from lowerkit.tasks.libraries.transforms import is_timm_config, read_timm_config, read_transform
 from lowerkit.tasks.media.images import read_image
@@ -20,7 +20,7 @@ from lowerkit.tasks.media.options import read_amount, read_count
 from lowerkit.tasks.networks import Network
 from lowerkit.tasks.object_detection.recipe import find_corners
 from lowerkit.tasks.preparation.audio_input import AudioInput, Waveform
-from lowerkit.tasks.preparation.geometry import Placement, for_each_edge
+from lowerkit.tasks.preparation.geometry import Framing, for_each_edge
 from lowerkit.tasks.preparation.image_input import ImageInput
 
 _SCORES = {"scores": reading.choice_of("softmax", "sigmoid", "none")}
@@ -57,11 +57,11 @@ class _Module:
     def run(self, image: Any, pixels: Tensor | None) -> Any:
         return self.model(self.input.prepare(image) if pixels is None else pixels)
 
-    def place(self, image: Any) -> Placement:
+    def place(self, image: Any) -> Framing:
         return self.input.preprocess.resize.geometry.place(torch.tensor(image.size[::-1]))
 
 
-def read_image_module(model: nn.Module, said: Description) -> tuple[str, Network]:
+def read_image_module(model: nn.Module, said: ModelDescription) -> tuple[str, Network]:
     """Return the task and the network."""
     image_input, find_labels, reference = _read_preprocess(model, said)
     pixels = image_input.prepare(read_image(next(iter(image_input.samples.values()))))
@@ -80,7 +80,7 @@ def read_image_module(model: nn.Module, said: Description) -> tuple[str, Network
     return task, read(_Module(name, model, image_input, reference, outputs, find_labels), said)
 
 
-def read_audio_module(model: nn.Module, said: Description) -> Network:
+def read_audio_module(model: nn.Module, said: ModelDescription) -> Network:
     readers: dict[str, reading.Reader] = {"sampling_rate": read_count, "seconds": read_amount}
     readers |= {"normalize": reading.read_switch, "features": _read_features}
     settings = reading.read_settings(said.preprocess, "preprocess", readers, "audio")
@@ -104,7 +104,7 @@ def read_audio_module(model: nn.Module, said: Description) -> Network:
     return Network(type(model).__name__, model, labels, audio, {"scores": scores}, "PyTorch", predict, _call_for_logits)
 
 
-def _read_score_function(said: Description, logits: Tensor) -> str:
+def _read_score_function(said: ModelDescription, logits: Tensor) -> str:
     """A model whose results for a sample sum to 1 has a softmax of its own."""
     settings = reading.read_settings(said.postprocess, "postprocess", _SCORES, "a classifier")
     has_softmax = _are_shares(logits) and abs(float(logits.sum()) - 1) < _SUM_ERROR
@@ -121,7 +121,7 @@ def _read_features(name: str, given: Any) -> nn.Module:
     return reading.make_ready(given)
 
 
-def _read_preprocess(model: nn.Module, said: Description) -> tuple[ImageInput, Callable[[Any], Any], str]:
+def _read_preprocess(model: nn.Module, said: ModelDescription) -> tuple[ImageInput, Callable[[Any], Any], str]:
     """Return the input, a function that returns the labels that are known for a count, and whose input that is."""
     given = getattr(model, "pretrained_cfg", None) if said.preprocess is None else said.preprocess
     if given is None:
@@ -138,7 +138,7 @@ def _read_preprocess(model: nn.Module, said: Description) -> tuple[ImageInput, C
     return read_transform(given, said.limits), lambda _: None, "torchvision"
 
 
-def _read_classifier(module: _Module, said: Description) -> Network:
+def _read_classifier(module: _Module, said: ModelDescription) -> Network:
     logits = _find_logits(module.outputs)
     labels = said.read_labels(logits.shape[1], module.find_labels(logits.shape[1]))
     scores = _read_score_function(said, logits)
@@ -152,7 +152,7 @@ def _read_classifier(module: _Module, said: Description) -> Network:
     )
 
 
-def _read_segmenter(module: _Module, said: Description) -> Network:
+def _read_segmenter(module: _Module, said: ModelDescription) -> Network:
     logits = _find_logits(module.outputs)
     readers = {"threshold": reading.read_share} if logits.shape[1] == 1 else {}
     given = reading.read_settings(said.postprocess, "postprocess", readers, f"a segmenter of {list(logits.shape)}")
@@ -177,7 +177,7 @@ def _read_segmenter(module: _Module, said: Description) -> Network:
     )
 
 
-def _read_detector(module: _Module, said: Description) -> Network:
+def _read_detector(module: _Module, said: ModelDescription) -> Network:
     _, scores, *numbers = _find_boxes(module.outputs)
     count = None if numbers else scores.shape[1]
     labels = said.read_labels(count, module.find_labels(count))
@@ -193,7 +193,7 @@ def _read_detector(module: _Module, said: Description) -> Network:
     if background is not None and background >= len(labels):
         raise LowerkitError(f"background is {background}, and there are only {len(labels)} labels")
 
-    def decode(outputs: Any, placement: Placement) -> dict[str, Tensor]:
+    def decode(outputs: Any, framing: Framing) -> dict[str, Tensor]:
         boxes, scores, *numbers = _find_boxes(outputs)
         scores, columns = make_scores(scores, function), torch.arange(len(labels))
         if numbers:
@@ -203,7 +203,7 @@ def _read_detector(module: _Module, said: Description) -> Network:
         boxes = find_corners(boxes) if form == "cxcywh" else boxes
         return {
             "scores": scores if background is None else scores * (columns != background),
-            "boxes": placement.move_to_photo(boxes * for_each_edge(placement.window) if is_normalized else boxes),
+            "boxes": framing.move_to_photo(boxes * for_each_edge(framing.window) if is_normalized else boxes),
         }
 
     def predict(image: Any, pixels: Tensor | None) -> dict[str, Tensor]:

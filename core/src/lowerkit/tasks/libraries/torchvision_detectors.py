@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.libraries import description as reading
-from lowerkit.tasks.libraries.description import DETECTION, Description
+from lowerkit.tasks.libraries.description import DETECTION, ModelDescription
 from lowerkit.tasks.media.images import make_pixels, read_image
 from lowerkit.tasks.networks import Network
-from lowerkit.tasks.preparation.geometry import Geometry, Placement, Scaling, Stretch, for_each_edge
+from lowerkit.tasks.preparation.geometry import Framing, Geometry, Scaling, Stretch, for_each_edge
 from lowerkit.tasks.preparation.image_input import ImageInput
 from lowerkit.tasks.preparation.resizing import Resize
 
@@ -48,7 +48,7 @@ def is_torchvision_detector(model: nn.Module) -> bool:
     return reading.has_base(model, "torchvision", *_FAMILIES)
 
 
-def read_torchvision_detector(model: Any, said: Description) -> Network:
+def read_torchvision_detector(model: Any, said: ModelDescription) -> Network:
     name = type(model).__name__
     said.require_task(DETECTION, name)
     has_weights = reading.has_base(said.preprocess, "torchvision", "WeightsEnum", "Weights")
@@ -72,9 +72,9 @@ def read_torchvision_detector(model: Any, said: Description) -> Network:
         return {**found, "boxes": found["boxes"] * (torch.tensor(image.size) / torch.tensor(seen.size)).repeat(2)}
 
     sample = next(iter(image_input.samples.values()))
-    placement = image_input.preprocess.place(sample)
-    outputs: Any = call(model, image_input.preprocess(sample), placement)
-    count = decode(model, outputs, placement)["scores"].shape[1]
+    framing = image_input.preprocess.place(sample)
+    outputs: Any = call(model, image_input.preprocess(sample), framing)
+    count = decode(model, outputs, framing)["scores"].shape[1]
     labels = said.read_labels(count, said.preprocess.meta.get("categories") if has_weights else None)
     if has_two_stages:
         candidates = model.rpn.post_nms_top_n() * count
@@ -93,7 +93,7 @@ def read_torchvision_detector(model: Any, said: Description) -> Network:
     return Network(name, model, labels, image_input, settings, "torchvision", predict, call, decoder, in_float)
 
 
-def _read_transform(transform: Any, said: Description) -> ImageInput:
+def _read_transform(transform: Any, said: ModelDescription) -> ImageInput:
     """It pads after it has normalized, so with the mean colour."""
     size, fill = transform.fixed_size, tuple(255 * float(level) for level in transform.image_mean)
     scaling = Stretch((size[1], size[0])) if size else _MinAndMaxSize(transform.min_size[-1], transform.max_size)
@@ -131,20 +131,18 @@ def _find_features(model: Any, pixels: Tensor) -> dict[str, Tensor]:
     return {"0": features} if isinstance(features, Tensor) else features
 
 
-def _run_one_stage(model: Any, pixels: Tensor, _placement: Placement) -> tuple[Tensor, list[Tensor], Any]:
+def _run_one_stage(model: Any, pixels: Tensor, _framing: Framing) -> tuple[Tensor, list[Tensor], Any]:
     levels = list(_find_features(model, pixels).values())
     return pixels, levels, model.head(levels)
 
 
-def _decode_anchors(
-    model: Any, outputs: tuple[Tensor, Sequence[Tensor], Any], placement: Placement
-) -> dict[str, Tensor]:
+def _decode_anchors(model: Any, outputs: tuple[Tensor, Sequence[Tensor], Any], framing: Framing) -> dict[str, Tensor]:
     pixels, levels, heads = outputs
     [anchors] = model.anchor_generator(_list_images(pixels, pixels.shape[2:]), levels)
     logits, offsets = heads["cls_logits"][0], heads["bbox_regression"][0]
     if _is_ssd(model):
         scores = _keep_best(_without_background(logits.softmax(1)), model.topk_candidates)
-        return {"scores": scores, "boxes": _clip(model.box_coder.decode_single(offsets, anchors), placement)}
+        return {"scores": scores, "boxes": _clip(model.box_coder.decode_single(offsets, anchors), framing)}
     if "bbox_ctrness" in heads:
         scores, boxes = (
             (logits.sigmoid() * heads["bbox_ctrness"][0].sigmoid()).sqrt(),
@@ -155,22 +153,22 @@ def _decode_anchors(
     counts = zip(levels, model.anchor_generator.num_anchors_per_location(), strict=True)
     parts = scores.split([level.shape[2] * level.shape[3] * count for level, count in counts])
     best = [_keep_best(part.reshape(-1, 1), model.topk_candidates).reshape(-1, scores.shape[1]) for part in parts]
-    return {"scores": torch.cat(best), "boxes": _clip(boxes, placement)}
+    return {"scores": torch.cat(best), "boxes": _clip(boxes, framing)}
 
 
-def _run_two_stages(model: Any, pixels: Tensor, placement: Placement) -> tuple[Tensor, Tensor, Tensor]:
+def _run_two_stages(model: Any, pixels: Tensor, framing: Framing) -> tuple[Tensor, Tensor, Tensor]:
     features, heads = _find_features(model, pixels), model.roi_heads
-    images = _list_images(pixels, [side.item() for side in placement.resized.long()])
+    images = _list_images(pixels, [side.item() for side in framing.resized.long()])
     proposals, _ = model.rpn(images, features)
     regions = heads.box_roi_pool(features, proposals, images.image_sizes)
     return proposals[0], *heads.box_predictor(heads.box_head(regions))
 
 
-def _decode_regions(model: Any, outputs: tuple[Tensor, Tensor, Tensor], placement: Placement) -> dict[str, Tensor]:
+def _decode_regions(model: Any, outputs: tuple[Tensor, Tensor, Tensor], framing: Framing) -> dict[str, Tensor]:
     proposals, logits, offsets = outputs
     boxes = model.roi_heads.box_coder.decode_single(offsets, proposals).reshape(-1, logits.shape[1], 4)
-    boxes = _clip(boxes, placement)
-    least = _LEAST_SIDE * for_each_edge(placement.steps)[:2]
+    boxes = _clip(boxes, framing)
+    least = _LEAST_SIDE * for_each_edge(framing.steps)[:2]
     is_large = (boxes[..., 2:] - boxes[..., :2] >= least).all(-1)
     return {"scores": _without_background(logits.softmax(1)) * is_large, "boxes": boxes}
 
@@ -185,6 +183,6 @@ def _keep_best(scores: Tensor, count: int) -> Tensor:
     return scores * (scores >= least)
 
 
-def _clip(boxes: Tensor, placement: Placement) -> Tensor:
+def _clip(boxes: Tensor, framing: Framing) -> Tensor:
     """Return boxes in the photo's pixels. They are cut to it before they suppress each other."""
-    return placement.move_to_photo(boxes).clamp(min=0).minimum(for_each_edge(placement.sides))
+    return framing.move_to_photo(boxes).clamp(min=0).minimum(for_each_edge(framing.sides))

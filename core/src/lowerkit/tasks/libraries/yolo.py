@@ -19,12 +19,12 @@ from lowerkit.errors import LowerkitError
 from lowerkit.tasks.image_segmentation.recipe import decode_logits
 from lowerkit.tasks.labelling import list_best
 from lowerkit.tasks.libraries import description as reading
-from lowerkit.tasks.libraries.description import CLASSIFICATION, DETECTION, SEGMENTATION, Description
+from lowerkit.tasks.libraries.description import CLASSIFICATION, DETECTION, SEGMENTATION, ModelDescription
 from lowerkit.tasks.libraries.image_settings import make_letterbox
 from lowerkit.tasks.libraries.own_modules import MAX_CANDIDATES
 from lowerkit.tasks.libraries.transforms import read_transform
 from lowerkit.tasks.networks import Network
-from lowerkit.tasks.preparation.geometry import Placement
+from lowerkit.tasks.preparation.geometry import Framing
 from lowerkit.tasks.preparation.image_input import ImageInput
 from lowerkit.tasks.preparation.resizing import Resize
 
@@ -48,7 +48,7 @@ def is_ultralytics(model: Any) -> bool:
     return reading.has_base(model, "ultralytics", "Model", "BaseModel")
 
 
-def read_yolo(given: Any, said: Description) -> tuple[str, Network]:
+def read_yolo(given: Any, said: ModelDescription) -> tuple[str, Network]:
     """Return the task and the network for a `YOLO`, or for its attribute `model`."""
     is_wrapped = reading.has_base(given, "ultralytics", "Model")
     if not reading.has_base(model := given.model if is_wrapped else given, "ultralytics", "BaseModel"):
@@ -111,7 +111,7 @@ class _Predictor:
             return self.own(image)[0]
         return self.own.postprocess(self.own.inference(pixels), pixels, [self._as_opencv(image)])[0]
 
-    def read_letterbox(self, said: Description) -> ImageInput:
+    def read_letterbox(self, said: ModelDescription) -> ImageInput:
         geometry = make_letterbox(
             tuple(self.own.imgsz), int(self.own.model.stride) if self.args.rect else None, (_FILL,)
         )
@@ -137,7 +137,7 @@ def _process_settings_kept() -> Iterator[None]:
         os.environ.update({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
 
 
-def _read_classifier(name: str, model: Any, predictor: _Predictor, said: Description) -> Network:
+def _read_classifier(name: str, model: Any, predictor: _Predictor, said: ModelDescription) -> Network:
     reading.read_settings(said.postprocess, "postprocess", {}, name)
     labels = said.read_labels(model.model[-1].linear.out_features, model.names)
     image_input = read_transform(predictor.own.transforms, said.limits)
@@ -145,14 +145,14 @@ def _read_classifier(name: str, model: Any, predictor: _Predictor, said: Descrip
     def predict(image: Any, pixels: Tensor | None) -> Any:
         return list_best(labels, predictor(image, pixels).probs.data, None)
 
-    def call(model: nn.Module, pixels: Tensor, _placement: Placement) -> Tensor:
+    def call(model: nn.Module, pixels: Tensor, _framing: Framing) -> Tensor:
         _scores, logits = model(pixels)
         return logits
 
     return Network(name, model, labels, image_input, {"scores": "softmax"}, predictor.reference, predict, call)
 
 
-def _read_segmenter(name: str, model: Any, predictor: _Predictor, said: Description) -> Network:
+def _read_segmenter(name: str, model: Any, predictor: _Predictor, said: ModelDescription) -> Network:
     reading.read_settings(said.postprocess, "postprocess", {}, name)
     count, image_input = model.model[-1].nc, predictor.read_letterbox(said)
     labels = said.read_labels(max(count, 2), model.names if count > 1 else ["background", model.names[0]])
@@ -164,7 +164,7 @@ def _read_segmenter(name: str, model: Any, predictor: _Predictor, said: Descript
     return Network(name, model, labels, image_input, {}, predictor.reference, predict, decode=decode)
 
 
-def _read_detector(name: str, model: Any, predictor: _Predictor, said: Description) -> Network:
+def _read_detector(name: str, model: Any, predictor: _Predictor, said: ModelDescription) -> Network:
     head, args, image_input = model.model[-1], predictor.args, predictor.read_letterbox(said)
     # Such a head has learnt to give one box for an object, so it needs no suppression.
     is_one_to_one = bool(getattr(predictor.own.model.model, "end2end", False))
@@ -190,7 +190,7 @@ def _read_detector(name: str, model: Any, predictor: _Predictor, said: Descripti
     return Network(name, model, labels, image_input, settings, predictor.reference, predict, call, decode)
 
 
-def _run_layers(prefix: str, model: Any, pixels: Tensor, _placement: Placement) -> list[tuple[Tensor, Tensor]]:
+def _run_layers(prefix: str, model: Any, pixels: Tensor, _framing: Framing) -> list[tuple[Tensor, Tensor]]:
     """Return for each level what the head's last convolutions give for the boxes, and for the labels.
 
     The head's own `forward` also decodes these. It joins boxes and scores in one tensor, to which int8 would give one
@@ -207,7 +207,7 @@ def _run_layers(prefix: str, model: Any, pixels: Tensor, _placement: Placement) 
     return [(for_boxes(level), for_labels(level)) for level, for_boxes, for_labels in branches]
 
 
-def _decode(strides: Sequence[float], levels: list[tuple[Tensor, Tensor]], placement: Placement) -> dict[str, Tensor]:
+def _decode(strides: Sequence[float], levels: list[tuple[Tensor, Tensor]], framing: Framing) -> dict[str, Tensor]:
     """Each cell of a level gives its distances to a box's edges, as numbers or as logits of the whole numbers."""
     scores, boxes, is_x = [], [], torch.tensor([1.0, 0, 1, 0])
     for stride, (edges, logits) in zip(strides, levels, strict=True):
@@ -219,4 +219,4 @@ def _decode(strides: Sequence[float], levels: list[tuple[Tensor, Tensor]], place
         centers = ((ys * (1 - is_x))[:, None] + xs * is_x).reshape(-1, 4)
         boxes.append((centers + distances.reshape(-1, 4) * torch.tensor([-1.0, -1, 1, 1])) * stride)
         scores.append(logits.permute(0, 2, 3, 1).reshape(-1, logits.shape[1]))
-    return {"scores": torch.cat(scores).sigmoid(), "boxes": placement.move_to_photo(torch.cat(boxes))}
+    return {"scores": torch.cat(scores).sigmoid(), "boxes": framing.move_to_photo(torch.cat(boxes))}

@@ -11,7 +11,7 @@ from lowerkit.tasks.labelling import Labeller
 from lowerkit.tasks.media.frames import shoot
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.media.options import read_amount
-from lowerkit.tasks.object_detection.selection import Selection, read_selection
+from lowerkit.tasks.object_detection.selection import DetectionRules, read_selection
 from lowerkit.tasks.stored import StoredTask
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
@@ -60,7 +60,7 @@ class Detector(Labeller):
         return f"{super()._format_finding(found)}  ({box})"
 
 
-def _suppress(boxes: Tensor, labels: Tensor, selection: Selection) -> Tensor:
+def _suppress(boxes: Tensor, labels: Tensor, selection: DetectionRules) -> Tensor:
     """Return the places of the boxes that non-maximum suppression keeps. The boxes come best first."""
     assert selection.iou is not None
     areas, kept, left = (boxes[:, 2:] - boxes[:, :2]).prod(1), list[int](), torch.arange(len(boxes))

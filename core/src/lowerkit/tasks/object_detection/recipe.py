@@ -14,7 +14,7 @@ from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
 from lowerkit.tasks.object_detection.last_layers import find_last_layers
 from lowerkit.tasks.object_detection.run import DetectionRun
-from lowerkit.tasks.preparation.geometry import Placement, for_each_edge
+from lowerkit.tasks.preparation.geometry import Framing, for_each_edge
 from lowerkit.tasks.preparation.image_input import BOUND
 from lowerkit.tasks.recipe import Difference, Limits
 
@@ -87,17 +87,17 @@ def _compare_boxes(scores: Tensor, boxes: Tensor, size: tuple[int, int], found: 
     return Difference(float(by_score.maximum(by_box).amin(0).max().maximum(excess)), BOUND)
 
 
-def _call(model: nn.Module, pixels: Tensor, _placement: Placement) -> tuple[Tensor, Tensor]:
+def _call(model: nn.Module, pixels: Tensor, _framing: Framing) -> tuple[Tensor, Tensor]:
     outputs = model(pixel_values=pixels, return_dict=True)
     return outputs.logits[0], outputs.pred_boxes[0]
 
 
-def _decode_detr(function: str, outputs: tuple[Tensor, Tensor], placement: Placement) -> dict[str, Tensor]:
+def _decode_detr(function: str, outputs: tuple[Tensor, Tensor], framing: Framing) -> dict[str, Tensor]:
     """DETR and its kin give a box by its centre and its size, as shares of the image."""
     logits, boxes = outputs
     # The last class of a softmax means that there is no object.
     scores = logits.softmax(-1)[:, :-1] if function == "softmax" else logits.sigmoid()
-    return {"scores": scores, "boxes": find_corners(boxes) * for_each_edge(placement.sides)}
+    return {"scores": scores, "boxes": find_corners(boxes) * for_each_edge(framing.sides)}
 
 
 def find_corners(boxes: Tensor) -> Tensor:

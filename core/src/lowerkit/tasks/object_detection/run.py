@@ -9,7 +9,7 @@ from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app.images import ImageRun
 from lowerkit.tasks.app.run_method import App, Option
-from lowerkit.tasks.object_detection.selection import Selection, read_selection
+from lowerkit.tasks.object_detection.selection import DetectionRules, read_selection
 from lowerkit.tasks.stored import StoredTask
 
 # A score loses this share for each place before it. In float64 that breaks ties, and changes no other order of float32.
@@ -51,7 +51,7 @@ class DetectionRun(ImageRun):
         return self.ask(app, given, threshold=0), handler.find_objects(given, threshold=0)
 
 
-def _choose(table: Array, largest: Array, boxes: Array, threshold: Number, selection: Selection) -> list[Array]:
+def _choose(table: Array, largest: Array, boxes: Array, threshold: Number, selection: DetectionRules) -> list[Array]:
     """Return the labels, the scores and the boxes that are kept. `largest` has the best score of each row."""
     rows, labels, scores = _list_candidates(table, largest, threshold, selection)
     if len(boxes.bound) == 3:  # Each label has a box of its own.
@@ -63,7 +63,7 @@ def _choose(table: Array, largest: Array, boxes: Array, threshold: Number, selec
 
 
 def _list_candidates(
-    table: Array, largest: Array, threshold: Number, selection: Selection
+    table: Array, largest: Array, threshold: Number, selection: DetectionRules
 ) -> tuple[Array, Array, Array]:
     """Return the row in the table of scores, the label and the score of each candidate, best first.
 
@@ -87,7 +87,7 @@ def _rank(scores: Array, places: Array, most: int) -> Array:
     return keys.topk(asm.smaller(scores.size, most))[1][:most]
 
 
-def _suppress(boxes: Array, labels: Array, selection: Selection) -> Array:
+def _suppress(boxes: Array, labels: Array, selection: DetectionRules) -> Array:
     """Return the places of the boxes that non-maximum suppression keeps. The boxes come best first.
 
     A box is held only against those kept so far. They are few, where the candidates may be thousands.

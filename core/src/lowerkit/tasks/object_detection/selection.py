@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Selection:
+class DetectionRules:
     """The candidates above the threshold are ranked by their scores. Of two equal ones, the earlier comes first.
 
     Attributes:
@@ -29,7 +29,9 @@ class Selection:
     clip: bool = False
 
 
-def read_selection(settings: Mapping[str, Any]) -> Selection:
+def read_selection(settings: Mapping[str, Any]) -> DetectionRules:
     """DETR and its kin store only the first setting. Their labels exclude each other if the scores are a softmax."""
     implied = {"max_candidates": settings["max_detections"], "best_label_only": settings.get("scores") == "softmax"}
-    return Selection(**implied | {one.name: settings[one.name] for one in fields(Selection) if one.name in settings})
+    return DetectionRules(
+        **implied | {one.name: settings[one.name] for one in fields(DetectionRules) if one.name in settings}
+    )

@@ -82,7 +82,7 @@ class ShortestEdge(Scaling):
 
 
 @dataclass(frozen=True)
-class Placement:
+class Framing:
     """Where one photo lies in the model's input. Each field has a number for the height, and one for the width.
 
     Attributes:
@@ -131,7 +131,7 @@ class Geometry:
         is_stretched = isinstance(self.scaling, Stretch) and self.stride == 1
         return self.window or (self.scaling.largest if is_stretched else None)
 
-    def place(self, sides: Tensor) -> Placement:
+    def place(self, sides: Tensor) -> Framing:
         sides = sides.double()
         resized = self.scaling.resize(sides)
         if self.window:
@@ -140,10 +140,10 @@ class Geometry:
             window = (resized / self.stride).ceil() * self.stride if self.stride > 1 else resized
         margins = (resized - window) / 2
         if self.margins == "round":
-            return Placement(sides, resized, window, torch.where(margins < 0, margins.ceil(), margins.round()))
-        return Placement(sides, resized, window, margins.floor() if self.margins == "floor" else margins * 0)
+            return Framing(sides, resized, window, torch.where(margins < 0, margins.ceil(), margins.round()))
+        return Framing(sides, resized, window, margins.floor() if self.margins == "floor" else margins * 0)
 
-    def read_window(self, placement: Placement) -> list[Any]:
+    def read_window(self, framing: Framing) -> list[Any]:
         """Return the size of the model's input as integers, which may be known only when the program runs."""
         if self.fixed_size:
             return list(self.fixed_size)
@@ -151,7 +151,7 @@ class Geometry:
         # As a product with the stride, a size is known to be divisible, so that a model's branches match in size.
         most = [-(-side // self.stride) for side in self.scaling.largest]
         least = -(-getattr(self.scaling, "multiple", 1) // self.stride)
-        return [self.stride * count for count in read_sizes(placement.window / self.stride, most, least)]
+        return [self.stride * count for count in read_sizes(framing.window / self.stride, most, least)]
 
 
 def read_sizes(sizes: Tensor, most: Any, least: int = 1) -> list[Any]:

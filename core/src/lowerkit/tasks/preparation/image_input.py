@@ -20,7 +20,7 @@ from lowerkit.tasks.media.camera import Camera, find_rgb
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.preparation import samples
 from lowerkit.tasks.preparation.filters import FILTERS
-from lowerkit.tasks.preparation.geometry import Placement
+from lowerkit.tasks.preparation.geometry import Framing
 from lowerkit.tasks.preparation.photo import Photo, Plane, make_dynamic_shapes, open_frame
 from lowerkit.tasks.preparation.resizing import Resize
 from lowerkit.tasks.recipe import Difference
@@ -48,7 +48,7 @@ class Preprocess(nn.Module):
             pixels = _make_grey(pixels.permute(1, 2, 0)).permute(2, 0, 1)
         return self.colours(pixels[None])
 
-    def place(self, image: Tensor, rotation: Tensor | None = None) -> Placement:
+    def place(self, image: Tensor, rotation: Tensor | None = None) -> Framing:
         """Return where the upright photo lies in that input."""
         return self.resize.geometry.place(self._open(image, rotation).sides)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowerkit.tasks.preparation.bands import Bands, Sampling
 from lowerkit.tasks.preparation.filters import FILTERS
-from lowerkit.tasks.preparation.geometry import Geometry, Placement
+from lowerkit.tasks.preparation.geometry import Framing, Geometry
 from lowerkit.tasks.preparation.photo import Photo, Plane, choose
 from lowerkit.upstream.pytorch import largest_size
 
@@ -36,16 +36,16 @@ class Resize(nn.Module):
         self.has_bands = True
 
     def forward(self, photo: Photo) -> Tensor:
-        placement = self.geometry.place(photo.sides)
-        window = self.geometry.read_window(placement)
-        if _fits_already(photo, placement, window):
+        framing = self.geometry.place(photo.sides)
+        window = self.geometry.read_window(framing)
+        if _fits_already(photo, framing, window):
             pixels = photo.planes[0].pixels.float().permute(2, 0, 1)
             return pixels if photo.to_rgb is None else _make_rgb(pixels, photo.to_rgb, None)
         # Pillow resizes the rows first, and keeps whole numbers after each pass. OpenCV rounds only at the end.
         is_as_pillow = self._rounds and self._antialias and not photo.is_from_camera
         counts = self._count_bands(photo, is_across_first=is_as_pillow)
         kept = self._count_new_pixels(photo, window, counts)
-        samplings = [self._sample(photo, placement, axis, kept[axis]) for axis in (0, 1)]
+        samplings = [self._sample(photo, framing, axis, kept[axis]) for axis in (0, 1)]
         down, across = (
             Bands(sampling, self._filter, count, antialias=self._antialias, crops=bool(self.geometry.window))
             for sampling, count in zip(samplings, counts, strict=True)
@@ -75,10 +75,10 @@ class Resize(nn.Module):
         sides = zip(window[::-1] if photo.is_sideways else window, counts, strict=True)
         return [side if count == 1 else math.ceil(largest_size(side) / count) * count for side, count in sides]
 
-    def _sample(self, photo: Photo, placement: Placement, axis: int, kept: Any) -> Sampling:
+    def _sample(self, photo: Photo, framing: Framing, axis: int, kept: Any) -> Sampling:
         """Return where the new pixels lie along one of the sides as it is stored."""
-        start = choose(photo.is_sideways, placement.starts[1 - axis], placement.starts[axis])
-        step = choose(photo.is_sideways, placement.steps[1 - axis], placement.steps[axis])
+        start = choose(photo.is_sideways, framing.starts[1 - axis], framing.starts[axis])
+        step = choose(photo.is_sideways, framing.steps[1 - axis], framing.steps[axis])
         count = photo.stored_sides[axis]
         centers = (torch.arange(kept, dtype=torch.float64) + start + 0.5) * step
         if self._filter.takes_nearest:
@@ -102,11 +102,11 @@ class Resize(nn.Module):
         return _as_bytes(pixels) if self._rounds else pixels
 
 
-def _fits_already(photo: Photo, placement: Placement, window: list[Any]) -> bool:
+def _fits_already(photo: Photo, framing: Framing, window: list[Any]) -> bool:
     """Return whether the photo is known to be the model's input as it is, but for its colours."""
     if not photo.has_fixed_size or photo.turns or len(photo.planes) > 1 or photo.stored_sides != window:
         return False
-    return bool((placement.steps == 1).all())
+    return bool((framing.steps == 1).all())
 
 
 def _make_rgb(pixels: Tensor, to_rgb: tuple[Tensor, Tensor], is_inside: Tensor | None) -> Tensor:
