@@ -53,8 +53,8 @@ class TaskPlanner:
         self._chosen = self._read_inputs(verify.inputs, "Verify.inputs") if isinstance(verify, Verify) else []
         if given.inputs is not None or given.dynamic_shapes is not None:
             raise LowerkitError(
-                "a task has its own inputs and dynamic shapes, and pretrained() sets their bounds. Give "
-                f"{self._inputs_name} to try as verify=Verify(inputs=[...])"
+                "a task has its own inputs and dynamic shapes, and pretrained() or as_task() sets their bounds. "
+                f"Give {self._inputs_name} to try as verify=Verify(inputs=[...])"
             )
         if self._quantize and (self._quantize.int8_inputs or self._quantize.int8_outputs):
             raise LowerkitError("a task's methods take and return what its pipeline expects, and never int8")

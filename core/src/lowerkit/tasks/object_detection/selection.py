@@ -32,6 +32,5 @@ class DetectionRules:
 def read_selection(settings: Mapping[str, Any]) -> DetectionRules:
     """DETR and its kin store only the first setting. Their labels exclude each other if the scores are a softmax."""
     implied = {"max_candidates": settings["max_detections"], "best_label_only": settings.get("scores") == "softmax"}
-    return DetectionRules(
-        **implied | {one.name: settings[one.name] for one in fields(DetectionRules) if one.name in settings}
-    )
+    stored = {one.name: settings[one.name] for one in fields(DetectionRules) if one.name in settings}
+    return DetectionRules(**implied | stored)
