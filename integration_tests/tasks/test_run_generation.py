@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers as hf
+from executorch.exir._serialize._program import deserialize_pte_binary
 
 import checkpoints
 import lowerkit
@@ -14,7 +15,6 @@ from bare_app import BareApp, as_tensor, as_text, lower_variants
 from harness import Fn, Linked
 from lowerkit import LowerkitError, Method
 from lowerkit import assembly as asm
-from lowerkit.runtime import reading
 from lowerkit.tasks.app import sampling
 from lowerkit.tasks.app.decoding import RoutineDecoder
 from lowerkit.tasks.app.methods import AppMethods
@@ -105,8 +105,10 @@ def test_a_new_text_replaces_one_that_is_being_written(lowered):
 
 def test_run_and_forward_have_one_cache_and_neither_reads_the_others_text(lowered):
     path = lowered("plain_language_model").path
-    plans = {plan.name: plan for plan in reading.parse(path.read_bytes())[0].execution_plan}
+    parsed = deserialize_pte_binary(path.read_bytes())
+    plans = {plan.name: plan for plan in parsed.program.execution_plan}
     assert plans["run"].non_const_buffer_sizes[STATE_MEMORY] == plans["forward"].non_const_buffer_sizes[STATE_MEMORY]
+    assert len(parsed.mutable_data) <= 3  # These are a placeholder, the length, and the zeros with which every cache starts.
     assert lowered("plain_language_model").facts["oldest_runtime"]["release"] != "1.2"
 
     runner, ids, positions = lowerkit.load(path), torch.tensor([[9, 8, 7, 6]]), torch.arange(4)

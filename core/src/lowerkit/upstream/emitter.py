@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from lowerkit.logs import quiet
 from lowerkit.upstream import exir, instructions
+from lowerkit.upstream.file_format import schema
 from lowerkit.upstream.pytorch import HigherOrderOperator, Op, largest_size
 
 with quiet():
@@ -133,11 +134,12 @@ def emit(programs: Mapping[str, ExportedProgram], *, will_be_linked: bool = Fals
     # Unless state has memory of its own, one method's scratch memory lies over another's state.
     has_state = any(program.graph_signature.buffers for program in programs.values())
     planner = MemoryPlanningPass(share_mutable_buffers=has_state and (len(programs) > 1 or will_be_linked))
-    config = ExecutorchBackendConfig(
-        to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner, emit_mutable_buffer_names=will_be_linked
-    )
+    config = ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
     with instructions.extending_the_emitter():
         manager = edge.to_executorch(config)
+    for plan in manager.executorch_program.execution_plan if will_be_linked else ():
+        if plan.name in programs:
+            _name_state(plan, manager.exported_program(plan.name))
 
     state = [buffer.storage for buffer in manager._emitter_output.mutable_data or []]
     places = {
@@ -162,6 +164,22 @@ def _initialize_state(program: ExportedProgram, buffers: Sequence[str]) -> None:
     """Have the starting value of each buffer stored. Otherwise one that is written to starts undefined."""
     for node in program.graph.find_nodes(op="placeholder"):
         node.meta["et_init_buffer"] = program.graph_signature.inputs_to_buffers.get(node.name) in buffers
+
+
+def _name_state(plan: Any, program: ExportedProgram) -> None:
+    """Give each buffer's tensor its name, by which a routine finds it.
+
+    ExecuTorch has the option `emit_mutable_buffer_names` for this. But with it, the emitter looks for a starting value
+    among the constants. So it stores the zeros of each cache anew, and may give a buffer the number of a constant.
+    """
+    names = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        if name := program.graph_signature.inputs_to_buffers.get(node.name):
+            names[node.meta["spec"].mem_id, node.meta["spec"].mem_offset] = name
+    for tensor in (value.val for value in plan.values if isinstance(value.val, schema.Tensor)):
+        place = tensor.allocation_info
+        if place and tensor.data_buffer_idx and (name := names.get((place.memory_id, place.memory_offset))):
+            tensor.extra_tensor_info = schema.ExtraTensorInfo(fully_qualified_name=name)
 
 
 class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
