@@ -134,6 +134,12 @@ def range_that_matters(tensor: Node) -> tuple[float, float]:
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
+def holds_logits(tensor: Node) -> bool:
+    """Return whether a sigmoid makes scores of the tensor's values, other than for a SiLU that is written out."""
+    families = set(map(family, _list_readers(tensor)))
+    return "sigmoid" in families and "mul" not in families
+
+
 def _list_readers(tensor: Node) -> set[Node]:
     """Return the nodes that read the tensor's values, if need be behind ops that only move them."""
     readers, seen, waiting = set(), set(), list(tensor.users)

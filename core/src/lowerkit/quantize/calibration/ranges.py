@@ -54,7 +54,8 @@ class Ranges:
         lowest, highest = self._extremes.get(key, (low, high))
         self._extremes[key] = min(low, lowest), max(high, highest)
         self._counts[key] += x.numel()
-        if self._may_clip and key not in (self._headroom or ()):
+        # Among a detector's logits, those of real objects are so few that a histogram would take them for outliers.
+        if self._may_clip and key not in (self._headroom or ()) and not op_info.holds_logits(node):
             if key not in self._histograms:
                 self._histograms[key] = HistogramObserver(dtype=torch.int8, quant_min=-128, quant_max=127, eps=2**-40)
             self._histograms[key](x)
