@@ -23,7 +23,7 @@ jobs:
       matrix:
         session: >-
           ${{ fromJSON(github.event_name == 'schedule'
-          && '["long", "fuzz", "installs", "newest", "runtimes"]'
+          && '["long", "fuzz", "installs", "libraries", "newest", "runtimes"]'
           || '["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration", "vision"]') }}
     steps:
       - uses: actions/checkout@v4
