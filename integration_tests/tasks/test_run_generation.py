@@ -110,7 +110,7 @@ def test_run_and_forward_have_one_cache_and_neither_reads_the_others_text(lowere
     assert plans["run"].non_const_buffer_sizes[STATE_MEMORY] == plans["forward"].non_const_buffer_sizes[STATE_MEMORY]
     assert (
         len(parsed.mutable_data) <= 3
-    )  # These are a placeholder, the length, and the zeros with which every cache starts.
+    )  # These are a placeholder, the length, and the zeros of all caches.
     assert lowered("plain_language_model").facts["oldest_runtime"]["release"] != "1.2"
 
     runner, ids, positions = lowerkit.load(path), torch.tensor([[9, 8, 7, 6]]), torch.arange(4)
