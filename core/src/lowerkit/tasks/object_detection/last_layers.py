@@ -1,7 +1,7 @@
 """Finds the layers that give a detector's scores and boxes, which stay in float.
 
-Among thousands of candidates only a few are objects. To calibration their logits are outliers, so the range of int8
-would end below them, and no score could exceed a half.
+Among thousands of candidates only a few are objects. To calibration their logits and offsets are outliers, so the range
+of int8 may end below them. The quantizer itself knows only not to clip what a sigmoid reads.
 """
 
 from collections.abc import Callable, Mapping, Sequence
