@@ -108,9 +108,8 @@ def test_run_and_forward_have_one_cache_and_neither_reads_the_others_text(lowere
     parsed = deserialize_pte_binary(path.read_bytes())
     plans = {plan.name: plan for plan in parsed.program.execution_plan}
     assert plans["run"].non_const_buffer_sizes[STATE_MEMORY] == plans["forward"].non_const_buffer_sizes[STATE_MEMORY]
-    assert (
-        len(parsed.mutable_data) <= 3
-    )  # These are a placeholder, the length, and the zeros of all caches.
+    # The starting values are a placeholder, the length, and the zeros of all caches.
+    assert len(parsed.mutable_data) <= 3
     assert lowered("plain_language_model").facts["oldest_runtime"]["release"] != "1.2"
 
     runner, ids, positions = lowerkit.load(path), torch.tensor([[9, 8, 7, 6]]), torch.arange(4)

@@ -64,8 +64,8 @@ def nms(boxes: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
 nms.register_fake(lambda boxes, scores: scores.new_empty(1, dtype=torch.int64))
 
 
-def through_int8(x):
-    qparams = 0.5, 0, -128, 127, torch.int8
+def through_int8(x, scale=0.5, zero_point=0):
+    qparams = scale, zero_point, -128, 127, torch.int8
     return pt2e.dequantize_per_tensor(pt2e.quantize_per_tensor(x, *qparams), *qparams)
 
 
@@ -583,6 +583,25 @@ CASES = {
             to_1: float32[2] = aten.to.dtype(bitwise_and_scalar, float32)
             return to_1
         """,
+    ),
+    "quantize_bytes_as_integers": Case(
+        lambda x: through_int8(x.float(), 1.0, -128),
+        [torch.tensor([0, 127, 128, 255], dtype=torch.uint8)],
+        before="""
+            args_0: uint8[4] = input
+            _to_copy_default: float32[4] = aten._to_copy.default(args_0, dtype=float32)
+            quantize_per_tensor: int8[4] = quantized_decomposed.quantize_per_tensor.default(_to_copy_default, 1.0, -128, -128, 127, int8)
+            dequantize_per_tensor: float32[4] = quantized_decomposed.dequantize_per_tensor.default(quantize_per_tensor, 1.0, -128, -128, 127, int8)
+            return dequantize_per_tensor
+        """,
+        after="""
+            args_0: uint8[4] = input
+            bitwise_xor_scalar: uint8[4] = aten.bitwise_xor.Scalar(args_0, 128)
+            _to_copy_default_1: int8[4] = aten._to_copy.default(bitwise_xor_scalar, dtype=int8)
+            dequantize_per_tensor: float32[4] = quantized_decomposed.dequantize_per_tensor.default(_to_copy_default_1, 1.0, -128, -128, 127, int8)
+            return dequantize_per_tensor
+        """,
+        backend=Keeper(only_int8=True),
     ),
     "unshare_dequantize": Case(
         lambda x: ((y := through_int8(x)).sin(), y.cos()),

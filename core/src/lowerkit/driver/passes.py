@@ -71,11 +71,11 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
     Stage.AFTER_QUANTIZATION: [
         store_float16_tables,
         store_float16_caches,
-        quantize_bytes_as_integers,
         tidy,
     ],
     Stage.BEFORE_PLACEMENT: [
         permute_channels_last_io,
+        quantize_bytes_as_integers,
         unshare_dequantize,
     ],
 }

@@ -23,6 +23,8 @@ def quantize_bytes_as_integers(method: MethodGraph, context: PassContext) -> Non
         if op_info.widens_bytes(floats) and tuple(settings) == _EXACT:
             node.args, node.kwargs = (floats.args[0],), {}  # This is what `inline` gives the function.
             inline(node, _subtract_128, method.fake_mode)
+    for graph in method.graphs():
+        ir.drop_unused(graph)
 
 
 def _subtract_128(pixels: Tensor) -> Tensor:
