@@ -273,7 +273,7 @@ X = torch.randn(ROWS)
         ({"calibration": iter([])}, "calibration is empty"),
         ({"calibration": X}, "iterable of batches"),
         ({"calibration": [X, X[:2]]}, r"batch 1 does not fit.*\[2, 64\]"),
-        ({"calibration": [X, (X, X)]}, "batch 1 does not fit"),
+        ({"calibration": [X, {"other": X}]}, "batch 1 does not fit"),
         ({"calibration": [X, X, X / 0 * 0]}, "batch 2 is not finite"),
         ({"calibration": [X, -X.abs() / 0]}, "batch 1 is not finite"),
         ({"quantize": "itn8"}, "The modes: int8, int8-dynamic, int4"),
