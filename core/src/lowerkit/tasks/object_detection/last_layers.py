@@ -41,13 +41,13 @@ class _Sources(TorchFunctionMode):
         return result
 
 
-def find_last_layers(module: nn.Module, image: Tensor) -> list[nn.Module]:
+def find_last_layers(module: nn.Module, arguments: Sequence[Tensor]) -> list[nn.Module]:
     """Return the convolutions and linear layers behind which the module's results pass through no other."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear)]
     with ExitStack() as hooks, _Sources() as sources:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(sources.note_layer))
-        last = sources.find(module(image))
+        last = sources.find(module(*arguments))
     return [layer for layer in layers if layer in last]
 
 

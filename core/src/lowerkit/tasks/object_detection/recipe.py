@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
+from lowerkit.tasks.media.frames import shoot
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
 from lowerkit.tasks.object_detection.last_layers import find_last_layers
@@ -36,8 +37,8 @@ class ObjectDetection(NetworkRecipe):
 
     def __init__(self, source: Checkpoint | Network, limits: Limits) -> None:
         super().__init__(source, limits)
-        sample = next(iter(self.samples.values()))
-        self.in_float = [*self.in_float, *find_last_layers(self.methods["forward"].module, sample)]
+        shot = shoot(read_image(next(iter(self.samples.values()))), self.stored.settings)
+        self.in_float = [*self.in_float, *find_last_layers(self.methods["forward"].module, shot.arguments)]
 
     @staticmethod
     def read_checkpoint(checkpoint: Checkpoint, limits: Limits) -> Network:
