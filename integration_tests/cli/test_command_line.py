@@ -254,7 +254,7 @@ def test_help_imports_nothing_slow_and_warns_of_code_in_files():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "lowerkit", "lower", "-h"], capture_output=True, text=True
     )
-    assert "Use only a .py or a .pt2 that you trust" in " ".join(done.stdout.split())
+    assert "Use only files that you trust" in " ".join(done.stdout.split())
     assert "torch" not in done.stderr and "numpy" not in done.stderr
 
 

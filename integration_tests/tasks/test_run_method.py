@@ -134,7 +134,7 @@ def test_the_scores_of_a_recording(lowered):
 def test_an_app_that_loads_only_run_plans_for_one_cache(lowered):
     plans = {plan.name: plan for plan in reading.parse(lowered("chat_model").path.read_bytes())[0].execution_plan}
     cache, shared, own = plans["forward"].non_const_buffer_sizes[2], *plans["run"].non_const_buffer_sizes[2:]
-    assert shared == 0 < cache < own
+    assert shared == cache > 0 and own > 0
     assert [len(plans[name].delegates) for name in ("run", "tokenize")] == [len(plans["forward"].delegates), 0]
 
 

@@ -40,7 +40,7 @@ def test_estimated_sensitivities_are_close_to_measured_ones(mode, monkeypatch):
     model = nn.Sequential(*(part for _ in range(5) for part in (linear(), nn.ReLU(), nn.LayerNorm(WIDTH)))).eval()
     batches, found = list(torch.randn(2, 200, WIDTH)), []
 
-    def compare(plan, most_growth):
+    def compare(plan, *_):
         changes = [{op_id: precision} for op_id, precision in plan.precisions.items()]
         for most_measured in (0, 99):
             monkeypatch.setattr(sensitivity, "_MOST_MEASURED", most_measured)
