@@ -508,6 +508,59 @@ CASES = {
         options={"quantize": "int8-dynamic"},
         backend=Keeper(more_ops=[aten.convolution.default]),
     ),
+    "merge_branches": Case(
+        Fn(lambda m, x: x + m.a(x), a=nn.Conv1d(5, 5, 3, padding=1, bias=False)),
+        [(1, 5, 4)],
+        before="""
+            args_0: float32[1, 5, 4] = input
+            constant: float32[5, 5, 3] = constant
+            convolution_default: float32[1, 5, 4] = aten.convolution.default(args_0, constant, None, [1], [1], [1], False, [0], 1)
+            add: float32[1, 5, 4] = aten.add.Tensor(args_0, convolution_default)
+            return add
+        """,
+        after="""
+            args_0: float32[1, 5, 4] = input
+            constant_1: float32[5, 5, 3] = constant
+            constant_2: float32[5] = constant
+            convolution_default: float32[1, 5, 4] = aten.convolution.default(args_0, constant_1, constant_2, [1], [1], [1], False, [0], 1)
+            return convolution_default
+        """,
+    ),
+    "drop_unused_taps": Case(
+        nn.Conv1d(2, 3, 3, padding=4, dilation=4, bias=False),
+        [(1, 2, 4)],
+        before="""
+            input_1: float32[1, 2, 4] = input
+            constant: float32[3, 2, 3] = constant
+            convolution_default: float32[1, 3, 4] = aten.convolution.default(input_1, constant, None, [1], [4], [4], False, [0], 1)
+            return convolution_default
+        """,
+        after="""
+            input_1: float32[1, 2, 4] = input
+            constant: float32[3, 2, 3] = constant
+            slice_tensor: float32[3, 2, 1] = aten.slice.Tensor(constant, 2, 1, 2)
+            convolution_default: float32[1, 3, 4] = aten.convolution.default(input_1, slice_tensor, None, [1], [0], [1], False, [0], 1)
+            return convolution_default
+        """,
+    ),
+    "convolve_at_low_resolution": Case(
+        nn.Sequential(nn.Conv2d(2, 3, 1, bias=False), nn.AvgPool2d(2)),
+        [(1, 2, 4, 4)],
+        before="""
+            input_1: float32[1, 2, 4, 4] = input
+            constant: float32[3, 2, 1, 1] = constant
+            convolution_default: float32[1, 3, 4, 4] = aten.convolution.default(input_1, constant, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+            avg_pool2d: float32[1, 3, 2, 2] = aten.avg_pool2d.default(convolution_default, [2, 2], [2, 2])
+            return avg_pool2d
+        """,
+        after="""
+            input_1: float32[1, 2, 4, 4] = input
+            constant: float32[3, 2, 1, 1] = constant
+            avg_pool2d: float32[1, 2, 2, 2] = aten.avg_pool2d.default(input_1, [2, 2], [2, 2])
+            convolution_default: float32[1, 3, 2, 2] = aten.convolution.default(avg_pool2d, constant, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+            return convolution_default
+        """,
+    ),
     "fold_batch_norms": Case(
         trained(nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5))),
         [(2, 4)],

@@ -14,6 +14,9 @@ from lowerkit.passes.bound_data_sizes import bound_data_sizes
 from lowerkit.passes.byte_inputs import quantize_bytes_as_integers
 from lowerkit.passes.channels_last_io import permute_channels_last_io
 from lowerkit.passes.context import Pass, PassContext
+from lowerkit.passes.convolutions.branches import merge_branches
+from lowerkit.passes.convolutions.resolution import convolve_at_low_resolution
+from lowerkit.passes.convolutions.unused_taps import drop_unused_taps
 from lowerkit.passes.decompose import decompose, decompose_early
 from lowerkit.passes.early_selection import select_early
 from lowerkit.passes.float16_caches import store_float16_caches
@@ -61,6 +64,10 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
         simplify,  # The next pass counts the readers of each op, so dead ones must be gone.
         drop_unused_rows,
         select_early,
+        merge_branches,
+        drop_unused_taps,
+        tidy,
+        convolve_at_low_resolution,
         tidy,
         run_backend_passes,
     ],

@@ -23,6 +23,7 @@ from lowerkit.frontend.capture import capture, find_state
 from lowerkit.frontend.export import Exported, export
 from lowerkit.frontend.read_signature import enumerate_sizes, flatten_example, read_signature
 from lowerkit.ir import OpId
+from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.weights import memory
 from lowerkit.logs import progress
 from lowerkit.model_state.restore import list_parts_in_training_mode
@@ -30,7 +31,7 @@ from lowerkit.passes import preserve
 from lowerkit.passes.context import PassContext
 from lowerkit.protocols import read_hints
 from lowerkit.quantize.job import Job, find_ops_that_share_weights
-from lowerkit.quantize.layers.precisions import require_patterns_match
+from lowerkit.quantize.layers.precisions import bind_overrides, require_patterns_match
 from lowerkit.runtime.signature import formulas, structure
 from lowerkit.settings import AUTO, Request
 from lowerkit.targets.limits import require_sizes_fit
@@ -124,6 +125,7 @@ def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], deb
     preserved = preserve.granted(preservations)
     context = PassContext(captured, dims, request.backends, preserved, bool(request.quantize), request.runtime)
     context.example, context.decompositions = example, request.decompositions
+    context.patterns = _list_patterns(request)
     context.notes += exported.notes
     if signature.conditions and any(isinstance(dim, Dim) for axes in exported.dims for dim in axes.values()):
         context.warnings.append(
@@ -141,6 +143,11 @@ def _prepare_in_float(exported: Exported, state: Mapping[str, torch.Tensor], deb
     run_passes(Stage.IN_FLOAT, graph, context, debugger)
     require_sizes_fit(graph, dims)
     return Prepared(exported, signature, enumerations, example, preservations, context, graph)
+
+
+def _list_patterns(request: Request) -> list[Patterns]:
+    overrides = bind_overrides(request.quantize, [request.model]) if request.quantize else []
+    return [*(backend.skip for backend in request.backends), *(patterns for patterns, _ in overrides)]
 
 
 def _describe_training_mode(names: Sequence[str]) -> str:

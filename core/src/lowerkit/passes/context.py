@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from lowerkit.backends.backend import Backend
 from lowerkit.ir import MethodGraph, OpId
 from lowerkit.ir.dims import Dims
+from lowerkit.ir.patterns import Patterns
 from lowerkit.targets.releases import Release
 from lowerkit.upstream.pytorch import Op
 
@@ -35,6 +36,8 @@ class PassContext:
     decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
     # These ops are to be quantized in a mode that takes only matrix products.
     wanted_as_products: Collection[OpId] = ()
+    # The user has singled out the ops that match one of these, for a backend or for a precision.
+    patterns: Sequence[Patterns] = ()
     # For each op that a backend's own pass added, that backend. No earlier one is offered the op.
     added_for: dict[OpId, Backend] = field(default_factory=dict)
 

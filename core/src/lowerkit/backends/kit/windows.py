@@ -29,6 +29,12 @@ class Window(NamedTuple):
         """Return the least input with this number of windows, which is a transposed convolution's output size."""
         return (size - 1) * self.stride + self.span - self.before - self.after
 
+    def outputs_that_read(self, tap: int, size: int) -> range:
+        """Return the outputs for which this tap lies within an input of this size, and not in the padding."""
+        offset = tap * self.dilation - self.before
+        first, last = -(offset // self.stride), (size - 1 - offset) // self.stride
+        return range(max(first, 0), min(last + 1, example(self.output_size(size))))
+
     def rounding_up(self) -> "Window":
         """Return the window with the padding that does what PyTorch's `ceil_mode` does, for every input size.
 

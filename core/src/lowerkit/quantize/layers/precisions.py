@@ -57,7 +57,7 @@ def read_requested(method: MethodGraph, model: object, settings: Quantize, defau
     `default` is the mode of the settings, or the one that "auto" is trying.
     """
     ops = list(method.ops())
-    overrides = _bind_overrides(settings, [model])
+    overrides = bind_overrides(settings, [model])
 
     def read(node: Node) -> Layer:
         for patterns, mode in reversed(overrides):  # The last that matches counts.
@@ -71,11 +71,11 @@ def read_requested(method: MethodGraph, model: object, settings: Quantize, defau
 def require_patterns_match(settings: Quantize, methods: Sequence[MethodGraph], models: Sequence[object]) -> None:
     """Refuse a pattern that matches nothing in any of the methods that have these settings."""
     ops = [node for method in methods for node in method.ops()]
-    for patterns, _ in _bind_overrides(settings, models):
+    for patterns, _ in bind_overrides(settings, models):
         patterns.require_matches(ops)
 
 
-def _bind_overrides(settings: Quantize, models: Sequence[object]) -> list[tuple[Patterns, str]]:
+def bind_overrides(settings: Quantize, models: Sequence[object]) -> list[tuple[Patterns, str]]:
     """Return each pattern with its mode. Those of `skip` come last."""
     roots = [model for model in models if isinstance(model, nn.Module)]
     modules = [named for root in roots for named in root.named_modules(remove_duplicate=False)]

@@ -1,0 +1,1 @@
+"""Passes that take arithmetic out of convolutional networks, for every backend and before any quantization."""
