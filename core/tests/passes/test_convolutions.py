@@ -218,3 +218,26 @@ def test_a_pointwise_layer_runs_after_a_pool_that_takes_true_means(pool, height,
 )
 def test_a_layer_stays_after_a_resize_where_a_swap_would_be_wrong_or_more_work(model, height, rewrite):
     assert layers(rewrite(model, (1, 4, 4, 4)))[0][1] == height
+
+
+def densely(x):
+    features = [x]
+    for _ in range(3):
+        features.append(torch.cat(features, 1).sum(1, keepdim=True))
+    return torch.cat(features, -3)
+
+
+@pytest.mark.parametrize(
+    ("function", "parts"),
+    [
+        (densely, [2, 2, 2]),
+        (lambda x: torch.cat([-x, *x.split([1, 2, 3], 1), -x], 1), [3]),
+        (lambda x: torch.cat([x[:, :2], x[:, :2], x[:, -4:]], 1), [2]),
+        (lambda x: torch.cat(x.chunk(2, 1)[::-1], 1), [2]),
+        (lambda x: torch.cat(x.chunk(2, 1), 2), [2]),
+        (lambda x: torch.cat([x[:, :3:2], x[:, 3:]], 1), [2]),
+    ],
+)
+def test_a_concatenation_reads_whole_tensors_where_it_can(function, parts, rewrite):
+    method = rewrite(function, (1, 6, 6, 2))
+    assert [len(node.args[0]) for node in method.ops() if op_info.family(node) == "cat"] == parts

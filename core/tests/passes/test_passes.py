@@ -561,6 +561,26 @@ CASES = {
             return convolution_default
         """,
     ),
+    "shorten_concatenations": Case(
+        Fn(lambda x: torch.cat([x[:1], x[1:], -x])),
+        [(3,)],
+        before="""
+            args_0: float32[3] = input
+            slice_1: float32[1] = aten.slice.Tensor(args_0, 0, 0, 1)
+            slice_2: float32[2] = aten.slice.Tensor(args_0, 0, 1, 9223372036854775807)
+            neg: float32[3] = aten.neg.default(args_0)
+            cat: float32[6] = aten.cat.default([slice_1, slice_2, neg])
+            return cat
+        """,
+        after="""
+            args_0: float32[3] = input
+            slice_1: float32[1] = aten.slice.Tensor(args_0, 0, 0, 1)
+            slice_2: float32[2] = aten.slice.Tensor(args_0, 0, 1, 9223372036854775807)
+            neg: float32[3] = aten.neg.default(args_0)
+            cat: float32[6] = aten.cat.default([args_0, neg])
+            return cat
+        """,
+    ),
     "fold_batch_norms": Case(
         trained(nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5))),
         [(2, 4)],

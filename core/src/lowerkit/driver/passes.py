@@ -13,6 +13,7 @@ from lowerkit.passes.backend_passes import run_backend_passes
 from lowerkit.passes.bound_data_sizes import bound_data_sizes
 from lowerkit.passes.byte_inputs import quantize_bytes_as_integers
 from lowerkit.passes.channels_last_io import permute_channels_last_io
+from lowerkit.passes.concatenations import shorten_concatenations
 from lowerkit.passes.context import Pass, PassContext
 from lowerkit.passes.convolutions.branches import merge_branches
 from lowerkit.passes.convolutions.resolution import convolve_at_low_resolution
@@ -68,6 +69,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
         drop_unused_taps,
         tidy,
         convolve_at_low_resolution,
+        shorten_concatenations,
         tidy,
         run_backend_passes,
     ],
