@@ -6,7 +6,10 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
+import lowerkit
 from harness import Fn, check, ops_on, partitions, trained
+from lowerkit.plugin import in_order
+from lowerkit_xnnpack.serialize import serialize
 
 XNNPACK = ["xnnpack"]
 
@@ -130,3 +133,86 @@ def test_the_layers_of_a_cached_model_share_the_work_of_their_mask(batch, groups
     delegated = ops_on(program, "xnnpack")
     assert (delegated.count("scaled_dot_product_attention"), delegated.count("sub")) == (2, 1)
     assert delegated.count("cat") == (groups < 4 and masks == 1)
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    """A list that gets the nodes of each graph that is written, without its inputs and constants."""
+    written = []
+
+    def watched(inputs, outputs):
+        written.extend(node for node in in_order(outputs) if node.inputs)
+        return serialize(inputs, outputs)
+
+    monkeypatch.setattr("lowerkit_xnnpack.compile.serialize", watched)
+    return written
+
+
+def shapes(nodes, kind):
+    return [node.shape for node in nodes if node.kind == kind]
+
+
+@pytest.mark.parametrize(
+    ("window", "size", "pixels"),
+    [
+        ((3, 1, 6, 6), (8, 8), 12 * 12),
+        ((3, 2, 9, 9), (13, 12), 11 * 9),
+        (((3, 1), 1, (5, 0), 5), (7, 6), 11 * 6),
+        ((3, 1, 2, 2), (32, 32), 32 * 32),
+    ],
+)
+def test_a_tap_is_multiplied_only_with_the_pixels_that_it_reads(window, size, pixels, nodes):
+    model = trained(nn.Sequential(nn.Conv2d(48, 40, *window), nn.BatchNorm2d(40), nn.ReLU()))
+    batch = {"more": [[(3, 48, *size)]], "dynamic_shapes": ({0: Dim("n", max=3)},)}
+    check(model, (2, 48, *size), backends=XNNPACK, **batch)
+    assert sum(height * width for _, height, width, _ in shapes(nodes, "Conv2d")) == pixels
+
+
+@pytest.mark.parametrize(("kernel", "quantize"), [(3, None), (7, None), (3, "int8"), (7, "fp16")])
+def test_a_channel_multiplier_runs_on_the_depthwise_kernels(kernel, quantize, nodes):
+    model = trained(nn.Sequential(nn.Conv2d(8, 24, kernel, 2, kernel // 2, groups=8), nn.BatchNorm2d(24), nn.ReLU()))
+    x = torch.randn(2, 8, 9, 8)
+    options = {"quantize": quantize, "calibration": [(x,)], "tolerance": 0.03} if quantize else {}
+    check(model, x, backends=XNNPACK, **options)
+    dtype = {"int8": torch.int8, "fp16": torch.float16, None: torch.float32}[quantize]
+    layers = [node for node in nodes if node.kind == "Conv2d"]
+    assert {(node.params["group_output_channels"], node.dtype) for node in layers} == {(1, dtype)}
+
+
+@pytest.mark.parametrize(
+    ("amounts", "value", "left"), [((0, 1, 2, 1), 0, 0), ((1, 1), 2, 1), ((0, 0, 0, 1, 0, 0, 1, 0), 0, 1)]
+)
+def test_a_convolution_takes_in_the_zeros_around_its_input(amounts, value, left, nodes):
+    model = Fn(
+        lambda m, x: m.b(F.pad(m.a(F.pad(x, amounts, value=value)), amounts, value=value)),
+        a=nn.Conv2d(2, 3, 3, 2),
+        b=nn.Conv2d(3, 2, 1),
+    )
+    check(model, (1, 2, 6, 7), backends=XNNPACK)
+    assert len(shapes(nodes, "StaticConstantPad")) == 2 * left
+
+
+@pytest.mark.parametrize(("align_corners", "masks"), [(False, False), (True, False), (False, True)])
+def test_a_segmenter_transposes_its_classes_before_they_are_upsampled(align_corners, masks, nodes):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.Upsample((13, 33), mode="bilinear", align_corners=align_corners))
+    x = torch.randn(2, 2, 3, 5)
+    if masks:  # An infinite class must not spread to the one before it.
+        model[0].bias.data[1] = -torch.inf
+    program = lowerkit.lower(model, (x,), XNNPACK, verify=False, dynamic_shapes=({0: Dim("n", max=3)},))
+    torch.testing.assert_close(program(x[:1])[:, 0 if masks else ...], model(x[:1])[:, 0 if masks else ...])
+    assert shapes(nodes, "StaticTranspose")[-1][2] == (13 if masks else 3)
+
+
+@pytest.mark.parametrize("after", [nn.ReLU6(), nn.Identity()])
+def test_a_norm_and_a_clamp_that_follow_no_layer_take_one_pass(after, nodes):
+    check(trained(nn.Sequential(nn.MaxPool2d(2), nn.BatchNorm2d(5), after)), (2, 5, 4, 6), backends=XNNPACK)
+    kinds = [node.kind for node in nodes[2:-1]]
+    assert kinds == (["Conv2d"] if isinstance(after, nn.ReLU6) else ["Multiply", "Add"])
+
+
+@pytest.mark.parametrize(
+    ("window", "count"), [((5, 1, 2), 2), (((7, 9), 2, 3, 1, False, True), 2), ((3, 1, 1), 1), ((5, 5), 1)]
+)
+def test_a_large_max_pool_takes_rows_and_then_columns(window, count, nodes):
+    check(nn.MaxPool2d(*window), (1, 3, 10, 11), backends=XNNPACK)
+    assert len(shapes(nodes, "MaxPooling2d")) == count

@@ -12,6 +12,7 @@ from lowerkit_xnnpack.float16_filters import avoid_float16_filters
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import XnnGraph
 from lowerkit_xnnpack.integers import protect_added_dims, use_integer_kernels
+from lowerkit_xnnpack.less_work import remove_work
 from lowerkit_xnnpack.needs import FLOAT16_FILTERS
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.options import XnnpackOptions
@@ -32,6 +33,7 @@ def compile_partition(
     outputs = fuse([value.node for value in rule.emit(partition, graph)])
     outputs = use_integer_kernels(outputs)
     outputs, notes = compress_weights(outputs)
+    outputs = remove_work(outputs)
     protect_added_dims(outputs)
     if tuner:
         outputs = tune.tune_layers(outputs, tuner, options.max_growth)

@@ -1,13 +1,16 @@
-"""Runs a large depthwise kernel as a sum of small ones."""
+"""Brings depthwise convolutions to XNNPACK's kernels for them, which take few taps and one output for a channel."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, reduce
 from typing import TypeAlias
 
-from lowerkit.plugin import Size, Window, pad
-from lowerkit_xnnpack.convolutions import convolve
-from lowerkit_xnnpack.graph import XnnValue
+import torch
+
+from lowerkit.plugin import Size, Stored, Window, dynamic_dims, pad
+from lowerkit_xnnpack.convolutions import NHWC, convolve, read_windows
+from lowerkit_xnnpack.graph import FLOATS, XnnGraph, XnnValue, may_be_float16
 from lowerkit_xnnpack.movement import take
 
 # XNNPACK has depthwise kernels for these numbers of taps, and pads a smaller window to the next of them. Beyond the
@@ -15,6 +18,9 @@ from lowerkit_xnnpack.movement import take
 KERNEL_TAPS = (4, 9, 25)
 # One more part costs a pass that adds it, and often one that crops its input, which is about as much as these taps.
 _TAPS_FOR_A_PART = 4
+# With more outputs for each channel than this, or with fewer channels, the grouped kernel is about as fast.
+_LARGEST_MULTIPLIER = 4
+_FEWEST_CHANNELS = 8
 
 # A part has these rows and columns of the window.
 _Part: TypeAlias = tuple[range, range]
@@ -39,6 +45,44 @@ def split_depthwise(
             convolve(cropped, take(take(weight, 2, rows), 3, columns), None if results else bias, padded, groups)
         )
     return reduce(XnnValue.__add__, results)
+
+
+def split_channel_multiplier(layer: Stored) -> Stored | None:
+    """Run a convolution with several outputs for each channel as that many depthwise ones, and interleave those."""
+    channels, count = layer.params["groups"], layer.params["group_output_channels"]
+    if layer.params["group_input_channels"] > 1 or channels < _FEWEST_CHANNELS or not 1 < count <= _LARGEST_MULTIPLIER:
+        return None
+    x, *constants = layer.inputs
+    is_large = layer.params["kernel_height"] * layer.params["kernel_width"] > KERNEL_TAPS[-1]
+    dtypes = FLOATS if is_large else (*FLOATS, torch.int8)
+    if layer.dtype not in dtypes or constants[0].shared or dynamic_dims(layer.shape) > 1:
+        return None
+    pixels, params = layer.shape[:-1], layer.params | {"group_output_channels": 1}
+    parts = []
+    for first in range(count):
+        inputs = (x, *(_take_outputs(constant, slice(first, None, count)) for constant in constants))
+        parts.append(replace(layer, shape=(*pixels, channels), inputs=inputs, params=params))
+    if is_large:
+        graph = XnnGraph(in_float16=may_be_float16(layer))
+        parts = [_split_node(part, graph) for part in parts]
+    joined = Stored(f"Concatenate{count}", layer.shape, layer.dtype, tuple(parts), {"axis": 3})
+    apart = Stored("StaticReshape", (*pixels, count, channels), layer.dtype, (joined,))
+    swapped = Stored("StaticTranspose", (*pixels, channels, count), layer.dtype, (apart,), {"perm": [0, 1, 2, 4, 3]})
+    return Stored("StaticReshape", layer.shape, layer.dtype, (swapped,))
+
+
+def _take_outputs(constant: Stored, outputs: slice) -> Stored:
+    """Return the part of a weight or a bias that these output channels have."""
+    data = constant.scaled()[outputs]
+    scales = constant.scales[outputs] if constant.scales is not None and data.dtype not in FLOATS else None
+    return Stored("Constant", tuple(data.shape), constant.dtype, data=data, scales=scales)
+
+
+def _split_node(layer: Stored, graph: XnnGraph) -> Stored:
+    x, weight, *bias = map(graph.adopt, layer.inputs)
+    x, weight = (value.permute((0, 3, 1, 2)) for value in (x, weight))
+    y = split_depthwise(x, weight, bias[0] if bias else None, read_windows(layer), layer.params["groups"])
+    return replace(y.arranged(NHWC).node, bounds=layer.bounds)
 
 
 def _cut_into_blocks(rows: range, columns: range) -> list[_Part]:

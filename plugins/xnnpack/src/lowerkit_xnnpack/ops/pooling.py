@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from lowerkit.plugin import CHANNELS_LAST, Int8, TensorType, Window, pad, pool_windows, static
 from lowerkit_xnnpack.arithmetic import in_float32
 from lowerkit_xnnpack.contraction import mean
-from lowerkit_xnnpack.convolutions import NHWC, spacing
+from lowerkit_xnnpack.convolutions import NHWC, POINT, spacing
 from lowerkit_xnnpack.graph import XnnValue, require_float, with_rank
 from lowerkit_xnnpack.movement import squeeze, subsample
 from lowerkit_xnnpack.ops.resizing import resize_by_matrices
 from lowerkit_xnnpack.ops.table import aten, rule
+
+# XNNPACK's max pool reads this number of taps at once, however few are left.
+_TAPS_IN_A_PASS = 9
 
 
 @rule(aten.max_pool2d_with_indices.default, layout=CHANNELS_LAST, int8=Int8.SHARES_QPARAMS)
@@ -21,7 +24,18 @@ def max_pool(
     # XNNPACK pads by repeating the edge, which a dilated window may otherwise have stepped over.
     if any(window.dilation > 1 for window in windows):
         x, windows = _pad_beforehand(x, windows, [(window.before, window.after) for window in windows], -math.inf)
-    return _pool("MaxPooling2d", x, windows), None
+    height, width = windows
+    if _is_faster_dim_by_dim(height, width):
+        x, width = _pool("MaxPooling2d", x, [POINT, width]), POINT
+    return _pool("MaxPooling2d", x, [height, width]), None
+
+
+def _is_faster_dim_by_dim(height: Window, width: Window) -> bool:
+    """Return whether pooling the rows and then the columns takes fewer passes, as where large windows overlap."""
+    rows, columns, whole = (
+        math.ceil(taps / _TAPS_IN_A_PASS) for taps in (width.kernel, height.kernel, width.kernel * height.kernel)
+    )
+    return rows * height.stride + columns < whole
 
 
 @rule(aten.avg_pool2d.default, layout=CHANNELS_LAST)
