@@ -34,7 +34,6 @@ from lowerkit.backends.kit.resampling import resize_matrices, whole_factors
 from lowerkit.backends.kit.rules import Builder, Rules, refuse, require, static
 from lowerkit.backends.kit.slicing import SlicingDataflow, add_slicing_rules, concat, narrow, pad
 from lowerkit.backends.kit.stored import UNBOUNDED, Stored, count_readers, in_order, own_outputs, rewrite_nodes
-from lowerkit.backends.kit.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
 from lowerkit.devices.device import CostUnit, Cpu, Device, DeviceSpec, Measurement, RunFailed, Timing
 from lowerkit.errors import DeviceError, one_of
 from lowerkit.ir import arguments, constant, largest_shape, quantized_weight, tensor_types
@@ -57,6 +56,7 @@ from lowerkit.ir.types import (
     regrouping,
 )
 from lowerkit.ir.weights import content_key
+from lowerkit.ir.windows import Convolution, Window, convolution_windows, pad_amounts, pool_windows
 from lowerkit.passes.kv_cache import narrow_kv_cache, read_kv_cache_in_place
 from lowerkit.passes.reduce_ranks import reduce_ranks
 from lowerkit.runtime.loaded import Loadable

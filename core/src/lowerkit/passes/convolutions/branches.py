@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends.kit.windows import Window
 from lowerkit.ir import MethodGraph
+from lowerkit.ir.windows import Window
 from lowerkit.passes.context import PassContext
 from lowerkit.passes.convolutions.linear_maps import (
     SUMS,

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends.kit.windows import Window, convolution_windows
 from lowerkit.ir import MethodGraph, weights
 from lowerkit.ir.batch_norm import scale_and_offset
 from lowerkit.ir.types import Shape, type_of
+from lowerkit.ir.windows import Window, convolution_windows
 from lowerkit.passes.context import PassContext
 
 aten = torch.ops.aten

@@ -4,9 +4,9 @@ import torch
 from torch.fx import Node
 
 from lowerkit import ir
-from lowerkit.backends.kit.windows import Window
 from lowerkit.ir import MethodGraph
 from lowerkit.ir.types import Size
+from lowerkit.ir.windows import Window
 from lowerkit.passes.context import PassContext
 from lowerkit.passes.convolutions.linear_maps import find_convolutions, read_windows, shape_of
 
