@@ -1,11 +1,11 @@
 """The equal forms that a convolution or a matrix product can take, once all has been folded into it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import TypeAlias
 
 import torch
 
@@ -17,8 +17,19 @@ from lowerkit_xnnpack.fuse import WEIGHTED
 from lowerkit_xnnpack.graph import XnnGraph, XnnValue, may_be_float16
 from lowerkit_xnnpack.winograd import suits_winograd, winograd, winograd_along
 
-# A form takes the node that a group of layers reads, and returns the nodes of their results.
-Form: TypeAlias = Callable[[Stored], Sequence[Stored]]
+DIRECT, IM2COL = "direct", "im2col"
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to compute a group of layers."""
+
+    # This takes the node that the layers read, and returns the nodes of their results.
+    build: Callable[[Stored], Sequence[Stored]]
+    # The weights are this many times as large as in the usual form.
+    growth: float = 1
+    # Winograd's forms compute tiles of this height and width at once.
+    tile: tuple[int, int] = (1, 1)
 
 
 def group_layers(outputs: Sequence[Stored]) -> list[list[Stored]]:
@@ -40,9 +51,9 @@ def list_forms(group: Sequence[Stored]) -> dict[str, Form]:
 
     layer = group[0]
     if len(group) > 1:
-        return {"separate": unchanged, "fused": partial(_join_layers, group)}
+        return {"separate": Form(unchanged), "fused": Form(partial(_join_layers, group))}
     if layer.dtype == torch.int8:
-        return {"int8": unchanged, "float": partial(_run_in_float, layer)}
+        return {"int8": Form(unchanged), "float": Form(partial(_run_in_float, layer), growth=torch.float32.itemsize)}
     if layer.kind != "Conv2d" or layer.params["groups"] > 1 or not _is_plain(layer) or dynamic_dims(layer.shape[1:]):
         return {}
     windows = read_windows(layer)
@@ -50,19 +61,34 @@ def list_forms(group: Sequence[Stored]) -> dict[str, Form]:
     def convolve_by(function: Callable[..., XnnValue], x: Stored) -> list[Stored]:
         image, weight, *bias = _to_values(layer, [x, *layer.inputs[1:]])
         y = function(image, weight, bias[0] if bias else None, windows)
-        if y.node.kind in ("Add", "FullyConnected"):
-            return [replace(y.node, bounds=layer.bounds)]
-        return [clamp(y, *layer.bounds).node]
+        return [_clamp_in_kernels(y.node, layer.bounds) or clamp(y, *layer.bounds).node]
 
-    functions: dict[str, Callable[..., XnnValue]] = {} if windows == [POINT, POINT] else {"im2col": im2col}
+    def tiled(function: Callable[..., XnnValue], height: int, width: int) -> Form:
+        growth = math.prod((step + 2) / 3 for step in (height, width))
+        return Form(partial(convolve_by, function), growth, (height, width))
+
+    forms = {DIRECT: Form(unchanged)}
+    if windows != [POINT, POINT]:
+        forms[IM2COL] = Form(partial(convolve_by, im2col))
     dims = [] if dynamic_dims(layer.shape) else [dim for dim, w in enumerate(windows, 1) if suits_winograd(w)]
     # Larger tiles err two to four times as much as the direct form, which float16 cannot afford.
     steps = (2,) if may_be_float16(layer) else (2, 4)
-    if dims:
-        functions |= {f"Winograd {step}": partial(winograd_along, dims[0], step) for step in steps}
-    if len(dims) == 2:
-        functions |= {f"Winograd {step}x{step}": partial(winograd, step) for step in steps}
-    return {"direct": unchanged, **{name: partial(convolve_by, function) for name, function in functions.items()}}
+    for step in steps if dims else ():
+        tile = (step, 1) if dims[0] == 1 else (1, step)
+        forms[f"Winograd {step}"] = tiled(partial(winograd_along, dims[0], step), *tile)
+    for step in steps if len(dims) == 2 else ():
+        forms[f"Winograd {step}x{step}"] = tiled(partial(winograd, step), step, step)
+    return forms
+
+
+def _clamp_in_kernels(node: Stored, bounds: tuple[float, float]) -> Stored | None:
+    """Return a form's last node with the kernels that compute its values clamping them, if they all can."""
+    if node.kind in ("Add", "Subtract", "FullyConnected"):
+        return replace(node, bounds=bounds)
+    if not XnnGraph.only_moves(node.kind):
+        return None
+    inputs = [clamped for x in node.inputs if (clamped := _clamp_in_kernels(x, bounds))]
+    return replace(node, inputs=tuple(inputs)) if len(inputs) == len(node.inputs) else None
 
 
 def _join_layers(layers: Sequence[Stored], x: Stored) -> list[Stored]:

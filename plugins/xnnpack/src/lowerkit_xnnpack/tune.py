@@ -4,8 +4,8 @@ A rule offers forms through `XnnGraph.choose`. Convolutions and matrix products 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,23 +19,22 @@ from lowerkit.plugin import (
     Tuner,
     constant,
     example,
-    in_order,
     qparams_of,
-    rewrite_nodes,
     tensor_types,
 )
 from lowerkit_xnnpack.float16 import use_float16
+from lowerkit_xnnpack.form_choice import Group, apply_best_forms, list_large_layers
 from lowerkit_xnnpack.fuse import fuse
 from lowerkit_xnnpack.graph import DELEGATE_ID, XnnGraph, XnnValue, may_be_float16
-from lowerkit_xnnpack.layer_forms import Form, group_layers, list_forms
+from lowerkit_xnnpack.layer_forms import Form
 from lowerkit_xnnpack.ops import rule
 from lowerkit_xnnpack.serialize import serialize
 
 aten = torch.ops.aten
 # XNNPACK builds these from several passes or a matrix product, where a portable kernel needs one pass.
 _EMULATED = (aten.cumsum.default, aten._log_softmax.default, aten.native_layer_norm.default, aten.var.correction)
-# With fewer elements or multiply-adds than these an op takes too little time to tell its forms apart.
-_MANY_ELEMENTS, _MANY_PRODUCTS = 1 << 14, 1 << 19
+# With fewer elements than this an op takes too little time to tell its forms apart.
+_MANY_ELEMENTS = 1 << 14
 # A portable op costs another delegate call, and the layouts and fusions around it.
 _PORTABLE_MARGIN = 0.7
 # Float and integer kernels may round to neighbouring steps.
@@ -107,75 +106,36 @@ def why_portable(node: Node, tuner: Tuner) -> str:
     return ""
 
 
-@dataclass
-class _Group:
-    """Layers that take a form together, and the forms that they may not take."""
+class _MeasuredGroup(Group):
+    """Layers that take the form which is fastest on the device."""
 
-    layers: Sequence[Stored]
-    forms: Mapping[str, Form]
-    ruled_out: set[str] = field(default_factory=set)
-    # These are set by `choose`. There is no choice if the forms could not be measured.
-    chosen: str = ""
-    choice: Any = None
-    added_bytes: int = 0
+    def __init__(self, layers: Sequence[Stored], forms: Mapping[str, Form], tuner: Tuner) -> None:
+        super().__init__(layers, forms)
+        self._tuner = tuner
+        # This is what the report says. There is none if the forms could not be measured.
+        self.choice: Any = None
 
-    def choose(self, tuner: Tuner) -> None:
+    def find_best_form(self, ruled_out: Collection[str]) -> tuple[str, float]:
         first, x = self.layers[0], self.layers[0].inputs[0]
         weights = ", ".join(_format_shape(layer.inputs[1].shape) for layer in self.layers)
         what = f"{first.kind} of {_format_shape(x.shape)} by {weights}"
-        trials = {name: partial(_make_trial_of_form, form, x) for name, form in self.forms.items()}
+        trials = {name: partial(make_trial_of_form, form, x) for name, form in self.forms.items()}
         error = _allow_for(first.dtype, in_float16=may_be_float16(first))
-        count = len(tuner.choices)
-        self.chosen = tuner.fastest(what, trials, [_make_blank(x)], key=first.params, avoid=self.ruled_out, **error)
-        self.choice = tuner.choices.pop() if tuner.choices[count:] else None
-
-    def weigh(self) -> None:
-        x = _make_input(self.layers[0].inputs[0])
-        usual, chosen = next(iter(self.forms.values())), self.forms[self.chosen]
-        self.added_bytes = _count_constant_bytes(chosen(x)) - _count_constant_bytes(usual(x))
-
-    @property
-    def saving_per_byte(self) -> float:
+        count = len(self._tuner.choices)
+        chosen = self._tuner.fastest(what, trials, [_make_blank(x)], key=first.params, avoid=ruled_out, **error)
+        if not self._tuner.choices[count:]:
+            return chosen, 0
+        self.choice = self._tuner.choices.pop()
         costs = self.choice.ms or self.choice.instructions
-        return float((next(iter(costs.values())) - costs[self.chosen]) / self.added_bytes)
+        return chosen, costs[self.usual] - costs[chosen]
 
 
 def tune_layers(outputs: Sequence[Stored], tuner: Tuner, max_growth: float | None) -> list[Stored]:
     """Give each large layer its fastest form, in place, and return the graph's new outputs."""
-    groups = []
-    for layers in group_layers(outputs):
-        products = math.prod(map(example, layers[0].shape[:-1] + layers[0].inputs[1].shape))
-        if products >= _MANY_PRODUCTS and len(forms := list_forms(layers)) > 1:
-            groups.append(_Group(layers, forms))
-            groups[-1].choose(tuner)
-    if max_growth is not None:
-        _limit_growth(groups, tuner, (max_growth - 1) * _count_constant_bytes(outputs))
+    groups = [_MeasuredGroup(layers, forms, tuner) for layers, forms in list_large_layers(outputs)]
+    outputs = apply_best_forms(outputs, groups, max_growth)
     tuner.choices += [group.choice for group in groups if group.choice]
-
-    group_of = {layer: group for group in groups for layer in group.layers}
-    replacements: dict[Stored, Stored] = {}
-
-    def apply_form(node: Stored) -> Stored | None:
-        if (group := group_of.get(node)) and node not in replacements:  # The first layer of a group replaces them all.
-            replacements.update(zip(group.layers, group.forms[group.chosen](node.inputs[0]), strict=True))
-        return replacements.get(node)
-
-    return rewrite_nodes(outputs, apply_form)
-
-
-def _limit_growth(groups: Sequence[_Group], tuner: Tuner, most_bytes: float) -> None:
-    """Rule out the forms that save least for their bytes, until the chosen ones add no more than `most_bytes`."""
-    for group in groups:
-        group.weigh()
-    while sum(group.added_bytes for group in groups) > most_bytes:
-        worst = min((group for group in groups if group.added_bytes > 0), key=lambda group: group.saving_per_byte)
-        worst.ruled_out.add(worst.chosen)
-        worst.choose(tuner)
-        worst.weigh()
-
-
-def _count_constant_bytes(outputs: Sequence[Stored]) -> int:
-    return sum(node.data.nbytes for node in in_order(outputs) if node.data is not None)
+    return outputs
 
 
 def _allow_for(dtype: torch.dtype, *, in_float16: bool) -> dict[str, Any]:
@@ -185,8 +145,9 @@ def _allow_for(dtype: torch.dtype, *, in_float16: bool) -> dict[str, Any]:
     return {"error": _FLOAT16_ERROR} if in_float16 else {}
 
 
-def _make_trial_of_form(form: Form, x: Stored) -> Trial:
-    return _make_trial([given := _make_input(x)], form(given))
+def make_trial_of_form(form: Form, x: Stored) -> Trial:
+    """Return a delegate call that computes only the form, from an input like `x`."""
+    return _make_trial([given := _make_input(x)], form.build(given))
 
 
 def _make_trial(inputs: Sequence[Stored], results: Sequence[Stored]) -> Trial:

@@ -44,12 +44,12 @@ def winograd_along(
     transforms, window = _make_transforms(step), windows[dim - 1]
     kernels = torch.tensordot(transforms.weights, weight.data, ([1], [dim])).unsqueeze(dim + 1)
     others = [POINT if index == dim else other for index, other in enumerate(windows, 1)]
+    places = _transform_inputs(x, dim, step, window)
     products = [
-        convolve_nhwc(place, x.graph.constant(kernel), None, others)
-        for place, kernel in zip(_transform_inputs(x, dim, step, window), kernels, strict=True)
+        convolve_nhwc(place, x.graph.constant(kernel), bias * share if bias and share else None, others)
+        for place, kernel, share in zip(places, kernels, _share_bias(step), strict=True)
     ]
-    y = _transform_outputs(products, dim, step)
-    return narrow(y, dim, 0, window.output_size(x.shape[dim])) + (bias or 0)
+    return narrow(_transform_outputs(products, dim, step), dim, 0, window.output_size(x.shape[dim]))
 
 
 def winograd(step: int, x: XnnValue, weight: XnnValue, bias: XnnValue | None, windows: Sequence[Window]) -> XnnValue:
@@ -114,6 +114,15 @@ def _transform_outputs(places: Sequence[XnnValue], dim: int, step: int) -> XnnVa
         y = matmul(places[0].graph.constant(_make_transforms(step).outputs), stack(places))
     shape[dim] *= step
     return reshape(y, shape)
+
+
+def _share_bias(step: int) -> list[float]:
+    """Return how much of the bias each place's product must add, so that each output of a tile gets all of it.
+
+    The outputs are the powers of the points, so these are the weights that interpolate a polynomial at 1.
+    """
+    points = _POINTS[step]
+    return [*(math.prod((1 - other) / (point - other) for other in points if other != point) for point in points), 0]
 
 
 def _make_transforms(step: int) -> _Transforms:
