@@ -82,10 +82,9 @@ def mean(x: XnnValue, dims: Sequence[int]) -> XnnValue:
 
 def mean_square(x: XnnValue, dims: Sequence[int]) -> XnnValue:
     """XNNPACK squares and averages in one pass, if no reshape stands between the two."""
-    size, rows = x.stored_shape[-1] if x.rank else 1, product(x.stored_shape[:-1])
-    may_be_few_rows = not isinstance(rows, int) or rows < _FEW_ROWS
+    size = x.stored_shape[-1] if x.rank else 1
     if (
-        may_be_few_rows
+        may_be_few_rows(x)
         and _longer_than_one(x, dims) == list(x.order[-1:])
         and isinstance(size, int)
         and 1 < size <= _MAX_ONES
@@ -93,6 +92,19 @@ def mean_square(x: XnnValue, dims: Sequence[int]) -> XnnValue:
         # With one token, a norm's time is that of its nodes. This has the fewest, and its bias takes the epsilon.
         return along(square(x), x.order[-1], x.graph.full((1, size), 1 / size, x.dtype))
     return _mean_of(square, x, dims, fits_float16=False)
+
+
+def may_be_few_rows(x: XnnValue) -> bool:
+    rows = product(x.stored_shape[:-1])
+    return not isinstance(rows, int) or rows < _FEW_ROWS
+
+
+def as_lanes(x: XnnValue, dims: Sequence[int]) -> XnnValue | None:
+    """Return the same bytes as [rows, 1, size / lanes, lanes], if `dims` are innermost and a mean over them gains."""
+    size, outer = product([x.shape[dim] for dim in dims]), x.rank - len(dims)
+    if set(dims) != set(x.order[outer:]) or not isinstance(size, int) or size < _LANES**2 // 2 or size % _LANES:
+        return None
+    return x.graph.reinterpret(x, (product(x.stored_shape[:outer]), 1, size // _LANES, _LANES), contiguous(4))
 
 
 def _mean_of(
@@ -109,15 +121,12 @@ def _mean_of(
     if dynamic_dims(x.shape) > 1:
         return total(function(x), dims) / count(x, dims)
     # XNNPACK's mean is vectorized across the dims behind the reduced ones, and adds one by one if there are none.
-    size, outer = product([x.shape[dim] for dim in dims]), x.rank - len(dims)
-    if set(dims) == set(x.order[outer:]) and isinstance(size, int) and size > _LANES:
-        rows = product(x.stored_shape[:outer])
-        if size >= _LANES**2 // 2 and not size % _LANES:
-            lanes = function(x.graph.reinterpret(x, (rows, 1, size // _LANES, _LANES), contiguous(4)))
-            means = linear(_average_image(lanes), x.graph.full((1, _LANES), 1 / _LANES, x.dtype))
-            return x.graph.reinterpret(means, shape, x.order)
-        if size <= _MAX_ONES:
-            return total(function(x), dims) / size
+    if lanes := as_lanes(x, dims):
+        means = linear(_average_image(function(lanes)), x.graph.full((1, _LANES), 1 / _LANES, x.dtype))
+        return x.graph.reinterpret(means, shape, x.order)
+    size = product([x.shape[dim] for dim in dims])
+    if set(dims) == set(x.order[-len(dims) :]) and isinstance(size, int) and _LANES < size <= _MAX_ONES:
+        return total(function(x), dims) / size
     x, image = _as_image(x, dims)
     return x.graph.reinterpret(_average_image(function(image)), shape, x.order)
 

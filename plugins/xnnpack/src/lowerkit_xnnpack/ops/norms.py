@@ -6,7 +6,7 @@ import torch
 
 from lowerkit.plugin import INHERITED, Size, require
 from lowerkit_xnnpack.arithmetic import in_float32, rsqrt
-from lowerkit_xnnpack.contraction import mean, mean_square
+from lowerkit_xnnpack.contraction import as_lanes, may_be_few_rows, mean, mean_square
 from lowerkit_xnnpack.graph import XnnValue
 from lowerkit_xnnpack.movement import reshape
 from lowerkit_xnnpack.ops.table import aten, rule
@@ -98,8 +98,12 @@ def group_norm(
 def _standardize(
     x: XnnValue, dims: Sequence[int], eps: float, weight: XnnValue | None, bias: XnnValue | None
 ) -> XnnValue:
-    centred = x - mean(x, dims)
-    return centred * rsqrt(mean_square(centred, dims) + eps) * (weight or 1) + (bias or 0)
+    # Each mean would otherwise copy its operand into lanes, since another node reads that too.
+    lanes = None if may_be_few_rows(x) else as_lanes(x, dims)
+    values, dims = (lanes, (2, 3)) if lanes else (x, dims)
+    centred = values - mean(values, dims)
+    standard = centred * rsqrt(mean_square(centred, dims) + eps)
+    return (x.graph.reinterpret(standard, x.shape, x.order) if lanes else standard) * (weight or 1) + (bias or 0)
 
 
 def _per_channel(vector: XnnValue, x: XnnValue) -> XnnValue:
