@@ -72,6 +72,7 @@ STATIC = {
     "max pool": (lambda: convs(lambda y: F.max_pool2d(y, 3, 2, ceil_mode=True)), "Conv2d MaxPooling2d Conv2d"),
     "mean": (lambda: convs(lambda y: y.mean((2, 3), keepdim=True)), "Conv2d GlobalAvgPooling2d Conv2d"),
     "table": (lambda: convs(F.hardswish), "Conv2d Hardswish Conv2d"),
+    "SiLU": (lambda: convs(F.silu), "Conv2d Sigmoid Multiply Conv2d"),
     "moves": (
         lambda: convs(lambda y: F.pad(torch.cat(y.transpose(2, 3).split(2, 1)[::-1], 1)[..., ::2], (1, 1), value=3.0)),
         "Conv2d Conv2d",
@@ -90,6 +91,16 @@ def test_static_int8_runs_in_integer_kernels_from_end_to_end(kernels, name):
     assert kernels == ["Convert:int8", *(f"{kind}:int8" for kind in expected.split()), "Convert:float32"]
     assert (len(partitions(program)), ops_on(program, "portable")) == (1, [])
     assert facts(program)["sqnr_db"]["output"] > 22
+
+
+@pytest.mark.parametrize(("low", "high"), [(-30, 0.5), (-3, 200)])
+def test_the_table_in_a_silu_errs_by_less_than_half_a_step_of_its_input(kernels, low, high):
+    model = Fn(lambda m, x: (y := m.layer(x), F.silu(y)), layer=nn.Linear(1, 1, bias=False))
+    nn.init.ones_(model.layer.weight)
+    program, x = lower(model, torch.linspace(low, high, 256)[:, None], Quantize("int8", overrides={"*": "int8"}))
+    rounded, result = program(x)
+    assert "Sigmoid:int8" in kernels
+    assert (result - F.silu(rounded)).abs().max() < (high - low) / 255 / 2
 
 
 @pytest.mark.parametrize(

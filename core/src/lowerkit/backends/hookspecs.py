@@ -214,6 +214,8 @@ class Quantizer:
     longest_float16_sum: int = 1
     # Its kernels hold the scales of 4-bit weights in this dtype, so the core chooses scales that it holds exactly.
     int4_scale_dtype: torch.dtype = torch.float32
+    # It looks the sigmoid of an int8 tensor up in a table, so the core rounds the one in a SiLU to int8 too.
+    looks_up_sigmoids: bool = False
 
 
 # A graph pass is given the ops of a method that no earlier backend takes. It may rewrite those, and returns whether it

@@ -1,5 +1,6 @@
 """How one method is to be quantized in one mode, and the fake-quantized copies of it that follow from that."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,7 @@ from lowerkit.quantize.metrics.loss import Loss
 from lowerkit.runtime.signature import structure
 from lowerkit.settings import FLOAT, FP16, INT8
 
+aten = torch.ops.aten
 # A layer's own SQNR is measured on at most about this number of its values.
 _SAMPLES = 1 << 16
 
@@ -75,6 +77,9 @@ class QuantizationPlan:
             mark_float16_ops(graph, in_float16, self.float16_followers)
             for tensor, qparams in region.qparams.items():
                 self._round_tensor(tensor, qparams, region.nodes)
+            for node in filter(self.roles.looks_up_sigmoid, ir.ops(graph)):
+                if node.all_input_nodes[0].target is DEQUANTIZE and ir.identity(node) not in precisions:
+                    self._round_sigmoid(node)
             ir.drop_unused(graph)
         return method
 
@@ -204,6 +209,16 @@ class QuantizationPlan:
             restored = self._add_op(DEQUANTIZE, quantized, arguments, torch.float32, beside, f"restore_{name}")
         for reader in readers:
             reader.replace_input_with(tensor, restored)
+
+    def _round_sigmoid(self, silu: Node) -> None:
+        """Write the SiLU of an int8 tensor as a product with a rounded sigmoid, which errs by under half a step."""
+        [x] = silu.all_input_nodes
+        _, highest = QParams(*x.args[1:3]).range  # type: ignore[arg-type]
+        with silu.graph.inserting_before(silu):
+            gate = ir.add_op(aten.sigmoid.default, (x,), silu, "sigmoid", is_piece=True)
+            product = ir.add_op(aten.mul.Tensor, (x, gate), silu, "mul", is_piece=True)
+        silu.replace_all_uses_with(product)
+        self._round_tensor(gate, QParams.covering(0, 1 / (1 + math.exp(-highest))), [gate])
 
     def _add_op(
         self, op: Any, x: Node, arguments: tuple[Any, ...], dtype: torch.dtype, beside: Node, name: str

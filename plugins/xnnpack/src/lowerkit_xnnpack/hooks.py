@@ -56,7 +56,9 @@ def lowerkit_graph_passes() -> list[GraphPass]:
 @hookimpl
 def lowerkit_quantizer() -> Quantizer:
     modes = ("int8", "int8-dynamic", "int4", "fp16")
-    return Quantizer(modes, rule.int8_role, longest_float16_sum=LONGEST_SUM, int4_scale_dtype=torch.bfloat16)
+    return Quantizer(
+        modes, rule.int8_role, longest_float16_sum=LONGEST_SUM, int4_scale_dtype=torch.bfloat16, looks_up_sigmoids=True
+    )
 
 
 @hookimpl

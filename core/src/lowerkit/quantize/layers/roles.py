@@ -49,6 +49,11 @@ class Roles:
         backend = self.backends.get(ir.identity(node))
         return backend is not None and mode in list_modes(backend)
 
+    def looks_up_sigmoid(self, node: Node) -> bool:
+        """Return whether the op is a SiLU on a backend that has a table for the sigmoid of an int8 tensor."""
+        backend = self.backends.get(ir.identity(node)) if op_info.family(node) == "silu" else None
+        return bool(backend and (quantizer := backend.quantizer()) and quantizer.looks_up_sigmoids)
+
     @cached_property
     def longest_float16_sum(self) -> int:
         return max((backend.longest_float16_sum for backend in set(self.backends.values())), default=1)
