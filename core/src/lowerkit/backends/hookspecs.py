@@ -115,6 +115,8 @@ class Partition:
     in_float16: Set[Node] = frozenset()
     # Another method, such as a task's `run`, loads this payload too. So it may not depend on its method's name.
     is_linked: bool = False
+    # Verification has found fault with a payload that `Compiled.has_unusual_forms`, so this one may have none.
+    usual_forms_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,9 @@ class Compiled:
     reads_payload_after_loading: bool = False
     # These sentences say what a device must have, such as a version of its system. Each is a caveat in the verdict.
     requirements: Sequence[str] = ()
+    # An op has a faster form that some inputs do not suit, as an infinity does not suit Winograd's convolution. If the
+    # program fails, repair first tries it with `Partition.usual_forms_only`.
+    has_unusual_forms: bool = False
 
 
 @dataclass(frozen=True)

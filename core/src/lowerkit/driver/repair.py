@@ -75,7 +75,7 @@ class Repairer:
 
     Attributes:
         widened: The ops that are kept in float32 on a backend that computes in less, and why.
-        warnings: These tell of the ops that were taken off a backend without a trial of their own.
+        warnings: These tell of the ops that were taken off a backend, or lost a form, without a trial of their own.
     """
 
     def __init__(self, methods: Sequence[Prepared], verifier: Verifier, settings: Verify) -> None:
@@ -113,7 +113,7 @@ class Repairer:
         return " ".join(filter(None, [*sentences, self._lead, advice]))
 
     def _cure(self, failure: Failure, restrictions: Restrictions) -> None:
-        if self._widen(failure, restrictions):
+        if self._use_usual_forms(failure, restrictions) or self._widen(failure, restrictions):
             return
         try:
             self._demote(failure, restrictions)
@@ -124,6 +124,16 @@ class Repairer:
                 raise LowerkitError(str(error)) from error.__cause__
             finding = error.finding if isinstance(error, _Incurable) else "the op at fault was not found"
             self._verifier.give_up_on(failure.call, f"{finding}: {failure.reason}")
+
+    def _use_usual_forms(self, failure: Failure, restrictions: Restrictions) -> bool:
+        """Give each op its usual form if that cures the failure, and return whether it does."""
+        if not (failure.build and any(compiled.has_unusual_forms for compiled in failure.build.compiled.values())):
+            return False
+        if self._attempt(_with_usual_forms(restrictions), failure.call, "giving each op its usual form"):
+            return False
+        restrictions.usual_forms_only = True
+        self.warnings.append(f"each op keeps its usual form, since with faster ones {failure.reason}")
+        return True
 
     def _widen(self, failure: Failure, restrictions: Restrictions) -> bool:
         """Keep ops in float32 if that cures the failure, and return whether it does."""
@@ -140,9 +150,10 @@ class Repairer:
         return bool(reasons)
 
     def _demote(self, failure: Failure, restrictions: Restrictions) -> None:
-        # What float32 does not cure is looked for in float32, where rounding cannot be taken for it.
+        # What float32 does not cure is looked for in float32, where rounding cannot be taken for it. The same
+        # goes for the usual forms.
         every_op = [node for placement in failure.placements for node in placement.method.ops()]
-        backend, node = self._find_culprit(failure, _with_float32(restrictions, every_op))
+        backend, node = self._find_culprit(failure, _with_usual_forms(_with_float32(restrictions, every_op)))
         if any(
             (earlier.backend, ir.identity(earlier.node)) == (backend, ir.identity(node)) for earlier in self.demoted
         ):
@@ -273,6 +284,12 @@ def _with_float32(restrictions: Restrictions, nodes: Iterable[Node]) -> Restrict
     restrictions = restrictions.copy()
     for node in nodes:
         restrictions.keep_float32(ir.identity(node))
+    return restrictions
+
+
+def _with_usual_forms(restrictions: Restrictions) -> Restrictions:
+    restrictions = restrictions.copy()
+    restrictions.usual_forms_only = True
     return restrictions
 
 

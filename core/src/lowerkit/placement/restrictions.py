@@ -13,9 +13,11 @@ class Restrictions:
     _declines: dict[tuple[str, OpId], Decline] = field(default_factory=dict)
     _decomposed: set[OpId] = field(default_factory=set)
     _in_float32: set[OpId] = field(default_factory=set)
+    # No backend may give an op a faster form that rounds in another way than its usual one.
+    usual_forms_only: bool = False
 
     def copy(self) -> "Restrictions":
-        return Restrictions(dict(self._declines), set(self._decomposed), set(self._in_float32))
+        return Restrictions(dict(self._declines), set(self._decomposed), set(self._in_float32), self.usual_forms_only)
 
     def keep_off(self, backend: str, op: OpId, reason: str, kind: DeclineKind = "limit") -> None:
         """Do not offer the op to that backend, nor any piece of it. The first reason is the one that is reported."""
