@@ -217,3 +217,34 @@ def test_the_weights_are_in_the_file_once(adder):
 def test_a_methods_checks_hold_in_a_routine(adder, x, message):
     with pytest.raises(LowerkitError, match=f"'twice' refuses this call: .*{message}"):
         lowerkit.load(adder[1].buffer)["twice"](x)
+
+
+def test_a_large_input_is_copied_only_if_the_routine_needs_it_again():
+    def once(x):
+        return [asm.call("forward", x)[0], asm.array([x.size_of(1)])]
+
+    def repeated(x):
+        asm.call("forward", asm.full(5000, 1.0, torch.float32, 5000).reshape(1, 5000))
+        return asm.call("forward", x)
+
+    def in_a_loop(x):
+        result = asm.variable(asm.full(5000, 0.0, torch.float32, 5000))
+        for _ in asm.each(2):
+            result.set(asm.call("forward", x)[0])
+        return result
+
+    model, x = Fn(lambda x: x.sin().cos().exp().sum(0)), torch.randn(3, 5000)
+    method = Method(model, x, dynamic_shapes=(({0: Dim("rows", min=1, max=9)},),))
+    writers = {"once": once, "reread": lambda x: [*asm.call("forward", x), x], "repeated": repeated, "loop": in_a_loop}
+    rows = Parameter("x", torch.float32, ["rows", 5000], [9, 5000])
+    routines = {name: Routine(write, [rows]) for name, write in writers.items()}
+    program = lowerkit.lower(Linked({"forward": method}, routines), backends=[], verify=False)
+    for x in (torch.randn(9, 5000), torch.randn(2, 5000)):
+        torch.testing.assert_close(program["once"](x), (model(x), ints(5000)))
+        torch.testing.assert_close(program["reread"](x), (model(x), x))
+        for name in ("repeated", "loop"):
+            torch.testing.assert_close(program[name](x), model(x))
+    memory = {plan.name: sum(plan.non_const_buffer_sizes) for plan in reading.parse(program.buffer)[0].execution_plan}
+    assert memory["once"] < memory["forward"] + 9 * 5000 * 4 <= memory["loop"]
+    with pytest.raises(LowerkitError, match="rows must be from 1 to 9"):
+        program["once"](torch.ones(0, 5000))

@@ -15,6 +15,7 @@ from lowerkit.assembly.listing import Jump, KernelCall, Label, Value, current
 from lowerkit.assembly.numbers import Int, Number, choose, is_float
 
 INT = torch.int32
+SIZE_KERNEL = "aten::sym_size.int"
 
 
 class Array(Value):
@@ -42,8 +43,11 @@ class Array(Value):
     @property
     def size(self) -> Number:
         """The size of its first dim."""
+        return self.size_of(0)
+
+    def size_of(self, dim: int) -> Number:
         result = Number(0)
-        current().append(KernelCall([self, 0, result], [result], "aten::sym_size.int"))
+        current().append(KernelCall([self, dim, result], [result], SIZE_KERNEL))
         return result
 
     def set(self, other: "Array") -> None:

@@ -12,9 +12,7 @@ def find_lifetimes(
     steps: Sequence[Instruction], uses: Iterable[tuple[int, Hashable]]
 ) -> dict[Hashable, tuple[int, int]]:
     """Return the first and the last step at which each thing is needed, from the steps that use it, in order."""
-    labels = {step: place for place, step in enumerate(steps) if isinstance(step, Label)}
-    jumps = [(labels[step.label], place) for place, step in enumerate(steps) if isinstance(step, Jump)]
-    loops = [(start, end) for start, end in jumps if start < end]
+    loops = _find_loops(steps)
     lifetimes: dict[Hashable, tuple[int, int]] = {}
     for place, thing in uses:
         lifetimes[thing] = lifetimes.get(thing, (place,))[0], place
@@ -22,6 +20,17 @@ def find_lifetimes(
         # What a loop reads from before it must last through all its rounds.
         lifetimes[thing] = first, max([last, *(end for start, end in loops if first < start <= last)])
     return lifetimes
+
+
+def is_in_a_loop(steps: Sequence[Instruction], step: Instruction) -> bool:
+    return any(start < steps.index(step) < end for start, end in _find_loops(steps))
+
+
+def _find_loops(steps: Sequence[Instruction]) -> list[tuple[int, int]]:
+    """Return the first and the last step of each loop."""
+    labels = {step: place for place, step in enumerate(steps) if isinstance(step, Label)}
+    jumps = [(labels[step.label], place) for place, step in enumerate(steps) if isinstance(step, Jump)]
+    return [(start, end) for start, end in jumps if start < end]
 
 
 def assign_offsets(

@@ -4,12 +4,13 @@ The runtime cannot call one method from another. So a compiled method's instruct
 it. Its values and delegates are copied once, and refer to the same weights and payloads as the original's.
 """
 
+import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lowerkit.assembly import memory
-from lowerkit.assembly.arrays import Array, OptionalArrays
+from lowerkit.assembly.arrays import SIZE_KERNEL, Array, OptionalArrays
 from lowerkit.assembly.listing import Check, CompiledCall, Instruction, Jump, KernelCall, Label, Move, Value
 from lowerkit.assembly.numbers import Number
 from lowerkit.ir.weights import raw
@@ -18,6 +19,8 @@ from lowerkit.upstream.file_outline import STATE_MEMORY
 from lowerkit.upstream.refusals import JumpWriter, finish_refusals, make_call, make_scalar, make_tensor
 
 _SCRATCH_MEMORY = 1
+# An input of fewer elements is copied in about the time of the instructions that would hand it over.
+_LEAST_TO_HAND_OVER = 4096
 
 
 class ConstantPool:
@@ -69,8 +72,11 @@ class PlanWriter(JumpWriter):
         self._places: dict[Hashable, tuple[int, int]] = {}
         # By a compiled method's name, this has the numbers of its first value and its first delegate in the plan.
         self._firsts: dict[str, tuple[int, int]] = {}
+        # By the id of an input that lies where a compiled method wants it, this has that method's name and that place.
+        self._handed_over: dict[int, tuple[str, Any]] = {}
 
     def write(self, steps: Sequence[Instruction], inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
+        self._handed_over = dict(self._find_inputs_to_hand_over(steps, inputs))
         self._plan_memory([Instruction(results=inputs), *steps, Instruction(outputs)])
         labels, jumps = {}, []
         for step in steps:
@@ -97,6 +103,25 @@ class PlanWriter(JumpWriter):
             plan.non_const_buffer_sizes.pop()
         return plan
 
+    def _find_inputs_to_hand_over(
+        self, steps: Sequence[Instruction], inputs: Sequence[Array]
+    ) -> Iterator[tuple[int, tuple[str, Any]]]:
+        """An input, such as a large photo, needs no copy if only one call reads its content.
+
+        The method overwrites its inputs once it has read them, so it may run only once.
+        """
+        calls = [step for step in steps if isinstance(step, CompiledCall)]
+        for call in calls:
+            if sum(other.method == call.method for other in calls) > 1 or memory.is_in_a_loop(steps, call):
+                continue
+            callee = self._compiled[call.method]
+            for given, number in zip(call.operands, callee.inputs, strict=True):
+                tensor = callee.values[number].val
+                if not any(given is one for one in inputs) or _count_readings(steps, given) > 1:
+                    continue
+                if _LEAST_TO_HAND_OVER <= given.room <= math.prod(tensor.sizes):
+                    yield id(given), (call.method, tensor.allocation_info)
+
     def _plan_memory(self, steps: Sequence[Instruction]) -> None:
         uses = [(place, need) for place, step in enumerate(steps) for need in self._list_needs(step)]
         lifetimes = memory.find_lifetimes(steps, ((place, thing) for place, (thing, _, _) in uses))
@@ -110,11 +135,17 @@ class PlanWriter(JumpWriter):
         shared_sizes = [self._compiled[method].non_const_buffer_sizes[STATE_MEMORY] for method in self._shared]
         self._plan.non_const_buffer_sizes[STATE_MEMORY] = max(shared_sizes, default=0)
         self._places |= {(method, STATE_MEMORY): (STATE_MEMORY, 0) for method in self._shared}
+        for given, (method, place) in self._handed_over.items():
+            number, offset = self._places[method, place.memory_id]
+            self._places[given] = number, offset + place.memory_offset
 
     def _list_needs(self, step: Instruction) -> Iterator[tuple[Hashable, int, bool]]:
         """Yield each thing for which the step needs memory, with its bytes and whether it is kept between calls."""
         for value in (*step.list_read(), *step.results):
-            if isinstance(value, Array) and value.data is None and not value.place:
+            if id(value) in self._handed_over:
+                method, place = self._handed_over[id(value)]
+                yield (method, place.memory_id), self._compiled[method].non_const_buffer_sizes[place.memory_id], False
+            elif isinstance(value, Array) and value.data is None and not value.place:
                 yield id(value), value.room * value.dtype.itemsize, value.is_kept
             elif value.is_kept:
                 yield id(value), 0, True
@@ -170,7 +201,10 @@ class PlanWriter(JumpWriter):
             self._plan.delegates += map(replace, callee.delegates)
         first_value, first_delegate = self._firsts[step.method]
         for given, number in zip(step.operands, callee.inputs, strict=True):
-            self._copy(self._look_up(given), first_value + number)
+            if id(given) in self._handed_over:
+                self._copy_shape(given, first_value + number)
+            else:
+                self._copy(self._look_up(given), first_value + number)
         start = self._next_place
         for instruction in callee.chains[0].instructions:
             self._append(self._move_instruction(instruction.instr_args, callee, first_value, first_delegate, start))
@@ -180,6 +214,14 @@ class PlanWriter(JumpWriter):
 
     def _copy(self, source: int, target: int) -> None:
         self._call_kernel("aten::alias_copy.out", source, target, target)
+
+    def _copy_shape(self, source: Array, target: int) -> None:
+        """`empty.out` gives a tensor its sizes, and writes nothing."""
+        sizes = [self._add_value(make_scalar(0)) for _ in source.bound]
+        for dim, size in enumerate(sizes):
+            self._call_kernel(SIZE_KERNEL, self._look_up(source), self._look_up(dim), size)
+        shape = self._add_value(schema.IntList(sizes))
+        self._call_kernel("aten::empty.out", shape, self._look_up(None), target, target)
 
     def _move_value(self, value: Any, method: str, first: int) -> Any:
         """Return a compiled method's value as it is in this plan, where that method's values start at `first`."""
@@ -203,6 +245,12 @@ class PlanWriter(JumpWriter):
             case schema.JumpFalseCall():
                 return schema.JumpFalseCall(first_value + call.cond_value_index, start + call.destination_instruction)
         return schema.FreeCall(first_value + call.value_index)
+
+
+def _count_readings(steps: Sequence[Instruction], array: Array) -> int:
+    """Return how often the array is an operand of a step that needs more than its shape."""
+    readers = [step for step in steps if not (isinstance(step, KernelCall) and step.kernel == SIZE_KERNEL)]
+    return sum(value is array for step in readers for value in step.list_read())
 
 
 def _make_place(memory_number: int, offset: int) -> Any:

@@ -41,7 +41,7 @@ class ImageRun(RunMethod):
 
     def read_sides(self, given: Array, options: Mapping[str, Any]) -> tuple[Number, Number]:
         """Return the height and the width of the upright photo."""
-        camera, height, width = self._camera, given.size, given[0].size
+        camera, height, width = self._camera, given.size, given.size_of(1)
         if not camera:
             return height, width
         height = height // 3 * 2 if camera.is_yuv else height
