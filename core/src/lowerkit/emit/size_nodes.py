@@ -90,6 +90,10 @@ class SizeNodes:
             size = sympy.Dummy(integer=True)
             self._nodes[size] = self._compute(derived)
             return self._compute(ir.solve_for(derived, expr, size))
+        if not expr.free_symbols <= self._list_readable_symbols():  # A body may see only a multiple of it.
+            for known in self._sources:
+                if isinstance(expr, sympy.Expr) and isinstance(known, sympy.Expr) and (known / expr).is_Integer:
+                    return self._call(operator.floordiv, self._compute(known), int(known / expr))
         operands = [self._compute(argument) for argument in expr.args]
         if name in _INTEGER_DIVISIONS and isinstance(operands[1], Node) and ir.may_be_zero(ir.value(operands[1])):
             # A size of 0 would crash the runtime here, and leaves the ops that need the quotient with nothing to do.
@@ -110,6 +114,10 @@ class SizeNodes:
         if len(operands) == 1:
             return self._call(_OPERATORS[name], *operands)
         return reduce(lambda a, b: self._call(_OPERATORS[name], a, b), operands)
+
+    def _list_readable_symbols(self) -> set[sympy.Symbol]:
+        """Return those that follow from the size of one dim."""
+        return {symbol for known in self._sources if len(known.free_symbols) == 1 for symbol in known.free_symbols}
 
     def _call(self, target: Any, *args: Any) -> Node:
         node = self._graph.call_function(target, args)
