@@ -97,7 +97,7 @@ def test_a_transform_is_imitated_on_other_images_than_it_was_matched_on(name):
     preprocess = lowerkit.as_task(model, labels=PETS[:3], preprocess=given).methods["forward"].module.preprocess
     for width, height in [*SIZES, (333, 334)]:
         noise = np.random.default_rng(width).integers(256, size=(height, width, 3), dtype=np.uint8)
-        got, wanted = preprocess(torch.from_numpy(noise))[0], transform(Image.fromarray(noise))
+        got, wanted = preprocess(torch.from_numpy(noise)).pixels[0], transform(Image.fromarray(noise))
         # For some shapes Pillow makes its passes in the other order. A crop that is one pixel off differs by 10 levels.
         assert got.shape == wanted.shape and (got - wanted).abs().mean() < preprocess.colours.weight.max()
 

@@ -97,7 +97,8 @@ def test_the_settings_mean_what_they_do_in_ultralytics(yolo, overrides, said, op
 def test_a_backend_that_takes_no_sizes_from_data_gets_a_square_letterbox(yolo):
     task = lowerkit.as_task(yolo).without_sizes_from_data()
     assert task.reference == "ultralytics with rect=False"
-    assert task.methods["forward"].module.preprocess(torch.zeros(30, 90, 3, dtype=torch.uint8)).shape == (1, 3, 96, 96)
+    prepared = task.methods["forward"].module.preprocess(torch.zeros(30, 90, 3, dtype=torch.uint8))
+    assert prepared.pixels.shape == (1, 3, 96, 96)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_a_frame_gives_the_input_of_the_upright_picture(format, fit):
     for rotation, is_given, has_bands in itertools.product(ROTATIONS, (False, True), (False, True)):
         camera = Camera(format, rotation="any" if is_given else rotation)
         frame, shown = capture(grainy(842, 430), camera, rotation)
-        got = make_preprocess(geometry, camera, has_bands=has_bands)(frame, torch.tensor([rotation]))
+        got = make_preprocess(geometry, camera, has_bands=has_bands)(frame, torch.tensor([rotation])).pixels
         assert measure_levels(got, prepare(shown)) < 0.4  # Pillow's own rounding is 0.25.
 
 
@@ -99,7 +99,7 @@ def test_a_frame_gives_the_input_of_the_upright_picture(format, fit):
 def test_each_colour_space_has_the_colours_of_ffmpeg(space):
     camera = Camera("nv12", color_space=space)
     frame, shown = capture(photo(56, 40), camera, 0)
-    assert measure_levels(make_preprocess(GEOMETRIES["stretch"][0], camera)(frame), shown) < 0.4
+    assert measure_levels(make_preprocess(GEOMETRIES["stretch"][0], camera)(frame).pixels, shown) < 0.4
 
 
 @pytest.mark.parametrize("name", ["nearest", "bilinear", "lanczos"])
@@ -110,7 +110,7 @@ def test_the_bands_hold_every_weight_whatever_the_shape(name):
         geometry = Geometry(scaling, random.choice([(48, 48), None]) if scaling.largest else (30, 64))
         pixels = torch.randint(256, (random.choice(sides), random.choice(sides), 3), dtype=torch.uint8)
         way = {"antialias": random.random() < 0.7, "rounds": False}
-        banded, whole = (make_preprocess(geometry, None, name, has_bands=x, **way)(pixels) for x in (True, False))
+        banded, whole = (make_preprocess(geometry, None, name, has_bands=x, **way)(pixels)[0] for x in (True, False))
         torch.testing.assert_close(banded, whole, atol=0.1, rtol=0)
 
 

@@ -46,7 +46,11 @@ def imitate(processor, folder):
 @pytest.mark.parametrize("name", FILTERS)
 def test_a_program_resizes_as_pillow_does(name):
     sides = ({0: Dim("height", max=400), 1: Dim("width", max=400)},)
-    resize = Fn(lambda m, image: m.resize(Photo([Plane(image)])), resize=Resize(Geometry(Stretch((40, 56))), name))
+
+    def forward(m, image):
+        return m.resize(whole := Photo([Plane(image)]), m.resize.geometry.place(whole.sides))
+
+    resize = Fn(forward, resize=Resize(Geometry(Stretch((40, 56))), name))
     program = lowerkit.lower(resize, np.array(speckled(90, 70)), dynamic_shapes=(sides,), verify=False)
     for image in (speckled(*size) for size in [(161, 123), (171, 129), (56, 40), (21, 31), (1, 1), (399, 399)]):
         wanted = np.array(image.resize((56, 40), Image.Resampling[name.upper()])).transpose(2, 0, 1)
@@ -68,7 +72,7 @@ def test_a_processor_is_imitated_on_other_images_than_it_was_matched_on(name, tm
     image_input = imitate(getattr(hf, f"{name}ImageProcessor")(), tmp_path)
     for image in (photo(*size) for size in [(1000, 350), (301, 450), (50, 50)]):
         wanted = image_input.processor(image, return_tensors="pt").pixel_values
-        got = image_input.preprocess(torch.tensor(np.array(image)))
+        got = image_input.preprocess(torch.tensor(np.array(image))).pixels
         assert (
             got.shape == wanted.shape
             and (got - wanted).abs().mean() < 0.2 * image_input.preprocess.colours.weight.max()

@@ -69,7 +69,7 @@ def test_each_setting_gives_the_pixels_that_it_names(settings, prepare):
     noise = np.random.default_rng(0).integers(256, size=(100, 200, 3), dtype=np.uint8)
     wanted = torch.from_numpy(np.atleast_3d(np.array(prepare(Image.fromarray(noise))))).permute(2, 0, 1)
     task = lowerkit.as_task(classifier(len(wanted)), labels=PETS, preprocess=settings)
-    levels = 255 * task.methods["forward"].module.preprocess(torch.from_numpy(noise))[0]
+    levels = 255 * task.methods["forward"].module.preprocess(torch.from_numpy(noise)).pixels[0]
     assert levels.shape == wanted.shape and (levels - wanted).abs().mean() < 0.1
 
 

@@ -80,7 +80,7 @@ class ImageModel(_Forward):
         self.postprocess = _Postprocess(network.decode)
 
     def forward(self, image: Tensor, rotation: Tensor | None = None) -> Any:
-        prepared, framing = self.preprocess(image, rotation), self.preprocess.place(image, rotation)
+        prepared, framing = self.preprocess(image, rotation)
         return self.postprocess(self._call(self.model, prepared, framing), framing)
 
 

@@ -97,6 +97,14 @@ def scan(
     return list(torch.ops.higher_order.scan(step, list(carried), list(sequences), tuple(operands)))
 
 
+def map_rows(step: Callable[..., Sequence[torch.Tensor]], sequences: Any, operands: Any) -> list[torch.Tensor]:
+    """Stack what `step` gives for a row of each sequence and the operands. Export keeps it a loop, as for `scan`."""
+    if torch.compiler.is_exporting():
+        return list(torch.ops.higher_order.map_impl(step, list(sequences), list(operands)))
+    results = [step(*rows, *operands) for rows in zip(*sequences, strict=True)]
+    return [torch.stack(rows) for rows in zip(*results, strict=True)]
+
+
 def count_writes(tensor: torch.Tensor) -> int:
     """Return how often the tensor or a view of it has been written to."""
     return tensor._version

@@ -72,8 +72,8 @@ def read_torchvision_detector(model: Any, said: ModelDescription) -> Network:
         return {**found, "boxes": found["boxes"] * (torch.tensor(image.size) / torch.tensor(seen.size)).repeat(2)}
 
     sample = next(iter(image_input.samples.values()))
-    framing = image_input.preprocess.place(sample)
-    outputs: Any = call(model, image_input.preprocess(sample), framing)
+    pixels, framing = image_input.preprocess(sample)
+    outputs: Any = call(model, pixels, framing)
     count = decode(model, outputs, framing)["scores"].shape[1]
     labels = said.read_labels(count, said.preprocess.meta.get("categories") if has_weights else None)
     if has_two_stages:

@@ -118,11 +118,11 @@ def split_planes(camera: Camera, frame: Tensor) -> list[Tensor]:
     if not camera.is_yuv:
         return [frame]
     rows, columns = frame.shape[0] // 3, frame.shape[1] // 2
-    luma, chroma = frame.narrow(0, 0, 2 * rows), frame.narrow(0, 2 * rows, rows)
+    luma, chroma = frame.narrow(0, 0, 2 * rows).view(2 * rows, 2 * columns, 1), frame.narrow(0, 2 * rows, rows)
     if camera.format == "i420":  # Export can follow a view that only splits or only joins dims, but not both at once.
         u_then_v = chroma.view(rows, 2, columns).flatten(0, 1).unflatten(0, (2, rows))
-        return [luma[..., None], u_then_v.permute(1, 2, 0).contiguous()]
-    return [luma[..., None], chroma.view(rows, columns, 2)]
+        return [luma, u_then_v.permute(1, 2, 0).contiguous()]
+    return [luma, chroma.view(rows, columns, 2)]
 
 
 def _as_uint8(levels: Tensor) -> Tensor:

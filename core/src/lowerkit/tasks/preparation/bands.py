@@ -2,7 +2,7 @@
 
 A new pixel is made of a few neighbouring old ones, so nearly all of the whole matrix is zero. The new pixels are
 therefore split into bands, and each band's product reads only the old lines near it. Those stay bytes until that
-product needs them, so their floats fit the CPU's cache.
+product needs them, so their floats fit the CPU's cache. The program has one loop over the bands.
 """
 
 import math
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from lowerkit.tasks.preparation.filters import Filter
+from lowerkit.tasks.preparation.geometry import read_size
+from lowerkit.upstream.exporting import map_rows
 from lowerkit.upstream.pytorch import largest_size
 
 # The weights of a pixel inside the image sum to more than this. Those of one far outside sum to 0.
@@ -62,39 +64,56 @@ class Bands:
             reach, rows = kind.reach * widening, centers.shape[1]
             span = ((rows - 1) * sampling.step + 2 * reach + 1).ceil().minimum(side)
             widest = math.ceil((rows - 1 + 2 * kind.reach) * max(sampling.largest_step, 1)) + 2
-            width = _read_size(span, 1, min(widest, most))
+            width = read_size(span, 1, min(widest, most))
             lowest = centers[:, :1].minimum(centers[:, -1:])
             firsts = (lowest - reach).floor().clamp(min=0).minimum(side - span)
             self._places = firsts.long().view(count, 1) + torch.arange(width)
             if crops:
                 # The start is even, so that it is also that of a pixel in a plane of half the resolution.
                 start = (firsts.amin() / 2).floor()
-                self.start = 2 * _read_size(start, 0, most // 2)
-                self.length = _read_size(firsts.amax() + span - 2 * start, 1, most)
+                self.start = 2 * read_size(start, 0, most // 2)
+                self.length = read_size(firsts.amax() + span - 2 * start, 1, most)
         distances = ((firsts + 0.5 - centers).float() + torch.arange(width, dtype=torch.float32)).abs()
         weights = kind.weigh(distances / widening.float())
         is_inside = sampling.is_inside.view(count, -1, 1)
         self._weights = weights * (is_inside / weights.sum(2, keepdim=True).clamp(min=_LEAST_SUM))
 
-    def crop(self, pixels: Tensor, dim: int, subsampling: int) -> Tensor:
+    def crop(self, pixels: Tensor, dim: int, subsampling: int, channels: int = 1) -> Tensor:
         """Return the part of a plane that is read. It has one pixel for each `subsampling` of the image's."""
         start, length = self.start // subsampling, (self.length + subsampling - 1) // subsampling
-        torch._check(start + length <= pixels.shape[dim])
-        return pixels.narrow(dim, start, length)
+        torch._check(channels * start <= pixels.shape[dim])
+        torch._check(channels * (start + length) <= pixels.shape[dim])
+        return pixels.narrow(dim, channels * start, channels * length)
 
-    def multiply(self, lines: Tensor, subsampling: int, *, is_cropped: bool) -> Tensor:
-        """Return the new lines of a plane, in float, for a matrix whose rows are the old ones."""
+    def multiply(
+        self, lines: Tensor, subsampling: int, channels: int = 1, *, is_cropped: bool = True, rounds: bool = False
+    ) -> Tensor:
+        """Return floats of [bands, new pixels * channels, ...] for lines of [old pixels * channels, ...].
+
+        The shapes are such that no large tensor needs a view, for which the runtime would copy it.
+        """
+
+        def finish(new: Tensor, lines: Tensor) -> Tensor:
+            return (as_bytes(new) if rounds else new).reshape(new.shape[0] * channels, *lines.shape[1:])
+
+        def multiply_band(weights: Tensor, places: Tensor, lines: Tensor) -> list[Tensor]:
+            return [finish(weights @ _as_matrix(lines.index_select(0, places), weights, channels), lines)]
+
         if self._places is None:
             weights = self._weights[0].unflatten(1, (-1, subsampling)).sum(2) if subsampling > 1 else self._weights[0]
-            return torch.nn.functional.linear(lines.float().T, weights).T  # An NPU has a kernel for this form.
+            # An NPU has a kernel for this form.
+            return finish(torch.nn.functional.linear(_as_matrix(lines, weights, channels).T, weights).T, lines)[None]
         places = self._places - self.start if is_cropped else self._places
         places = places if subsampling == 1 else places // subsampling
-        pairs = zip(self._weights, places, strict=True)
-        return torch.cat([weights @ lines.index_select(0, own).float() for weights, own in pairs])
+        if channels > 1:
+            places = (channels * places[..., None] + torch.arange(channels)).flatten(1)
+        return map_rows(multiply_band, [self._weights, places], [lines])[0]
 
 
-def _read_size(size: Tensor, least: int, most: int) -> Any:
-    integer = size.long().item()
-    torch._check(integer >= least)
-    torch._check(integer <= most)
-    return integer
+def _as_matrix(lines: Tensor, weights: Tensor, channels: int) -> Tensor:
+    """Return floats with a row for each old pixel."""
+    return lines.reshape(weights.shape[1], channels * math.prod(lines.shape[1:])).float()
+
+
+def as_bytes(pixels: Tensor) -> Tensor:
+    return (pixels + 0.5).floor().clamp(0, 255)

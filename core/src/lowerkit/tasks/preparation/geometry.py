@@ -156,11 +156,14 @@ class Geometry:
 
 def read_sizes(sizes: Tensor, most: Any, least: int = 1) -> list[Any]:
     """Return a height and a width as integers. Memory is planned for their bounds."""
-    integers: list[Any] = [size.item() for size in sizes.long()]
-    for size, bound in zip(integers, most, strict=True):
-        torch._check(size >= least)
-        torch._check(size <= bound)
-    return integers
+    return [read_size(size, least, bound) for size, bound in zip(sizes, most, strict=True)]
+
+
+def read_size(size: Tensor, least: int, most: int) -> Any:
+    integer = size.long().item()
+    torch._check(integer >= least)
+    torch._check(integer <= most)
+    return integer
 
 
 def for_each_edge(sizes: Tensor) -> Tensor:

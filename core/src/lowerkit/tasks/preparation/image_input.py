@@ -7,7 +7,7 @@ taken that gives its pixels.
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,23 +34,28 @@ _MOST_LEVELS_OFF = 0.5
 _LUMA = (19_595, 38_470, 7_471)
 
 
+class Prepared(NamedTuple):
+    """A model's input of [1, channels, height, width], and where the upright photo lies in it."""
+
+    pixels: Tensor
+    framing: Framing
+
+
 class Preprocess(nn.Module):
-    """From a photo or a camera's frame to a model's input of [1, channels, height, width]."""
+    """From a photo or a camera's frame to a model's input."""
 
     def __init__(self, resize: Resize, colours: nn.Conv2d, camera: Camera | None = None) -> None:
         super().__init__()
         self.resize, self.colours, self._camera = resize, colours, camera
         self._to_rgb = find_rgb(camera) if camera and camera.format != "rgb" else None
 
-    def forward(self, image: Tensor, rotation: Tensor | None = None) -> Tensor:
-        pixels = self.resize(self._open(image, rotation))
+    def forward(self, image: Tensor, rotation: Tensor | None = None) -> Prepared:
+        photo = self._open(image, rotation)
+        framing = self.resize.geometry.place(photo.sides)
+        pixels = self.resize(photo, framing)
         if pixels.shape[0] > self.colours.in_channels:
             pixels = _make_grey(pixels.permute(1, 2, 0)).permute(2, 0, 1)
-        return self.colours(pixels[None])
-
-    def place(self, image: Tensor, rotation: Tensor | None = None) -> Framing:
-        """Return where the upright photo lies in that input."""
-        return self.resize.geometry.place(self._open(image, rotation).sides)
+        return Prepared(self.colours(pixels[None]), framing)
 
     def _open(self, image: Tensor, rotation: Tensor | None) -> Photo:
         if not self.resize.has_bands:  # A backend that has no use for bands also takes no op on bytes.
@@ -88,7 +93,7 @@ class ImageInput:
         trials = [(image, prepare(read_image(image))) for image in _make_trial_images()]
         for resize in resizes:
             self.preprocess = Preprocess(resize, colours)
-            if all(self._are_alike(self.preprocess(image), wanted) for image, wanted in trials):
+            if all(self._are_alike(self.preprocess(image).pixels, wanted) for image, wanted in trials):
                 return
         raise LowerkitError(
             f"lowerkit cannot do in a program what {what} does to an image. It can resize ({', '.join(FILTERS)}), "
@@ -122,7 +127,7 @@ class ImageInput:
         if difference.size > difference.bound:
             shot = frames.shoot(read_image(given), self.settings)
             wanted = self.prepare(read_image(frames.show(shot, self.settings)))
-            if self._are_alike(own := self.make_preprocess()(*shot.arguments), wanted):
+            if self._are_alike(own := self.make_preprocess()(*shot.arguments).pixels, wanted):
                 return compare_on(own)
         return difference
 

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowerkit.tasks.preparation.bands import Bands, Sampling
+from lowerkit.tasks.preparation.bands import Bands, Sampling, as_bytes
 from lowerkit.tasks.preparation.filters import FILTERS
 from lowerkit.tasks.preparation.geometry import Framing, Geometry
 from lowerkit.tasks.preparation.photo import Photo, Plane, choose
 from lowerkit.upstream.pytorch import largest_size
 
-# The first pass has a band for this number of the old pixels along its side. The second has far less to read.
-_PIXELS_IN_A_BAND = (160, 400)
-_MOST_BANDS = 16
+# A side has about one band for this number of its old pixels.
+_PIXELS_IN_A_BAND = 64
+# Each of these divides the next, and the sizes that most models take.
+_NUMBERS_OF_BANDS = (1, 2, 4, 8, 16, 32)
 
 
 class Resize(nn.Module):
@@ -35,15 +36,14 @@ class Resize(nn.Module):
         self._antialias, self._rounds = antialias, rounds
         self.has_bands = True
 
-    def forward(self, photo: Photo) -> Tensor:
-        framing = self.geometry.place(photo.sides)
+    def forward(self, photo: Photo, framing: Framing) -> Tensor:
         window = self.geometry.read_window(framing)
         if _fits_already(photo, framing, window):
             pixels = photo.planes[0].pixels.float().permute(2, 0, 1)
             return pixels if photo.to_rgb is None else _make_rgb(pixels, photo.to_rgb, None)
         # Pillow resizes the rows first, and keeps whole numbers after each pass. OpenCV rounds only at the end.
         is_as_pillow = self._rounds and self._antialias and not photo.is_from_camera
-        counts = self._count_bands(photo, is_across_first=is_as_pillow)
+        counts = [_count_bands(side) if self.has_bands else 1 for side in photo.stored_sides]
         kept = self._count_new_pixels(photo, window, counts)
         samplings = [self._sample(photo, framing, axis, kept[axis]) for axis in (0, 1)]
         down, across = (
@@ -60,17 +60,10 @@ class Resize(nn.Module):
             pixels = pixels.transpose(1, 2)
         return pixels.narrow(1, 0, window[0]).narrow(2, 0, window[1])
 
-    def _count_bands(self, photo: Photo, *, is_across_first: bool) -> list[int]:
-        if not self.has_bands:
-            return [1, 1]
-        pixels = _PIXELS_IN_A_BAND[::-1] if is_across_first else _PIXELS_IN_A_BAND
-        pairs = zip(photo.stored_sides, pixels, strict=True)
-        return [min(math.ceil(largest_size(side) / in_a_band), _MOST_BANDS) for side, in_a_band in pairs]
-
     def _count_new_pixels(self, photo: Photo, window: list[Any], counts: list[int]) -> list[Any]:
         """Return how many are made along each side as it is stored. Any beyond the window are cut off at the end."""
         if isinstance(photo.is_sideways, Tensor):
-            side = math.ceil(max(map(largest_size, window)) / math.lcm(*counts)) * math.lcm(*counts)
+            side = math.ceil(max(map(largest_size, window)) / max(counts)) * max(counts)
             return [side, side]
         sides = zip(window[::-1] if photo.is_sideways else window, counts, strict=True)
         return [side if count == 1 else math.ceil(largest_size(side) / count) * count for side, count in sides]
@@ -99,7 +92,11 @@ class Resize(nn.Module):
             pixels = pixels + (1 - is_inside) * torch.tensor(fill, dtype=torch.float32)[:, None, None]
         if photo.is_from_camera:  # Its noise is larger than a rounding, which an NPU has no op for.
             return pixels.clamp(0, 255)
-        return _as_bytes(pixels) if self._rounds else pixels
+        return as_bytes(pixels) if self._rounds else pixels
+
+
+def _count_bands(side: Any) -> int:
+    return max(count for count in _NUMBERS_OF_BANDS if count == 1 or count * _PIXELS_IN_A_BAND <= largest_size(side))
 
 
 def _fits_already(photo: Photo, framing: Framing, window: list[Any]) -> bool:
@@ -117,22 +114,17 @@ def _make_rgb(pixels: Tensor, to_rgb: tuple[Tensor, Tensor], is_inside: Tensor |
 
 
 def _resize_across_first(plane: Plane, down: Bands, across: Bands) -> Tensor:
-    pixels = down.crop(across.crop(plane.pixels, 1, plane.subsampling), 0, plane.subsampling)
-    height, width, channels = pixels.shape
-    columns = pixels.flatten(1).T.reshape(width, channels * height)
-    narrowed = _as_bytes(across.multiply(columns, plane.subsampling, is_cropped=True))
-    rows = narrowed.reshape(narrowed.shape[0] * channels, height).T
-    return down.multiply(rows, plane.subsampling, is_cropped=True).unflatten(1, (-1, channels)).permute(2, 0, 1)
+    channels, subsampling = int(plane.pixels.shape[2]), plane.subsampling
+    rows = down.crop(across.crop(plane.pixels.flatten(1), 1, subsampling, channels), 0, subsampling)
+    narrowed = across.multiply(rows.T, subsampling, channels, rounds=True)
+    resized = down.multiply(narrowed.permute(2, 0, 1), subsampling)
+    return resized.flatten(0, 1).flatten(1).unflatten(1, (-1, channels)).permute(2, 0, 1)
 
 
 def _resize_down_first(plane: Plane, down: Bands, across: Bands) -> Tensor:
     """This order is quicker, since the whole image is never transposed."""
-    pixels = across.crop(plane.pixels, 1, plane.subsampling)
-    _, width, channels = pixels.shape
-    lowered = down.multiply(pixels.flatten(1), plane.subsampling, is_cropped=False)
-    columns = lowered.T.reshape(width, channels * lowered.shape[0])
-    return across.multiply(columns, plane.subsampling, is_cropped=True).unflatten(1, (channels, -1)).permute(1, 2, 0)
-
-
-def _as_bytes(pixels: Tensor) -> Tensor:
-    return (pixels + 0.5).floor().clamp(0, 255)
+    channels, subsampling = int(plane.pixels.shape[2]), plane.subsampling
+    rows = across.crop(plane.pixels.flatten(1), 1, subsampling, channels)
+    lowered = down.multiply(rows, subsampling, is_cropped=False)
+    resized = across.multiply(lowered.permute(2, 0, 1), subsampling, channels)
+    return resized.flatten(0, 1).flatten(1).unflatten(0, (-1, channels)).permute(1, 2, 0)
