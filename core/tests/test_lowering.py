@@ -108,6 +108,7 @@ def test_an_op_that_nothing_can_run_is_named_with_its_module_and_line():
         (nn.Linear(3, 3), X, {}, "cannot be exported"),
         (nn.Linear(8, 3, device="meta"), X, {}, "meta device"),
         ({}, None, {}, "at least one"),
+        ({"forward": 1}, None, {}, "every method is given as a number"),
         (nn.ReLU(), X, {"verify": "yes"}, "verify must be"),
         (nn.ReLU(), X, {"backends": ["vulcan"]}, r"no backend named 'vulcan'. Installed backends: .*lowerkit-vulcan"),
         (nn.ReLU(), X, {"backends": [object()]}, "is not a backend"),

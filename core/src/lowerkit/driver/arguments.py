@@ -60,6 +60,10 @@ def read_requests(defaults: Method, device: Device, runtime: Release) -> list[Re
     model: Any = defaults.module
     if isinstance(model, Mapping) and (not model or not all(isinstance(name, str) and name for name in model)):
         raise LowerkitError("give methods as {name: lowerkit.Method(module, inputs)}, with at least one")
+    if isinstance(model, Mapping) and all(map(_is_numbers, model.values())):
+        raise LowerkitError(
+            "every method is given as a number, but a program needs at least one lowerkit.Method(module, inputs)"
+        )
     methods = model if isinstance(model, Mapping) else {"forward": model}
     if isinstance(defaults.calibration, Iterator) and len(methods) > 1:  # Each method must be able to read it.
         defaults = replace(defaults, calibration=list(read_items(defaults.calibration, "the calibration data")))
