@@ -92,10 +92,13 @@ def digest(data: Pte) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def read(data: Pte, name: str) -> Contents:
-    """Return what a .pte offers and needs. `name` is what to call the file in a message."""
+def read(data: Pte, name: str, parsed: tuple[Any, memoryview] | None = None) -> Contents:
+    """Return what a .pte offers and needs. `name` is what to call the file in a message.
+
+    `parsed` is the result of `parse`, if the caller has that already.
+    """
     try:
-        return _read_contents(data, name)
+        return _read_contents(data, name, *(parsed or parse(data, name)))
     except (ValueError, TypeError, LookupError) as error:
         raise LowerkitError(f"{name} is a damaged or truncated .pte") from error
 
@@ -143,8 +146,7 @@ def unwrap_scalar(value: Any) -> Any:
     return next(iter(vars(value).values()), None)
 
 
-def _read_contents(data: Pte, name: str) -> Contents:
-    program, segments = parse(data, name)
+def _read_contents(data: Pte, name: str, program: Any, segments: memoryview) -> Contents:
     plans = program.execution_plan
     signatures = {plan.name: _infer_signature(plan) for plan in plans}
     plugins, revision, split_from, checks, routines = {}, None, None, {}, ()

@@ -19,7 +19,7 @@ def find_oldest_runtime(pte: Pte) -> dict[str, Any]:
     program, behind = reading.parse(pte)
     plans = program.execution_plan
     needs = [*(need for plan in plans for need in _read_calls(plan)), *_read_payloads(program, behind)]
-    if reading.read(pte, "the program").sharers:
+    if reading.read(pte, "the program", (program, behind)).sharers:
         needs.append((Release(1, 2), "its methods share state, which takes a Module with share_memory_arenas"))
     oldest = max([RELEASES[0], *(release for release, _ in needs if release)])
     return {
