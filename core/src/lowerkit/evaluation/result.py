@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from lowerkit.files import AnyPath, write
+from lowerkit.files import AnyPath
 from lowerkit.report.evaluation import list_evaluation_lines
-from lowerkit.report.page import make_evaluation_page
+from lowerkit.report.page import make_evaluation_page, save_page
 
 
 class Evaluation:
@@ -44,10 +44,7 @@ class Evaluation:
 
     def to_html(self, path: AnyPath | None = None) -> str:
         """Return one page that needs no network, with the pictures if some were asked for. With `path`, it is saved."""
-        html = make_evaluation_page(self._facts)
-        if path is not None:
-            write({path: html.encode(errors="replace")})  # The name of a file need not be valid Unicode.
-        return html
+        return save_page(make_evaluation_page(self._facts), path)
 
     def __str__(self) -> str:
         return "\n".join(list_evaluation_lines(self._facts))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from lowerkit.files import AnyPath, write
 from lowerkit.report import evaluation, reading, text
 from lowerkit.report.agreement import describe_agreement, find_other_device, name_reference, was_compared
 from lowerkit.report.fallbacks import describe_checks, list_fallbacks, sum_up_harmless
@@ -34,6 +35,13 @@ _PAGES = jinja2.Environment(
 
 def choose_colour(backend: str) -> str:
     return _PORTABLE_COLOUR if backend == PORTABLE else _COLOURS[zlib.crc32(backend.encode()) % len(_COLOURS)]
+
+
+def save_page(html: str, path: AnyPath | None) -> str:
+    """Return the page, and write it to the path if there is one."""
+    if path is not None:
+        write({path: html.encode(errors="replace")})  # The name of a file need not be valid Unicode.
+    return html
 
 
 def make_page(facts: Facts) -> str:

@@ -6,9 +6,9 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from lowerkit.errors import LowerkitError
-from lowerkit.files import AnyPath, write
+from lowerkit.files import AnyPath
 from lowerkit.report.gate import list_breaches
-from lowerkit.report.page import make_page
+from lowerkit.report.page import make_page, save_page
 from lowerkit.report.paths import hide_folders
 from lowerkit.report.profiles import add_profile
 from lowerkit.report.stored import upgrade
@@ -34,10 +34,7 @@ class Report:
 
     def to_html(self, path: AnyPath | None = None) -> str:
         """Return one page that needs no network. With `path`, it is also saved."""
-        html = make_page(self._facts)
-        if path is not None:
-            write({path: html.encode(errors="replace")})  # The name of a file need not be valid Unicode.
-        return html
+        return save_page(make_page(self._facts), path)
 
     def with_profile(self, profile: "Profile") -> "Report":
         """Return a report that also has the times of `Program.profile`. Call it once for each method to be timed."""
