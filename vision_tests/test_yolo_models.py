@@ -11,6 +11,7 @@ import lowerkit
 from harness import Fn, check, ops_on
 from lowerkit import LowerkitError
 from lowerkit.quantize.metrics.loss import overall_sqnr
+from lowerkit.tasks.media.images import read_image
 
 
 def predict(share=0.5, classes=5, extra=0):
@@ -61,6 +62,11 @@ def test_in_int8_the_boxes_are_decoded_in_float_and_the_scores_keep_their_own_sc
     got = program(images[0])
     assert overall_sqnr(got[:, :4], wanted[:, :4]) > 30
     assert overall_sqnr(got[:, 4:], wanted[:, 4:]) > 25
+
+
+def test_its_patch_of_pillow_leaves_the_message_for_what_is_no_image():
+    with pytest.raises(LowerkitError, match="takes an image, and the image is none"):
+        read_image(b"RIFF....WAVE")
 
 
 def test_the_trainer_is_refused_with_what_to_pass():

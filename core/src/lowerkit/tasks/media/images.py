@@ -35,12 +35,13 @@ def read_image(given: Any) -> Any:
             return _flatten(image, name)
     except (LowerkitError, Warning):
         raise
-    except pillow.UnidentifiedImageError as error:
-        raise LowerkitError(
-            f"this model takes an image, and {name} is none, is damaged, or has a format that Pillow does not read. "
-            f"{_WHAT_TO_GIVE}"
-        ) from error
     except Exception as error:  # Each of Pillow's decoders has its own errors for a damaged file.
+        # ultralytics patches Pillow to import a further decoder after this error, and that import may fail.
+        if any(isinstance(one, pillow.UnidentifiedImageError) for one in (error, error.__context__)):
+            raise LowerkitError(
+                f"this model takes an image, and {name} is none, is damaged, or has a format that Pillow does not "
+                f"read. {_WHAT_TO_GIVE}"
+            ) from error
         raise LowerkitError(f"cannot read {name}: {summary(error)}") from error
 
 
