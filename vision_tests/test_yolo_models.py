@@ -44,7 +44,8 @@ def test_its_loop_for_when_torchvision_is_not_imported_lowers():
     check(lambda boxes, scores: TorchNMS.nms(boxes, scores, 0.5), boxes, torch.rand(40), backends=[])
 
 
-def test_in_int8_the_boxes_are_decoded_in_float_and_the_scores_keep_their_own_scale():
+@pytest.mark.parametrize("backend", ["xnnpack", "nxp"])
+def test_in_int8_the_scores_keep_their_own_scale(backend):
     head = Detect(nc=3, ch=(8,))
     head.stride = torch.tensor([32.0])
     model = Fn(lambda m, x: m.head([m.stem(x)])[0], stem=Conv(3, 8, 3, 2), head=head).eval()
@@ -52,12 +53,13 @@ def test_in_int8_the_boxes_are_decoded_in_float_and_the_scores_keep_their_own_sc
         nn.init.kaiming_normal_(conv.weight)
     images = [torch.randn(1, 3, 24, 24) for _ in range(9)]
     wanted = model(images[0])  # This makes the anchors.
-    program = lowerkit.lower(model, images[0], quantize="int8", calibration=images[1:])
+    program = lowerkit.lower(model, images[0], [backend], quantize="int8", calibration=images[1:])
     report = program.report.to_dict()
     assert not report["verification"]["demoted"]
-    assert not ops_on(program, "portable")
+    assert "convolution" not in ops_on(program, "portable")
     precisions = {op["module"]: op["precision"] for op in report["ops"] if op["op"] == "aten.convolution.default"}
-    assert precisions.pop("head.dfl.conv") == "float32"
+    if backend == "xnnpack":  # It has float, and decodes the boxes in that.
+        assert not ops_on(program, "portable") and precisions.pop("head.dfl.conv") == "float32"
     assert set(precisions.values()) == {"int8"}
     got = program(images[0])
     assert overall_sqnr(got[:, :4], wanted[:, :4]) > 30

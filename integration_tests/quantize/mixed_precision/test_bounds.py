@@ -43,18 +43,21 @@ def test_min_sqnr_keeps_in_float_only_the_cat_that_joins_boxes_and_scores(backen
     assert facts(program)["sqnr_db"]["output"] <= of_the_scores + 0.01
 
 
-def test_a_backend_with_float_joins_very_different_ranges_in_that():
+@pytest.mark.parametrize("backend", ["xnnpack", "nxp"])
+def test_very_different_ranges_are_joined_in_float(backend):
     model, x = detector(), IMAGES[0]
-    program = lowerkit.lower(model, x, quantize="int8", calibration=IMAGES)
+    program = lowerkit.lower(model, x, [backend], quantize="int8", calibration=IMAGES)
+    assert ops_on(program, backend).count("convolution") == 3
     assert in_float(program) == ["aten.cat.default"]
     assert "times too coarse for one of its operands" in str(program.report)
     assert overall_sqnr(program(x)[:, 4:], model(x)[:, 4:]) > 30
 
 
-def test_where_that_would_fall_back_the_join_is_warned_of_and_so_are_the_lost_scores():
+def test_where_the_output_must_be_int8_the_join_is_warned_of_and_so_are_the_lost_scores():
     message = r"aten.cat.default .* joins tensors of very different ranges.*mostly noise.*themselves: aten.cat.default"
+    settings = Quantize("int8", int8_outputs=True)
     with pytest.warns(LowerkitWarning, match=message):
-        program = lowerkit.lower(detector(), IMAGES[0], ["nxp"], quantize="int8", calibration=IMAGES)
+        program = lowerkit.lower(detector(), IMAGES[0], ["nxp"], quantize=settings, calibration=IMAGES)
     assert facts(program)["sqnr_db"]["output"] < 3
 
 

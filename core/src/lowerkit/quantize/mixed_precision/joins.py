@@ -57,10 +57,13 @@ def keep_uneven_streams_in_float(plan: QuantizationPlan, observer: ChannelObserv
 
 
 def keep_wide_joins_in_float(plan: QuantizationPlan) -> None:
-    """Leave in float the joins whose one scale is far too coarse for an operand, where that costs nothing."""
+    """Leave in float the joins whose one scale is far too coarse for an operand, unless it is rounded later anyway.
+
+    On a backend without float the join then falls back, which is better than losing a detector's scores.
+    """
     for region in plan.find_regions():
         for node, widening in region.widenings.items():
-            if widening >= _TOO_WIDE and not plan.roles.needs_int8(node) and not _is_computed_with(node, region.nodes):
+            if widening >= _TOO_WIDE and not _is_computed_with(node, region.nodes):
                 reason = f"one scale would be {widening:.0f} times too coarse for one of its operands"
                 plan.layers[ir.identity(node)] = Layer(node, FLOAT, reason)
 
