@@ -36,6 +36,7 @@ from lowerkit.quantize.mixed_precision.bit_allocation import allocate_bits
 from lowerkit.quantize.mixed_precision.search import (
     ChoiceLoader,
     PrecisionSearch,
+    make_box_heads_dynamic,
     make_lm_head_dynamic,
     make_sensitive_layers_dynamic,
 )
@@ -75,6 +76,7 @@ def quantize(
         joins.keep_wide_joins_in_float(plan)
         if settings.rounding == BEST:
             make_lm_head_dynamic(plan)
+            make_box_heads_dynamic(plan)
     apply = partial(_apply, plan, requested, has_float16=FP16 in (mode, *settings.modes))
     load_choice = (lambda changed: load(apply(changed))) if load and settings.max_drop else None
     promoted, score = _mix_precisions(plan, most_growth, load_choice)

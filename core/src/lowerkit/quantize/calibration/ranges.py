@@ -51,13 +51,12 @@ class Ranges:
         if not (math.isfinite(low) and math.isfinite(high)):
             self._not_finite.add(key)
             return
+        if key not in self._extremes and self._may_clip and key not in (self._headroom or ()) and _may_clip(node):
+            self._histograms[key] = HistogramObserver(dtype=torch.int8, quant_min=-128, quant_max=127, eps=2**-40)
         lowest, highest = self._extremes.get(key, (low, high))
         self._extremes[key] = min(low, lowest), max(high, highest)
         self._counts[key] += x.numel()
-        # Among a detector's logits, those of real objects are so few that a histogram would take them for outliers.
-        if self._may_clip and key not in (self._headroom or ()) and not op_info.holds_logits(node):
-            if key not in self._histograms:
-                self._histograms[key] = HistogramObserver(dtype=torch.int8, quant_min=-128, quant_max=127, eps=2**-40)
+        if key in self._histograms:
             self._histograms[key](x)
 
     def why_missing(self, node: Node) -> str | None:
@@ -93,3 +92,26 @@ class Ranges:
             return 1
         for_few_values = min(1 + 3 / math.sqrt(self._counts[key]), _MOST_HEADROOM)
         return self._headroom.get(key, 1 if self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM else for_few_values)
+
+
+def _may_clip(tensor: Node) -> bool:
+    """Of a detector's candidates so few are objects that a histogram would take their logits and boxes for outliers."""
+    return not op_info.holds_logits(tensor) and leads_to_a_layer(tensor)
+
+
+def leads_to_a_layer(tensor: Node) -> bool:
+    """Return whether some layer with learnt weights computes with the tensor's values, directly or not.
+
+    Choosing among boxes does not count, as where a detector's second stage gets the proposals of its first.
+    """
+    seen, waiting = set(), list(tensor.users)
+    while waiting:
+        node = waiting.pop()
+        if node in seen or node.op == "output" or ir.has_mark(node, ir.Mark.EXACT):
+            continue
+        seen.add(node)
+        if node.target in op_info.WEIGHTED and op_info.weight_of(node) and not op_info.averages_a_softmax(node):
+            return True
+        if any(result.is_floating_point() for result in ir.tensors(ir.value(node))):
+            waiting += node.users
+    return False

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from torch.fx import Node
+
 from lowerkit import ir
 from lowerkit.errors import blamed_on
 from lowerkit.ir import OpId, op_info
 from lowerkit.quantize.calibration.batches import Batches
+from lowerkit.quantize.calibration.ranges import leads_to_a_layer
 from lowerkit.quantize.layers.groups import LayerGroup, group_layers
 from lowerkit.quantize.layers.precisions import Layer, is_table, list_precisions
 from lowerkit.quantize.layers.roles import Roles
@@ -211,6 +214,23 @@ def make_lm_head_dynamic(plan: QuantizationPlan) -> None:
     for group in _group_free_static_layers(plan):
         if any(ir.identity(x) == plan.job.outputs.lm_head for x in group.nodes) and _can_be_dynamic(group, plan.roles):
             plan.layers |= group.make_layers(INT8_DYNAMIC, reason)
+
+
+def make_box_heads_dynamic(plan: QuantizationPlan) -> None:
+    """Do the same for a last product that gives four numbers for each candidate, as that for DETR's boxes does.
+
+    A step of int8 would there be about a hundredth of the image.
+    """
+    reason = "int8 is too coarse for the edges of boxes, so the head's result stays in float"
+    for group in _group_free_static_layers(plan):
+        if _can_be_dynamic(group, plan.roles) and any(map(_gives_boxes, group.nodes)):
+            plan.layers |= group.make_layers(INT8_DYNAMIC, reason)
+
+
+def _gives_boxes(layer: Node) -> bool:
+    result = ir.value(layer)
+    has_four_edges = result.dim() > 2 and isinstance(result.shape[-1], int) and result.shape[-1] == 4
+    return has_four_edges and not leads_to_a_layer(layer)
 
 
 def _group_free_static_layers(plan: QuantizationPlan) -> list[LayerGroup]:

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
-from lowerkit.tasks.media.frames import shoot
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.networks import ImageModel, Network, NetworkRecipe
-from lowerkit.tasks.object_detection.last_layers import find_last_layers
 from lowerkit.tasks.object_detection.run import DetectionRun
 from lowerkit.tasks.preparation.geometry import Framing, for_each_edge
 from lowerkit.tasks.preparation.image_input import BOUND
@@ -34,11 +32,6 @@ class ObjectDetection(NetworkRecipe):
     run_method = DetectionRun
     heads = "MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES"
     measure = "largest difference of a score or an edge"
-
-    def __init__(self, source: Checkpoint | Network, limits: Limits) -> None:
-        super().__init__(source, limits)
-        shot = shoot(read_image(next(iter(self.samples.values()))), self.stored.settings)
-        self.in_float = [*self.in_float, *find_last_layers(self.methods["forward"].module, shot.arguments)]
 
     @staticmethod
     def read_checkpoint(checkpoint: Checkpoint, limits: Limits) -> Network:
