@@ -241,3 +241,32 @@ def densely(x):
 def test_a_concatenation_reads_whole_tensors_where_it_can(function, parts, rewrite):
     method = rewrite(function, (1, 6, 6, 2))
     assert [len(node.args[0]) for node in method.ops() if op_info.family(node) == "cat"] == parts
+
+
+def shuffle_net(m, x):
+    for block in m.blocks:
+        kept, changed = x.chunk(2, 1)
+        x = F.channel_shuffle(torch.cat([kept, block(changed)], 1), m.groups)
+    return m.head(x), m.other(x[:, 1:7])
+
+
+@pytest.mark.parametrize(
+    ("groups", "head", "shuffles"),
+    [
+        (2, nn.Conv2d(12, 3, 3), 0),
+        (3, nn.Sequential(with_norm(12, 12, 3, 2, groups=12), nn.ReLU(), nn.Conv2d(12, 3, 1)), 0),
+        (2, nn.Conv2d(12, 4, 1, groups=2), 3),
+        (2, nn.Sequential(nn.PReLU(12), nn.Conv2d(12, 3, 1)), 3),
+        (2, nn.Identity(), 3),
+    ],
+)
+def test_shuffles_go_into_the_weights_if_only_convolutions_need_them(groups, head, shuffles, rewrite):
+    blocks = nn.ModuleList(nn.Sequential(with_norm(6, 6, 1), nn.ReLU()) for _ in range(3))
+    model = Fn(shuffle_net, blocks=blocks, groups=groups, head=head, other=nn.Conv2d(6, 2, 1))
+    assert families(rewrite(model, (2, 12, 4, 5))).count("permute") == shuffles
+
+
+def test_a_tensor_beside_its_own_shuffle_is_read_whole_at_any_size(rewrite):
+    model = Fn(lambda m, x: m.a(torch.cat([F.channel_shuffle(x, 2), x], 1)), a=nn.Conv1d(12, 2, 1))
+    method = rewrite(model, (2, 6, 4), more=[[(2, 6, 7)]], dynamic_shapes=(({2: Dim("n", max=7)},),))
+    assert families(method) == ["cat", "convolution"]

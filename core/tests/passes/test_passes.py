@@ -581,6 +581,31 @@ CASES = {
             return cat
         """,
     ),
+    "fold_channel_shuffles": Case(
+        nn.Sequential(nn.ChannelShuffle(2), nn.Conv1d(4, 3, 1, bias=False)),
+        [(1, 4, 3)],
+        before="""
+            input_1: float32[1, 4, 3] = input
+            constant: float32[3, 4, 1] = constant
+            view_default: float32[1, 2, 2, 3] = aten.view.default(input_1, [1, 2, 2, 3])
+            permute_default: float32[1, 2, 2, 3] = aten.permute.default(view_default, [0, 2, 1, 3])
+            view_default_1: float32[1, 4, 3] = aten.view.default(permute_default, [1, 4, 3])
+            convolution_default: float32[1, 3, 3] = aten.convolution.default(view_default_1, constant, None, [1], [0], [1], False, [0], 1)
+            return convolution_default
+        """,
+        after="""
+            input_1: float32[1, 4, 3] = input
+            constant: float32[3, 4, 1] = constant
+            view_default: float32[1, 2, 2, 3] = aten.view.default(input_1, [1, 2, 2, 3])
+            permute_default: float32[1, 2, 2, 3] = aten.permute.default(view_default, [0, 2, 1, 3])
+            view_default_1: float32[1, 4, 3] = aten.view.default(permute_default, [1, 4, 3])
+            slice_tensor: float32[1, 4, 3] = aten.slice.Tensor(input_1, 1, 0, 4)
+            cat_default: float32[1, 4, 3] = aten.cat.default([slice_tensor], 1)
+            constant_1: float32[3, 4, 1] = constant
+            convolution_default: float32[1, 3, 3] = aten.convolution.default(cat_default, constant_1, None, [1], [0], [1], False, [0], 1)
+            return convolution_default
+        """,
+    ),
     "fold_batch_norms": Case(
         trained(nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5))),
         [(2, 4)],

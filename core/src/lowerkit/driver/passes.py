@@ -17,6 +17,7 @@ from lowerkit.passes.concatenations import shorten_concatenations
 from lowerkit.passes.context import Pass, PassContext
 from lowerkit.passes.convolutions.branches import merge_branches
 from lowerkit.passes.convolutions.resolution import convolve_at_low_resolution
+from lowerkit.passes.convolutions.shuffles import fold_channel_shuffles
 from lowerkit.passes.convolutions.unused_taps import drop_unused_taps
 from lowerkit.passes.decompose import decompose, decompose_early
 from lowerkit.passes.early_selection import select_early
@@ -66,6 +67,7 @@ PASSES: Mapping[Stage, Sequence[Pass]] = {
         drop_unused_rows,
         select_early,
         merge_branches,
+        fold_channel_shuffles,
         drop_unused_taps,
         tidy,
         convolve_at_low_resolution,

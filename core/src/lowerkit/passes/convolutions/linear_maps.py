@@ -139,5 +139,12 @@ def _read_by_channel(operand: Any, op: Node) -> Tensor | None:
     return data.float().reshape(-1).expand(channels) if data.numel() == along_channels else None
 
 
+def with_channels(image: Node, channels: int) -> Any:
+    """Return a fake tensor that differs from the node's only in its number of channels."""
+    fake = ir.value(image)
+    with fake.fake_mode:
+        return fake.new_empty([fake.shape[0], channels, *fake.shape[2:]])
+
+
 def shape_of(node: Node) -> Shape:
     return type_of(ir.value(node)).shape

@@ -6,7 +6,7 @@ It mixes only channels and those mix only places, with weights that add up to 1.
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from lowerkit.passes.convolutions.linear_maps import (
     scale_outputs,
     set_parameters,
     shape_of,
+    with_channels,
 )
 
 aten = torch.ops.aten
@@ -114,7 +115,7 @@ def _convolve_before_upsampling(layer: _Layer, parts: Sequence[Node], upsampled:
     terms: list[Node] = []
 
     def convolve(x: Node, block: Tensor) -> Node:
-        result = _with_channels(x, len(weight))
+        result = with_channels(x, len(weight))
         product = ir.add_op(node.target, (x, *node.args[1:]), node, f"product{len(terms)}", result=result)
         set_parameters(product, block.contiguous(), None if terms else bias)
         return product
@@ -130,7 +131,7 @@ def _convolve_before_upsampling(layer: _Layer, parts: Sequence[Node], upsampled:
             terms.append(ir.add_op(part.target, arguments, part, f"of_{node.name}", result=ir.value(node)))
         if others := [part for part in parts if part not in upsampled]:
             block = torch.cat([blocks[part] for part in others], 1)
-            joined = _with_channels(node, block.shape[1])
+            joined = with_channels(node, block.shape[1])
             x = ir.add_op(aten.cat.default, (others, 1), node.all_input_nodes[0], "rest", result=joined)
             terms.append(convolve(x, block))
         ir.substitute(layer.result, reduce(add, terms))
@@ -162,19 +163,12 @@ def _convolve_after_pool(layer: _Layer, pool: Node) -> None:
     result = ir.value(pool)
     pool.replace_all_uses_with(node)
     pool.update_arg(0, x)
-    ir.set_value(pool, _with_channels(pool, ir.value(x).shape[1]))
+    ir.set_value(pool, with_channels(pool, ir.value(x).shape[1]))
     node.prepend(pool)
     node.update_arg(0, pool)
     ir.set_value(node, result)
     if layer.ops:
         set_parameters(node, *layer.fold())
-
-
-def _with_channels(image: Node, channels: int) -> Any:
-    """Return a fake tensor that differs from the node's only in its number of channels."""
-    fake = ir.value(image)
-    with fake.fake_mode:
-        return fake.new_empty([fake.shape[0], channels, *fake.shape[2:]])
 
 
 def _count_pixels(image: Node) -> int:
