@@ -67,7 +67,10 @@ STATIC = {
         "ConvTranspose2d",
     ),
     "conv1d": (lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 4, 4, padding="same"), nn.ReLU()), "Conv2d"),
-    "residual": (lambda: Fn(lambda m, x: (m.conv(x) + x).relu(), conv=nn.Conv2d(4, 4, 1)), "Conv2d Add"),
+    "residual": (
+        lambda: Fn(lambda m, x: (m.b(m.a(x)) + x).relu(), a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 1)),
+        "Conv2d Conv2d Add",
+    ),
     "product": (lambda: convs(lambda y: y * y[:, :1]), "Conv2d Multiply Conv2d"),
     "max pool": (lambda: convs(lambda y: F.max_pool2d(y, 3, 2, ceil_mode=True)), "Conv2d MaxPooling2d Conv2d"),
     "mean": (lambda: convs(lambda y: y.mean((2, 3), keepdim=True)), "Conv2d GlobalAvgPooling2d Conv2d"),
