@@ -25,6 +25,7 @@ ALL_TESTS = [*(f"{path}/tests" for path in PROJECTS), "integration_tests"]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis"]
 TASKS = ["av", "llguidance", "pillow", "pydantic", "sentence-transformers", "soundfile", "tokenizers", "transformers"]
 TASKS += ["jiwer", "pycocotools"]
+ONNX = ["onnx", "onnxruntime", "onnxscript"]
 TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
 
 # PyPI's torchvision needs PyPI's torch of the same release, so these are not in poetry.lock, which admits a CPU build.
@@ -144,10 +145,12 @@ def libraries(session: nox.Session) -> None:
 
 
 @nox.session(requires=["packages"])
-def anchors(session: nox.Session) -> None:
-    """The benchmark of choosing among a detector's anchors, whose peers are torchvision and ultralytics."""
-    use_shared_packages(session, further=VISION)
-    session.run("python", "benchmarks/anchors.py", env={"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"})
+def vision_benchmark(session: nox.Session) -> None:
+    """One of the scripts in benchmarks/ that need torchvision, timm or ultralytics: `vision` or `anchors`."""
+    use_shared_packages(session, further=[*VISION, *ONNX])
+    script, *flags = session.posargs or ["vision"]
+    env = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "LOWERKIT_CACHE_GB": "0"}
+    session.run("python", f"benchmarks/{script}.py", *flags, env=env)
 
 
 @nox.session(requires=["packages"])
@@ -217,9 +220,7 @@ def speech(session: nox.Session) -> None:
 @nox.session(requires=["packages"])
 def benchmark(session: nox.Session) -> None:
     """One of the scripts in benchmarks/, with its flags: `nox -s benchmark -- compare --tune`."""
-    use_shared_packages(
-        session, further=("faster-whisper", "gguf", "onnx", "onnxruntime", "onnxscript", "scikit-image")
-    )
+    use_shared_packages(session, further=["faster-whisper", "gguf", *ONNX, "scikit-image"])
     script, *flags = session.posargs or ["compare"]
     session.run(
         "python", f"benchmarks/{script}.py", *flags, env={"PYTHONPATH": "test_support", "LOWERKIT_CACHE_GB": "0"}

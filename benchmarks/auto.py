@@ -38,15 +38,22 @@ def feed(session, call):
     return {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), call, strict=True)}
 
 
+def prepare_for_ort(source):
+    quantization.quant_pre_process(source, prepared := source.with_suffix(".prepared"), skip_symbolic_shape=True)
+    return prepared
+
+
 def quantize_with_ort(name, calls, source, path):
     """Follow ONNX Runtime's own advice: static for a convolutional network, and dynamic for a transformer."""
-    prepared = source.with_suffix(".prepared")
-    quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
-    if name != "resnet50":
-        quantization.quantize_dynamic(
-            prepared, path, op_types_to_quantize=["MatMul", "Gemm", "Gather"], per_channel=True
-        )
-        return
+    if name == "resnet50":
+        quantize_statically_with_ort(calls, source, path)
+    else:
+        kinds = ["MatMul", "Gemm", "Gather"]
+        quantization.quantize_dynamic(prepare_for_ort(source), path, op_types_to_quantize=kinds, per_channel=True)
+
+
+def quantize_statically_with_ort(calls, source, path):
+    prepared = prepare_for_ort(source)
     session = onnxruntime.InferenceSession(prepared)
     feeds = (feed(session, call) for call in calls)
 
@@ -64,8 +71,8 @@ def measure(name, folder, bound):
     calls = TYPICAL_INPUTS[name](SEEN + UNSEEN)
     seen, unseen = calls[:SEEN], calls[SEEN:]
     seconds, mode = in_a_new_process(lower, name, seen, bound, folder / "auto")
-    in_a_new_process(convert, "stock", name, folder / "stock", 1)
-    in_a_new_process(convert, "ort", name, folder / "float.onnx", 1)
+    in_a_new_process(convert, "stock", name, folder / "stock")
+    in_a_new_process(convert, "ort", name, folder / "float.onnx")
     quantize_with_ort(name, seen, folder / "float.onnx", folder / "ort")
 
     ours, session = loaded(folder / "auto"), onnxruntime.InferenceSession(folder / "ort")

@@ -1,6 +1,6 @@
 """lowerkit beside ExecuTorch's own recipe ("stock") and ONNX Runtime. docs/benchmarks.md has the method.
 
-python compare.py [MODEL...] [--threads N] [--seconds S] [--tune]
+python compare.py [MODEL...] [--seconds S] [--tune]
 """
 
 import argparse
@@ -44,14 +44,13 @@ def in_a_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def convert(tool, name, path, threads):
+def convert(tool, name, path):
     model, inputs = MODELS[name]()
     if tool == "stock":
         return timed(lambda: stock_recipe(torch.export.export(model, inputs), path))
     if tool == "ort":
         return timed(lambda: torch.onnx.export(model, inputs, path, external_data=False, verbose=False))
-    options = {"tune": tool == "tuned", "threads": threads}
-    return timed(lambda: lowerkit.lower(model, inputs, [lowerkit.backend("xnnpack", **options)]).save(path))
+    return timed(lambda: lowerkit.lower(model, inputs, [lowerkit.backend("xnnpack", tune=tool == "tuned")]).save(path))
 
 
 def loaded(path):
@@ -60,24 +59,24 @@ def loaded(path):
     return lambda *inputs: methods.call("forward", inputs)[0]
 
 
-def start_app(path, inputs, threads):
+def start_app(path, inputs):
     """Return the nanoseconds in which a new C++ process loads the file, and the bytes that this and a call take."""
     runner = toolchain.build_runner(platform.machine()) / "runner"
     with closing(Link([str(runner), str(path.parent)])) as app:
-        app.begin(600, threads, choose_options())
+        app.begin(600, 1, choose_options())
         nanoseconds = app.load(path.read_bytes())
         app.call("forward", inputs)
         return nanoseconds, app.end()
 
 
-def compare_starts(ours, theirs, inputs, threads):
+def compare_starts(ours, theirs, inputs):
     """Return their load time over ours, and their peak memory over ours, each the median of seven turns."""
-    turns = [(start_app(theirs, inputs, threads), start_app(ours, inputs, threads)) for _ in range(7)]
+    turns = [(start_app(theirs, inputs), start_app(ours, inputs)) for _ in range(7)]
     return [statistics.median(their[figure] / our[figure] for their, our in turns) for figure in (0, 1)]
 
 
 def caller(tool, path, inputs, threads):
-    if tool != "ort":
+    if not tool.startswith("ort"):
         return partial(loaded(path), *inputs)
 
     import onnxruntime
@@ -103,17 +102,24 @@ def latencies(callers, seconds):
     return {tool: statistics.median(taken) for tool, taken in samples.items()}
 
 
+def latencies_by_threads(paths, inputs, seconds):
+    """Yield the latencies of the files on one thread, and then on two."""
+    for threads in (1, 2):
+        portable_lib._unsafe_reset_threadpool(threads)  # A program keeps the threads that it was loaded with.
+        yield latencies({tool: caller(tool, path, inputs, threads) for tool, path in paths.items()}, seconds)
+
+
 def measure(name, folder, options):
     model, inputs = MODELS[name]()
     want = model(*inputs)
-    seconds, peak, callers = {}, {}, {}
-    for tool in ("lowerkit", "stock", "ort", *["tuned"] * options.tune):
-        seconds[tool], peak[tool] = in_a_new_process(convert, tool, name, folder / tool, options.threads)
-        callers[tool] = caller(tool, folder / tool, inputs, options.threads)
-        torch.testing.assert_close(callers[tool](), want, rtol=0, atol=1e-3 * float(want.abs().max()))
-    ms = latencies(callers, options.seconds)
-    size = {tool: (folder / tool).stat().st_size / 1e6 for tool in callers}
-    load_time, runtime_memory = compare_starts(folder / "lowerkit", folder / "stock", inputs, options.threads)
+    paths = {tool: folder / tool for tool in ("lowerkit", "stock", "ort", *["tuned"] * options.tune)}
+    seconds, peak = {}, {}
+    for tool, path in paths.items():
+        seconds[tool], peak[tool] = in_a_new_process(convert, tool, name, path)
+        torch.testing.assert_close(caller(tool, path, inputs, 1)(), want, rtol=0, atol=1e-3 * float(want.abs().max()))
+    ms, on_two = latencies_by_threads(paths, inputs, options.seconds)
+    size = {tool: path.stat().st_size / 1e6 for tool, path in paths.items()}
+    load_time, runtime_memory = compare_starts(paths["lowerkit"], paths["stock"], inputs)
     return {
         "ms": ms["lowerkit"],
         "speed vs stock": ms["stock"] / ms["lowerkit"],
@@ -123,6 +129,8 @@ def measure(name, folder, options):
             if options.tune
             else {}
         ),
+        "two threads vs stock": on_two["stock"] / on_two["lowerkit"],
+        "two threads vs ORT": on_two["ort"] / on_two["lowerkit"],
         "load vs stock": load_time,
         "run memory vs stock": runtime_memory,
         "lowering, s": seconds["lowerkit"],
@@ -154,13 +162,11 @@ def print_table(heading, rows, decimals):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=8, help="of timing for each model")
+    parser.add_argument("--seconds", type=float, default=8, help="of timing for each model and number of threads")
     parser.add_argument("--tune", action="store_true", help="also time a program that is tuned for this CPU")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"no model named {unknown.pop()}")
-    portable_lib._unsafe_reset_threadpool(options.threads)
     with tempfile.TemporaryDirectory() as folder:
         rows = {name: measure(name, Path(folder), options) for name in options.models}
 
