@@ -14,12 +14,15 @@ from lowerkit.plugin import (
     Ordered,
     QParams,
     Shape,
+    Size,
     SlicingDataflow,
     Stored,
     broadcast,
     contiguous,
     dynamic_dims,
+    example,
     heaviest,
+    product,
     require,
 )
 
@@ -30,6 +33,8 @@ FLOATS = (torch.float32, torch.float16)
 BYTES = (torch.bool, torch.uint8, torch.int8)
 # XNNPACK cuts a slice short at the end of its dim.
 _TO_THE_END = 1 << 30
+# Runs of up to this number of elements are transposed to be cut from short rows or joined, if there are many.
+_SHORT_RUN, _SHORT_ROW, _MANY_RUNS = 1, 8, 1 << 12
 # This key among a node's `params` lets `use_float16` give it that type. The schema has no such field.
 _MAY_BE_FLOAT16 = "may_be_float16"
 
@@ -150,6 +155,8 @@ class XnnGraph(SlicingDataflow[XnnValue]):
             )
 
     def emit_slice(self, x: XnnValue, dim: int, start: int, shape: Shape) -> XnnValue:
+        if order := _find_order_with_long_runs(x, dim, [shape[dim]], x.shape[dim]):
+            return self.emit_slice(x.arranged(order), dim, start, shape).arranged(x.order)
         return self.emit(
             "StaticSlice",
             [x],
@@ -165,6 +172,9 @@ class XnnGraph(SlicingDataflow[XnnValue]):
         if len(parts) == 1:
             return first
         require(first.dtype != torch.int8, "XNNPACK joins int8 tensors only where they stand for floats", kind="dtype")
+        sizes = [part.shape[dim] for part in parts]
+        if order := _find_order_with_long_runs(first, dim, sizes, shape[dim]):
+            return self.emit_concat([part.arranged(order) for part in parts], dim, shape, None).arranged(first.order)
         kind = f"Concatenate{len(parts)}"
         return self.emit(kind, parts, shape, first.order, fold=lambda *data: torch.cat(data, axis), axis=axis)
 
@@ -181,6 +191,20 @@ class XnnGraph(SlicingDataflow[XnnValue]):
             post_paddings=[after for _, after in amounts],
             padding_value=fill,
         )
+
+
+def _find_order_with_long_runs(x: XnnValue, dim: int, parts: Sequence[Size], whole: Size) -> Order | None:
+    """Return a better order for cutting `dim` into these parts or joining them, as for pairs of complex numbers.
+
+    A slice or a concatenation makes a call for each run of neighbouring elements. For very short runs it is faster to
+    transpose the dim to the front and back.
+    """
+    axis, stored = x.axis(dim), x.stored_shape
+    if x.data is not None or x.dtype not in FLOATS or dynamic_dims((*stored, *parts, whole)):
+        return None
+    rows, inner = example(product(stored[:axis])), example(product(stored[axis + 1 :]))
+    is_short = max(map(example, parts)) * inner <= _SHORT_RUN and example(whole) * inner <= _SHORT_ROW
+    return (*x.order[axis:], *x.order[:axis]) if is_short and rows >= _MANY_RUNS else None
 
 
 def may_be_float16(node: Stored) -> bool:

@@ -1,6 +1,7 @@
 """Ops that only move data."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from lowerkit.plugin import (
     INHERITED,
@@ -11,6 +12,7 @@ from lowerkit.plugin import (
     TensorType,
     add_slicing_rules,
     concat,
+    example,
     narrow,
     pad,
     pad_amounts,
@@ -23,6 +25,8 @@ from lowerkit_xnnpack import movement
 from lowerkit_xnnpack.graph import XnnValue, with_rank
 from lowerkit_xnnpack.movement import reshape, subsample, take, unsqueeze
 from lowerkit_xnnpack.ops.table import aten, rule
+
+_MANY_ELEMENTS = 1 << 12
 
 add_slicing_rules(rule, reshape=reshape, subsample=subsample)
 
@@ -122,7 +126,7 @@ def replication_pad(x: XnnValue, amounts: list[int]) -> XnnValue:
 @rule(aten.flip.default, layout=INHERITED)
 def flip(x: XnnValue, dims: list[int]) -> XnnValue:
     for dim in dims if x.rank else ():
-        x = take(x, dim, range(_length(x, dim))[::-1])
+        x = _take_long_runs(x, dim, range(_length(x, dim))[::-1])
     return x
 
 
@@ -140,7 +144,18 @@ def roll(x: XnnValue, shifts: list[int], dims: list[int]) -> XnnValue:
 def index_select(x: XnnValue, dim: int, index: XnnValue) -> XnnValue:
     if index.data is None or not x.rank:
         refuse("XNNPACK has no gather", kind="missing_op")
-    return take(x, dim, index.data.reshape(-1).tolist())
+    return _take_long_runs(x, dim, index.data.reshape(-1).tolist())
+
+
+def _take_long_runs(x: XnnValue, dim: int, indices: Sequence[int]) -> XnnValue:
+    """A slice makes a call for each run in memory. Where those would be single elements, transposing is faster."""
+    slices = 1 + sum(after != before + 1 for before, after in pairwise(indices))
+    is_innermost = x.is_static() and product(x.stored_shape[x.axis(dim) + 1 :]) == 1
+    is_worth_it = 2 * slices > example(x.shape[dim]) and example(product(x.shape)) >= _MANY_ELEMENTS
+    if is_innermost and is_worth_it and x.data is None:
+        outermost = (dim % x.rank, *(other for other in x.order if other != dim % x.rank))
+        return take(x.arranged(outermost), dim, indices).arranged(x.order)
+    return take(x, dim, indices)
 
 
 def _length(x: XnnValue, dim: int) -> int:
