@@ -62,6 +62,8 @@ def _canonicalize(node: Node) -> None:
         _skip_view_of_view(node)
     elif node.target is aten.cat.default:
         _drop_empty_parts(node)
+    elif node.target is aten.slice.Tensor:
+        _skip_repetition(node)
 
 
 def _as_view(op: Any) -> Any:
@@ -70,6 +72,18 @@ def _as_view(op: Any) -> Any:
         return op
     views = getattr(aten, op.overloadpacket.__name__.removesuffix("_copy"))
     return getattr(views, schema(op).overload_name or "default", op)
+
+
+def _skip_repetition(part: Node) -> None:
+    """Turn a slice of indices along a dim that was only broadcast into a smaller broadcast."""
+    whole = part.all_input_nodes[0]
+    if whole.target not in (aten.expand.default, aten.repeat.default):
+        return
+    source, shape = whole.all_input_nodes[0], type_of(ir.value(part)).shape
+    sizes = (1,) * (len(shape) - ir.value(source).dim()) + type_of(ir.value(source)).shape
+    is_a_broadcast = all(size in (1, new) for size, new in zip(sizes, type_of(ir.value(whole)).shape, strict=True))
+    if is_a_broadcast and sizes[ir.arguments(part)["dim"]] == 1 and ir.value(part).dtype == torch.int64:
+        part.target, part.args, part.kwargs = aten.expand.default, (source, list(ir.value(part).shape)), {}
 
 
 def _drop_empty_parts(cat: Node) -> None:
@@ -95,6 +109,8 @@ def _find_unchanged_operand(node: Node) -> Node | None:
 def _find_operand_with_same_values(node: Node) -> Any:
     """Return the argument that the op's result equals, provided that the two have one shape and dtype."""
     op, args = node.target, cast(Any, node.args)
+    if op is aten.slice.Tensor and args[0].target is aten.cat.default and (part := _find_sliced_part(node)):
+        return part
     if op in _MAYBE_IDENTITIES:
         return args[0]
     if op is aten.copy.default:
@@ -112,6 +128,20 @@ def _find_operand_with_same_values(node: Node) -> Any:
         return args[0]
     if op is aten.view_as_real.default and args[0].target is aten.view_as_complex.default:
         return args[0].args[0]
+    return None
+
+
+def _find_sliced_part(node: Node) -> Node | None:
+    """Return the operand of a concatenation that a slice takes out again, as between two ops on complex numbers."""
+    cat, dim, start, _end, step = ir.arguments(node).values()
+    joined_dim = ir.arguments(cat)["dim"]
+    if step != 1 or (dim - joined_dim) % ir.value(cat).dim() or not type_of(ir.value(cat)).is_static(dim):
+        return None
+    offset = 0
+    for part in _list_filled_parts(cat) if isinstance(start or 0, int) else ():
+        if offset == (start or 0):
+            return part if type_of(ir.value(part)) == type_of(ir.value(node)) else None
+        offset += ir.value(part).shape[dim]
     return None
 
 
