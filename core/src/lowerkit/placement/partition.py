@@ -13,11 +13,11 @@ import torch
 from torch.fx import Graph, Node
 
 from lowerkit import ir
-from lowerkit.ir.op_info import only_moves_data
+from lowerkit.ir.op_info import family, only_moves_data
 from lowerkit.ir.quantized import DEQUANTIZE, QUANTIZE
 
-# The portable kernel takes about half a millisecond to transpose this number of elements.
-_LEAST_WORTH_TRANSPOSING = 2**16
+# The portable kernel takes about a quarter of a millisecond to transpose this number of elements.
+_LEAST_WORTH_MOVING = 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,16 +53,22 @@ class Step:
         borders = ir.tensors([ir.value(node) for node in (*inputs, *self.outputs)])
         if all(tensor.dtype == torch.int8 for tensor in borders):  # The conversions inside then cancel out.
             ops = [node for node in ops if node.target not in (QUANTIZE, DEQUANTIZE)]
-        return not inputs or all(only_moves_data(node) and not _is_large_transposition(node) for node in ops)
+        return not inputs or all(only_moves_data(node) and not _moves_many_one_by_one(node) for node in ops)
 
 
-def _is_large_transposition(node: Node) -> bool:
-    """Return whether the op may transpose too many elements for the portable kernel, which takes each alone."""
-    if node.target is not torch.ops.aten.permute.default:
+def _moves_many_one_by_one(node: Node) -> bool:
+    """Return whether the op may move too many elements for a portable kernel that takes each alone."""
+    name = family(node)
+    if name not in ("permute", "expand", "repeat", "flip", "roll"):
         return False
-    sizes = ir.largest_shape(node.all_input_nodes[0])
-    order = [dim % len(sizes) for dim in ir.arguments(node)["dims"] if sizes[dim] > 1]
-    return order != sorted(order) and math.prod(sizes) >= _LEAST_WORTH_TRANSPOSING
+    sizes = ir.largest_shape(node)
+    if math.prod(sizes) < _LEAST_WORTH_MOVING:
+        return False
+    if name == "permute":
+        order = [dim % len(sizes) for dim, size in zip(ir.arguments(node)["dims"], sizes, strict=True) if size > 1]
+        return order != sorted(order)
+    # These two kernels copy the last dim as a whole, unless it is the one that they repeat.
+    return name not in ("expand", "repeat") or ir.largest_shape(node.all_input_nodes[0])[-1:] in ([], [1])
 
 
 class CyclicClaim(Exception):
