@@ -56,13 +56,14 @@ class Decomposer:
     def for_context(cls, context: PassContext) -> "Decomposer":
         return cls(context.preserved, context.dims, context.runtime, context.decompositions)
 
-    def expand(self, method: MethodGraph, node: Node, *, force: bool = False) -> bool:
+    def expand(self, method: MethodGraph, node: Node, *, force: bool = False, has_backend: bool = False) -> bool:
         """Take `node` apart if the portable kernels cannot run it whole, or with `force` if there is any way to.
 
+        `has_backend` says that a backend for the CPU will be offered the pieces.
         The pieces are taken apart in turn. The result tells whether the op is gone.
         """
         users_function = self._find_users_function(node)
-        functions = _list_definitions(node, self.runtime, force)
+        functions = _list_definitions(node, self.runtime, force, has_backend)
         if users_function:
             users_function = partial(_call_users_function, users_function, ir.value(node))
             functions = itertools.chain([users_function], functions)
@@ -155,13 +156,13 @@ def _is_compound(op: Any, runtime: Release) -> bool:
     return op in exir.decompositions() or (is_composite(op) and (op.is_view or not portable.has_kernel(op, runtime)))
 
 
-def _list_definitions(node: Node, runtime: Release, force: bool) -> Iterator[Callable[..., Any]]:
+def _list_definitions(node: Node, runtime: Release, force: bool, has_backend: bool) -> Iterator[Callable[..., Any]]:
     """Yield the functions that write the op in other ops, best first."""
     op = node.target
     if not isinstance(op, Op):
         return
     bug = portable.find_bug(node, runtime)
-    yield from rewrites_of(node, bug)
+    yield from rewrites_of(node, bug, has_backend=has_backend)
     if op in exir.decompositions():
         yield exir.decompositions()[op]
     if is_composite(op) and (force or _is_compound(op, runtime)):

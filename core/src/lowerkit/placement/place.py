@@ -79,7 +79,8 @@ def place(
         for node in fallbacks:
             op_id, composite = ir.identity(node), _Composite(ir.op_name(node), placement.declines[node])
             assert len(op_id) < _DEEPEST_PIECE, "its decomposition does not end"
-            if decomposer.expand(method, node, force=restrictions.must_decompose(op_id)):
+            has_backend = any(_may_take_pieces(one, composite.declines[one.name]) for one in backends)
+            if decomposer.expand(method, node, force=restrictions.must_decompose(op_id), has_backend=has_backend):
                 composites[op_id], has_new_pieces = composite, True
 
         if has_new_pieces:
@@ -90,6 +91,11 @@ def place(
                 _add_reasons_of_composite(node, placement.declines[node], composites)
             _split_large_partitions(placement)
             return placement
+
+
+def _may_take_pieces(backend: Backend, decline: Decline) -> bool:
+    """Return whether the backend runs on the CPU, as one that takes sizes from data does, and only lacks the op."""
+    return backend.info.takes_sizes_from_data and decline.kind in ("missing_op", "limit")
 
 
 def _place_graph(

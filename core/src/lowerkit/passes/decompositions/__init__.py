@@ -23,9 +23,13 @@ from lowerkit.passes.decompositions import (  # noqa: F401  (each registers its 
     random_numbers,
     regions,
     resizing,
+    rows,
+    sampling,
     scans,
+    segments,
     selection,
     suppression,
+    windows,
     workarounds,
 )
 from lowerkit.passes.decompositions.complex import is_complex_arithmetic

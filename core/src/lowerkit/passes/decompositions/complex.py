@@ -60,6 +60,19 @@ def _polar(size: Tensor, angle: Tensor) -> Parts:
     return size * angle.cos(), size * angle.sin()
 
 
+def _multiply(product: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Parts:
+    (a, b), (c, d) = parts(x), parts(y)
+    if _is_real(y):
+        return product(a, c), product(b, c)
+    if _is_real(x):
+        return product(a, c), product(a, d)
+    return product(a, c) - product(b, d), product(a, d) + product(b, c)
+
+
+def _is_real(z: Any) -> bool:
+    return not (z.is_complex() if isinstance(z, Tensor) else isinstance(z, complex))
+
+
 def _quotient(x: Any, y: Any) -> Parts:
     (a, b), (c, d) = parts(x), parts(y)
     return (a * c + b * d) / (c * c + d * d), (b * c - a * d) / (c * c + d * d)
@@ -94,8 +107,7 @@ def on_parts(*arguments: Any, node: Node) -> Any:
         pair = _BY_FAMILY[family](*arguments)
     elif family in _BILINEAR:
         product: Any = torch.mul if family == "mul" else node.target
-        (a, b), (c, d) = map(parts, arguments)
-        pair = product(a, c) - product(b, d), product(a, d) + product(b, c)
+        pair = _multiply(product, *arguments)
     elif family in _LINEAR or op_info.only_moves_data(node):
         pair = tuple(_on_one_part(node, arguments, side) for side in (0, 1))
     else:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lowerkit import ir
-from lowerkit.passes.decompositions.registry import aten, fixed, not_yet_rewritten, rewrite, uses
+from lowerkit.passes.decompositions.registry import aten, fixed, is_large, not_yet_rewritten, rewrite, uses
 
 
 def slices_as_batch(x: Tensor) -> Tensor:
@@ -143,6 +143,15 @@ def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 @rewrite(aten.addbmm.default)
 def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@rewrite(aten.addmm.default, when=is_large)
+def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Any:
+    """The optimized kernel of `mm` is ten times as fast. Half precision is left alone, as it would round twice."""
+    if a.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    product = torch.mm(a, b) * alpha
+    return product + bias * beta if beta else product
 
 
 @rewrite(aten.native_layer_norm.default, when=lambda node: not_yet_rewritten(node) and not uses(node, 1))

@@ -16,13 +16,16 @@ from torch.nn import functional as F
 
 from lowerkit import ir
 from lowerkit.ir import op_info
-from lowerkit.passes.decompositions.registry import fixed, repeat, rewrite
+from lowerkit.passes.decompositions.layers import batch_as_slices, slices_as_batch
+from lowerkit.passes.decompositions.registry import aten, fixed, repeat, rewrite
 from lowerkit.targets import kernel_bugs
 
 # The weights for bytes are as precise as fits in an int16, with at most this number of fraction bits.
 _MOST_FRACTION_BITS = 22
 # A filter with more taps than this is applied in a loop of the program.
 _MOST_UNROLLED_TAPS = 8
+# This is the slope of PyTorch's cubic without antialiasing.
+_SLOPE = -0.75
 
 
 class _Filter(NamedTuple):
@@ -37,11 +40,24 @@ def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
 
 
+def _near_cubic(slope: float, distance: Tensor) -> Tensor:
+    return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+
+
+def _far_cubic(slope: float, distance: Tensor) -> Tensor:
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
 def _cubic(slope: float, distance: Tensor) -> Tensor:
     """This is Keys' cubic, which has this slope at a distance of 1."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * slope
+    near, far = _near_cubic(slope, distance), _far_cubic(slope, distance)
     return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
+
+
+def weigh_cubically(share: Tensor) -> dict[int, Tensor]:
+    """Return the weights of the four pixels around a point that lies this far beyond pixel 0."""
+    near, far = partial(_near_cubic, _SLOPE), partial(_far_cubic, _SLOPE)
+    return {-1: far(share + 1), 0: near(share), 1: near(1 - share), 2: far(2 - share)}
 
 
 def _lanczos(distance: Tensor) -> Tensor:
@@ -52,7 +68,7 @@ def _lanczos(distance: Tensor) -> Tensor:
 
 _FILTERS = {
     "upsample_bilinear2d": _Filter(_triangle, 1, antialias=False),
-    "upsample_bicubic2d": _Filter(partial(_cubic, -0.75), 2, antialias=False),
+    "upsample_bicubic2d": _Filter(partial(_cubic, _SLOPE), 2, antialias=False),
     "_upsample_bilinear2d_aa": _Filter(_triangle, 1, antialias=True),
     "_upsample_bicubic2d_aa": _Filter(partial(_cubic, -0.5), 2, antialias=True),
     "_upsample_lanczos2d_aa": _Filter(_lanczos, 3, antialias=True),
@@ -88,6 +104,25 @@ def resize(x: Tensor, _size: Any, align_corners: bool, *factors: Any, node: Node
         else:
             x = _add_up_taps(x, dim, places, weights.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
     return x
+
+
+_IN_TWO_DIMS = {
+    aten.upsample_nearest3d.vec: aten.upsample_nearest2d.vec,
+    aten.upsample_trilinear3d.vec: aten.upsample_bilinear2d.vec,
+}
+
+
+@rewrite(*_IN_TWO_DIMS, when=lambda node: ir.value(node).is_floating_point() and fixed(*ir.value(node).shape[1:]))
+def resize_volume(x: Tensor, size: list[int] | None, *rest: Any, node: Node) -> Any:
+    """Resize along the depth, as an image of one column whose pixels are whole slices, and then each slice."""
+    *options, factors = rest
+    if not fixed(*x.shape[1:]):
+        return NotImplemented
+    op, (batch, channels, depth, height, width) = _IN_TWO_DIMS[node.target], x.shape  # type: ignore[index]
+    column = x.permute(0, 2, 3, 4, 1).reshape(batch, depth, 1, -1).permute(0, 3, 1, 2)
+    column = op(column, size and [size[0], 1], *options, factors and [factors[0], 1.0])
+    volume = column.permute(0, 2, 3, 1).reshape(batch, -1, height, width, channels).permute(0, 4, 1, 2, 3)
+    return batch_as_slices(op(slices_as_batch(volume), size and size[1:], *options, factors and factors[1:]), batch)
 
 
 def _find_scale(old: Any, new: Any, factor: float | None, *, align_corners: bool) -> Tensor:

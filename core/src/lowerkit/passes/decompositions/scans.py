@@ -1,7 +1,6 @@
 """Running products, extremes and log-sums, in as many steps as the length has bits, and exact sums."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,37 +13,26 @@ from lowerkit.passes.decompositions.registry import aten, fixed, rewrite
 from lowerkit.upstream.pytorch import largest_size
 
 
-def doublings(x: Tensor, dim: int) -> Iterator[Callable[[Tensor], tuple[Tensor, Tensor]]]:
-    """Yield, for the distances 1, 2, 4 and on, a function that gives what lies so far back, and where anything does."""
-    length = x.shape[dim]
-    place = torch.arange(length)
-    shape = [length if d == dim % x.dim() else 1 for d in range(x.dim())]
-
-    def look_back(places: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        return y.index_select(dim, places.clamp(min=0)), (places >= 0).view(shape)
-
-    for bit in range(max(largest_size(length) - 1, 0).bit_length()):
-        yield partial(look_back, place - (1 << bit))
-
-
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    for earlier in doublings(x, dim) if x.dim() else ():
-        before, exists = earlier(x)
-        x = torch.where(exists, combine(before, x), x)
+    """Combine each element with the one that lies 1, 2, 4 and more places back."""
+    length = x.shape[dim] if x.dim() else 1
+    for step in (1 << bit for bit in range(max(largest_size(length) - 1, 0).bit_length())):
+        if fixed(length):  # Backends can take slices.
+            combined = combine(x.narrow(dim, 0, length - step), x.narrow(dim, step, length - step))
+            x = torch.cat([x.narrow(dim, 0, step), combined], dim)
+        else:
+            earlier = _count_along(x, dim, torch.int64) - step
+            x = torch.where(earlier >= 0, combine(x.index_select(dim, earlier.flatten().clamp(min=0)), x), x)
     return x
+
+
+def _count_along(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return torch.arange(x.shape[dim], dtype=dtype).view([-1 if d == dim % x.dim() else 1 for d in range(x.dim())])
 
 
 @rewrite(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    x = x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
-    length = x.shape[dim] if x.dim() else 1
-    if not fixed(length):
-        return _scan(x, dim, torch.mul)
-    for step in (1 << bit for bit in range(max(length - 1, 0).bit_length())):  # Slices, which backends can take.
-        x = torch.cat(
-            [x.narrow(dim, 0, step), x.narrow(dim, step, length - step) * x.narrow(dim, 0, length - step)], dim
-        )
-    return x
+    return _scan(x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)), dim, torch.mul)
 
 
 @rewrite(aten.logcumsumexp.default, aten._logcumsumexp.default)
@@ -52,18 +40,20 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _scan(x, dim, torch.logaddexp)
 
 
-@rewrite(aten.cummax.default, aten.cummin.default)
+@rewrite(aten.cummax.default, aten.cummin.default, exact=True)
 def running_extreme(x: Tensor, dim: int, *, node: Node) -> tuple[Any, Any]:
     """Among equal values the last wins, and a NaN wins over all."""
     if not x.dim():
         return x, torch.zeros((), dtype=torch.int64)
-    beats = torch.gt if node.target is aten.cummax.default else torch.lt
-    places = torch.arange(x.shape[dim]).view([-1 if d == dim % x.dim() else 1 for d in range(x.dim())]).expand(x.shape)
-    for earlier in doublings(x, dim):
-        before, exists = earlier(x)
-        wins = exists & (beats(before, x) | ((before != before) & (x == x)))  # noqa: PLR0124  (a test for NaN)
-        x, places = torch.where(wins, before, x), torch.where(wins, earlier(places)[0], places)
-    return x, places
+    is_max = node.target is aten.cummax.default
+    values = _scan(x, dim, torch.maximum if is_max else torch.minimum)
+    is_record = x >= values if is_max else x <= values
+    if x.is_floating_point():  # A backend's maximum may drop a NaN.
+        is_nan = x.isnan()
+        follows_nan = is_nan.cumsum(dim) > 0
+        values, is_record = torch.where(follows_nan, torch.nan, values), (is_record & ~follows_nan) | is_nan
+    dtype = torch.float32 if largest_size(x.shape[dim]) <= 2**24 else torch.int64
+    return values, _scan(is_record.to(dtype) * _count_along(x, dim, dtype), dim, torch.maximum).long()
 
 
 def _needs_more_than_float32(node: Node) -> bool:
