@@ -269,7 +269,11 @@ TRANSFORMS_AND_MATRICES: dict[str, Case] = {
         randn(32, 2048 * n, 2),
     ),
     "rfft2 and irfft2": on_an_image(lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 2)),
-    "stft": lambda n: (lambda x, w: torch.stft(x, 400, 160, window=w, return_complex=True).abs(), randn(48000 * n), rand(400)),
+    "stft": lambda n: (
+        lambda x, w: torch.stft(x, 400, 160, window=w, return_complex=True).abs(),
+        randn(48000 * n),
+        rand(400),
+    ),
     "stft, long window": lambda n: (
         lambda x, w: torch.stft(x, 2048, 512, window=w, return_complex=True).abs(),
         randn(48000 * n),

@@ -1,6 +1,6 @@
 """Groups the ops that fell back, judges whether each group matters, and gives each its next step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -9,7 +9,7 @@ from typing import Any
 from lowerkit.report import reading
 from lowerkit.report.advice import advise, is_backends_fault
 from lowerkit.report.reading import PORTABLE, Facts
-from lowerkit.wording import counted, in_percent, list_places, why_not
+from lowerkit.wording import cost, counted, in_percent, list_places, why_not
 
 # Portable kernels are tens of times slower than a delegate's, so this little of the arithmetic is felt.
 _SHARE_ON_PORTABLE = 0.001
@@ -29,6 +29,7 @@ class Fallback:
         count: How often the user's op occurs.
         indices: The places of the pieces among the report's ops.
         share: Of the method's time if that was measured, or else of its arithmetic.
+        cost: What was measured of it in one call, such as "2.1 ms", or else nothing.
         cuts: Whether delegate calls come both before and after it, so that it parts them.
     """
 
@@ -42,9 +43,13 @@ class Fallback:
     count: int
     indices: Sequence[int]
     share: float
-    is_timed: bool
+    cost: str
     cuts: bool
     matters: bool
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.cost)
 
     @property
     def line(self) -> str:
@@ -67,17 +72,21 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
             name = reading.shorten_op(op["op"]) if is_helper else reading.name_users_op(op)
             groups[op["method"], name, op["backend"], op["source"]].append(index)
     between, flops = _find_ops_between_delegates(ops), reading.count_flops(facts)
-    times = {method: _read_shares_of_time(facts, method) for method in flops}
+    costs = {method: _read_costs(facts, method) for method in flops}
+    # A trace cannot tell which op a kernel in a branch or a loop belongs to, unless only one op has any.
+    untraced = Counter(key[0] for key, indices in groups.items() if _has_untraced_ops(ops, indices))
     fallbacks = []
     for (method, name, backend, source), indices in groups.items():
         members = sorted((ops[index] for index in indices), key=lambda op: -op["flops"])
         main = max(members, key=is_backends_fault)
         # An op that only moves data or counts is cheap wherever it stands.
         cuts = any(index in between and ops[index]["flops"] and _gives_floats(ops[index]) for index in indices)
-        # A profile cannot tell which op a kernel in a branch or a loop belongs to.
-        is_traced = all(op["instruction"] is not None or not op["flops"] for op in members)
-        if is_timed := bool(times[method]) and backend == PORTABLE and is_traced:
-            share = sum(times[method].get(op["instruction"], 0) for op in members)
+        (by_instruction, unit), measured = costs[method], ""
+        has_loop = _has_untraced_ops(ops, indices)
+        if by_instruction and backend == PORTABLE and (not has_loop or untraced[method] == 1):
+            instructions = {op["instruction"] for op in members} - (set() if has_loop else {None})
+            amount = sum(by_instruction.get(instruction, 0) for instruction in instructions)
+            measured, share = cost(amount, unit), amount / (sum(by_instruction.values()) or 1)
             matters = share >= _SHARE_OF_TIME
         else:
             share = sum(op["flops"] for op in members) / (flops[method] or 1)
@@ -93,7 +102,7 @@ def list_fallbacks(facts: Facts) -> list[Fallback]:
             count=len({ops[index]["first_piece"] for index in indices}),
             indices=indices,
             share=share,
-            is_timed=is_timed,
+            cost=measured,
             cuts=cuts,
             matters=matters or is_backends_fault(main),
         )
@@ -143,11 +152,24 @@ def _find_ops_between_delegates(ops: Sequence[Mapping[str, Any]]) -> set[int]:
     return after & before
 
 
-def _read_shares_of_time(facts: Facts, method: str) -> dict[int, float]:
-    """Return each instruction's share, unless there is no profile or a simulator's time would swamp it."""
+def _has_untraced_ops(ops: Sequence[Mapping[str, Any]], indices: Sequence[int]) -> bool:
+    return any(
+        ops[index]["instruction"] is None and ops[index]["flops"]
+        for index in indices
+        if ops[index]["partition"] is None
+    )
+
+
+def _read_costs(facts: Facts, method: str) -> tuple[dict[int | None, float], str]:
+    """Return the cost of each instruction, and its unit. Those that belong to no op are together under None.
+
+    A profile comes before the timing that `lower` has made, unless a simulator's time would swamp it.
+    """
     profile = reading.read_profiles(facts).get(method)
-    if not profile or profile["simulated"]:
-        return {}
-    unit = reading.read_unit(profile)
-    total = sum(step[unit] for step in profile["steps"]) or 1
-    return {step["instruction"]: step[unit] / total for step in profile["steps"]}
+    measured = profile if profile and not profile["simulated"] else facts["timings"].get(method, {"steps": []})
+    known = {one["instruction"] for one in (*facts["ops"], *facts["partitions"]) if one["method"] == method}
+    unit = reading.read_unit(measured)
+    costs: dict[int | None, float] = defaultdict(float)
+    for step in measured["steps"]:
+        costs[step["instruction"] if step["instruction"] in known else None] += step[unit]
+    return costs, unit

@@ -58,6 +58,7 @@ def _upgrade_fields(facts: Facts) -> dict[str, Any]:
         warnings=[],
         share_state=None,
         checks_shared_state=False,
+        timings={},
         task=None,
         evaluation=None,
     )

@@ -12,9 +12,10 @@ from lowerkit.report.fallbacks import describe_checks, list_fallbacks
 from lowerkit.report.oldest_runtime import describe_oldest_runtime
 from lowerkit.report.reading import PORTABLE, Facts
 from lowerkit.report.verdict import judge
-from lowerkit.wording import cost, counted, in_bytes, list_places
+from lowerkit.wording import cost, counted, in_bytes, in_percent, list_places
 
 _CALLS_SHOWN = 16
+_COSTS_SHOWN = 5
 
 
 def make_text(facts: Facts) -> str:
@@ -133,6 +134,9 @@ def _fallbacks(facts: Facts) -> Iterator[str]:
         if backend != PORTABLE:
             listed += f" on {backend}"
         yield f"  {listed} ({why}) {list_places([facts['ops'][index] for one in group for index in one.indices])}"
+        if matters and (timed := [one for one in group if one.is_timed]):
+            costs = (f"{one.name} takes {one.cost}, {in_percent(one.share)} of a call" for one in timed[:_COSTS_SHOWN])
+            yield f"    Measured: {'; '.join(costs)}"
         if matters:
             yield f"    Next: {group[0].next_step}"
 

@@ -301,7 +301,10 @@ def _speed(facts: Facts) -> Iterator[Finding]:
     for method in (methods := count_flops(facts)):
         own = [one for one in fallbacks if one.method == method]
         if (share := sum(one.share for one in own)) >= _SLOW_SHARE:
-            names = list(dict.fromkeys(one.name for one in sorted(own, key=lambda one: -one.share)))
+            costliest: dict[str, str] = {}
+            for one in sorted(own, key=lambda one: -one.share):
+                costliest.setdefault(one.name, f"{one.name} ({one.cost})" if one.is_timed else one.name)
+            names = list(costliest.values())
             cost = ("time" if own[0].is_timed else "arithmetic") + (f" of {method}" if len(methods) > 1 else "")
             yield Finding(
                 f"{in_percent(share)} of the {cost} is in fallbacks, on kernels that are not tuned: "

@@ -16,6 +16,7 @@ from lowerkit.driver.repair import Demotion, Repairer
 from lowerkit.driver.report_data.ops import describe_ops
 from lowerkit.driver.report_data.origin import list_versions, name_model
 from lowerkit.driver.report_data.quantization import describe_quantization, name_op
+from lowerkit.driver.report_data.timings import time_slow_methods
 from lowerkit.emit.build import Build, RunsOn
 from lowerkit.ir.dims import Dims
 from lowerkit.report.stored import REPORT_VERSION
@@ -67,6 +68,7 @@ def gather_facts(
             for method in methods
             if method.quantization
         },
+        "timings": time_slow_methods(build, verification),
         "task": None,
         "evaluation": None,
         "tuning": [_describe_choice(choice) for compiled in build.compiled.values() for choice in compiled.choices],

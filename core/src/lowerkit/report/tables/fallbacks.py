@@ -11,7 +11,7 @@ def tabulate_fallbacks(fallbacks: Sequence[Fallback], *, has_next_steps: bool) -
     rows = []
     for one in fallbacks:
         name = Cell(one.name if one.count == 1 else f"{one.name} ×{one.count}", op=one.indices[0], note=one.line)
-        measure = ("of the time" if one.is_timed else "of the arithmetic") + (
+        measure = (f"of the time, or {one.cost}" if one.is_timed else "of the arithmetic") + (
             ", and cuts a partition" if one.cuts else ""
         )
         cells = [
