@@ -48,6 +48,26 @@ def emulator():
         pytest.skip(str(missing))
 
 
+@pytest.fixture(scope="session")
+def running_phone(tmp_path_factory):
+    from phone import can_be_served, serve
+
+    if not can_be_served():
+        pytest.skip("adbd is not unpacked, as .ci/install-tools does, or it cannot have namespaces of its own")
+    with serve(tmp_path_factory.mktemp("phone")) as served:
+        yield served
+
+
+@pytest.fixture
+def phone(running_phone, monkeypatch):
+    """Return the only phone that the `adb` on the PATH finds."""
+    monkeypatch.setenv("PATH", running_phone.search_path)
+    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
+    running_phone.plug_in()
+    yield running_phone
+    running_phone.unplug()
+
+
 def _seed():
     random.seed(0)
     np.random.seed(0)

@@ -31,21 +31,22 @@ class Board:
         return f"{self.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
     def signal_runners(self, number):
-        for pid in self._find_descendants("runner"):
+        for pid in find_descendants(self.server.pid, "runner"):
             os.kill(pid, number)
 
     def signal_sessions(self, number):
-        for pid in self._find_descendants("sshd"):
+        for pid in find_descendants(self.server.pid, "sshd"):
             os.kill(pid, number)
 
-    def _find_descendants(self, name):
-        found, parents = [], [self.server.pid]
-        while parents:
-            for listing in Path(f"/proc/{parents.pop()}/task").glob("*/children"):
-                children = list(map(int, listing.read_text().split()))
-                parents += children
-                found += [pid for pid in children if Path(f"/proc/{pid}/comm").read_text().startswith(name)]
-        return found
+
+def find_descendants(ancestor, name):
+    found, parents = [], [ancestor]
+    while parents:
+        for listing in Path(f"/proc/{parents.pop()}/task").glob("*/children"):
+            children = list(map(int, listing.read_text().split()))
+            parents += children
+            found += [pid for pid in children if Path(f"/proc/{pid}/comm").read_text().startswith(name)]
+    return found
 
 
 @contextmanager

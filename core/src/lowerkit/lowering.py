@@ -63,8 +63,8 @@ def lower(
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the
             same arguments. The key is an op such as `torch.ops.aten.digamma`, or a custom op.
-        device: Where verification, repair, tuning and "auto" run: "emulated:cortex-a76" and its like, or
-            "ssh:[USER@]HOST[:PORT]". By default it is this host.
+        device: Where verification, repair, tuning and "auto" run: "emulated:cortex-a76" and its like,
+            "ssh:[USER@]HOST[:PORT]", or "adb:[SERIAL]". By default it is this host.
         runtime: The oldest release of ExecuTorch that must load the file, such as "1.3". By default it is 1.4. If
             you name a release that is older than the installed one, this host verifies the file on that release's
             own wheel, which it downloads once.

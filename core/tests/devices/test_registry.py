@@ -71,7 +71,10 @@ def test_an_op_that_is_wrong_on_it_is_demoted():
     [
         ("desk:0", "desk:0 cannot profile a program"),
         ("desk:high", "the plugin of the device 'desk:high' raised ValueError"),
-        ("table", r"The choices: host, emulated:cortex-a53, .*, ssh:\[USER@\]HOST\[:PORT\], desk:OFFSET$"),
+        (
+            "table",
+            r"The choices: host, emulated:cortex-a53, .*, ssh:\[USER@\]HOST\[:PORT\], adb:\[SERIAL\], desk:OFFSET$",
+        ),
     ],
 )
 def test_what_it_cannot_do_is_named(name, message):

@@ -37,7 +37,7 @@ _TASK_OPTIONS = (
 )
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _on_device = click.option(
-    "--device", metavar="NAME", help="Such as emulated:cortex-a76 or ssh:HOST. Default: this host."
+    "--device", metavar="NAME", help="Such as emulated:cortex-a76, ssh:HOST or adb:. Default: this host."
 )
 
 

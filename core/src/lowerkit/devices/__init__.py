@@ -1,1 +1,1 @@
-"""Where programs are verified, tuned and profiled: this host, an emulated Arm core, or a board behind ssh."""
+"""Where programs are verified, tuned and profiled: this host, an emulated Arm core, a board behind ssh, or a phone."""

@@ -76,6 +76,8 @@ class Device(ABC):
     # This is what `device=` calls it, and the report too.
     name: str
     unit = CostUnit.MS
+    # A report and a profile show this sentence, which says what the device's results stand for.
+    remark = ""
 
     @property
     @abstractmethod

@@ -66,12 +66,11 @@ class Emulated(Remote):
     def _command(self) -> list[str]:
         if platform.system() != "Linux":
             raise DeviceError(f"{self.name} needs Linux, which may be WSL, since QEMU runs programs only there")
-        qemu, compiler = find_qemu(), toolchain.find_compiler(_MACHINE)
         # The cross compiler comes with the C and C++ libraries for its target, in the folder above the loader's.
-        loader = toolchain.run_tool([*compiler, "-print-file-name=ld-linux-aarch64.so.1"], "asking the compiler")
+        qemu, loader = find_qemu(), toolchain.find_system_library(_MACHINE, toolchain.LOADERS[_MACHINE])
         counter = str(_build_counter()).replace(",", ",,")  # A single comma would start an option of the plugin.
         return [
-            *(qemu, "-cpu", self._qemu_cpu, "-L", str(Path(loader).parent.resolve().parent)),
+            *(qemu, "-cpu", self._qemu_cpu, "-L", str(loader.parent.resolve().parent)),
             *("-plugin", f"file={counter}", "-E", POISONING_VARIABLE, "-U", "LD_LIBRARY_PATH", "-U", "LD_PRELOAD"),
             *(str(toolchain.build_runner(_MACHINE) / "runner"), tempfile.gettempdir()),
         ]

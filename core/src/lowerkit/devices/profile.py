@@ -59,7 +59,7 @@ class Profile:
             )
             for x in facts["fallbacks"]
         ]
-        lines = [self._format_headline(), self._format_loading()]
+        lines = [self._format_headline(), self._format_loading(), *filter(None, [facts.get("remark")])]
         lines += self._format_table("Steps", steps)
         lines += self._format_table("Inside the delegates", kernels)
         lines += self._format_table("Fallbacks", fallbacks)
@@ -159,6 +159,7 @@ def take_profile(
             "sizes": sizes,
             **(_count_flops(report, method, sizes) if report and sizes else {}),
             "device": device.name,
+            **({"remark": device.remark} if device.remark else {}),
             _TOTALS[unit.value]: statistics.median(measurement.calls),
             f"load_{unit.value}": measurement.load,
             "peak_memory_bytes": measurement.peak_bytes,

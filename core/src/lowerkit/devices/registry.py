@@ -3,6 +3,7 @@
 from contextlib import closing
 from typing import Any
 
+from lowerkit.devices.adb import Phone
 from lowerkit.devices.device import HOST, Device, DeviceSpec
 from lowerkit.devices.emulated import CORES, Emulated
 from lowerkit.devices.host.older_host import open_host
@@ -28,6 +29,7 @@ class _BuiltInDevices:
             DeviceSpec(HOST, lambda _: open_host(self._wheel)),
             DeviceSpec("emulated", Emulated, list(CORES)),
             DeviceSpec("ssh", Board, ["[USER@]HOST[:PORT]"]),
+            DeviceSpec("adb", Phone, ["[SERIAL]"]),
         ]
 
 

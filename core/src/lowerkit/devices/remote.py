@@ -31,6 +31,8 @@ _CRASHES = {
 }
 # The runner ends itself with this signal when a program runs past its time limit.
 _SIGALRM = 14
+# A shell adds this to the number of the signal that ended a command.
+_SIGNALLED = 128
 # Of /proc/cpuinfo, these fields tell one kind of CPU from another. The first three may have its name.
 _CPU_FIELDS = ("Model", "model name", "Hardware", "CPU implementer", "CPU part", "Features", "flags")
 
@@ -177,6 +179,11 @@ class Remote(Device):
             return Cause.KILLED, "; ".join([f"the process died (signal {-status})", *log])
         message = f"the process that runs the program on {self.name} ended with exit status {status}"
         raise DeviceError("; ".join([message, *log])) from None
+
+
+def status_from_shell(status: int) -> int:
+    """Return a command's status in the form of `Ended.status`, given what a shell has made of it."""
+    return _SIGNALLED - status if status > _SIGNALLED else status
 
 
 def _read_weights(program: Loadable) -> bytes:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from lowerkit.devices import toolchain
 from lowerkit.devices.link import POISONING_VARIABLE, Ended, Link
-from lowerkit.devices.remote import Remote
+from lowerkit.devices.remote import Remote, status_from_shell
 from lowerkit.errors import DeviceError
 from lowerkit.logs import progress
 
@@ -28,8 +28,6 @@ _OPTIONS = (
 )
 # ssh exits with this status for a failure of its own, and otherwise with the command's.
 _SSH_FAILED = 255
-# A shell adds this to the number of the signal that ended a command.
-_SIGNALLED = 128
 _DESCRIPTION = "lowerkit-board"
 
 
@@ -84,7 +82,7 @@ class Board(Remote):
 
     def read_status(self, ended: Ended) -> int:
         self._require_connection(ended.status, ended.log, "lost the connection to")
-        return _SIGNALLED - ended.status if ended.status > _SIGNALLED else ended.status
+        return status_from_shell(ended.status)
 
     def _install(self, ended: Ended) -> None:
         """Put the runner on the board. The board builds it if it can, since then it fits the board's libraries."""

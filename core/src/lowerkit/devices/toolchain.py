@@ -19,8 +19,11 @@ from lowerkit.logs import progress
 from lowerkit.runtime.plugins import list_delegates
 from lowerkit.upstream import runtime
 
-# ExecuTorch has wheels for Linux on these. The names are those of `uname -m`.
-MACHINES = ("aarch64", "x86_64")
+# ExecuTorch has wheels for Linux on these machines, as `uname -m` names them. Each has the name of glibc's loader.
+LOADERS = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
+MACHINES = tuple(LOADERS)
+# The runner and the wheel's libraries need these of the system.
+_SYSTEM_LIBRARIES = ("libc.so.6", "libdl.so.2", "libgcc_s.so.1", "libm.so.6", "libpthread.so.0", "libstdc++.so.6")
 RUNNER_SOURCE = Path(__file__).with_name("runner.cpp")
 # Every runner links these libraries of the wheel. The plugins add those of their delegates.
 _LIBRARIES = (
@@ -74,6 +77,26 @@ def build_runner(machine: str) -> Path:
         shutil.rmtree(folder / "include")
 
     return user_cache.provide_folder(f"devices/{name_runner()}-{machine}", fill)
+
+
+def bundle_runner(machine: str) -> Path:
+    """Return what `build_runner` does, with glibc and its loader in `lib` too, so that it needs only a Linux kernel."""
+
+    def fill(folder: Path) -> None:
+        shutil.copytree(build_runner(machine), folder, dirs_exist_ok=True)
+        for name in (LOADERS[machine], *_SYSTEM_LIBRARIES):
+            shutil.copy(find_system_library(machine, name), folder / "lib")
+
+    return user_cache.provide_folder(f"devices/bundled-{name_runner()}-{machine}", fill)
+
+
+def find_system_library(machine: str, name: str) -> Path:
+    """Return a library of C or C++, which comes with the compiler for that machine."""
+    compiler = find_compiler(machine)
+    path = Path(run_tool([*compiler, f"-print-file-name={name}"], "asking the compiler"))
+    if not path.is_absolute():  # The compiler then repeats the name.
+        raise DeviceError(f"this device needs {name} for {machine}, and {compiler[0]} has none")
+    return path
 
 
 def find_compiler(machine: str) -> list[str]:

@@ -257,5 +257,7 @@ def _list_ops_in_float16(build: Build) -> list[Node]:
 def _list_caveats(build: Build, device: Device) -> Iterator[str]:
     """Yield the ways in which what ran differs from what a device will run."""
     yield from device.list_caveats(build.loadable)
+    if device.remark:
+        yield device.remark
     if build.has_stand_ins:
         yield "The machine code in this file has not been run. What it was compiled from was simulated."
