@@ -30,6 +30,7 @@ from lowerkit.cli.wrappers.languages import LANGUAGES
 from lowerkit.files import user_cache
 from lowerkit.runtime import reading
 from lowerkit.runtime.loaded import LoadedProgram
+from lowerkit.tasks.media.camera import film
 from lowerkit.tasks.stored import require_task
 from lowerkit.upstream import runtime
 
@@ -43,6 +44,7 @@ TASKS = {
     "Sentiment": ("text_classifier", {}),
     "Tagger": ("tagger", {}),
     "ImageClassifier": ("image_classifier", {"max_side": 400}),
+    "FrameClassifier": ("image_classifier", {"max_side": 400, "camera": lowerkit.Camera("nv21", rotation="any")}),
     "Detector": ("yolos", {"max_side": 400}),
     "Segmenter": ("segformer", {"max_side": 400}),
     "AudioClassifier": ("spectrogram_classifier", {}),
@@ -157,6 +159,7 @@ def programs(models, tmp_path_factory):
     save_plain_programs(folder)
     save_hostile_program(folder)
     np.array(photo()).tofile(folder / "photo.rgb")
+    film(lowerkit.Camera("nv21"), torch.from_numpy(np.array(photo(120, 160))), 90).numpy().tofile(folder / "frame.nv21")
     sound(1).tofile(folder / "clip.f32")
     RECORDING.tofile(folder / "recording.f32")
     return folder
@@ -202,6 +205,7 @@ def wanted(models, programs):
             for one in run["Tagger"](text)
         ],
         "image": rank(run["ImageClassifier"](photo(), top_k=None)),
+        "frame": rank(run["FrameClassifier"](photo(120, 160), top_k=None)),
         "objects": [
             [one["label"], one["score"], *one["box"].values()] for one in run["Detector"](photo(), threshold=0.2)
         ],
@@ -234,6 +238,8 @@ REFUSALS = {
     "long_text": "text .* 65536",
     "few_pixels": "pixel",
     "wide_image": "from 1 to 400",
+    "odd_frame": "even and from 2 to 400",
+    "few_bytes": "29280 bytes",
     "long_audio": "from 1 to 4800000",
     "rank": "x .*must have",
     "bound": r"x .*1( to |\.\.)4",

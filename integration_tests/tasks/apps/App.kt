@@ -44,6 +44,11 @@ private fun seeImages() {
     for ((label, score) in classifier.classify(pixels, 160, 120)) row("image", label, score)
     refusal("few_pixels") { classifier.classify(pixels, 160, 121) }
     refusal("wide_image") { classifier.classify(IntArray(401), 401, 1) }
+    val frame = File("frame.nv21").readBytes()
+    val ofFrames = FrameClassifier("FrameClassifier.pte")
+    for ((label, score) in ofFrames.classify(frame, 160, 120, rotation = 90)) row("frame", label, score)
+    refusal("odd_frame") { ofFrames.classify(frame, 160, 121) }
+    refusal("few_bytes") { ofFrames.classify(frame, 160, 122) }
     for (threshold in listOf(1f, 0.2f)) {
         for (one in Detector("Detector.pte").detect(pixels, 160, 120, threshold)) {
             row("objects", one.label, one.score, one.left, one.top, one.right, one.bottom)

@@ -12,6 +12,7 @@
 #include "Detector.h"
 #include "Embedder.h"
 #include "Foreign.h"
+#include "FrameClassifier.h"
 #include "HostileChat.h"
 #include "ImageClassifier.h"
 #include "Older.h"
@@ -83,6 +84,11 @@ void see_images() {
   for (const auto& one : classifier.classify(rgb, 160, 120)) row("image", one.label, one.score);
   refusal("few_pixels", [&] { classifier.classify(rgb, 160, 121); });
   refusal("wide_image", [&] { classifier.classify(std::vector<uint8_t>(3 * 401), 401, 1); });
+  const auto frame = read_file<uint8_t>("frame.nv21");
+  FrameClassifier of_frames("FrameClassifier.pte");
+  for (const auto& one : of_frames.classify(frame, 160, 120, {90})) row("frame", one.label, one.score);
+  refusal("odd_frame", [&] { of_frames.classify(frame, 160, 121); });
+  refusal("few_bytes", [&] { of_frames.classify(frame, 160, 122); });
   Detector detector("Detector.pte");
   for (const float threshold : {1.0f, 0.2f}) {
     for (const auto& one : detector.detect(rgb, 160, 120, {threshold})) {

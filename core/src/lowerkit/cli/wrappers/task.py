@@ -1,19 +1,20 @@
-"""Reads how to call the method `run` of a task's file, for a wrapper that takes a text, an image or a recording."""
+"""Reads how to call the method `run` of a task's file, for a wrapper that takes a text, a picture or a recording."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lowerkit.runtime.reading import Contents
+from lowerkit.tasks.media.camera import Camera, read_camera
 from lowerkit.tasks.stored import StoredTask
 
 # By its result and then its input, this names the function that calls `run`. The templates know no other pair.
 _VERBS = {
-    "embedding": dict.fromkeys(("text", "image", "audio"), "embed"),
-    "scores": dict.fromkeys(("text", "image", "audio"), "classify"),
+    "embedding": dict.fromkeys(("text", "image", "frame", "audio"), "embed"),
+    "scores": dict.fromkeys(("text", "image", "frame", "audio"), "classify"),
     "entities": {"text": "tag"},
-    "objects": {"image": "detect"},
-    "pixels": {"image": "segment"},
+    "objects": dict.fromkeys(("image", "frame"), "detect"),
+    "pixels": dict.fromkeys(("image", "frame"), "segment"),
     "text": {"text": "generate", "audio": "transcribe"},
 }
 _WITH_LABELS = ("scores", "entities", "objects", "pixels")
@@ -45,6 +46,23 @@ class WrappedOption:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """A camera's frame. Its rule and its shape are code that each of the languages reads alike.
+
+    Attributes:
+        layout: This tells what its bytes are.
+        rule: A condition on `width` and `height`.
+        demand: The same in words.
+        shape: The sizes of its tensor.
+    """
+
+    layout: str
+    rule: str
+    demand: str
+    shape: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Task:
     """What `run` takes and returns. docs/tasks-in-an-app.md has the kinds of input and of result.
 
@@ -59,6 +77,7 @@ class Task:
     most: int
     sampling_rate: int | None
     options: Sequence[WrappedOption]
+    frame: Frame | None
 
     @property
     def has_labels(self) -> bool:
@@ -79,7 +98,22 @@ def read_run(stored: StoredTask, contents: Contents) -> Task | None:
     if (verb == "transcribe") != any(option.continues for option in options):
         return None
     rate = int(stored.settings["sampling_rate"]) if run["input"] == "audio" else None
-    return Task(f"{stored.name} by {stored.model}", verb, run["input"], run["result"], most, rate, options)
+    camera = read_camera(stored.settings) if run["input"] == "frame" else None
+    frame = _describe_frame(camera, int(stored.settings["max_side"])) if camera else None
+    return Task(f"{stored.name} by {stored.model}", verb, run["input"], run["result"], most, rate, options, frame)
+
+
+def _describe_frame(camera: Camera, most: int) -> Frame:
+    if camera.width:
+        rule = f"width == {camera.width} && height == {camera.height}"
+        demand = f"the frame must be {camera.width} by {camera.height}"
+    else:
+        rule = f"width >= 1 && height >= 1 && {most} >= width && {most} >= height"
+        rule += " && width % 2 == 0 && height % 2 == 0" if camera.is_yuv else ""
+        demand = f"a side of the frame must be {'even and from 2' if camera.is_yuv else 'from 1'} to {most}"
+    shape = ["height / 2 * 3", "width"] if camera.is_yuv else ["height", "width", str(len(camera.format))]
+    layout = f"{camera.format.upper()} as the camera gives it, before it is turned, with no padding after its rows."
+    return Frame(layout, rule, demand, shape)
 
 
 def _read_option(stored: Mapping[str, Any], most: int) -> WrappedOption:
