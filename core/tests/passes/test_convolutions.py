@@ -81,6 +81,7 @@ def scaled_difference(m, x):
 
 MERGED = {
     "RepVGG": (summed(with_norm(4, 4, 1), with_norm(4, 4, 3, 1, 1), nn.BatchNorm2d(4)), (4, 4, 3, 3)),
+    "alone": (summed(with_norm(4, 6, 1)), (6, 4, 1, 1)),
     "strided": (summed(with_norm(4, 6, 3, 2, 1), with_norm(4, 6, 3, 2, 1), with_norm(4, 6, 1, 2)), (6, 4, 3, 3)),
     "depthwise": (summed(nn.Conv2d(4, 4, 3, 1, 2, 2, 4), nn.Conv2d(4, 4, 5, 1, 2, 1, 4), nn.Identity()), (4, 1, 5, 5)),
     "grouped": (summed(nn.Conv2d(4, 8, 3, 1, 1, groups=2), nn.Conv2d(4, 8, 1, groups=4)), (8, 2, 3, 3)),
@@ -137,10 +138,10 @@ def test_a_branch_that_the_user_singles_out_stays(skip, count, rewrite):
         assert len(layers(rewrite(model, (1, 4, 4, 4), **options))) == count
 
 
-@pytest.mark.parametrize(("groups", "left"), [(1, ["convolution", "add"]), (64, ["convolution"])])
+@pytest.mark.parametrize(("groups", "left"), [(1, ["convolution", "add"]), (128, ["convolution"])])
 def test_an_identity_stays_out_of_a_weight_that_int8_would_then_lose(groups, left, rewrite):
-    model = Fn(lambda m, x: x + m.a(x), a=nn.Conv2d(64, 64, 3, 1, 1, groups=groups))
-    assert families(rewrite(model, (1, 64, 3, 3), quantize="int8-dynamic")) == left
+    model = Fn(lambda m, x: x + m.a(x), a=nn.Conv2d(128, 128, 3, 1, 1, groups=groups))
+    assert families(rewrite(model, (1, 128, 3, 3), quantize="int8-dynamic")) == left
 
 
 @pytest.mark.parametrize(

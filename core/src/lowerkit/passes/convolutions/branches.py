@@ -29,8 +29,8 @@ from lowerkit.passes.convolutions.linear_maps import (
 
 # The search for the branches of one sum ends after this number of ops.
 _MOST_OPS = 100
-# Rounding to int8 may cost a merged weight this share of its energy, which is 30 dB, or else twice what it cost before.
-_TOLERATED_NOISE = 1e-3
+# Rounding to int8 may cost a merged weight this share of its energy, which is 27 dB, or else twice what it cost before.
+_TOLERATED_NOISE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,9 @@ def merge_branches(method: MethodGraph, context: PassContext) -> None:
 
 
 def _read_sum(last: Node, layers: Collection[Node]) -> _Sum | None:
-    """Return the branches that end in this op, if there are several and all start at one tensor."""
-    if not (whole := read_combination(last)) or len(whole.terms) < 2:
+    """Return the branches that end in this op, if they all start at one tensor."""
+    # A model writes a missing branch as 0. That addition would keep an int8 layer from applying its own ReLU.
+    if not (whole := read_combination(last)) or (len(whole.terms) < 2 and whole.offset.any()):
         return None
     total, waiting = _Sum([], whole.offset, [last]), list(whole.terms)
     while waiting:

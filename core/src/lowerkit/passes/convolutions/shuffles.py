@@ -24,8 +24,10 @@ _ACTIVATIONS = ("gelu", "hardswish", "hardtanh", "leaky_relu", "relu", "silu")
 _Channel: TypeAlias = tuple[Node, int]
 
 
-def fold_channel_shuffles(method: MethodGraph, _context: PassContext) -> None:
+def fold_channel_shuffles(method: MethodGraph, context: PassContext) -> None:
     """Have convolutions read around the shuffles that nothing else needs. The ops that this bypasses are left dead."""
+    if context.is_quantizing:  # With narrow numbers, the short slices cost more than the shuffles.
+        return
     layers = set(filter(is_in_plain_float32, find_convolutions(method)))
     for graph in method.graphs() if layers else ():
         avoidable = _find_avoidable_moves(graph, layers)
