@@ -39,7 +39,9 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.long) if name.startswith("ps_") else name for name in POOLS]
+)
 def test_a_pool_takes_any_number_of_regions(name):
     def pool(x, rois, scores):
         return POOLS[name](x, rois[scores > 0], (2, 3), 0.5)
@@ -76,7 +78,7 @@ def test_a_deformable_convolution_multiplies_in_the_delegate(settings, offset_gr
     assert ops_on(program, "xnnpack").count("convolution") == 2
 
 
-@pytest.mark.parametrize("wanted", [None, 100])
+@pytest.mark.parametrize("wanted", [pytest.param(None, marks=pytest.mark.long), 100])
 def test_batched_nms_keeps_torchvisions_boxes_on_both_sides_of_a_thousand(wanted):
     def detect(boxes, scores, classes):
         is_likely = scores > 0
@@ -85,7 +87,7 @@ def test_batched_nms_keeps_torchvisions_boxes_on_both_sides_of_a_thousand(wanted
     def draw(count):  # With whole pixels, many an overlap is right on the threshold.
         return draw_boxes(1500).round(), count - torch.randperm(1500).float(), torch.randint(4, (1500,))
 
-    program = check(detect, *draw(300), more=map(draw, (0, 1, 64, 65, 1000, 1001, 1500)), backends=XNNPACK)
+    program = check(detect, *draw(300), more=map(draw, (0, 1, 256, 257, 1000, 1001, 1500)), backends=XNNPACK)
     assert {"minimum", "maximum", "div"} <= set(ops_on(program, "xnnpack"))
 
 
@@ -100,13 +102,13 @@ def test_verification_allows_for_another_order_of_tied_boxes():
 
 @pytest.mark.parametrize("backends", [[], XNNPACK], ids=["portable", "xnnpack"])
 def test_nms_takes_odd_boxes_as_torchvision_does(backends):
-    chain = torch.tensor([0.0, 0, 10, 1]) + torch.arange(150.0)[:, None] * torch.tensor([2.0, 0, 2, 0])
-    odd = draw_boxes(150)
+    chain = torch.tensor([0.0, 0, 10, 1]) + torch.arange(300.0)[:, None] * torch.tensor([2.0, 0, 2, 0])
+    odd = draw_boxes(300)
     odd[::7, 2], odd[1::7, 0], odd[2::7, 3], odd[3::7] = -50, torch.nan, torch.inf, 5
-    on_the_threshold = torch.tensor([[0.0, 0, 5, 1], [0, 0, 3, 1]]).repeat(75, 1)
-    falling = torch.linspace(1, 0, 150)
+    on_the_threshold = torch.tensor([[0.0, 0, 5, 1], [0, 0, 3, 1]]).repeat(150, 1)
+    falling = torch.linspace(1, 0, 300)
     more = [(boxes, falling) for boxes in (chain, odd, on_the_threshold)]
-    check(lambda *given: ops.nms(*given, 0.6), draw_boxes(150), torch.rand(150), more=more, backends=backends)
+    check(lambda *given: ops.nms(*given, 0.6), draw_boxes(300), torch.rand(300), more=more, backends=backends)
 
 
 def test_nms_may_keep_no_box_or_one():
@@ -128,7 +130,7 @@ def test_nms_does_not_stop_early_if_the_model_counts_what_it_keeps():
         kept = ops.nms(boxes, scores, 0.5)
         return kept[:3], torch.full((), kept.shape[0])
 
-    check(detect, draw_boxes(200), torch.rand(200), backends=[])
+    check(detect, draw_boxes(300), torch.rand(300), backends=[])
 
 
 def test_masks_are_pasted_into_their_boxes():

@@ -1,7 +1,7 @@
 """Non-maximum suppression, under torchvision's name for it.
 
-The boxes are taken in blocks, best first. A block's overlaps with itself and with the boxes kept so far are matrices,
-which a backend computes. A table of all the overlaps would take 280 MB for 8,400 boxes.
+The boxes are taken in blocks, best first. A block's overlaps with the boxes kept so far are a matrix, as are those
+among the rest of the block, and a backend computes both. A table of all overlaps would take 280 MB for 8,400 boxes.
 """
 
 import math
@@ -24,7 +24,7 @@ from lowerkit.upstream import symbols
 from lowerkit.upstream.pytorch import untraced
 
 # A larger block takes fewer steps of the loop, and more work if only a few boxes are given.
-_BLOCK = 128
+_BLOCK = 256
 # Up to this number of boxes, torchvision keeps the classes apart by moving their boxes, which rounds the corners.
 _MOST_BOXES_TO_MOVE = 1000
 
@@ -83,40 +83,44 @@ def _tabulate(boxes: Tensor, classes: Tensor | None, order: Tensor) -> Tensor:
 
 
 def _take_block(
-    threshold: float, most: Any, counts: Tensor, is_kept: Tensor, table: Tensor, _limits: Tensor
+    threshold: float, most: Any, counts: Tensor, is_kept: Tensor, table: Tensor, limits: Tensor
 ) -> list[Tensor]:
     """Decide on the next block. `counts` has the numbers of the boxes that have been seen and kept."""
-    places, earlier = counts[:1] + torch.arange(_BLOCK), find_places(is_kept)
+    places, earlier = counts[:1] + torch.arange(_BLOCK), find_places(is_kept[: is_kept.shape[0] - _BLOCK])
     if math.isfinite(most):
         torch._check(earlier.shape[0] <= most)
-    rivals = table.index_select(1, torch.cat([places, earlier]))
-    excess = _measure_excess(rivals.unsqueeze(2), table.index_select(1, places).unsqueeze(1), threshold)
-    # Only the rows of the earlier boxes have weight. Without the block's own, a backend might have none to add up.
-    weights = torch.arange(1 - _BLOCK, earlier.shape[0] + 1, dtype=table.dtype).clamp(0, 1)
+    # The box behind the last is zeros. With that one no matrix is empty, but it has no weight.
+    end = limits[:1]
+    rivals = table.index_select(1, torch.cat([earlier, end]))
+    excess = _measure_excess(rivals, table.index_select(1, places), threshold)
+    weights = torch.arange(-earlier.shape[0], 1, dtype=table.dtype).neg().clamp(max=1)
     from_earlier = weights.unsqueeze(0) @ excess
-    within = excess[:_BLOCK] * torch.ones(_BLOCK, _BLOCK, dtype=table.dtype).triu(1)
+    # Where many boxes overlap, few are left to be held against each other.
+    left = torch.cat([places.index_select(0, find_places((from_earlier[0] == 0) & (places < end))), end])
+    boxes, ranks = table.index_select(1, left), torch.arange(left.shape[0], dtype=table.dtype).unsqueeze(0)
+    within = _measure_excess(boxes, boxes, threshold) * (ranks - ranks.permute(1, 0)).clamp(0, 1)
     # Each round settles at least one more box, and a few rounds usually settle all.
-    start = [from_earlier == 0, torch.ones((), dtype=torch.bool)]
-    stays, _ = while_loop(lambda _, has_changed, *_rest: has_changed, _settle, start, [from_earlier, within])
-    added = torch.cat([torch.full((1,), _BLOCK), stays.sum(1)])
-    return [counts + added, is_kept.scatter(0, places, stays[0])]
+    start = [torch.ones(1, left.shape[0], dtype=torch.bool), torch.ones((), dtype=torch.bool)]
+    stays, _ = while_loop(lambda _, has_changed, *_rest: has_changed, _settle, start, [within])
+    added = torch.cat([torch.full((1,), _BLOCK), stays.sum(1) - 1])
+    return [counts + added, is_kept.scatter(0, left, stays[0])]
 
 
-def _settle(stays: Tensor, _has_changed: Tensor, from_earlier: Tensor, within: Tensor) -> list[Tensor]:
+def _settle(stays: Tensor, _has_changed: Tensor, within: Tensor) -> list[Tensor]:
     """Keep the boxes of a block that none of those overlaps which were kept in the last round."""
-    now = from_earlier + stays.to(within.dtype) @ within == 0
+    now = stays.to(within.dtype) @ within == 0
     return [now, (now != stays).any()]
 
 
 def _measure_excess(rivals: Tensor, block: Tensor, threshold: float) -> Tensor:
     """Return a matrix that is positive where a rival would suppress a box of the block, and else 0."""
-    a, b = rivals.split(1), block.split(1)
+    a, b = [row.permute(1, 0) for row in rivals.split(1)], block.split(1)
     width, height = ((torch.minimum(a[i + 2], b[i + 2]) - torch.maximum(a[i], b[i])).clamp(min=0) for i in (0, 1))
     shared, limits = width * height, torch.finfo(block.dtype)
     excess = shared / (a[4] + b[4] - shared).clamp(min=limits.tiny) - threshold
     if len(a) > 5:
         excess = excess - (a[5] - b[5]).abs() / limits.eps
-    return excess.clamp(min=0).squeeze(0)
+    return excess.clamp(min=0)
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:
