@@ -10,9 +10,10 @@ from bare_app import BareApp
 class DetectorFile:
     """Asks both the pipeline and, as an app does, the method `run`."""
 
-    def __init__(self, program):
-        self.facts, self.app = program.report.to_dict(), BareApp(program.buffer)
-        self.pipeline = lowerkit.pipeline(program.buffer)
+    def __init__(self, program, facts=None):
+        """It takes a program, or the bytes of one with its report's facts."""
+        pte, self.facts = (program, facts) if facts else (program.buffer, program.report.to_dict())
+        self.app, self.pipeline = BareApp(pte), lowerkit.pipeline(pte)
 
     def detect(self, image, **options):
         """Return a row for each object: its label's number, its score and its edges. Both must give the same."""

@@ -158,7 +158,7 @@ def check_detections(model, detect):
 
 
 @pytest.mark.parametrize(
-    "name", ["ssdlite", *(pytest.param(name, marks=pytest.mark.long) for name in list(DETECTORS)[1:])]
+    "name", [name if name == "fcos" else pytest.param(name, marks=pytest.mark.long) for name in DETECTORS]
 )
 def test_the_file_of_a_torchvision_detector_finds_what_the_model_does(name):
     model = DETECTORS[name]()
@@ -167,7 +167,7 @@ def test_the_file_of_a_torchvision_detector_finds_what_the_model_does(name):
     assert file.facts["verdict"]["status"] == "ready" and list_backends_of_convolutions(file.facts) == {"xnnpack"}
 
 
-@pytest.mark.parametrize("name", list(DETECTORS)[1:])
+@pytest.mark.parametrize("name", [name for name in DETECTORS if name != "fcos"])
 def test_the_other_families_are_decoded_as_torchvision_does(name):
     model = DETECTORS[name]()
     handler = in_pytorch(lowerkit.as_task(model, labels=PETS))

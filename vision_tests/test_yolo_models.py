@@ -28,7 +28,9 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(SETTINGS)[:2], pytest.param("chosen classes", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["defaults", *(pytest.param(name, marks=pytest.mark.long) for name in list(SETTINGS)[1:])]
+)
 def test_its_own_nms_keeps_the_same_boxes(name):
     def choose(prediction):
         return non_max_suppression(prediction, max_time_img=1e6, **SETTINGS[name])

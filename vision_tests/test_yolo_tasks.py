@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -13,9 +14,11 @@ from ultralytics.utils import ASSETS
 
 import drawn_shapes
 import lowerkit
+from bare_app import BareApp
 from detections import DetectorFile, as_rows, list_backends_of_convolutions, share_matched
 from lowerkit import LowerkitError
 from lowerkit.cli.main import main
+from lowerkit.tasks.media.camera import develop, film
 from own_tasks import as_floats, in_pytorch, settle
 
 SIZES = [(160, 120), (97, 230), (96, 96), (41, 57), (640, 203), (333, 334)]
@@ -40,8 +43,17 @@ def yolo():
 
 
 @pytest.fixture(scope="module")
-def lowered():
-    return DetectorFile(lowerkit.lower(lowerkit.as_task(YOLO(drawn_shapes.train_yolo().weights), max_side=640)))
+def weights(tmp_path_factory):
+    return shutil.copy(drawn_shapes.train_yolo().weights, tmp_path_factory.mktemp("yolo") / "Tom's best.pt")
+
+
+@pytest.fixture(scope="module")
+def lowered(weights):
+    path = weights.with_name("best.pte")
+    flags = ["--task", "auto", "--max-side", "640", "--allow-pickle", "--json", "-o", str(path)]
+    done = CliRunner().invoke(main, ["lower", str(weights), *flags])
+    assert done.exit_code == 0, done.output
+    return DetectorFile(path.read_bytes(), json.loads(done.stdout))
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
@@ -61,6 +73,24 @@ def test_the_threshold_goes_down_to_that_of_map_and_up_to_nothing(lowered, yolo)
     wanted = torch.cat([predict(yolo, image, conf=0.001) for image in images])
     assert (wanted[:, 1] < 0.01).sum() > 10 and share_matched(got, wanted, 1e-4, 0.01) > 0.97
     assert not len(lowered.detect(images[0], threshold=1))
+
+
+@pytest.mark.parametrize(
+    "camera",
+    [
+        lowerkit.Camera("nv21", rotation=90, width=160, height=128),
+        pytest.param(lowerkit.Camera("bgra", rotation="any"), marks=pytest.mark.long),
+    ],
+    ids=["fixed", "any"],
+)
+def test_in_a_cameras_frames_it_finds_what_ultralytics_does_in_the_upright_pictures(yolo, camera):
+    program = lowerkit.lower(lowerkit.as_task(yolo, camera=camera, max_side=None if camera.width else 160))
+    app, options = BareApp(program.buffer), {"rotation": 90} if camera.rotation == "any" else {}
+    frames = [film(camera, torch.tensor(np.array(drawn_shapes.draw(128, 160, seed)[0])), 90) for seed in range(10)]
+    got = torch.cat([as_rows(*app.run(frame, **options)) for frame in frames])
+    wanted = torch.cat([predict(yolo, Image.fromarray(develop(camera, frame, 90).numpy())) for frame in frames])
+    assert len(wanted) >= 10 and share_matched(got, wanted, 0.02, 0.5) >= 0.9
+    assert list_backends_of_convolutions(program.report.to_dict()) == {"xnnpack"}
 
 
 @pytest.mark.long
@@ -159,13 +189,12 @@ def test_what_a_task_cannot_follow_is_refused(yolo):
             lowerkit.as_task(model)
 
 
-def test_the_command_line_lowers_a_best_pt_once_its_pickle_is_allowed(yolo, tmp_path):
-    weights, program, photo = tmp_path / "Tom's best.pt", str(tmp_path / "best.pte"), tmp_path / "photo.png"
-    shutil.copy(drawn_shapes.train_yolo().weights, weights)
+def test_the_command_line_lowers_a_best_pt_once_its_pickle_is_allowed(weights, lowered, yolo, tmp_path):
+    program, photo = str(weights.with_name("best.pte")), tmp_path / "photo.png"
     drawn_shapes.draw(200, 150)[0].save(photo)
-    lower = ["lower", str(weights), "--task", "auto", "-o", program, "--no-verify"]
+    lower = ["lower", str(weights), "--task", "auto", "-o", str(tmp_path / "other.pte")]
     assert "pass --allow-pickle" in CliRunner().invoke(main, lower).stderr
-    assert json.loads(CliRunner().invoke(main, [*lower, "--allow-pickle", "--json"]).stdout)["model"] == weights.name
+    assert lowered.facts["model"] == weights.name and lowered.facts["verdict"]["status"] == "ready"
     found = json.loads(CliRunner().invoke(main, ["run", program, str(photo), "--json"]).stdout)["result"]
     wanted = predict(yolo, photo)[0]
     assert found[0]["score"] == pytest.approx(float(wanted[1]), abs=0.01)

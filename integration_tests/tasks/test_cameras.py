@@ -165,13 +165,13 @@ def test_boxes_are_in_the_pixels_of_the_upright_picture(lowered):
 
 def test_a_segmenter_labels_the_pixels_of_the_upright_picture(checkpoint, tmp_path):
     folder, path = checkpoint("segformer"), tmp_path / "m.pte"
-    flags = ["--task", "auto", "--max-side", "150", "--camera", "I420:rotation=any,color-space=bt709", "-o", path]
+    flags = ["--task", "auto", "--max-side", "120", "--camera", "I420:rotation=any,color-space=bt709", "-o", path]
     result = CliRunner().invoke(main, list(map(str, ["lower", folder, *flags])), catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    frame, shown = capture(photo(140, 90), Camera("i420", color_space="bt709"), 90)
+    frame, shown = capture(photo(120, 90), Camera("i420", color_space="bt709"), 90)
     processor = hf.AutoImageProcessor.from_pretrained(folder)
     outputs = hf.AutoModelForSemanticSegmentation.from_pretrained(folder)(**processor(shown, return_tensors="pt"))
-    [wanted] = processor.post_process_semantic_segmentation(outputs, target_sizes=[(90, 140)])
+    [wanted] = processor.post_process_semantic_segmentation(outputs, target_sizes=[(90, 120)])
     [got] = BareApp(path).run(frame, rotation=90)
     assert got.shape == wanted.shape and (got != wanted).double().mean() < 0.02
 
