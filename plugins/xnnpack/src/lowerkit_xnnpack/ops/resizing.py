@@ -26,13 +26,28 @@ from lowerkit_xnnpack.ops.convolution import convolution
 from lowerkit_xnnpack.ops.table import aten, rule
 
 _ALIGN_CORNERS = 0x8
+# A block of a matrix has about this number of inputs. With fewer outputs or blocks, cutting does not pay.
+_BLOCK, _LEAST_OUTPUTS, _LEAST_BLOCKS = 64, 8, 4
 Scales = list[float] | None
 
 
 def resize_by_matrices(x: XnnValue, out: TensorType, op: Op, *options: bool, scales: Scales = None) -> XnnValue:
     for dim, matrix in resize_matrices(op, x, out, *options, scales=scales):
-        x = along(x, dim, x.graph.constant(matrix.to(x.dtype)))
+        x = _apply_banded(x, dim, matrix.to(x.dtype))
     return x
+
+
+def _apply_banded(x: XnnValue, dim: int, matrix: torch.Tensor) -> XnnValue:
+    """Each output reads only a few neighbours, so a long dim is cut into blocks, whose work is linear in its length."""
+    count = min(matrix.shape[1] // _BLOCK, len(matrix) // _LEAST_OUTPUTS)
+    if count < _LEAST_BLOCKS:
+        return along(x, dim, x.graph.constant(matrix))
+    x, parts = x.innermost(dim), []
+    for block in matrix.tensor_split(count):
+        read = block.any(0).nonzero()
+        start, size = int(read[0]), int(read[-1] - read[0]) + 1
+        parts.append(along(narrow(x, dim, start, size), dim, x.graph.constant(block.narrow(1, start, size).clone())))
+    return concat(parts, dim)
 
 
 def _upsample_by_convolution(x: XnnValue, factors: Sequence[int], kernels: Sequence[torch.Tensor]) -> XnnValue:
