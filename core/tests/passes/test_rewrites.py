@@ -40,6 +40,7 @@ CASES = {
     "bilinear": (nn.Bilinear(3, 4, 5), (2, 3), (2, 4)),
     "addbmm": (lambda c, a, b: torch.addbmm(c, a, b, beta=0.5), (3, 5), (2, 3, 4), (2, 4, 5)),
     "lstm": (nn.LSTM(3, 4, bidirectional=True), (2, 1, 3)),
+    "nan_to_num": (lambda x: (x.nan_to_num(2), x.nan_to_num(0, 1)), torch.tensor([NAN, -torch.inf, torch.inf, 5])),
     "cumprod": (lambda x: x.cumprod(1), (3, 11)),
     "cummax": (lambda x: (*x.cummax(1), *x.cummin(-1)), TIES),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), (5, 2)),

@@ -1,6 +1,7 @@
 """Functions that have no kernel, from those that have."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +43,14 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 @rewrite(aten.angle.default, when=lambda node: not ir.value(node.all_input_nodes[0]).is_complex())
 def angle(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, (x < 0).to(_floating(x).dtype) * math.pi)
+
+
+@rewrite(aten.nan_to_num.default, when=lambda node: ir.value(node).is_floating_point())
+def nan_to_num(x: Tensor, nan: float | None, highest: float | None, lowest: float | None) -> Any:
+    """Backends can clamp, whereas PyTorch's own form takes two more comparisons and selections."""
+    if highest is not None or lowest is not None:
+        return NotImplemented
+    return torch.where(x.isnan(), nan or 0, x.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max))
 
 
 @rewrite(aten.erfc.default)
