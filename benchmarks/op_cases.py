@@ -232,7 +232,7 @@ INDEXING: dict[str, Case] = {
 }
 
 ORDER_AND_SCANS: dict[str, Case] = {
-    "sort": on_rows(torch.sort),
+    "sort": on_rows(partial(torch.sort, stable=True)),
     "topk": on_rows(lambda x: x.topk(10)),
     "median": on_rows(lambda x: x.median(1).values),
     "kthvalue": on_rows(lambda x: x.kthvalue(7).values),
@@ -315,7 +315,7 @@ ELEMENTWISE: dict[str, Case] = {
     "nan_to_num": on_rows(torch.nan_to_num),
     "logical_and": on_rows(lambda x, y: (x > 0) & (y > 0), 2),
     "to int64": on_rows(lambda x: x.long()),
-    "bit cast": on_rows(lambda x: x.view(torch.int32)),
+    "bit cast": on_rows(lambda x: x.view(torch.int32).clone()),
     "integer arithmetic": on_integers(lambda x: x * 3 + 1),
     "integer remainder": on_integers(lambda x: x % 7),
     "integer shift": on_integers(lambda x: x >> 2),

@@ -60,6 +60,7 @@ CASES = {
     "grid_sample": sample(align_corners=False),
     "grid_sample, reflected": sample(mode="bicubic", padding_mode="reflection", align_corners=True),
     "grid_sample, nearest": sample(mode="nearest", padding_mode="border", align_corners=False),
+    "grid_sample, a volume": (partial(F.grid_sample, align_corners=False), (2, 3, 5, 6, 7), (2, 9, 10, 8, 3)),
     "flip": (lambda x: x.flip(1), (64, 600)),
     "irfft of an odd length": (lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2, 1025), (72, 1025)),
     "float64": (nn.Linear(64, 64).double(), randn(80, 64).double()),
@@ -124,3 +125,9 @@ def test_scatter_reduce_takes_a_selection_that_may_be_empty(how):
         return x.scatter_reduce(0, index[values > 0], values[values > 0], how)
 
     check(scatter_positive, (100,), TARGETS, (600,), backends=["xnnpack"], more=[((100,), TARGETS, -rand(600))])
+
+
+def test_resize_of_a_long_dim_stores_only_the_band_of_its_matrix():
+    program = check(nn.Upsample((4, 900), mode="bicubic"), (1, 2, 4, 640), backends=["xnnpack"])
+    assert not ops_on(program, "portable")
+    assert len(program.buffer) < 640 * 900 * 4 / 5

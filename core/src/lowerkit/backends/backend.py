@@ -140,7 +140,7 @@ class Backend:
         if ir.has_mark(node, ir.Mark.FINDS_A_SIZE):
             return Decline(_SIZE_FROM_DATA, kind="size_from_data")
         if ir.has_mark(node, ir.Mark.EXACT) and not self.info.takes_sizes_from_data:
-            return Decline("it is part of a loop over boxes, which runs on the CPU", kind="size_from_data")
+            return Decline("it computes exact places or boxes, which takes the CPU", kind="size_from_data")
         if ir.data_dependent_sizes(node):
             if not self.info.takes_sizes_from_data:
                 return Decline(_SIZE_FROM_DATA, kind="size_from_data")

@@ -45,7 +45,7 @@ class Mark(Flag):
     WAS_QUANTIZED = auto()
     # The op is part of a recurrent layer that was unrolled, so each of the other steps has an op with the same weight.
     RECURRENT = auto()
-    # The op helps to choose or to sample boxes, in a loop on the CPU. No narrower dtype could hold their corners.
+    # The op helps to compute places or to choose boxes, on the CPU. No narrower dtype could hold their coordinates.
     EXACT = auto()
     # The mode "fp16" has chosen float16 for the op, or has ruled that out even on a backend that would use it anyway.
     IN_FLOAT16 = auto()

@@ -1,6 +1,8 @@
 """`grid_sample`."""
 
 import functools
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,43 +21,41 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 _MOST_PIXELS_FOR_A_SAMPLE = 16
 
 
-def _samples_wide_pixels(node: Node) -> bool:
+def _is_worth_gathering(node: Node) -> bool:
     x, result = ir.value(node.all_input_nodes[0]), ir.value(node)
-    if x.dtype != torch.float32 or not fixed(*x.shape[1:]):
+    if not fixed(*x.shape[1:]) or not is_large(node, typical(result.numel())):
         return False
-    # The place of a pixel in its image is computed in float32, which is exact up to 2 ** 24.
-    is_exact = (x.shape[2] + 2) * (x.shape[3] + 2) <= 2**24
+    if x.dim() == 5:  # There is no kernel.
+        return x.dtype in (torch.float32, torch.float64)
     is_dense = typical(x.numel()) <= _MOST_PIXELS_FOR_A_SAMPLE * typical(result.numel())
-    return x.shape[1] >= WIDE and is_exact and is_dense and is_large(node, typical(result.numel()))
+    return x.dtype == torch.float32 and x.shape[1] >= WIDE and is_dense
 
 
-@rewrite(aten.grid_sampler_2d.default, when=_samples_wide_pixels, needs_backend=True)
+@rewrite(aten.grid_sampler_2d.default, when=_is_worth_gathering, exact=True, needs_backend=True)
+@rewrite(aten.grid_sampler_3d.default, when=_is_worth_gathering, exact=True)
 def sample_whole_pixels(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     """Gather each neighbour with all its channels in one copy, where the kernel goes through the channels in turn.
 
     With padding by zeros the image gets a border of them, at which every neighbour outside it ends up.
     """
-    edge = int(padding == _ZEROS)
-    batch, channels, height, width = x.shape
-    image = F.pad(x.permute(0, 2, 3, 1), (0, 0, edge, edge, edge, edge))
-    table, pixels = image.flatten(0, 2), image.shape[1] * image.shape[2]
-    columns, rows = (
-        _list_neighbours(along.flatten(1), size, mode, padding, align_corners=align_corners)
-        for along, size in zip(grid.unbind(3), (width, height), strict=True)
-    )
-
-    def gather(place: Tensor) -> Tensor:
-        place = place.int().clamp(0, pixels - 1)  # A NaN in the grid may have become any integer.
-        if not fixed(batch) or batch > 1:
-            place = place + torch.arange(batch).unsqueeze(1) * pixels
-        return table.index_select(0, place.flatten())
-
+    batch, channels, *sizes = x.shape
+    image = F.pad(x.movedim(1, -1), [0, 0] + [int(padding == _ZEROS)] * 2 * len(sizes))
+    # Each neighbour is its place among the pixels and its weight. The grid lists the dims from the last.
+    neighbours: list[tuple[Any, Any]] = [(0, 1)]
+    for dim, along in zip(range(len(sizes), 0, -1), grid.flatten(1, -2).unbind(2), strict=True):
+        steps = [
+            # A NaN in the grid may become any integer.
+            (pixel.long().clamp(0, image.shape[dim] - 1) * math.prod(image.shape[dim + 1 : -1]), share)
+            for pixel, share in _list_neighbours(along, sizes[dim - 1], mode, padding, align_corners=align_corners)
+        ]
+        neighbours = [(step + place, share * weight) for step, share in steps for place, weight in neighbours]
+    is_one_image = fixed(batch) and batch == 1
+    first: Any = 0 if is_one_image else torch.arange(batch).unsqueeze(1) * math.prod(image.shape[1:-1])
+    table = image.flatten(0, -2)
     terms = (
-        gather(row * image.shape[2] + column) * (row_share * column_share).flatten().unsqueeze(1)
-        for row, row_share in rows
-        for column, column_share in columns
+        table.index_select(0, (place + first).flatten()) * weight.flatten().unsqueeze(1) for place, weight in neighbours
     )
-    return functools.reduce(torch.add, terms).view(*grid.shape[:3], channels).permute(0, 3, 1, 2)
+    return functools.reduce(torch.add, terms).view(*grid.shape[:-1], channels).movedim(-1, 1)
 
 
 def _list_neighbours(
@@ -77,7 +77,7 @@ def _list_neighbours(
     pixel = centre.round() if mode == _NEAREST else centre.floor()
     share = centre - pixel
     if mode == _NEAREST:
-        weights = {0: torch.ones(())}
+        weights = {0: torch.ones((), dtype=along.dtype)}
     else:
         weights = {0: 1 - share, 1: share} if mode == _BILINEAR else weigh_cubically(share)
     return [(bring_inside(pixel + step) + int(padding == _ZEROS), weight) for step, weight in weights.items()]
@@ -106,7 +106,7 @@ def grid_sample_of_dynamic_size(x: Tensor, grid: Tensor, mode: int, _padding: in
 
 @rewrite(aten.grid_sampler_3d.default)
 def grid_sample_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    """Sample every slice in two dims, then each point's own column along the depth."""
+    """Sample every slice in two dims, then each point's own column along the depth. The work grows with the depth."""
     batch, channels, depth = x.shape[:3]
     points = grid.reshape(batch, -1, 1, 3)
     slices = aten.grid_sampler_2d(x.flatten(1, 2), points[..., :2], mode, padding, align_corners)
