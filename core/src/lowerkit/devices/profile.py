@@ -1,6 +1,7 @@
 """Tells what a call costs on a device and where that goes, from the runtime's own trace."""
 
 import copy
+import math
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -113,6 +114,7 @@ def take_profile(
     report: Mapping[str, Any] | None,
     device_name: str | None,
     threads: int | None = None,
+    most_trace_bytes: float = math.inf,
 ) -> Profile:
     """Profile a call with these flat inputs. Without a report, the steps have names but no modules.
 
@@ -132,6 +134,8 @@ def take_profile(
             measurement = device.measure(program, method, inputs, threads)
         except RunFailed as failure:
             raise LowerkitError(f"the runtime failed in {method!r}: {failure}") from failure
+    if len(measurement.trace) > most_trace_bytes:
+        raise LowerkitError(f"the trace of {method!r} has {in_bytes(len(measurement.trace))}, too much to read")
 
     unit = device.unit
     numberings = [info.kernel_numbering for name, info in list_delegates().items() if name in contents.delegates]

@@ -24,6 +24,8 @@ _COPIES_ROWS = frozenset({"cat", "clone", "constant_pad_nd", "copy", "embedding"
 _LEAST_NANOSECONDS, _LEAST_SHARE = 3e5, 0.05
 # A larger program is not loaded once more for this.
 _MOST_BYTES = 1 << 28
+# A long loop fills the trace, of which a megabyte takes up to a second to read.
+_MOST_TRACE_BYTES = 1 << 22
 
 
 def time_slow_methods(build: Build, verification: Verification) -> dict[str, Mapping[str, Any]]:
@@ -32,17 +34,20 @@ def time_slow_methods(build: Build, verification: Verification) -> dict[str, Map
     if verification.skipped or verification.device != HOST or not is_real or len(build.pte) > _MOST_BYTES:
         return {}
     timings: dict[str, Mapping[str, Any]] = {}
-    for name in (placement.method.name for placement in build.placements if _may_be_slow(placement)):
+    for name in (placement.method.name for placement in build.placements if _is_worth_timing(placement)):
         probe = next((probe for probe in verification.probes if probe.method.name == name), None)
         with suppress(LowerkitError):  # The program is right without it.
             if probe:
-                profile = take_profile(Runner(build.pte, "the program"), name, probe.inputs, None, HOST).to_dict()
+                runner = Runner(build.pte, "the program")
+                profile = take_profile(runner, name, probe.inputs, None, HOST, None, _MOST_TRACE_BYTES).to_dict()
                 steps = [{"instruction": step["instruction"], "ms": step["ms"]} for step in profile["steps"]]
                 timings[name] = {"latency_ms": profile["latency_ms"], "steps": steps}
     return timings
 
 
-def _may_be_slow(placement: Placement) -> bool:
+def _is_worth_timing(placement: Placement) -> bool:
+    if any(ir.bodies(node) and ir.has_mark(node, ir.Mark.EXACT) for node in placement.method.ops()):
+        return False  # A loop over boxes would fill the trace.
     steps = placement.all_steps()
     portable = sum(_estimate_on_portable(node) for step in steps if not step.backend for node in step.nodes)
     delegated = sum(op_info.flops(node) for step in steps if step.backend for node in step.nodes) * _DELEGATED
