@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import lowerkit
-from harness import as_module, check, ops_on
+from harness import as_module, check, inputs_from, ops_on
 
 SLOW_KERNELS = {"convolution", "addmm", "index_put", "gather", "grid_sampler_2d", "flip", "permute"}
 IMAGE = (2, 8, 17, 19)
@@ -50,7 +50,7 @@ CASES = {
     "unfold": (lambda x: F.unfold(x, (3, 2), (1, 2), 1, (2, 1)) * 2, IMAGE),
     "fold": (nn.Fold((17, 19), 3, padding=1, stride=(2, 1)), (2, 18, 171)),
     "trilinear": (nn.Upsample(scale_factor=(2, 1.5, 2), mode="trilinear"), (2, 3, 4, 6, 7)),
-    "two indices": (lambda x, i: x[:, :, i, i.T], IMAGE, draw(17, 20, 20, low=-17)),
+    "two indices": (lambda x, i: x[:, :, i[0], i[1]], IMAGE, draw(17, 2, 400, low=-17)),
     "indices that stand apart": (lambda x, i: x[i % 2, :, i], IMAGE, draw(17, 40, low=-17)),
     "gather of rows": (lambda x, i: x.gather(1, spread(i, x)), (2, 50, 16), draw(50, 2, 200)),
     "index_copy": (lambda x, i, y: x.index_copy(1, i, y), (2, 300, 16), torch.arange(0, 300, 2), (2, 150, 16)),
@@ -105,7 +105,7 @@ def test_number_of_rows_and_of_targets_may_be_dynamic():
 @pytest.mark.parametrize(("name", "index"), [("two indices", 17), ("gather of rows", 50), long("index_add", 100)])
 def test_index_out_of_range_is_refused_and_not_taken_for_the_next_row(name, index):
     function, *specs = CASES[name]
-    inputs = [randn(spec) if isinstance(spec, tuple) else spec.clone() for spec in specs]
+    inputs = [x.clone() for x in inputs_from(*specs)]
     program = lowerkit.lower(as_module(function), tuple(inputs), verify=False)
     inputs[1].view(-1)[0] = index
     with pytest.raises(lowerkit.LowerkitError):
@@ -131,3 +131,10 @@ def test_resize_of_a_long_dim_stores_only_the_band_of_its_matrix():
     program = check(nn.Upsample((4, 900), mode="bicubic"), (1, 2, 4, 640), backends=["xnnpack"])
     assert not ops_on(program, "portable")
     assert len(program.buffer) < 640 * 900 * 4 / 5
+
+
+@pytest.mark.parametrize("name", ["two indices", "indices that stand apart"])
+def test_several_indices_become_one(name):
+    ops = lowerkit.lower(as_module(CASES[name][0]), inputs_from(*CASES[name][1:]), verify=False).report.to_dict()["ops"]
+    # `index` is left only to look up each index's offset.
+    assert [len(op["results"][0]["shape"]) for op in ops if op["op"] == "aten.index.Tensor"] == [1, 1]
