@@ -18,8 +18,10 @@ from lowerkit.targets.releases import DEFAULT_RUNTIME, Release
 if TYPE_CHECKING:
     from lowerkit.evaluation.validation import Validation
 
-INT8, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "int8-dynamic", "int4", "fp16", "float32"
-INTEGER_MODES = (INT8, INT8_DYNAMIC, INT4)
+INT8, W8A16, INT8_DYNAMIC, INT4, FP16, FLOAT = "int8", "w8a16", "int8-dynamic", "int4", "fp16", "float32"
+# In these modes calibration fixes the range of each activation, which is held in this dtype.
+STATIC_MODES = {INT8: torch.int8, W8A16: torch.int16}
+INTEGER_MODES = (*STATIC_MODES, INT8_DYNAMIC, INT4)
 MODES = (*INTEGER_MODES, FP16)
 AUTO = "auto"
 BEST, NEAREST = "best", "nearest"
@@ -31,8 +33,8 @@ class Quantize:
     """How to quantize, for `lower(quantize=...)`.
 
     Attributes:
-        mode: "int8" (static, needs `calibration`), "int8-dynamic", "int4", "fp16", or "auto", which takes
-            the fastest program within the bound.
+        mode: "int8" and "w8a16", which are static and need `calibration`; "int8-dynamic", "int4" and "fp16"; or
+            "auto", which takes the fastest program within the bound.
         skip: What stays in float, in the patterns of `backend(skip=...)`.
         overrides: Another mode for what a pattern matches. The last that matches counts.
         min_sqnr: In dB against the float model. The most sensitive layers are kept in higher
@@ -114,6 +116,11 @@ class Quantize:
     def modes(self) -> set[str]:
         """Every mode that it asks for."""
         return {self.mode, *self.overrides.values()} - {FLOAT}
+
+    @property
+    def static_mode(self) -> str | None:
+        """One of those modes that cannot do without calibration, if there is any."""
+        return next((mode for mode in STATIC_MODES if mode in self.modes), None)
 
 
 def read_quantize(given: Any) -> Quantize | None:

@@ -129,7 +129,7 @@ def main() -> None:
 @click.option("--max-side", type=int, metavar="PIXELS", help="The longest side of an image, for a task.")
 @click.option("--max-seconds", type=float, help="The longest clip in one call, for a task.")
 @click.option("--camera", metavar="FORMAT[:KEY=VALUE,...]", help="A task's frames, such as 'nv21:rotation=any'.")
-@click.option("-q", "--quantize", metavar="MODE", help="int8, int8-dynamic, int4, fp16, or auto for the fastest.")
+@click.option("-q", "--quantize", metavar="MODE", help="int8, w8a16, int8-dynamic, int4, fp16, or auto.")
 @click.option("--calibration", type=_PATH, help="Typical inputs: arrays, or for a task a .txt or a folder.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
 @click.option("--max-kl", type=float, metavar="NATS", help="The same, for the KL divergence of logits.")

@@ -21,13 +21,13 @@ from lowerkit.files import scratch
 from lowerkit.ir.weights import memory
 from lowerkit.logs import announce
 from lowerkit.protocols import Lowerable, Scripted
-from lowerkit.settings import AUTO, BEST, FP16, INT4, INT8, INT8_DYNAMIC, Method, Quantize, read_quantize
+from lowerkit.settings import AUTO, BEST, FP16, INT4, INT8, INT8_DYNAMIC, W8A16, Method, Quantize, read_quantize
 from lowerkit.upstream.pytorch import multiply_by_transpose
 
 # A model with fewer bytes of weights and buffers than this, in float32, fits any machine that can import torch.
 _SMALLEST_BYTES = 10**9
 # A weight takes about this number of bytes in the program. With 4 bits, its scales and the tables add to the half byte.
-_BYTES_IN_PROGRAM = {INT4: 0.62, AUTO: 0.62, INT8: 1.0, INT8_DYNAMIC: 1.0, FP16: 2.0}
+_BYTES_IN_PROGRAM = {INT4: 0.62, AUTO: 0.62, INT8: 1.0, W8A16: 1.0, INT8_DYNAMIC: 1.0, FP16: 2.0}
 # The compiler's own objects, the worker process and the activations of a call take this number of bytes.
 _BYTES_BESIDE = 0.8e9
 # GPTQ's Hessians and their factors take this number of bytes.

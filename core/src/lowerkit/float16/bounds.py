@@ -85,7 +85,8 @@ class Bounds:
             largest, length = self.of(args[0])
             return ValueBound(largest * (1 + _STEP), length + largest * _STEP * math.sqrt(_width(node)))
         if node.target is DEQUANTIZE:
-            return ValueBound(255 * ir.arguments(node)["scale"])
+            named = ir.arguments(node)
+            return ValueBound((named["quant_max"] - named["quant_min"]) * named["scale"])
         return _UNKNOWN
 
     def _as_operand(self, x: Any, node: Node) -> ValueBound:

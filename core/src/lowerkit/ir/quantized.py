@@ -1,6 +1,6 @@
 """The three forms that quantization takes in a graph, whoever quantized it.
 
-- A static activation is PT2E's pair of QUANTIZE and DEQUANTIZE around an int8 tensor.
+- A static activation is PT2E's pair of QUANTIZE and DEQUANTIZE around a tensor of int8 or int16.
 - A dynamic activation is ROUND_ROWS, from float to float.
 - A weight is a float constant that also carries the `QuantizedWeight` that it stands for.
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from lowerkit.ir import lazy
 from lowerkit.upstream import pytorch
 
-# This op makes an int8 tensor of floats, with a scale and a zero point that calibration has fixed.
+# This op makes integers of floats, with a scale and a zero point that calibration has fixed.
 QUANTIZE = pytorch.QUANTIZE
 # This op makes floats of such a tensor again.
 DEQUANTIZE = pytorch.DEQUANTIZE
@@ -28,30 +28,40 @@ TINY = 1e-20
 
 @dataclass(frozen=True)
 class QParams:
-    """The scale and the zero point of an int8 tensor, which stands for the floats `(x - zero_point) * scale`."""
+    """The scale and the zero point of a tensor of integers, which stands for the floats `(x - zero_point) * scale`.
+
+    The integers are int8, or int16 in the mode "w8a16".
+    """
 
     scale: float
     zero_point: int
+    dtype: torch.dtype = torch.int8
 
     @classmethod
-    def covering(cls, low: float, high: float) -> "QParams":
+    def covering(cls, low: float, high: float, dtype: torch.dtype = torch.int8) -> "QParams":
         """Return qparams for this range, in which zero is exact, as padding needs. An empty range becomes one of 1."""
-        low, high = min(low, 0), max(high, 0)
-        scale = float(torch.tensor((high - low if high - low > 1e-20 else 1) / 255, dtype=torch.float32))
-        return cls(scale, round(-128 - low / scale))
+        low, high, limits = min(low, 0), max(high, 0), torch.iinfo(dtype)
+        scale = _in_float32((high - low if high - low > 1e-20 else 1) / (limits.max - limits.min))
+        return cls(scale, round(limits.min - low / scale), dtype)
 
     @classmethod
-    def symmetric(cls, low: float, high: float) -> "QParams":
+    def symmetric(cls, low: float, high: float, dtype: torch.dtype = torch.int8) -> "QParams":
         """Return qparams for this range whose zero point is 0."""
         largest = max(-low, high)
-        return cls(float(torch.tensor((largest if largest > 1e-20 else 1) / 127, dtype=torch.float32)), 0)
+        return cls(_in_float32((largest if largest > 1e-20 else 1) / torch.iinfo(dtype).max), 0, dtype)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest integer."""
+        return torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max
 
     @property
     def range(self) -> tuple[float, float]:
-        return (-128 - self.zero_point) * self.scale, (127 - self.zero_point) * self.scale
+        least, greatest = self.limits
+        return (least - self.zero_point) * self.scale, (greatest - self.zero_point) * self.scale
 
     def integers(self, data: Tensor) -> Tensor:
-        return ((data / self.scale).round() + self.zero_point).clamp(-128, 127).to(torch.int8)
+        return ((data / self.scale).round() + self.zero_point).clamp(*self.limits).to(self.dtype)
 
     def rounded(self, data: Tensor) -> Tensor:
         return (self.integers(data).float() - self.zero_point) * self.scale
@@ -59,7 +69,11 @@ class QParams:
     @property
     def arguments(self) -> tuple[float, int, int, int, torch.dtype]:
         """The arguments that QUANTIZE and DEQUANTIZE take after the tensor."""
-        return self.scale, self.zero_point, -128, 127, torch.int8
+        return self.scale, self.zero_point, *self.limits, self.dtype
+
+
+def _in_float32(number: float) -> float:
+    return float(torch.tensor(number, dtype=torch.float32))
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,13 +36,13 @@ from lowerkit.quantize.mixed_precision.bit_allocation import allocate_bits
 from lowerkit.quantize.mixed_precision.search import (
     ChoiceLoader,
     PrecisionSearch,
-    make_box_heads_dynamic,
     make_lm_head_dynamic,
-    make_sensitive_layers_dynamic,
+    refine_box_heads,
+    refine_sensitive_layers,
 )
 from lowerkit.quantize.plan import QuantizationPlan
 from lowerkit.quantize.result import Quantization
-from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT4, INT8, INTEGER_MODES
+from lowerkit.settings import AUTO, BEST, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, INTEGER_MODES, STATIC_MODES
 from lowerkit.wording import counted
 
 # A table that no backend takes stores its scales in this dtype, if that holds them. It halves their size.
@@ -68,7 +68,7 @@ def quantize(
 
     uses_data = job.uses_data and any(layer.precision in INTEGER_MODES for layer in plan.layers.values())
     headroom = _smooth_channels(plan) if uses_data else None
-    if INT8 in (mode, *settings.modes):
+    if mode in STATIC_MODES or settings.static_mode:
         _calibrate_ranges(plan, headroom)
     if uses_data:
         _round_weights(plan)
@@ -76,7 +76,7 @@ def quantize(
         joins.keep_wide_joins_in_float(plan)
         if settings.rounding == BEST:
             make_lm_head_dynamic(plan)
-            make_box_heads_dynamic(plan)
+            refine_box_heads(plan)
     apply = partial(_apply, plan, requested, has_float16=FP16 in (mode, *settings.modes))
     load_choice = (lambda changed: load(apply(changed))) if load and settings.max_drop else None
     promoted, score = _mix_precisions(plan, most_growth, load_choice)
@@ -154,11 +154,13 @@ def _smooth_channels(plan: QuantizationPlan) -> Mapping[OpId, float]:
 
 
 def _calibrate_ranges(plan: QuantizationPlan, headroom: Mapping[OpId, float] | None) -> None:
-    """Find the ranges that static int8 needs. `headroom` is as for `Ranges`."""
+    """Find the ranges that the static modes need. `headroom` is as for `Ranges`."""
     batches, observed = plan.job.data.calibration, _list_observed(plan)
     if not batches:
+        mode = plan.job.settings.static_mode
+        other = INT8_DYNAMIC if mode == INT8 else FP16
         raise LowerkitError(
-            "quantize='int8' needs calibration=, an iterable of typical inputs. 'int8-dynamic' needs none"
+            f"quantize={mode!r} needs calibration=, an iterable of typical inputs. {other!r} needs none"
         )
     for place, inputs in zip(batches.places, batches, strict=True):
         for node, x in zip(plan.method.inputs, inputs, strict=True):
@@ -170,7 +172,7 @@ def _calibrate_ranges(plan: QuantizationPlan, headroom: Mapping[OpId, float] | N
 
 
 def _list_observed(plan: QuantizationPlan) -> set[OpId]:
-    """Return the tensors of which static int8 may need a range."""
+    """Return the tensors of which a static mode may need a range."""
     return {ir.identity(x) for node in plan.method.ops() if plan.roles.of(node) for x in plan.roles.list_observed(node)}
 
 
@@ -205,7 +207,7 @@ def _mix_precisions(
     if not bound:
         if settings.mode != INT8 or settings.rounding != BEST or settings.int8_inputs or settings.int8_outputs:
             return {}, None
-        return make_sensitive_layers_dynamic(plan), None
+        return refine_sensitive_layers(plan), None
     float_bytes = sum(group.count_bytes(FLOAT, plan.weights.int4) for group in group_layers(plan.layers.values()))
     search = PrecisionSearch(plan, data.validation, bound, settings.mode == AUTO, float_bytes + most_growth, load)
     promoted, score = search.meet_bound(data.given)

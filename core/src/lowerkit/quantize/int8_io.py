@@ -16,7 +16,7 @@ def take_int8(method: MethodGraph, signature: Signature) -> tuple[Signature, dic
     """Drop the quantize behind each input. Return the new signature, and the qparams by flat input."""
     qparams, slots = {}, list(signature.inputs)
     for index, node in enumerate(method.inputs):
-        quantize = next((user for user in node.users if user.target is QUANTIZE), None)
+        quantize = next((user for user in node.users if user.target is QUANTIZE and _is_int8(user)), None)
         if not quantize or index in signature.written:
             continue
         qparams[index] = _read_qparams(quantize)
@@ -35,7 +35,7 @@ def return_int8(method: MethodGraph, signature: Signature) -> dict[int, QParams]
     """Drop the dequantize before each output, and return the qparams by flat result."""
     qparams, outputs = {}, ir.outputs(method.graph)
     for index, result in enumerate(method.results):
-        if isinstance(result, Node) and result.target is DEQUANTIZE:
+        if isinstance(result, Node) and result.target is DEQUANTIZE and _is_int8(result):
             qparams[len(signature.written) + index] = _read_qparams(result)
             outputs[len(method.written) + index] = result.args[0]
     if not qparams:
@@ -45,6 +45,10 @@ def return_int8(method: MethodGraph, signature: Signature) -> dict[int, QParams]
     ir.set_outputs(method.graph, outputs)
     ir.drop_unused(method.graph)
     return qparams
+
+
+def _is_int8(conversion: Node) -> bool:
+    return bool(ir.arguments(conversion)["dtype"] == torch.int8)
 
 
 def _read_qparams(node: Node) -> QParams:

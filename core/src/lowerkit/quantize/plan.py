@@ -22,13 +22,13 @@ from lowerkit.logs import show_progress
 from lowerkit.quantize.calibration.batches import Batches
 from lowerkit.quantize.calibration.ranges import Ranges
 from lowerkit.quantize.job import Job
-from lowerkit.quantize.layers.int8_region import KEEPS_QPARAMS, Int8Region
 from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, list_precisions
 from lowerkit.quantize.layers.roles import Roles
+from lowerkit.quantize.layers.static_region import KEEPS_QPARAMS, StaticRegion
 from lowerkit.quantize.layers.weights import RoundedWeights
 from lowerkit.quantize.metrics.loss import Loss
 from lowerkit.runtime.signature import structure
-from lowerkit.settings import FLOAT, FP16, INT8
+from lowerkit.settings import FLOAT, FP16, STATIC_MODES
 
 aten = torch.ops.aten
 # A layer's own SQNR is measured on at most about this number of its values.
@@ -58,7 +58,7 @@ class QuantizationPlan:
 
     @property
     def static_layers(self) -> list[Node]:
-        return [layer.node for layer in self.layers.values() if layer.precision == INT8 and not is_table(layer.node)]
+        return [one.node for one in self.layers.values() if one.precision in STATIC_MODES and not is_table(one.node)]
 
     def apply(self, precisions: Precisions) -> MethodGraph:
         """Return a quantized copy of the method, in the three forms that `ir.quantized` describes.
@@ -69,30 +69,30 @@ class QuantizationPlan:
         method = self.method.copy()
         in_float16 = {op_id for op_id, precision in precisions.items() if precision == FP16}
         for graph in list(method.graphs()):
-            region = Int8Region(graph, precisions, self.roles, self.ranges)
+            region = StaticRegion(graph, precisions, self.roles, self.ranges)
             for node in ir.ops(graph):
                 if (precision := precisions.get(ir.identity(node), FLOAT)) != FLOAT:
                     with graph.inserting_before(node):
                         self._quantize_layer(node, precision, region)
             mark_float16_ops(graph, in_float16, self.float16_followers)
-            for tensor, qparams in region.qparams.items():
-                self._round_tensor(tensor, qparams, region.nodes)
+            for tensor in region.qparams:
+                self._round_in_region(tensor, region)
             for node in filter(self.roles.looks_up_sigmoid, ir.ops(graph)):
                 if node.all_input_nodes[0].target is DEQUANTIZE and ir.identity(node) not in precisions:
                     self._round_sigmoid(node)
             ir.drop_unused(graph)
         return method
 
-    def find_regions(self) -> list[Int8Region]:
-        """Return what is in static int8, in each of the method's graphs."""
-        return [Int8Region(graph, self.precisions, self.roles, self.ranges) for graph in self.method.graphs()]
+    def find_regions(self) -> list[StaticRegion]:
+        """Return what is in the static modes, in each of the method's graphs."""
+        return [StaticRegion(graph, self.precisions, self.roles, self.ranges) for graph in self.method.graphs()]
 
     def round_one_result(self, op_id: OpId, qparams: QParams) -> MethodGraph:
         """Return a copy of the method in which nothing is quantized but the result of one op."""
         method = self.method.copy()
         [node] = [node for node in method.ops() if ir.identity(node) == op_id]
         for result in ir.results(node):
-            self._round_tensor(result, qparams, [result])
+            self._round_tensor(result, qparams, list(result.users), beside=result)
         return method
 
     def observe(
@@ -144,7 +144,7 @@ class QuantizationPlan:
         rounding = Float16Rounding(self.roles.longest_float16_sum)
         return rounding.round_operands, rounding.round_result
 
-    def _quantize_layer(self, node: Node, precision: str, region: Int8Region) -> None:
+    def _quantize_layer(self, node: Node, precision: str, region: StaticRegion) -> None:
         """Round the layer's constants, and in a dynamic mode its activation too."""
         role = self.roles.of(node)
         if precision == FP16:
@@ -152,9 +152,9 @@ class QuantizationPlan:
                 self._round_table_to_float16(node)
         elif is_table(node):
             self._round_weight(node, precision)
-        elif role is Int8.WEIGHTED and precision == INT8:
+        elif role is Int8.WEIGHTED and precision in STATIC_MODES:
             self._correct_bias(node)
-            activation_scale = region.qparams[op_info.activation_of(node)].scale
+            activation_scale = region.choose_qparams(op_info.activation_of(node), STATIC_MODES[precision]).scale
             self._round_weight(node, precision, _least_weight_scale(node, activation_scale))
         elif role is Int8.WEIGHTED:
             self._round_weight(node, precision)
@@ -194,31 +194,40 @@ class QuantizationPlan:
                 rounded = QParams.symmetric(float(low), float(high)).rounded(data.float())
                 node.replace_input_with(operand, ir.add_constant(node.graph, rounded, self.method.fake_mode))
 
-    def _round_tensor(self, tensor: Node, qparams: QParams, int8_nodes: Collection[Node]) -> None:
-        """Put a quantize and a dequantize behind a tensor."""
-        graph = tensor.graph
-        if tensor in int8_nodes:
-            beside, readers = tensor, list(tensor.users)
+    def _round_in_region(self, tensor: Node, region: StaticRegion) -> None:
+        """Round a tensor, and round it again for the readers that compute in another dtype."""
+        qparams, in_region = region.qparams[tensor], [user for user in tensor.users if user in region.nodes]
+        if tensor in region.nodes:
+            restored = self._round_tensor(tensor, qparams, list(tensor.users), beside=tensor)
         else:  # It is computed in float anyway, so the readers that stay in float take it unrounded.
-            readers = [user for user in tensor.users if user in int8_nodes]
-            beside = readers[0]
+            restored = self._round_tensor(tensor, qparams, in_region, beside=in_region[0])
+        if others := [user for user in in_region if region.nodes[user] != qparams.dtype]:
+            again = region.choose_qparams(tensor, region.nodes[others[0]])
+            self._round_tensor(restored, again, others, beside=others[0])
+
+    def _round_tensor(self, tensor: Node, qparams: QParams, readers: Collection[Node], *, beside: Node) -> Node:
+        """Put a quantize and a dequantize between a tensor and these readers, and return the second."""
+        graph = tensor.graph
         last_before = ir.placeholders(graph)[-1] if tensor.op == "placeholder" else tensor
         with graph.inserting_before(last_before.next):
             arguments, name = qparams.arguments, tensor.name
-            quantized = self._add_op(QUANTIZE, tensor, arguments, torch.int8, beside, f"quantize_{name}")
+            quantized = self._add_op(QUANTIZE, tensor, arguments, qparams.dtype, beside, f"quantize_{name}")
             restored = self._add_op(DEQUANTIZE, quantized, arguments, torch.float32, beside, f"restore_{name}")
         for reader in readers:
             reader.replace_input_with(tensor, restored)
+        return restored
 
     def _round_sigmoid(self, silu: Node) -> None:
-        """Write the SiLU of an int8 tensor as a product with a rounded sigmoid, which errs by under half a step."""
+        """Write the SiLU of integers as a product with a rounded sigmoid, which errs by under half a step."""
         [x] = silu.all_input_nodes
-        _, highest = QParams(*x.args[1:3]).range  # type: ignore[arg-type]
+        named = ir.arguments(x)
+        _, highest = QParams(named["scale"], named["zero_point"], named["dtype"]).range
         with silu.graph.inserting_before(silu):
             gate = ir.add_op(aten.sigmoid.default, (x,), silu, "sigmoid", is_piece=True)
             product = ir.add_op(aten.mul.Tensor, (x, gate), silu, "mul", is_piece=True)
         silu.replace_all_uses_with(product)
-        self._round_tensor(gate, QParams.covering(0, 1 / (1 + math.exp(-highest))), [gate])
+        qparams = QParams.covering(0, 1 / (1 + math.exp(-highest)), named["dtype"])
+        self._round_tensor(gate, qparams, [product], beside=gate)
 
     def _add_op(
         self, op: Any, x: Node, arguments: tuple[Any, ...], dtype: torch.dtype, beside: Node, name: str

@@ -92,7 +92,7 @@ class TfliteGraph(SlicingDataflow[TfliteValue]):
         if data is None or x.node.qparams:
             return self.requantize(x, qparams or x.grid)
         require(not data.isnan().any() and (qparams or data.isfinite().all()), "a constant operand is not finite")
-        qparams = qparams or QParams.symmetric(*map(float, data.aminmax()))
+        qparams = qparams or QParams.symmetric(float(data.min()), float(data.max()))
         node = Stored("Constant", x.node.shape, torch.int8, data=qparams.integers(data.float()), qparams=qparams)
         return replace(x, node=node, dtype=torch.float32)
 

@@ -12,16 +12,22 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 1e-37, 1e37
 _LARGEST_BIAS = 2**31 - 2**26
 
 
-def checked_qparams(scale: float, zero_point: int, dtype: torch.dtype) -> QParams:
+def checked_qparams(scale: float, zero_point: int, dtype: torch.dtype, *, takes_int16: bool = False) -> QParams:
     """Return the arguments of a QUANTIZE or DEQUANTIZE as a kernel holds them, or decline the op if none can."""
-    require(dtype == torch.int8, f"it is quantized to {dtype}, and only int8 runs here", kind="quantization")
+    is_taken = dtype == torch.int8 or (takes_int16 and dtype == torch.int16)
+    taken = "int8 and int16 run" if takes_int16 else "int8 runs"
+    require(is_taken, f"it is quantized to {dtype}, and only {taken} here", kind="quantization")
     require(
         _SMALLEST_SCALE < scale < _LARGEST_SCALE,
         f"its scale {scale} is beyond what a kernel can hold",
         kind="quantization",
     )
-    require(-128 <= zero_point <= 127, f"its zero point {zero_point} does not fit in int8", kind="quantization")
-    return QParams(torch.tensor(scale, dtype=torch.float32).item(), zero_point)
+    qparams = QParams(torch.tensor(scale, dtype=torch.float32).item(), zero_point, dtype)
+    least, greatest = qparams.limits
+    require(
+        least <= zero_point <= greatest, f"its zero point {zero_point} does not fit in {dtype}", kind="quantization"
+    )
+    return qparams
 
 
 def qparams_of(node: Stored) -> QParams:

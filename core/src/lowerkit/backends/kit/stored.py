@@ -31,7 +31,7 @@ class Stored:
         data: The values of a constant.
         shared: Whether other ops use the constant too, so that a changed copy of it would be stored twice.
         scales: The scales of a quantized weight that has no zero points.
-        qparams: The scale and zero point of an int8 tensor that stands for floats.
+        qparams: The scale and zero point of a tensor of integers that stands for floats.
         factors: What has been folded into a weight. `data` is yet to be multiplied by these, which `scaled` does.
         quantized: The integers that the floats in `data` stand for, if the constant is a quantized weight.
     """

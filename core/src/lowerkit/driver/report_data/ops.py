@@ -20,7 +20,7 @@ from lowerkit.placement.partition import Step
 from lowerkit.quantize.layers.groups import group_layers
 from lowerkit.quantize.layers.precisions import is_table
 from lowerkit.runtime.signature.signature import dtype_name
-from lowerkit.settings import FP16, INT8, INTEGER_MODES
+from lowerkit.settings import FP16, INT8, INTEGER_MODES, W8A16
 
 _CLAMPS = ("relu", "hardtanh", "clamp")
 
@@ -98,20 +98,22 @@ def _find_precision(node: Node, method: Prepared, step: Step | None, build: Buil
     layer = next((layers[op_id[:end]] for end in range(len(op_id), 0, -1) if op_id[:end] in layers), None)
     if layer and layer.precision in INTEGER_MODES:
         return layer.precision
-    if node.target is DEQUANTIZE or _is_between_conversions(node):
-        return INT8
+    if dequantize := node if node.target is DEQUANTIZE else _find_conversion_before(node):
+        return W8A16 if ir.arguments(dequantize)["dtype"] == torch.int16 else INT8
     is_kept_wide = node in build.compilation.in_float32 or ir.has_mark(node, ir.Mark.IN_FLOAT32)
     return FP16 if build.compiled[step].computes_in == torch.float16 and not is_kept_wide else own
 
 
-def _is_between_conversions(node: Node) -> bool:
-    """Return whether the op stands for one on integers, as a quantized graph writes it."""
+def _find_conversion_before(node: Node) -> Node | None:
+    """Return the DEQUANTIZE of an operand, if the op stands for one on integers, as a quantized graph writes it."""
     operands = node.all_input_nodes
     # An integer kernel applies the clamp that alone reads its result, so no conversion stands between the two.
     if op_info.family(node) in _CLAMPS and len(operands[0].users) == 1:
         operands = [*operands, *operands[0].all_input_nodes]
     readers = [user for result in ir.results(node) for user in result.users]
-    return any(x.target is DEQUANTIZE for x in operands) and all(x.target is QUANTIZE for x in readers)
+    if not all(x.target is QUANTIZE for x in readers):
+        return None
+    return next((x for x in operands if x.target is DEQUANTIZE), None)
 
 
 def _describe_flops(flops: Size, dims: Dims) -> int | str:

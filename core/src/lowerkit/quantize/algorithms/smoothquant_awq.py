@@ -20,9 +20,9 @@ from lowerkit.ir.quantized import int8_scales
 from lowerkit.quantize.algorithms import channel_scaling
 from lowerkit.quantize.algorithms.channel_scaling import ScaleFolder
 from lowerkit.quantize.calibration.channels import ChannelObserver, Channels
-from lowerkit.quantize.layers.int8_region import Int8Region
 from lowerkit.quantize.layers.precisions import Precisions, list_integer_layers, read_weight
 from lowerkit.quantize.layers.roles import only_picks_values
+from lowerkit.quantize.layers.static_region import StaticRegion
 from lowerkit.quantize.plan import QuantizationPlan
 from lowerkit.settings import INT8
 from lowerkit.wording import counted
@@ -94,7 +94,7 @@ class _Smoother:
     def smooth_graph(self, graph: Graph) -> None:
         quantized = list_integer_layers(ir.ops(graph), self._precisions)
         layers = [x for x in quantized if channel_scaling.has_own_weight(x, self._shared)]
-        region = Int8Region(graph, self._precisions, self._roles, self._ranges)
+        region = StaticRegion(graph, self._precisions, self._roles, self._ranges)
         by_activation: dict[tuple[OpId, int], list[Node]] = defaultdict(list)
         for layer in (*layers, *(x for x in quantized if x in self._tied)):
             by_activation[_key(op_info.activation_of(layer), layer)].append(layer)
@@ -123,9 +123,11 @@ class _Smoother:
         )
         self._note([layer], layer, headroom, product)
 
-    def _smooth_activation(self, readers: Sequence[Node], channels: Channels, region: Int8Region) -> None:
+    def _smooth_activation(self, readers: Sequence[Node], channels: Channels, region: StaticRegion) -> None:
         x, dim = op_info.activation_of(readers[0]), op_info.channel_dim(readers[0])
         is_static = any(map(self._is_static, readers))
+        if not is_static and any(reader.target not in op_info.PRODUCTS_WITH_WEIGHTS for reader in readers):
+            return  # A convolution with 16-bit activations has nothing to gain.
         factors, gain, headroom = (_choose_for_one_range if is_static else _choose_for_rows)(readers, channels)
         if gain < _LEAST_GAIN_IF_FOLDED:
             return
@@ -156,7 +158,7 @@ class _Smoother:
     def _is_static(self, layer: Node) -> bool:
         return self._precisions[ir.identity(layer)] == INT8
 
-    def _goes_on_in_float(self, tensor: Node, region: Int8Region) -> bool:
+    def _goes_on_in_float(self, tensor: Node, region: StaticRegion) -> bool:
         """Return whether the ops that compute with a tensor are in float, or could be at little cost."""
         for user in tensor.users:
             if user.op == "output":
@@ -169,7 +171,7 @@ class _Smoother:
                 return False
         return True
 
-    def _comes_in_float(self, x: Node, reader: Node, region: Int8Region) -> bool:
+    def _comes_in_float(self, x: Node, reader: Node, region: StaticRegion) -> bool:
         """Return whether a tensor is computed in float, so that a multiplication can come before it is rounded."""
         sources = _list_sources(x)
         is_an_input = any(source.op == "placeholder" for source in sources)

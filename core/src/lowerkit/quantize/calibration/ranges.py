@@ -1,4 +1,4 @@
-"""Observes the range of each tensor that static int8 may quantize."""
+"""Observes the range of each tensor that a static mode may quantize."""
 
 import math
 from collections import Counter
@@ -21,6 +21,8 @@ LEAST_MASK_FILL = 9e3
 _ENOUGH_FOR_A_HISTOGRAM = 4096
 # For want of values, a range is widened by at most this factor.
 _MOST_HEADROOM = 1.5
+# A range for int16 is widened by this factor. That costs one of its 16 bits, while clipping one later value costs more.
+_HEADROOM_OF_INT16 = 2
 
 
 class Ranges:
@@ -70,21 +72,26 @@ class Ranges:
             return "a tensor holds the large negative values of a mask"
         return None
 
-    def of(self, node: Node) -> tuple[float, float]:
-        """Return the range that loses least, which may clip outliers."""
+    def of(self, node: Node, dtype: torch.dtype = torch.int8) -> tuple[float, float]:
+        """Return the range that loses least in this dtype. That of int8 may clip outliers."""
         key = ir.identity(node)
         if op_info.widens_bytes(node) and self._extremes[key][1] > 127:  # These are pixels, and not a mask.
-            return 0, 255  # With this range, int8 holds each of them exactly.
+            return 0, 255  # With this range, both dtypes hold each of them exactly.
+        if dtype == torch.int16:
+            return self._widen(node, _HEADROOM_OF_INT16)
         if key not in self._chosen:
-            low, high = (extreme * self._find_headroom(key) for extreme in self._extremes[key])
-            # An integer kernel applies a ReLU6 for free only if the range ends where that does.
-            least, most = op_info.bounds_of(node)
-            low, high = max(low, min(least, 0)), min(high, max(most, 0))
+            low, high = self._widen(node, self._find_headroom(key))
             if key in self._histograms and self._counts[key] >= _ENOUGH_FOR_A_HISTOGRAM and low < high:
                 scale, zero_point = map(float, self._histograms[key].calculate_qparams())
                 low, high = (-128 - zero_point) * scale, (127 - zero_point) * scale
             self._chosen[key] = low, high
         return self._chosen[key]
+
+    def _widen(self, node: Node, factor: float) -> tuple[float, float]:
+        low, high = (extreme * factor for extreme in self._extremes[ir.identity(node)])
+        # An integer kernel applies a ReLU6 for free only if the range ends where that does.
+        least, most = op_info.bounds_of(node)
+        return max(low, min(least, 0)), min(high, max(most, 0))
 
     def _find_headroom(self, key: OpId) -> float:
         """Later inputs will go beyond the few values of a classifier's logits, and clipping them would cost most."""

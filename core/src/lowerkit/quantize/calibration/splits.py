@@ -15,7 +15,7 @@ from lowerkit.protocols import QuantizationHints
 from lowerkit.quantize.calibration.batches import Batch, Batches, find_positions
 from lowerkit.quantize.calibration.store import read_calibration
 from lowerkit.runtime.signature.signature import Signature
-from lowerkit.settings import AUTO, BEST, INT4, INT8, Request
+from lowerkit.settings import AUTO, BEST, INT4, Request
 from lowerkit.wording import counted
 
 # Validation is repeated for each choice of precisions, so it uses a sample of this number of batches.
@@ -61,7 +61,7 @@ class Splits:
         self.for_rounding = self.calibration.sample(_MOST_FOR_ROUNDING)
 
         gains_from_data = settings.rounding == BEST and not settings.modes.isdisjoint({INT4, AUTO})
-        if not source and (gains_from_data or INT8 in settings.modes):
+        if not source and (gains_from_data or settings.static_mode):
             try:
                 self.calibration = self.for_rounding = self._write(_count_tokens_to_calibrate(method), seed=0)
             except LowerkitError as error:

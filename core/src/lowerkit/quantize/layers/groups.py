@@ -11,7 +11,7 @@ from lowerkit.ir import OpId, op_info
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.layers.precisions import Layer, Precisions, is_table, read_weight
 from lowerkit.quantize.layers.weights import Int4Format
-from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, W8A16
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class LayerGroup:
         return sum(map(op_info.flops, self.nodes))
 
     def in_precision(self, precision: str) -> dict[OpId, str]:
-        """Return the precision of each op, if the group has this one. A table has no activation to be dynamic."""
-        of_tables = INT8 if precision == INT8_DYNAMIC else precision
+        """Return the precision of each op, if the group has this one. A table has no activation to differ in."""
+        of_tables = INT8 if precision in (INT8_DYNAMIC, W8A16) else precision
         return {ir.identity(node): of_tables if is_table(node) else precision for node in self.nodes}
 
     def read_precisions(self, precisions: Precisions) -> dict[OpId, str]:
@@ -48,7 +48,7 @@ class LayerGroup:
         data, channel_dim = read_weight(self.nodes[0])
         if precision == INT4:
             return int4.count_bytes(data.numel())
-        if precision in (INT8, INT8_DYNAMIC):
+        if precision in (INT8, W8A16, INT8_DYNAMIC):
             return data.numel() + 4 * data.shape[channel_dim]
         return data.numel() * (2 if precision == FP16 else 4)
 

@@ -1,7 +1,7 @@
 """Chooses a precision for each layer, from what the user asks for and what the layer allows.
 
 A layer is an op whose precision is chosen: one with a weight, or one that computes on a backend that has no float.
-The ops between the layers follow them, as `int8_region` describes.
+The ops between the layers follow them, as `static_region` describes.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from lowerkit.ir.patterns import Patterns
 from lowerkit.ir.quantized import DEQUANTIZE, ROUND_ROWS, QuantizedWeight
 from lowerkit.ir.weights import memory
 from lowerkit.quantize.layers.roles import Roles
-from lowerkit.settings import AUTO, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, INTEGER_MODES, Quantize
+from lowerkit.settings import AUTO, FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, INTEGER_MODES, STATIC_MODES, W8A16, Quantize
 
 aten = torch.ops.aten
 # Under "int4", a table with at least this number of elements has 4 bits too. A smaller one would save little.
@@ -179,9 +179,13 @@ def _fit_to_weight(request: Layer, roles: Roles, int8_tables: Collection[object]
         return Layer(node, FLOAT, obstacle)
     if not data.sum().isfinite():
         return Layer(node, FLOAT, "its weight is not finite")
-    if mode == INT8 and ir.has_mark(node, ir.Mark.RECURRENT):
+    if mode == W8A16 and not roles.has_mode(node, W8A16):
+        reason = f"it runs on {roles.backends[ir.identity(node)].name}, which lacks the mode {W8A16}"
+        is_dynamic = node.target in op_info.PRODUCTS_WITH_WEIGHTS and roles.has_mode(node, INT8_DYNAMIC)
+        return Layer(node, INT8_DYNAMIC if is_dynamic else FLOAT, reason)
+    if mode in STATIC_MODES and ir.has_mark(node, ir.Mark.RECURRENT):
         return Layer(node, INT8_DYNAMIC, "it is part of a recurrent layer, whose steps share no range")
-    if mode != INT8 and node.target is aten.convolution.default:
+    if mode not in STATIC_MODES and node.target is aten.convolution.default:
         return Layer(node, FLOAT, _explain_convolution(node, mode))
     if mode == INT4 and memory(data) in int8_tables:
         return Layer(node, INT8_DYNAMIC, "its weight is tied to an int8 table, and is stored once")

@@ -6,7 +6,7 @@ from lowerkit import ir
 from lowerkit.ir import MethodGraph, OpId, op_info
 from lowerkit.quantize.layers.precisions import Layer, read_requested
 from lowerkit.quantize.layers.roles import find_roles
-from lowerkit.settings import INT8, INT8_DYNAMIC, INTEGER_MODES, Request
+from lowerkit.settings import INT8_DYNAMIC, INTEGER_MODES, STATIC_MODES, Request
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ def _needs_rewriting(request: Layer) -> bool:
     if request.precision not in INTEGER_MODES or any(map(ir.quantized_weight, node.all_input_nodes)):
         return False
     if node.target is aten.convolution.default:
-        return request.precision != INT8
+        return request.precision not in STATIC_MODES
     if node.target in (aten.bmm.default, aten.matmul.default):
         return ir.constant(node.args[1]) is not None and not op_info.weight_of(node)
     return op_info.picks_matrices(node) or op_info.family(node) in op_info.RECURRENT

@@ -24,12 +24,13 @@ _UNEVEN = 4
 
 
 def find_joins(plan: QuantizationPlan) -> dict[OpId, QParams]:
-    """Return the ops that are no layers and put several ranges on one scale, as a `cat` does, with that scale."""
+    """Return the ops that are no layers and put several ranges on one int8 scale, as `cat` does, with that scale."""
     return {
         ir.identity(node): region.qparams[ir.results(node)[0]]
         for region in plan.find_regions()
         for node in filter(is_join, region.nodes)
         if ir.identity(node) not in plan.layers and plan.roles.of(node) is Int8.SHARES_QPARAMS
+        if region.nodes[node] == torch.int8
     }
 
 

@@ -22,11 +22,11 @@ from lowerkit.quantize.metrics.measures import TypicalSqnr
 from lowerkit.quantize.mixed_precision.joins import list_joins
 from lowerkit.quantize.mixed_precision.sensitivity import find_sensitivities
 from lowerkit.quantize.plan import QuantizationPlan
-from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, W8A16
 
-# Going to float costs a layer about this multiple of the bytes and the time that going to int8-dynamic does.
+# Going to float costs a layer about this multiple of the bytes and the time that finer activations do.
 _COST_OF_FLOAT = 8
-# Under this SQNR in a typical call, static int8 makes some layers dynamic.
+# Under this SQNR in a typical call, static int8 gives some layers finer activations.
 _TARGET_OF_STATIC = 26.0
 # If that does not reach the target, it must gain this number of dB.
 _LEAST_GAIN = 3.0
@@ -38,6 +38,11 @@ _HARDEST_ADDED = 4
 _ROUNDS = 2
 # The float results of up to this number of batches are kept. Those of more are computed again for each comparison.
 _MOST_KEPT = 32
+# For each mode with int8 weights and finer activations, this says why plain "int8" puts a layer in it.
+_WHY_FINER = {
+    INT8_DYNAMIC: "one range for all rows loses too much here, so each row gets its own, and the result stays in float",
+    W8A16: "activations of 8 bits lose too much here, so they have 16",
+}
 
 # This takes the layers that differ from the plan, and returns a function that runs their program, if this host can.
 ChoiceLoader: TypeAlias = Callable[[Mapping[OpId, Layer]], Callable[..., Any] | None]
@@ -100,10 +105,10 @@ class PrecisionSearch:
                 steps = others
         return self._make_layers(steps, self._explain), self._score(steps)
 
-    def make_dynamic_where_it_pays(self) -> Mapping[OpId, Layer]:
-        """Return the static layers that are better off in int8-dynamic, which has the same size and about the speed."""
+    def refine_where_it_pays(self) -> Mapping[OpId, Layer]:
+        """Return the layers in static int8 that are better off with finer activations, which take no more bytes."""
         free = _group_free_static_layers(self.plan)
-        if not any(map(self._can_be_dynamic, free)) or (start := self._score([])) >= self.bound.least:
+        if not any(map(self._find_finer_mode, free)) or (start := self._score([])) >= self.bound.least:
             return {}
         pinned = {layer.node for layer in self.plan.layers.values() if layer.is_pinned}
         steps = [step for step in self._list_steps(to_float=False) if pinned.isdisjoint(step.group.nodes)]
@@ -112,8 +117,7 @@ class PrecisionSearch:
         if best < min(start + _LEAST_GAIN, self.bound.least):
             return {}
         target = self.bound.least if best >= self.bound.least else best - _NEAR_THE_BEST
-        reason = "one range for all rows loses too much here, so each row gets its own, and the result stays in float"
-        return self._make_layers(self._take_fewest(steps, target), lambda _step: reason)
+        return self._make_layers(self._take_fewest(steps, target), lambda step: _WHY_FINER[step.precision])
 
     def _take_fewest(self, steps: Sequence[_Promotion], least: float) -> list[_Promotion]:
         count = bisect.bisect_left(range(len(steps)), True, lo=1, key=lambda count: self._score(steps[:count]) >= least)
@@ -125,17 +129,17 @@ class PrecisionSearch:
         groups = group_layers(self.plan.layers.values())
         if to_float:
             groups += list_joins(self.plan)
-        between = list(filter(self._can_be_dynamic, groups))
+        between = {group: mode for group in groups if (mode := self._find_finer_mode(group))}
         changes = [group.read_precisions(precisions) for group in groups]
-        changes += [group.in_precision(INT8_DYNAMIC) for group in between]
+        changes += [group.in_precision(mode) for group, mode in between.items()]
         sensitivities = find_sensitivities(self.plan, changes, self.batches, self.bound.measure)
-        if_dynamic = dict(zip(between, sensitivities[len(groups) :], strict=True))
+        if_finer = dict(zip(between, sensitivities[len(groups) :], strict=True))
 
         merits = {}
         for group, sensitivity, cost in zip(groups, sensitivities, self._weigh(groups), strict=False):
-            left = min(if_dynamic.get(group, sensitivity), sensitivity)
-            if group in if_dynamic:
-                merits[_Promotion(group, INT8_DYNAMIC, sensitivity)] = (sensitivity - left) / cost
+            left = min(if_finer.get(group, sensitivity), sensitivity)
+            if group in if_finer:
+                merits[_Promotion(group, between[group], sensitivity)] = (sensitivity - left) / cost
             if to_float:
                 merits[_Promotion(group, FLOAT, sensitivity)] = left / (cost * _COST_OF_FLOAT)
         return sorted(merits, key=lambda step: -merits[step])
@@ -163,8 +167,8 @@ class PrecisionSearch:
     def _count_bytes(self, group: LayerGroup, precision: str) -> int:
         return group.count_bytes(precision, self.plan.weights.int4)
 
-    def _can_be_dynamic(self, group: LayerGroup) -> bool:
-        return _can_be_dynamic(group, self.plan.roles)
+    def _find_finer_mode(self, group: LayerGroup) -> str | None:
+        return _find_finer_mode(group, self.plan.roles)
 
     def _score(self, steps: Sequence[_Promotion]) -> float:
         changed = self._make_layers(steps, self._explain if self.load else lambda _step: "")
@@ -198,10 +202,10 @@ class PrecisionSearch:
         return f"it has a higher precision to meet {self.bound.label}: quantized alone, it leaves {alone}"
 
 
-def make_sensitive_layers_dynamic(plan: QuantizationPlan) -> Mapping[OpId, Layer]:
-    """Return the layers that plain "int8" makes dynamic, as the model would otherwise lose too much."""
+def refine_sensitive_layers(plan: QuantizationPlan) -> Mapping[OpId, Layer]:
+    """Return the layers to which plain "int8" gives finer activations, as the model would else lose too much."""
     target = Bound("", _TARGET_OF_STATIC, TypicalSqnr())
-    return PrecisionSearch(plan, plan.job.data.validation, target).make_dynamic_where_it_pays()
+    return PrecisionSearch(plan, plan.job.data.validation, target).refine_where_it_pays()
 
 
 def make_lm_head_dynamic(plan: QuantizationPlan) -> None:
@@ -212,19 +216,21 @@ def make_lm_head_dynamic(plan: QuantizationPlan) -> None:
     """
     reason = "logits beyond a fixed range would be equal, so the head's result stays in float"
     for group in _group_free_static_layers(plan):
-        if any(ir.identity(x) == plan.job.outputs.lm_head for x in group.nodes) and _can_be_dynamic(group, plan.roles):
+        is_head = any(ir.identity(x) == plan.job.outputs.lm_head for x in group.nodes)
+        if is_head and _find_finer_mode(group, plan.roles) == INT8_DYNAMIC:
             plan.layers |= group.make_layers(INT8_DYNAMIC, reason)
 
 
-def make_box_heads_dynamic(plan: QuantizationPlan) -> None:
-    """Do the same for a last product that gives four numbers for each candidate, as that for DETR's boxes does.
+def refine_box_heads(plan: QuantizationPlan) -> None:
+    """Give finer activations to a last product that has four numbers for each candidate, as that for DETR's boxes.
 
     A step of int8 would there be about a hundredth of the image.
     """
-    reason = "int8 is too coarse for the edges of boxes, so the head's result stays in float"
     for group in _group_free_static_layers(plan):
-        if _can_be_dynamic(group, plan.roles) and any(map(_gives_boxes, group.nodes)):
-            plan.layers |= group.make_layers(INT8_DYNAMIC, reason)
+        if (mode := _find_finer_mode(group, plan.roles)) and any(map(_gives_boxes, group.nodes)):
+            result = "has 16 bits" if mode == W8A16 else "stays in float"
+            reason = f"int8 is too coarse for the edges of boxes, so the head's result {result}"
+            plan.layers |= group.make_layers(mode, reason)
 
 
 def _gives_boxes(layer: Node) -> bool:
@@ -237,10 +243,13 @@ def _group_free_static_layers(plan: QuantizationPlan) -> list[LayerGroup]:
     return group_layers(layer for layer in plan.layers.values() if layer.precision == INT8 and not layer.is_pinned)
 
 
-def _can_be_dynamic(group: LayerGroup, roles: Roles) -> bool:
+def _find_finer_mode(group: LayerGroup, roles: Roles) -> str | None:
+    """Return the mode that lies between the group's precision and float, if its backend has one."""
     if group.precision == INT4:
-        return True
+        return INT8_DYNAMIC
     layers = [node for node in group.nodes if not is_table(node)]
-    are_products = all(node.target in op_info.PRODUCTS_WITH_WEIGHTS for node in layers)
-    has_mode = all(roles.has_mode(node, INT8_DYNAMIC) for node in layers)
-    return group.precision == INT8 and bool(layers) and are_products and has_mode
+    if group.precision != INT8 or not layers:
+        return None
+    if all(node.target in op_info.PRODUCTS_WITH_WEIGHTS and roles.has_mode(node, INT8_DYNAMIC) for node in layers):
+        return INT8_DYNAMIC
+    return W8A16 if all(node.target in op_info.WEIGHTED and roles.has_mode(node, W8A16) for node in layers) else None

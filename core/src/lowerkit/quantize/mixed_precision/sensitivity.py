@@ -20,16 +20,17 @@ from torch.fx import Node
 from lowerkit import ir
 from lowerkit.backends.hookspecs import Int8
 from lowerkit.ir import MethodGraph, OpId, op_info
-from lowerkit.ir.quantized import QParams, round_rows
+from lowerkit.ir.quantized import round_rows
 from lowerkit.ir.types import example, type_of
 from lowerkit.logs import show_progress
 from lowerkit.quantize.calibration.batches import Batches
 from lowerkit.quantize.layers.groups import LayerGroup, group_layers
 from lowerkit.quantize.layers.precisions import Precisions, is_table
+from lowerkit.quantize.layers.static_region import StaticRegion
 from lowerkit.quantize.metrics.measures import Measure
 from lowerkit.quantize.mixed_precision.joins import find_joins, list_joins
 from lowerkit.quantize.plan import QuantizationPlan
-from lowerkit.settings import FLOAT, FP16, INT8
+from lowerkit.settings import FLOAT, FP16, STATIC_MODES
 from lowerkit.upstream.pytorch import pytree
 
 # Up to this number of changes are each measured by a run of their own. More are estimated together.
@@ -99,7 +100,7 @@ def _estimate(
     if len(changes) <= _MOST_MEASURED or any(FP16 in change.values() for change in changes):
         return None
     batches = batches.sample(_BATCHES_TO_ESTIMATE)
-    qparams = {x: its for region in plan.find_regions() for x, its in region.qparams.items()}
+    regions = {tensor: region for region in plan.find_regions() for tensor in region.qparams}
     nodes = {ir.identity(node): node for node in plan.method.ops() if isinstance(ir.value(node), Tensor)}
     wanted: dict[OpId, set[str]] = defaultdict(set)
     for op_id, precision in (one for change in changes for one in change.items() if one[0] in nodes):
@@ -122,7 +123,7 @@ def _estimate(
     def observe(node: Node, result: Any) -> None:
         if node in arguments_of and result.numel():
             op_id = ir.identity(node)
-            simulate = partial(_simulate, plan, qparams, nodes[op_id], arguments_of.pop(node), result)
+            simulate = partial(_simulate, plan, regions, nodes[op_id], arguments_of.pop(node), result)
             with torch.no_grad():
                 errors = {precision: simulate(precision) - result for precision in wanted[op_id]}
             result.requires_grad_().register_hook(partial(add_up, op_id, errors))
@@ -142,29 +143,30 @@ def _estimate(
 
 def _simulate(
     plan: QuantizationPlan,
-    qparams: Mapping[Node, QParams],
+    regions: Mapping[Node, StaticRegion],
     node: Node,
     args: Sequence[Any],
     result: Tensor,
     precision: str,
 ) -> Tensor:
     """Return what the op gives for these arguments if it is quantized, where `result` is what it gives in float."""
+    dtype = STATIC_MODES.get(precision)
     is_weighted = is_table(node) or plan.roles.of(node) is Int8.WEIGHTED
     weight = op_info.weight_of(node) if is_weighted else None
     if weight:
         floats = plan.weights.get(node, precision).dequantize()
         args = [floats if given is weight.node else x for given, x in zip(node.args, args, strict=True)]
         if not is_table(node):
-            place = op_info.activation_place(node)
-            round_activation = qparams[op_info.activation_of(node)].rounded if precision == INT8 else round_rows
+            place, x = op_info.activation_place(node), op_info.activation_of(node)
+            round_activation = regions[x].choose_qparams(x, dtype).rounded if dtype else round_rows
             args[place] = round_activation(args[place])
         op: Any = node.target
         result = op(*args, **node.kwargs)
-    if precision != INT8 or is_table(node):
+    if not dtype or is_table(node):
         return result
     # A fused activation has the qparams. What it clamps has no gradient, so it does no harm to clip that here.
-    rounded = node if node in qparams else next(iter(node.users))
-    return qparams[rounded].rounded(result) if rounded in qparams else result
+    rounded = node if node in regions else next(iter(node.users))
+    return regions[rounded].choose_qparams(rounded, dtype).rounded(result) if rounded in regions else result
 
 
 def _count_result_bytes(method: MethodGraph) -> int:
