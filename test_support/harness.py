@@ -103,4 +103,5 @@ class Linked(Lowerable):
         self._methods, self._routines = methods, routines
 
     def plan(self, given, verify):
-        return Plan(replace(given, module=self._methods), verify, link=partial(assembly.link, self._routines))
+        link = partial(assembly.link, self._routines)
+        return Plan(replace(given, module=self._methods), verify, link=link, callers=tuple(self._routines))

@@ -56,9 +56,9 @@ def lower(
         backends: Names or `backend(...)`s, in order of preference. What none of them takes runs
             on ExecuTorch's portable kernels.
         dynamic_shapes: As `torch.export.export` takes them. Each dynamic dim needs a largest size.
-        quantize: "int8", "int8-dynamic", "int4", "fp16", "auto", or a `Quantize`.
+        quantize: "int8", "w8a16", "int8-dynamic", "int4", "fp16", "auto", or a `Quantize`.
         calibration: Typical inputs, each in the form of `inputs`, or a DataLoader or a Dataset of `(input, label)` of
-            any batch size. It is read once. "int8" needs it, and the other modes lose less with it. For a task
+            any batch size. It is read once. "int8" and "w8a16" need it, and other modes gain. For a task
             the inputs are texts, images or clips.
         verify: False, or a `Verify` with further inputs or another tolerance.
         decompositions: For an op that nothing can run, a function that computes it with other ops, from the
@@ -100,7 +100,7 @@ def lower(
 
         while True:
             try:
-                build = builder.build(plan.attachments, plan.link)  # This compiles and emits.
+                build = builder.build(plan.attachments, plan.link, plan.callers)  # This compiles and emits.
                 release_free_memory()
                 verification = verifier.verify(build) if verifier else Verification(skipped="verify=False")
                 break

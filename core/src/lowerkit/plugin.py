@@ -15,6 +15,7 @@ from lowerkit.backends.hookspecs import (
     hookimpl,
 )
 from lowerkit.backends.kit.dataflow import Dataflow, Ordered
+from lowerkit.backends.kit.enumerated_shapes import find_symbols, list_partition_sizes, read_enumerated_shapes
 from lowerkit.backends.kit.int8_rules import Int8Rules
 from lowerkit.backends.kit.integers import checked_qparams, int32_bias, per_channel, qparams_of
 from lowerkit.backends.kit.layouts import (
@@ -32,6 +33,7 @@ from lowerkit.backends.kit.layouts import (
 from lowerkit.backends.kit.norms import batch_norm_factors
 from lowerkit.backends.kit.resampling import resize_matrices, whole_factors
 from lowerkit.backends.kit.rules import Builder, Rules, refuse, require, static
+from lowerkit.backends.kit.sharing import share_weights
 from lowerkit.backends.kit.slicing import SlicingDataflow, add_slicing_rules, concat, narrow, pad
 from lowerkit.backends.kit.stored import UNBOUNDED, Stored, count_readers, in_order, own_outputs, rewrite_nodes
 from lowerkit.devices.device import CostUnit, Cpu, Device, DeviceSpec, Measurement, RunFailed, Timing
@@ -133,11 +135,13 @@ __all__ = [
     "count_readers",
     "dynamic_dims",
     "example",
+    "find_symbols",
     "heaviest",
     "hookimpl",
     "in_order",
     "int32_bias",
     "largest_shape",
+    "list_partition_sizes",
     "narrow",
     "narrow_kv_cache",
     "one_of",
@@ -150,6 +154,7 @@ __all__ = [
     "product",
     "qparams_of",
     "quantized_weight",
+    "read_enumerated_shapes",
     "read_kv_cache_in_place",
     "reduce_ranks",
     "refuse",
@@ -159,6 +164,7 @@ __all__ = [
     "reshaped_order",
     "resize_matrices",
     "rewrite_nodes",
+    "share_weights",
     "spread",
     "static",
     "tensor_types",

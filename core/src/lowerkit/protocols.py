@@ -51,6 +51,7 @@ class Plan:
         link: Takes what has been emitted of the methods, and adds further ones that call them.
         check: Judges the finished program. It raises a LowerkitError if that must not be returned.
         make_evaluation: Takes the data of `Quantize.validation`. Without it, the model is evaluated as a bare one.
+        callers: The names of those of the added methods that call the others.
     """
 
     arguments: Method
@@ -59,6 +60,7 @@ class Plan:
     check: Callable[[Finished], Findings] = lambda _program: Findings()
     link: Callable[[Any], Any] | None = None
     make_evaluation: Callable[[Any], EvaluationJob] | None = None
+    callers: tuple[str, ...] = ()
 
 
 class Lowerable(ABC):
@@ -74,6 +76,10 @@ class Lowerable(ABC):
 
     def without_sizes_from_data(self) -> "Lowerable":
         """Return what to lower for a backend that takes no size from data, if the model can do without some."""
+        return self
+
+    def with_fixed_shapes(self, _enumerated: Mapping[tuple[str, ...], Sequence[tuple[int, ...]]], /) -> "Lowerable":
+        """Return what to lower for a backend that takes these enumerated sizes, or with none only fixed shapes."""
         return self
 
     def without_float(self) -> "Lowerable":

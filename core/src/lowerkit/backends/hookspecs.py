@@ -50,6 +50,8 @@ class BackendInfo:
     takes_sizes_from_data: bool = False
     # Whether its delegate holds a partition's weights twice while it loads. A heavy partition is then cut in parts.
     copies_weights: bool = False
+    # Whether it takes a dynamic dim only at enumerated sizes. A text task then pads, even if none are given.
+    has_fixed_shapes: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,8 +115,8 @@ class Partition:
     dim_names: Mapping[Any, str] = field(default_factory=dict, hash=False)
     # A backend that has the mode "fp16" may compute these float32 ops, and store their weights, in float16.
     in_float16: Set[Node] = frozenset()
-    # Another method, such as a task's `run`, loads this payload too. So it may not depend on its method's name.
-    is_linked: bool = False
+    # These other methods, such as a task's `run`, may load this payload too, each under its own name.
+    linked_from: tuple[str, ...] = ()
     # Verification has found fault with a payload that `Compiled.has_unusual_forms`, so this one may have none.
     usual_forms_only: bool = False
 
@@ -182,6 +184,9 @@ class Compiled:
     # An op has a faster form that some inputs do not suit, as an infinity does not suit Winograd's convolution. If the
     # program fails, repair first tries it with `Partition.usual_forms_only`.
     has_unusual_forms: bool = False
+    # A delegate that has only fixed shapes gets a payload for each of the enumerated sizes, which are given by symbol.
+    # The program calls the one that fits in the place of `payload`, and then gives the results their sizes.
+    payloads_by_sizes: Sequence[tuple[Mapping[Any, int], bytes]] = ()
 
 
 @dataclass(frozen=True)

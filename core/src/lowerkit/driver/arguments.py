@@ -50,6 +50,9 @@ def make_plan(given: Method, verify: Any, device: Device, runtime: Release) -> P
     backends = resolve(given.backends, as_plugin, device, runtime)
     if not all(backend.info.takes_sizes_from_data for backend in backends):
         model = model.without_sizes_from_data()
+    enumerated = {names: rows for backend in backends for names, rows in backend.enumerated_sizes().items()}
+    if enumerated or any(backend.info.has_fixed_shapes for backend in backends):
+        model = model.with_fixed_shapes(enumerated)
     if backends and backends[0].needs_int8:
         model = model.without_float()
     return model.plan(given, verify)

@@ -40,8 +40,12 @@ class ProgramBuilder:
         for placement in self.placements:
             self._debugger.observe_placement(placement)
 
-    def build(self, attachments: Mapping[str, bytes] = {}, link: Linker | None = None) -> Build:
+    def build(
+        self, attachments: Mapping[str, bytes] = {}, link: Linker | None = None, callers: tuple[str, ...] = ()
+    ) -> Build:
         """Return an unverified program. Ops that a backend gives back while it compiles are placed elsewhere.
+
+        The arguments are as in a `Plan`.
 
         Raises:
             BackendFailed: If a backend raises an exception on ops that it has claimed.
@@ -49,7 +53,7 @@ class ProgramBuilder:
         signatures = {method.graph.name: method.stored_signature for method in self._methods}
         while True:
             try:
-                compilation = compile_partitions(self.placements, self.restrictions, is_linked=link is not None)
+                compilation = compile_partitions(self.placements, self.restrictions, callers)
                 return emit_program(compilation, signatures, attachments, link)
             except PartitionsDeclined as declined:
                 declined.restrict(self.restrictions)

@@ -53,7 +53,7 @@ class BackendFailed(LowerkitError):
 
 
 def compile_partitions(
-    placements: Sequence[Placement], restrictions: Restrictions, *, is_linked: bool = False
+    placements: Sequence[Placement], restrictions: Restrictions, linked_from: tuple[str, ...] = ()
 ) -> Compilation:
     """Compile every partition. A backend gets those of all its methods at once, so that they can share weights.
 
@@ -67,8 +67,8 @@ def compile_partitions(
     required = [x for x in ops if ir.has_mark(x, ir.Mark.IN_FLOAT32) or restrictions.needs_float32(ir.identity(x))]
     in_float32 = Float32Ops(graphs, required)
     compiled, declines = {}, {}
-    settings = {"is_linked": is_linked, "usual_forms_only": restrictions.usual_forms_only}
-    for backend, by_method in _list_partitions(placements, in_float32, **settings).items():
+    partitions = _list_partitions(placements, in_float32, linked_from, usual_forms_only=restrictions.usual_forms_only)
+    for backend, by_method in partitions.items():
         for step, answer in _compile_with(backend, by_method).items():
             if isinstance(answer, Decline):
                 declines[step] = answer
@@ -93,7 +93,11 @@ def check_placement(compilation: Compilation) -> None:
 
 
 def _list_partitions(
-    placements: Sequence[Placement], in_float32: Float32Ops, *, is_linked: bool = False, usual_forms_only: bool = False
+    placements: Sequence[Placement],
+    in_float32: Float32Ops,
+    linked_from: tuple[str, ...] = (),
+    *,
+    usual_forms_only: bool = False,
 ) -> dict[Backend, dict[str, dict[Step, Partition]]]:
     """Return what each backend has to compile, by method."""
     shared = weights.shared(node for placement in placements for node in placement.method.ops())
@@ -111,7 +115,7 @@ def _list_partitions(
                     in_float32,
                     placement.dim_names,
                     frozenset(x for x in step.nodes if ir.has_mark(x, ir.Mark.IN_FLOAT16) and x not in in_float32),
-                    is_linked,
+                    linked_from,
                     usual_forms_only,
                 )
                 for step in placement.partitions()

@@ -19,7 +19,7 @@ from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
 from lowerkit.targets import portable
 from lowerkit.upstream import emitter, exir
-from lowerkit.upstream.emitter import Delegate, OpaqueCall, View
+from lowerkit.upstream.emitter import Callee, Delegate, DelegateChoice, OpaqueCall, View
 from lowerkit.upstream.pytorch import Op, pytree
 from lowerkit.upstream.symbols import has_min_or_max
 
@@ -59,7 +59,7 @@ class Shared:
         constants += [constant for step in steps if step.backend for constant in self.constant_inputs[step]]
         return list(dict.fromkeys(constants))
 
-    def add_call(self, results: Any, callee: Delegate | View | Op) -> int:
+    def add_call(self, results: Any, callee: Callee) -> int:
         """Return the number of a new opaque call."""
         self.calls.append(OpaqueCall(results, callee))
         return self.calls[-1].number
@@ -212,7 +212,9 @@ class GraphWriter:
         results = [ir.value(node) for node in outputs]
         delegate = Delegate(compiled.delegate_id, compiled.payload, compiled.compile_specs)
         operands = [self.copies[node] for node in inputs]
-        if self._shared.is_final and step.empty_when:
+        if self._shared.is_final and compiled.payloads_by_sizes:
+            call = self._add(emitter.RECORDED_CALL, (*self._record_choice(compiled, results), *operands), results)
+        elif self._shared.is_final and step.empty_when:
             call = self._add(
                 emitter.RECORDED_CALL, (*self._record(delegate, results, step.empty_when), *operands), results
             )
@@ -223,7 +225,7 @@ class GraphWriter:
             self.copies[node] = self._add(operator.getitem, (call, index), ir.value(node))
             self.sizes.learn(self.copies[node])
 
-    def _record(self, callee: Delegate | View | Op, results: Any, empty_when: ir.Emptiness) -> tuple[int, Any]:
+    def _record(self, callee: Callee, results: Any, empty_when: ir.Emptiness) -> tuple[int, Any]:
         """Return the first arguments of a `RECORDED_CALL`.
 
         A call whose results are empty is skipped. Delegates refuse empty tensors, and many kernels abort on them or
@@ -232,8 +234,21 @@ class GraphWriter:
         number = self._shared.add_call(self._make_contiguous(results), callee)
         if not empty_when:
             return number, None
-        shapes = [[self._look_up(size) for size in result.shape] for result in ir.tensors(results)]
+        shapes = self._look_up_shapes(results)
         return number, (self.sizes.are_all_positive(empty_when), shapes)
+
+    def _record_choice(self, compiled: Compiled, results: Any) -> tuple[int, Any]:
+        """Do the same for a partition that has a payload for each of its sizes."""
+        by_sizes = compiled.payloads_by_sizes
+        choice = DelegateChoice([Delegate(compiled.delegate_id, one, compiled.compile_specs) for _, one in by_sizes])
+        conditions = [self.sizes.are_equal(sizes) for sizes, _ in by_sizes]
+        return self._shared.add_call(self._make_contiguous(results), choice), (
+            conditions,
+            self._look_up_shapes(results),
+        )
+
+    def _look_up_shapes(self, results: Any) -> list[list[Any]]:
+        return [[self._look_up(size) for size in result.shape] for result in ir.tensors(results)]
 
     def _count_from_the_front(self, write: Node, indices: Sequence[Node | None]) -> list[Node | None]:
         """Return the indices of an `index_put` without negative ones, which the kernel that writes in place refuses."""

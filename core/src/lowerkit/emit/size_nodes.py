@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from typing import Any
 
@@ -70,6 +70,12 @@ class SizeNodes:
             self._nodes[condition] = self._call(operator.gt, self._compute(product), 0)
         node: Node = self._nodes[condition]
         return node
+
+    def are_equal(self, sizes: Mapping[sympy.Symbol, int]) -> Node:
+        """Return the node that tells at run time whether each symbol has its size. The runtime has no `and`."""
+        differences = [self._call(operator.sub, self._compute(symbol), size) for symbol, size in sizes.items()]
+        squares = [self._call(operator.mul, difference, difference) for difference in differences]
+        return self._call(operator.eq, reduce(lambda a, b: self._call(operator.add, a, b), squares), 0)
 
     def _compute(self, expr: Any) -> Any:
         if expr.is_Number:

@@ -20,7 +20,7 @@ from lowerkit.evaluation.job import EvaluationJob
 from lowerkit.evaluation.loaders import is_data
 from lowerkit.logs import progress
 from lowerkit.protocols import Findings, Finished, Plan, read_hints
-from lowerkit.settings import INT8, Method, Quantize, Verify, read_quantize
+from lowerkit.settings import Method, Quantize, Verify, read_quantize
 from lowerkit.tasks.app.methods import AppMethods
 from lowerkit.tasks.evaluation.calibration_files import list_inputs
 from lowerkit.tasks.evaluation.evaluators import make_evaluator, read_classes
@@ -62,14 +62,14 @@ class TaskPlanner:
             raise LowerkitError(f"calibration is empty: give some typical {self._inputs_name}")
         modules = [method.module for method in recipe.methods.values() if isinstance(method, Method)]
         writes_its_own = all(read_hints(module).write_calibration for module in modules)
-        if self._quantize and INT8 in self._quantize.modes and not (self._calibration or writes_its_own):
-            raise LowerkitError(f"int8 needs calibration: give some typical {self._inputs_name}")
+        if self._quantize and (mode := self._quantize.static_mode) and not (self._calibration or writes_its_own):
+            raise LowerkitError(f"{mode} needs calibration: give some typical {self._inputs_name}")
 
     def make_plan(self) -> Plan:
         arguments = Method(self._make_methods(), backends=self._backends)
         app = AppMethods(self._recipe.run_method, self._recipe.stored)
         attachments, check = app.stored.to_named_data(), partial(self._check, app)
-        return Plan(arguments, self._make_verify(), attachments, check, app.link, self._make_evaluation)
+        return Plan(arguments, self._make_verify(), attachments, check, app.link, self._make_evaluation, app.callers)
 
     def _make_evaluation(self, data: Any) -> EvaluationJob:
         return make_evaluator(self._recipe.stored).make_job(data, "validation")

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
@@ -46,10 +46,20 @@ class Delegate:
 
 
 @dataclass(frozen=True)
+class DelegateChoice:
+    """A call to one of several delegates, which take the same arguments. Each has a condition, and just one holds."""
+
+    delegates: Sequence[Delegate]
+
+
+@dataclass(frozen=True)
 class View:
     """A call that takes a planned tensor and a shape, and gives the tensor of that shape at this offset in bytes."""
 
     offset: int
+
+
+Callee: TypeAlias = Delegate | DelegateChoice | View | Op
 
 
 class OpaqueCall:
@@ -58,7 +68,7 @@ class OpaqueCall:
     An op's arguments cannot hold an object, so the op has the call's `number` among them.
     """
 
-    def __init__(self, results: Any, callee: Delegate | View | Op) -> None:
+    def __init__(self, results: Any, callee: Callee) -> None:
         self.results, self.callee, self.number = results, callee, next(_NUMBERS)
         _CALLS[self.number] = self
 
@@ -186,13 +196,16 @@ class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
     """Turns each opaque op into what it stands for. This pass is the first after ExecuTorch's last retrace."""
 
     def call(self, module: GraphModule) -> Any:
-        extras = {}
+        extras: dict[Node, Any] = {}
+        choices: dict[Node, OpaqueCall] = {}
         for node in list(module.graph.nodes):
             node.meta["debug_handle"] = get_handle(node)
             if node.target is RECORDED_CALL:
                 number, extras[node], *args = node.args
                 if isinstance(view := _CALLS[number].callee, View):
                     extras[node] = view.offset, [largest_size(size) for size in _CALLS[number].results.shape]
+                elif isinstance(_CALLS[number].callee, DelegateChoice):
+                    choices[node] = _CALLS[number]
                 _reveal(node, _CALLS[number], args, module)
             elif _calls(node, OPAQUE_DELEGATE):
                 operands, number = node.args
@@ -204,6 +217,10 @@ class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]
         _write_back_last(module.graph)
         _share_memory_with_state(module.graph)
         result = super().call(module)
+        for node, call in choices.items():  # Until now, the pass above would have dropped these nodes as unused.
+            assert isinstance(call.callee, DelegateChoice)
+            further = [_add_lowered_module(node, one, call, module) for one in call.callee.delegates[1:]]
+            node.update_kwarg(instructions.FURTHER_DELEGATES, further)
         for node, its_extras in extras.items():  # The pass above keeps only the keywords of an op's schema.
             if its_extras is not None:
                 node.update_kwarg(instructions.EXTRAS, its_extras)
@@ -214,14 +231,22 @@ def _reveal(node: Node, call: OpaqueCall, args: Sequence[Any], module: GraphModu
     if isinstance(call.callee, View):  # The planner takes it for its base, which thus gets no second place.
         node.target, node.args, node.meta["spec"] = instructions.VIEW, tuple(args), args[0].meta["spec"]
         return
-    if not isinstance(call.callee, Delegate):
+    if not isinstance(call.callee, Delegate | DelegateChoice):
         is_built_in = exir.kernel_name(call.callee) is None
         node.target, node.args = call.callee if is_built_in else exir.as_edge_op(call.callee), tuple(args)
         return
+    first = call.callee if isinstance(call.callee, Delegate) else call.callee.delegates[0]
+    node.target, node.args = executorch_call_delegate, (_add_lowered_module(node, first, call, module), *args)
+
+
+def _add_lowered_module(node: Node, delegate: Delegate, call: OpaqueCall, module: GraphModule) -> Node:
+    """Return the node by which a delegate call names its delegate."""
     name = f"lowered_{node.name}"
-    module.add_module(name, _make_lowered_module(call.callee, len(call.results), get_handle(node)))
+    while hasattr(module, name):
+        name += "_next"
+    module.add_module(name, _make_lowered_module(delegate, len(call.results), get_handle(node)))
     with module.graph.inserting_before(node):
-        node.target, node.args = executorch_call_delegate, (module.graph.get_attr(name), *args)
+        return module.graph.get_attr(name)
 
 
 def _calls(node: Node, op: Op) -> bool:

@@ -31,6 +31,9 @@ VIEW = operator.contains
 # For a call that may be skipped, this holds whether to make it, and the shapes of its results. For a view it holds its
 # offset in bytes, and its largest shape. Any other node has ().
 EXTRAS = "lowerkit_extras"
+# A call that chooses among delegates has all but the first under this keyword. Its `EXTRAS` hold the condition for each
+# delegate, and the shapes of its results.
+FURTHER_DELEGATES = "lowerkit_further_delegates"
 # As an argument of a body, this asks for the body's own planned tensor, which then takes its place in the list.
 _OWN_TENSOR = -1
 
@@ -61,6 +64,18 @@ class _Assembler(JumpWriter):
         for result, shape in zip(pytree.tree_leaves(results), shapes, strict=True):
             self._resize(result, shape)
         past_the_resizing.destination_instruction = self._next_place
+        return results
+
+    def write_choice(
+        self, target: Any, args: Any, further: Sequence[Any], conditions: Sequence[Any], shapes: Sequence[Any]
+    ) -> Any:
+        """Call the delegate whose condition holds. The results of all lie in the same planned memory."""
+        first, *operands = args
+        for delegate, condition in zip([first, *further], conditions, strict=True):
+            with self._only_if(condition):
+                results = _call_function(self._emitter, target, (delegate, *operands), {})
+        for result, shape in zip(pytree.tree_leaves(results), shapes, strict=True):
+            self._resize(result, shape)
         return results
 
     def write_view(self, base: Any, shape: Sequence[Any], offset: int, largest: Sequence[int]) -> Any:
@@ -164,6 +179,8 @@ def _call_function_with_extras(emitter: Any, target: Any, args: Any, kwargs: Any
         return assembler.write_while_loop(*args)
     if target is higher_order.scan:
         return assembler.write_scan(*args)
+    if FURTHER_DELEGATES in kwargs:
+        return assembler.write_choice(target, args, kwargs[FURTHER_DELEGATES], *kwargs[EXTRAS])
     own_kwargs = {name: argument for name, argument in kwargs.items() if name != EXTRAS}
     return assembler.write_unless_empty(target, args, own_kwargs, *kwargs[EXTRAS])
 

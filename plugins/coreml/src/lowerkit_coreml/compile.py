@@ -13,7 +13,7 @@ from coremltools.converters.mil.backend.mil.load import load as to_proto
 from coremltools.converters.mil.mil import Program
 from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
 
-from lowerkit.plugin import Compiled, Partition, constant, content_key
+from lowerkit.plugin import Compiled, Partition, content_key, share_weights
 from lowerkit_coreml import flexibility, package
 from lowerkit_coreml.delegate import SHARED_MODELS
 from lowerkit_coreml.graph import MilGraph
@@ -37,19 +37,11 @@ def compile_partitions(
     can_share = options.newest_target >= _MULTIFUNCTION and runtime >= SHARED_MODELS
     for row in zip_longest(*partitions.values()):
         nth = {method: partition for method, partition in zip(partitions, row, strict=True) if partition}
-        together = can_share and not any(one.is_linked for one in nth.values()) and _share_weights(list(nth.values()))
+        together = can_share and not any(one.linked_from for one in nth.values()) and share_weights(list(nth.values()))
         for group in [nth] if together else [{method: partition} for method, partition in nth.items()]:
             for method, one in _compile(group, options).items():
                 compiled[method].append(one)
     return compiled
-
-
-def _share_weights(partitions: Sequence[Partition]) -> bool:
-    weights = [
-        {data.data_ptr() for node in one.nodes for x in node.all_input_nodes if (data := constant(x)) is not None}
-        for one in partitions
-    ]
-    return len(set().union(*weights)) < sum(map(len, weights))
 
 
 def _compile(partitions: Mapping[str, Partition], options: CoreMLOptions) -> dict[str, Compiled]:

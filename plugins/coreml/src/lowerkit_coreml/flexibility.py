@@ -1,7 +1,5 @@
 """Which shapes the inputs of a model with dynamic dims may have: a list of them, or a range for each size."""
 
-import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +7,7 @@ import coremltools as ct
 from torch.fx import Node
 
 from lowerkit import LowerkitError
-from lowerkit.plugin import Partition, Size, example, largest_shape, tensor_types
+from lowerkit.plugin import Partition, Size, example, largest_shape, list_partition_sizes, tensor_types
 from lowerkit_coreml.options import CoreMLOptions
 
 MOST_SHAPES = 128
@@ -29,26 +27,20 @@ class Enumeration:
 
 def enumerate_shapes(partition: Partition, options: CoreMLOptions) -> Enumeration | None:
     """List the partition's shapes. It has no list if it is static, or if the options leave one of its dims open."""
-    symbols = _symbols(partition)
-    if not symbols or _open_dims(partition, options):
+    combinations = list_partition_sizes(partition, options.enumerated_shapes)
+    if not combinations or not _symbols(partition):
         return None
-    used = {partition.dim_names[symbol] for symbol in symbols}
-    groups = []
-    for names, rows in options.enumerated_shapes.items():
-        choices = (tuple(pair for pair in zip(names, row, strict=True) if pair[0] in used) for row in rows)
-        groups.append(list(dict.fromkeys(choices)))
-    if (count := math.prod(map(len, groups))) > MOST_SHAPES:
+    if (count := len(combinations)) > MOST_SHAPES:
+        used = {partition.dim_names[symbol] for symbol in combinations[0]}
         raise LowerkitError(
             f"enumerated_shapes gives {count} combinations of {', '.join(sorted(used))}, and Core ML takes at most "
             f"{MOST_SHAPES}. List fewer sizes, or tie dims together as in {{('height', 'width'): [(224, 224), ...]}}"
         )
 
     shapes = {index: tensor_types(node)[0].shape for index, node in enumerate(partition.inputs) if _is_dynamic(node)}
-    listed = []
-    for combination in itertools.product(*groups):
-        by_name = dict(itertools.chain(*combination))
-        sizes = {symbol: by_name[partition.dim_names[symbol]] for symbol in symbols}
-        listed.append(tuple(tuple(_evaluate(size, sizes) for size in shape) for shape in shapes.values()))
+    listed = [
+        tuple(tuple(_evaluate(size, sizes) for size in shape) for shape in shapes.values()) for sizes in combinations
+    ]
     traced = tuple(tuple(map(example, shape)) for shape in shapes.values())
     return Enumeration(tuple(shapes), tuple(sorted(dict.fromkeys(listed), key=lambda row: row != traced)))
 

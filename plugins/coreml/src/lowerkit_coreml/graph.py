@@ -18,6 +18,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, get_new_symbol, types
 
 from lowerkit.plugin import (
+    Builder,
     Order,
     Partition,
     QuantizedWeight,
@@ -60,7 +61,7 @@ class MilValue(TensorType):
 Operand: TypeAlias = MilValue | float
 
 
-class MilGraph:
+class MilGraph(Builder[MilValue]):
     def __init__(self, precision: str = "float16", target: int = max(MACOS)) -> None:
         self.usual_float = "fp16" if precision == "float16" else "fp32"
         # What the op at hand computes in.

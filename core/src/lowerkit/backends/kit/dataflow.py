@@ -8,11 +8,12 @@ an order that the data does not have. Equal nodes are made once, and those on co
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
 
 from lowerkit.backends.kit.layouts import reshaped_order
+from lowerkit.backends.kit.rules import Builder
 from lowerkit.backends.kit.stored import UNBOUNDED, Stored
 from lowerkit.ir.quantized import QParams, QuantizedWeight, spread
 from lowerkit.ir.types import Order, Shape, TensorType, contiguous, dynamic_dims, example
@@ -67,7 +68,7 @@ class Ordered(TensorType):
 V = TypeVar("V", bound=Ordered)
 
 
-class Dataflow(Generic[V]):
+class Dataflow(Builder[V]):
     """A `Builder`. A backend names its kernels that move data, and adds its limits in `check`."""
 
     # This kernel gets the parameter `perm`.

@@ -68,6 +68,10 @@ class Builder(Protocol[V]):
     def arrange(self, x: V, order: Order) -> V:
         """Return the same tensor with its dims in this order in memory."""
 
+    def resolve(self, size: Symbolic) -> Size:
+        """Return a dynamic size as the rules see it. A builder of a graph for one enumerated size returns a number."""
+        return size
+
 
 @dataclass(frozen=True)
 class _Rule:
@@ -162,7 +166,9 @@ class Rules(Generic[V]):
         inside = set(partition.nodes)
         for node in partition.inputs:
             order = layouts.type_in_format(node, partition.formats).order
-            values[node] = builder.arrange(builder.input(self._result_type(node, None, inside)), order)
+            values[node] = builder.arrange(
+                builder.input(_resolve(self._result_type(node, None, inside), builder)), order
+            )
         for node in partition.nodes:
             for operand in node.all_input_nodes:
                 if operand not in values and (data := ir.constant(operand)) is not None:
@@ -175,7 +181,7 @@ class Rules(Generic[V]):
                 run = partial(self._apply, node, builder, values, partition.formats, inside)
                 result = self.around_rule(node, builder, run)
             if isinstance(ir.value(node), torch.Tensor):
-                result = _conform(result, layouts.type_in_format(node, partition.formats), builder)
+                result = _conform(result, _resolve(layouts.type_in_format(node, partition.formats), builder), builder)
             values[node] = result
         return [builder.arrange(values[node], contiguous(values[node].rank)) for node in partition.outputs]
 
@@ -202,7 +208,10 @@ class Rules(Generic[V]):
         self, node: Node, builder: Builder[V], values: Mapping[Node, Any], formats: Formats, inside: Collection[Node]
     ) -> Any:
         rule = self._rules[node.target]
-        named = _normalize_arguments(node)
+        named = {
+            name: _map_items(given, lambda x: builder.resolve(x) if isinstance(x, Symbolic) else x)
+            for name, given in _normalize_arguments(node).items()
+        }
         defaults = {parameter.name: parameter.default_value for parameter in schema(node.target).arguments}
         for name, given in list(named.items())[rule.arity :]:
             is_harmless = name in ir.PLACEMENT_ARGUMENTS or given == defaults[name]
@@ -211,10 +220,20 @@ class Rules(Generic[V]):
             dynamic = any(isinstance(leaf, (Symbolic, *ir.SYMBOLIC)) for leaf in pytree.tree_leaves(given))
             require(not dynamic or name in rule.symbolic, f"{name} depends on a dynamic size", kind="dynamic_size")
         arguments = [_map_items(given, lambda x: values[x] if isinstance(x, Node) else x) for given in named.values()]
-        keywords = {"out": self._result_type(node, formats.get(node), inside)} if rule.wants_out else {}
+        keywords = (
+            {"out": _resolve(self._result_type(node, formats.get(node), inside), builder)} if rule.wants_out else {}
+        )
         if rule.wants_graph:
             return rule.function(builder, *arguments[: rule.arity], **keywords)
         return rule.function(*arguments[: rule.arity], **keywords)
+
+
+def _resolve(tensor: TensorType, builder: Builder[V]) -> TensorType:
+    if tensor.is_static():
+        return tensor
+    return replace(
+        tensor, shape=tuple(size if isinstance(size, int) else builder.resolve(size) for size in tensor.shape)
+    )
 
 
 def _add_constant(builder: Builder[V], node: Node, data: torch.Tensor, *, shared: bool) -> V:

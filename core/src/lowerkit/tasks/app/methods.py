@@ -34,6 +34,7 @@ class AppMethods:
         stored: The task, whose setting "run" describes that method if the file has it.
         routines: By its name, each method.
         link: What adds them to a program, if there are any.
+        callers: The names of those that call the model's own methods.
     """
 
     def __init__(self, kind: type[RunMethod] | None, stored: StoredTask) -> None:
@@ -48,6 +49,7 @@ class AppMethods:
             except NotCompilable as reason:
                 self._why_no_run = str(reason)
         self.link = partial(asm.link, self.routines) if self.routines else None
+        self.callers = ("run",) if "run" in self.routines else ()
 
     def _add_all(self, kind: type[RunMethod]) -> None:
         stored, routines, most_bytes = self.stored, self.routines, run_method.find_most_bytes(self.stored)

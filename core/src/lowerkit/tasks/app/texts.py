@@ -78,11 +78,15 @@ def make_inputs(
     texts = frame.truncate(texts, limit, settings["truncation_side"])
     ids, types = frame.add_special_tokens(*texts), frame.list_types(*texts)
     # Some tokenizers give no token at all for an empty text, which then is one token of padding.
-    length = asm.larger(ids.size, 1)
+    length, most_padding = asm.larger(ids.size, 1), 1
+    if "lengths" in settings:
+        length, most_padding = asm.larger(ids.size, limit), limit
+        for listed in reversed(settings["lengths"][:-1]):
+            length = asm.where(ids.size <= listed, listed, length)
     places = asm.arange(length, limit)
     inputs = {
-        "input_ids": asm.cat(ids, asm.array([settings["pad_token_id"]])),
-        "token_type_ids": asm.cat(types, asm.array([0])),
+        "input_ids": asm.cat(ids, asm.constant([settings["pad_token_id"]] * most_padding)),
+        "token_type_ids": asm.cat(types, asm.constant([0] * most_padding)),
         "attention_mask": places < ids.size,
         POOLING_MASK: (places < ids.size) & (places >= hidden),
     }

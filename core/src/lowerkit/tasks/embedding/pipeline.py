@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lowerkit.tasks.handler import Handler, Methods
-from lowerkit.tasks.media.text import Tokenizer, choose_prompt, read_text, split_texts
+from lowerkit.tasks.media.text import Tokenizer, choose_prompt, pad_to_listed_length, read_text, split_texts
 from lowerkit.tasks.media.warning import map_batch
 from lowerkit.tasks.stored import StoredTask
 
@@ -35,7 +35,7 @@ class Embedder(Handler):
         for start in range(0, len(order), settings["max_batch"]):
             batch = order[start : start + settings["max_batch"]]
             inputs = self._tokenizer.make_inputs([encodings[index] for index in batch], prompt)
-            embeddings[batch] = self.methods["forward"](*inputs)
+            embeddings[batch] = self.methods["forward"](*pad_to_listed_length(settings, inputs))
         return embeddings
 
     def format_result(self, result: Any, /) -> str:

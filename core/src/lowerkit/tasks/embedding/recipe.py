@@ -13,13 +13,14 @@ from lowerkit.tasks.huggingface.sentences.pooling import Pooling
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
 from lowerkit.tasks.huggingface.sentences.sentence_transformers import Description
 from lowerkit.tasks.media.text import split_texts
-from lowerkit.tasks.recipe import Checkpoint, Difference, Fit, Limits, Recipe
+from lowerkit.tasks.recipe import Checkpoint, Difference, Fit, Limits
 from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.text_recipe import TextRecipe
 
 _BOUND = 1e-3
 
 
-class Embedding(Recipe):
+class Embedding(TextRecipe):
     name, limits = "embedding", ("max_length",)
     run_method = EmbeddingRun
     # That bound is a cosine of about 0.97.

@@ -60,6 +60,16 @@ def choose_prompt(settings: Mapping[str, Any], name: Any) -> str:
     return str(settings.get("prompt", "") if name is None else prompts[name])
 
 
+def pad_to_listed_length(settings: Mapping[str, Any], inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Return the arguments of a method that takes only some lengths, padded to the shortest of those that fits."""
+    if "lengths" not in settings:
+        return inputs
+    length = inputs[0].shape[1]
+    missing = min(listed for listed in settings["lengths"] if listed >= length) - length
+    fills = [settings["pad_token_id"] if name == "input_ids" else 0 for name in settings["inputs"]]
+    return [torch.nn.functional.pad(x, (0, missing), value=fill) for x, fill in zip(inputs, fills, strict=True)]
+
+
 def warn_of_cut(what: str, limit: int, kept: str) -> None:
     warn_each_time(f"{what} has more than the {limit} tokens that the program takes, and only its {kept} was read")
 

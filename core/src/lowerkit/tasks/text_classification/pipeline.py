@@ -9,7 +9,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.labelling import Labeller, list_best, make_scores
 from lowerkit.tasks.media.options import read_count
-from lowerkit.tasks.media.text import Tokenizer, choose_prompt, read_text, split_texts
+from lowerkit.tasks.media.text import Tokenizer, choose_prompt, pad_to_listed_length, read_text, split_texts
 from lowerkit.tasks.stored import StoredTask
 
 
@@ -51,4 +51,7 @@ class TextClassifier(Labeller):
         """Return the score of each label."""
         (text, second), prompt = read_pair(given), choose_prompt(self.stored.settings, prompt_name)
         inputs = self._tokenizer.make_inputs([self._tokenizer.encode(prompt + text, second)], prompt)
-        return make_scores(self.methods["forward"](*inputs)[0], self.stored.settings["scores"])
+        return make_scores(
+            self.methods["forward"](*pad_to_listed_length(self.stored.settings, inputs))[0],
+            self.stored.settings["scores"],
+        )

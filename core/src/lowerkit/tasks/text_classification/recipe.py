@@ -10,16 +10,17 @@ from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, s
 from lowerkit.tasks.huggingface.sentences.sentence_model import SentenceModel
 from lowerkit.tasks.huggingface.sentences.sentence_transformers import CROSS_ENCODER, find_kind, read_description
 from lowerkit.tasks.labels import LOSSY_SCORE_BOUND, SCORE_MEASURE, compare_findings, compare_scores, store_labels
-from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
+from lowerkit.tasks.recipe import Difference, Fit, Limits
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.text_classification.pipeline import read_pair
 from lowerkit.tasks.text_classification.run import TextClassificationRun
+from lowerkit.tasks.text_recipe import TextRecipe
 
 _BOUND = 1e-3
 _QUESTION = "How did Anna travel?"
 
 
-class TextClassification(Recipe):
+class TextClassification(TextRecipe):
     name, limits = "text-classification", ("max_length",)
     run_method = TextClassificationRun
     heads = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"
@@ -45,7 +46,7 @@ class TextClassification(Recipe):
         return compare_findings(handler.run(given, top_k=None), wanted, _BOUND)
 
 
-class CrossEncoding(Recipe):
+class CrossEncoding(TextRecipe):
     """A classifier of pairs that sentence-transformers saved, and whose scores are those of its `predict`."""
 
     name, limits = TextClassification.name, TextClassification.limits

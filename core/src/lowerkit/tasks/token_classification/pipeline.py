@@ -11,7 +11,7 @@ import torch
 
 from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.labelling import Labeller
-from lowerkit.tasks.media.text import Tokenizer, read_text
+from lowerkit.tasks.media.text import Tokenizer, pad_to_listed_length, read_text
 from lowerkit.tasks.stored import StoredTask
 
 OUTSIDE = "O"
@@ -70,7 +70,8 @@ class Tagger(Labeller):
         before, after = added[added < own[0]], added[added > own[0]]
         for window, kept in plan_windows(len(own), room):
             columns = torch.cat([before, own[window], after])  # Each window has the special tokens of a whole text.
-            logits = self.methods["forward"](*(one[:, columns] for one in inputs))[0, len(before) :]
+            padded = pad_to_listed_length(self.stored.settings, [one[:, columns] for one in inputs])
+            logits = self.methods["forward"](*padded)[0, len(before) :]
             scores[own[kept]] = logits[kept.start - window.start : kept.stop - window.start].softmax(-1)
         return encoding, scores
 

@@ -8,14 +8,15 @@ from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import labels, samples
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
 from lowerkit.tasks.labels import SCORE_MEASURE, compare_scores, store_labels
-from lowerkit.tasks.recipe import Difference, Limits, Recipe
+from lowerkit.tasks.recipe import Difference, Limits
 from lowerkit.tasks.stored import StoredTask
+from lowerkit.tasks.text_recipe import TextRecipe
 from lowerkit.tasks.token_classification.run import TaggingRun
 
 _BOUND = 1e-3
 
 
-class TokenClassification(Recipe):
+class TokenClassification(TextRecipe):
     name, limits = "token-classification", ("max_length",)
     run_method = TaggingRun
     heads = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"
