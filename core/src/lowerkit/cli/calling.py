@@ -61,7 +61,7 @@ class MethodCall:
             {"name": name, "dtype": dtype_name(x.dtype), "shape": list(x.shape), "first": _list_first_values(x)}
             for name, x in tensors.items()
         ]
-        simulated = bool(self._runner.loadable.simulators)
+        simulated = bool(self._runner.loadable.simulators or self._runner.loadable.emulated)
         headline = f"Ran {self._method}"
         if self._is_made_up:
             headline += " on made-up inputs"

@@ -8,7 +8,7 @@ from typing import Any
 from lowerkit.backends.backend import Backend, backend
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.runtime import bridge
-from lowerkit.runtime.plugins import BACKENDS
+from lowerkit.runtime.plugins import BACKENDS, list_emulated
 
 
 def describe_plugins() -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ def _describe_plugin(entry: metadata.EntryPoint) -> dict[str, Any]:
         return {**row, "runs": None, "modes": [], "options": [], "error": why}
     runs = None
     if runner and plugin.delegate_id in bridge.native_delegates():
-        runs = "real"
+        runs = "emulated" if plugin.delegate_id in list_emulated() else "real"
     elif runner and runner.simulators:
         runs = "simulated"
     return {

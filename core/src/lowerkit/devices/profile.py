@@ -186,11 +186,11 @@ def _count_flops(report: Mapping[str, Any], method: str, sizes: Mapping[str, int
 
 
 def _has_simulated_delegate(runner: Runner, method: str) -> bool:
-    if not runner.loadable.simulators:
+    if not (simulated := {*runner.loadable.simulators, *runner.loadable.emulated}):
         return False
     program, _ = reading.parse(runner.contents.data)
     delegates = [delegate for plan in program.execution_plan if plan.name == method for delegate in plan.delegates]
-    return any(delegate.id in runner.loadable.simulators for delegate in delegates)
+    return any(delegate.id in simulated for delegate in delegates)
 
 
 def _sum_events(entries: Sequence[Any], numberings: Sequence[str]) -> _Trace:

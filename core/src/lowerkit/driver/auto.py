@@ -27,16 +27,18 @@ from lowerkit.quantize.layers.roles import list_modes
 from lowerkit.quantize.metrics.loss import Loss
 from lowerkit.report.quantization import describe_trial
 from lowerkit.runtime.loaded import Loadable
-from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC
+from lowerkit.settings import FLOAT, FP16, INT4, INT8, INT8_DYNAMIC, STATIC_MODES, W8A16
 from lowerkit.wording import in_bytes
 
 # The modes are tried from the most exact.
-_MODES = (FLOAT, FP16, INT8_DYNAMIC, INT8, INT4)
+_MODES = (FLOAT, FP16, W8A16, INT8_DYNAMIC, INT8, INT4)
 # A later one must cost less than this share of the best so far.
 _MARGIN = 0.97
 _ROUNDS = Rounds(min_rounds=7, max_rounds=41, seconds=1.5, in_cpu_time=True)
 # Where programs cannot be timed, an op on the portable kernels counts for this multiple of its arithmetic.
 _SLOWNESS_OF_PORTABLE = 50
+# An accelerator's arithmetic on activations of 8 bits counts for this share of that on 16.
+_COST_OF_INT8 = 0.5
 # The search knows only the size of the weights. This share of the limit is left for what quantizing adds beside them.
 _SPARE_SIZE = 0.01
 
@@ -74,6 +76,10 @@ class _Candidate:
     @property
     def can_be_timed(self) -> bool:
         return all(runs_on is RunsOn.RUNTIME for runs_on in self.build.runners.values())
+
+    @property
+    def has_real_delegates(self) -> bool:
+        return all(runs_on in (RunsOn.RUNTIME, RunsOn.EMULATOR) for runs_on in self.build.runners.values())
 
 
 def choose_fastest(method: Prepared, job: Job, debugger: Debugger, device: Device) -> Prepared:
@@ -116,7 +122,7 @@ class _ModeSearch:
         trial = _ModeResult(mode, unit=self._device.unit)
         float_size = self._trials[0].size_bytes if self._trials else None
         self._trials.append(trial)
-        if mode == INT8 and not self._job.data.calibration:
+        if mode in STATIC_MODES and not self._job.data.calibration:
             trial.outcome = "it needs calibration data"
             return
         most_growth = self._most_bytes * (1 - _SPARE_SIZE) - float_size if float_size else math.inf
@@ -130,7 +136,7 @@ class _ModeSearch:
         try:
             candidate = _Candidate(method, build_alone(method), trial)
             trial.size_bytes, trial.score = len(candidate.build.pte), method.quantization.score
-            if mode == FLOAT and candidate.can_be_timed:
+            if mode == FLOAT and candidate.has_real_delegates:
                 self._measure_float_program(candidate)
             self._judge(candidate)
         except (BackendFailed, RunFailed) as error:
@@ -207,7 +213,12 @@ class _ModeSearch:
 def _estimate(candidate: _Candidate) -> float:
     """Return a rough cost of a call, for a backend that is only simulated here, from its arithmetic and its bytes."""
     [placement] = candidate.build.placements
-    steps = placement.all_steps()
-    flops = sum(op_info.flops(x) * (1 if step.backend else _SLOWNESS_OF_PORTABLE) for step in steps for x in step.nodes)
+    layers = candidate.method.quantization.layers if candidate.method.quantization else {}
+    in_int8 = {op_id for op_id, layer in layers.items() if layer.precision == INT8}
+    flops = 0.0
+    for step in placement.all_steps():
+        for node in step.nodes:
+            on_backend = _COST_OF_INT8 if ir.identity(node) in in_int8 else 1
+            flops += op_info.flops(node) * (on_backend if step.backend else _SLOWNESS_OF_PORTABLE)
     # An accelerator does about this much arithmetic in the time in which it reads a byte.
     return float(flops + 100 * len(candidate.build.pte))

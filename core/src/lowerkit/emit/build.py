@@ -19,6 +19,7 @@ from lowerkit.placement.partition import Step
 from lowerkit.placement.place import Placement
 from lowerkit.runtime import bridge
 from lowerkit.runtime.loaded import Loadable
+from lowerkit.runtime.plugins import list_emulated
 from lowerkit.runtime.signature.signature import Signature
 from lowerkit.runtime.simulation import Simulator
 from lowerkit.upstream.file_outline import Pte
@@ -31,6 +32,7 @@ class RunsOn(Enum):
     """How this host runs a backend's delegate. Each value is the word that the report has for it."""
 
     RUNTIME = "real"
+    EMULATOR = "emulated"
     SIMULATOR = "simulated"
     NOTHING = None
 
@@ -147,7 +149,7 @@ def _find_runners(
     for name, delegate_id in sorted(in_use):
         host = hosts[name]
         if host and delegate_id in bridge.native_delegates():
-            runners.setdefault(name, RunsOn.RUNTIME)
+            runners.setdefault(name, RunsOn.EMULATOR if delegate_id in list_emulated() else RunsOn.RUNTIME)
         elif host and delegate_id in host.simulators:
             runners.setdefault(name, RunsOn.SIMULATOR)
             simulators[delegate_id] = host.simulators[delegate_id]

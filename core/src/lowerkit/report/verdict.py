@@ -27,6 +27,8 @@ _SLOW_SHARE = 0.1
 # A layer with more than this share of the quantization loss is named in the advice.
 _SHARE_OF_A_CULPRIT = 0.5
 _NAMES_SHOWN = 3
+# For each way of standing in for a device, this is what has then not run the file.
+_NOT_RUN = {"simulated": "its real delegate", "emulated": "its real chip"}
 
 
 @dataclass(frozen=True)
@@ -253,9 +255,9 @@ def _simulation(facts: Facts) -> Iterator[Finding]:
     for reason in facts["simulation_only"]:
         yield Finding(f"FOR SIMULATION ONLY: {reason.rstrip('.')}.", blocks=True)
     for backend, kind in facts["verification"]["runners"].items():
-        if kind == "simulated":
+        if kind in _NOT_RUN:
             step = _on_a_device(facts, "Try it on a device.")
-            yield Finding(f"{backend} was only simulated, and its real delegate has not run this file.", step)
+            yield Finding(f"{backend} was only {kind}, and {_NOT_RUN[kind]} has not run this file.", step)
 
 
 def _demotions(facts: Facts) -> Iterator[Finding]:

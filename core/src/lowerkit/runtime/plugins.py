@@ -39,6 +39,9 @@ class DelegateInfo:
     # For a payload, this returns what in it needs a later release of ExecuTorch, as in `{"the node Sin": (1, 1)}`.
     # It raises an exception if it cannot tell. Without it, the oldest release that a file needs is unknown.
     find_needs: Callable[[bytes | memoryview], Mapping[str, tuple[int, int]]] | None = None
+    # This is for a delegate that runs on this host only on its vendor's emulator. Before each load, it is given the
+    # payloads in a copy of the program, which it may change. It gets the emulator ready, or raises a LowerkitError.
+    emulate: Callable[[Sequence[memoryview]], None] | None = None
 
 
 @cache
@@ -52,6 +55,11 @@ def list_delegates() -> Mapping[str, DelegateInfo]:
             message = f"the plugin {entry.name!r} of {DELEGATES} is left out: {summary(error)}"
             warnings.warn(message, LowerkitWarning, stacklevel=2)
     return delegates
+
+
+def list_emulated() -> list[str]:
+    """Return the ids of the delegates that this host runs on an emulator."""
+    return [delegate_id for delegate_id, info in list_delegates().items() if info.emulate]
 
 
 def choose_options(as_in_apps: Callable[[str], bool] = lambda _: True) -> DelegateOptions:

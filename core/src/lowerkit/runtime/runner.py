@@ -88,7 +88,12 @@ class Runner:
             self._loaded, program = None, self._loadable
             try:
                 self._loaded = LoadedProgram(
-                    program.pte, program.simulators, program.weights, program.options, deferred=self._contents.routines
+                    program.pte,
+                    program.simulators,
+                    program.weights,
+                    program.options,
+                    program.emulated,
+                    deferred=self._contents.routines,
                 )
             except RuntimeError as error:
                 raise LowerkitError(f"the runtime cannot load {self._contents.name}: {summary(error)}") from error

@@ -58,7 +58,8 @@ def _read_calls(plan: Any) -> Iterator[_Need]:
 def _read_payloads(program: Any, behind: memoryview) -> Iterator[_Need]:
     for delegate in (delegate for plan in program.execution_plan for delegate in plan.delegates):
         if not (info := list_delegates().get(delegate.id)) or not info.find_needs:
-            yield None, f"the delegate {delegate.id}, whose payloads no installed plugin reads"
+            why = f"{info.backend} has tried on no older release" if info else "no installed plugin reads"
+            yield None, f"the delegate {delegate.id}, whose payloads {why}"
             continue
         try:
             found = info.find_needs(reading.payload_of(program, delegate, behind))

@@ -24,6 +24,7 @@ from lowerkit.verify.choices import Inspector
 from lowerkit.verify.compare import Comparison
 from lowerkit.verify.control_flow import selects_nothing
 from lowerkit.verify.empty_branches import come_from_other_code
+from lowerkit.verify.emulation import list_calls_to_spare
 from lowerkit.verify.oracle import Mismatch, Oracle
 from lowerkit.verify.perturbation import Precision
 from lowerkit.verify.probes import ask_the_model, ask_the_quantized_graphs, replay
@@ -92,6 +93,11 @@ class Verifier:
         if reason := self.device.why_skip(build.loadable, without_runner):
             return Verification(skipped=reason)
         progress.debug("Verifying")
+        # With state, the answer to each call follows from those before it.
+        if not only and not self._oracle.has_state and (spared := list_calls_to_spare(build, self.probes)):
+            labels = "; ".join(dict.fromkeys(probe.label for probe in spared))
+            self._answers.notes.append(f"Not verified on these calls, since the emulator is slow: {labels}.")
+            self.probes[:] = [probe for probe in self.probes if probe not in spared]
         while True:
             try:
                 answers = self._run(build, self.calls_until(only))
@@ -260,4 +266,5 @@ def _list_caveats(build: Build, device: Device) -> Iterator[str]:
     if device.remark:
         yield device.remark
     if build.has_stand_ins:
-        yield "The machine code in this file has not been run. What it was compiled from was simulated."
+        how = "simulated" if build.simulators else "compiled in another way, and that was run"
+        yield f"The machine code in this file has not been run. What it was compiled from was {how}."

@@ -42,7 +42,9 @@ class Host(Device):
         return [Timing(results, list(map(self.unit.from_clock, nanoseconds))) for results, nanoseconds in timings]
 
     def measure(self, program: Loadable, method: str, inputs: Sequence[Any], threads: int | None) -> Measurement:
-        load = partial(LoadedProgram, program.pte, program.simulators, program.weights, program.options)
+        load = partial(
+            LoadedProgram, program.pte, program.simulators, program.weights, program.options, program.emulated
+        )
 
         def time_calls(methods: LoadedProgram) -> list[int]:
             methods.call(method, inputs)  # The first call allocates memory, so it does not count.

@@ -3,9 +3,10 @@
 import atexit
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lowerkit.devices.rounds import Rounds
 from lowerkit.errors import LowerkitError, summary
 from lowerkit.files import temporary
 from lowerkit.files.scratch import MappedFile
+from lowerkit.logs import show_progress
 from lowerkit.runtime.loaded import Loadable
 from lowerkit.upstream.file_outline import Pte
 
@@ -41,8 +43,16 @@ def run(
 
     def attempt(connection: Connection) -> list[list[Any]]:
         with _write_program(program.pte, connection) as path:
-            job = partial(worker.run, pte=path, simulators=pickled, calls=list(calls), options=program.options)
-            _loaded, *results, _unloaded = _do_job(connection, job, [None, *range(len(calls)), None], seconds)
+            job = partial(
+                worker.run,
+                pte=path,
+                simulators=pickled,
+                calls=list(calls),
+                options=program.options,
+                emulated=program.emulated,
+            )
+            numbers = show_progress(range(len(calls)), "Emulating", "call") if program.emulated else range(len(calls))
+            _loaded, *results, _unloaded = _do_job(connection, job, chain([None], numbers, [None]), seconds)
         return results
 
     return repeat_while_in_doubt(HOST, partial(start, packages), stop, attempt)
@@ -78,7 +88,7 @@ def _write_program(pte: Pte, connection: Connection) -> Iterator[Path]:
         yield path
 
 
-def _do_job(connection: Connection, job: worker.Job, steps: Sequence[int | None], seconds: float) -> list[list[Any]]:
+def _do_job(connection: Connection, job: worker.Job, steps: Iterable[int | None], seconds: float) -> list[list[Any]]:
     """Return the worker's answer to each step of the job. A step is given as its `RunFailed.call`."""
     try:
         connection.begin(job)

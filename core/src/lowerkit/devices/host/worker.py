@@ -11,7 +11,7 @@ import os
 import pickle
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
@@ -98,7 +98,13 @@ def _import_runtime() -> None:
 
 
 def run(
-    send: Send, *, pte: Path, simulators: bytes, calls: list[tuple[str, list[Any]]], options: "DelegateOptions"
+    send: Send,
+    *,
+    pte: Path,
+    simulators: bytes,
+    calls: list[tuple[str, list[Any]]],
+    options: "DelegateOptions",
+    emulated: Sequence[str],
 ) -> None:
     """Load a file as an app does, make the calls, and unload it. Each of these steps gets an answer."""
     from lowerkit.runtime import bridge
@@ -111,7 +117,7 @@ def run(
     bridge.register(forwarding)
     send([])
     with _poisoned_heap():
-        methods = LoadedProgram(pte, forwarding, options=options)
+        methods = LoadedProgram(pte, forwarding, options=options, emulated=emulated)
         send([])
         for name, inputs in calls:
             send(methods.call(name, inputs))
