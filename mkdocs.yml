@@ -91,6 +91,7 @@ nav:
   - Backends:
       - xnnpack.md
       - coreml.md
+      - qnn.md
       - nxp.md
   - Reference:
       - api.md

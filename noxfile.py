@@ -15,10 +15,10 @@ from pathlib import Path
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration", "vision"]
+BACKENDS = ["xnnpack", "nxp", "coreml", "qnn"]
+nox.options.sessions = ["lint", "site", "types", "core", *BACKENDS, "integration", "vision"]
 nox.options.reuse_venv = "yes"
 
-BACKENDS = ["xnnpack", "nxp", "coreml"]
 PLUGINS = [f"plugins/{name}" for name in BACKENDS]
 PROJECTS = ("core", *PLUGINS)
 ALL_TESTS = [*(f"{path}/tests" for path in PROJECTS), "integration_tests"]
@@ -27,6 +27,8 @@ TASKS = ["av", "llguidance", "pillow", "pydantic", "sentence-transformers", "sou
 TASKS += ["jiwer", "pycocotools"]
 ONNX = ["onnx", "onnxruntime", "onnxscript"]
 TOOLS = ["cmake", "mypy", "poetry-core", "selenium", "tflite-micro"]
+# This has Qualcomm's proprietary libraries, without which the tests of QNN are skipped. It exists only for Linux.
+QNN_SDK = "onnxruntime-qnn; sys_platform == 'linux' and platform_machine == 'x86_64'"
 
 # PyPI's torchvision needs PyPI's torch of the same release, so these are not in poetry.lock, which admits a CPU build.
 VISION = ["torch==2.14.1", "torchvision==0.29.1", "timm", "ultralytics", "pycocotools"]
@@ -63,7 +65,7 @@ def packages(session: nox.Session) -> None:
     """Install what the projects and their tests depend on, for the other sessions to share."""
     definitions = [tomllib.loads(Path(path, "pyproject.toml").read_text(encoding="utf-8")) for path in PROJECTS]
     needed = [one for definition in definitions for one in definition["project"]["dependencies"]]
-    install(session, *(one for one in needed if not one.startswith("lowerkit")), *PYTEST, *TASKS, *TOOLS)
+    install(session, *(one for one in needed if not one.startswith("lowerkit")), *PYTEST, *TASKS, *TOOLS, QNN_SDK)
 
 
 def use_shared_packages(
@@ -254,6 +256,8 @@ def installs(session: nox.Session, backend: str, origin: str) -> None:
         install(session, *map(str, folder.glob("*.whl")))
     else:
         install(session, *(f"git+{Path.cwd().as_uri()}#subdirectory={path}" for path in projects))
+    if backend == "qnn":
+        install(session, QNN_SDK)
     script = Path("integration_tests/installed.py").resolve()
     with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
         session.run("python", "-P", str(script), backend)

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-BACKENDS = ("xnnpack", "nxp", "coreml")
+BACKENDS = ("xnnpack", "nxp", "coreml", "qnn")
 # An op's kind is the name of the module that has its rule, but for these modules.
 _KINDS = {"arithmetic": "activations", "slicing": "views"}
 _TABLE = re.compile(r"(?<=<!-- ops -->\n).*(?=<!-- /ops -->)", re.DOTALL)

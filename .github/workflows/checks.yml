@@ -24,7 +24,7 @@ jobs:
         session: >-
           ${{ fromJSON(github.event_name == 'schedule'
           && '["long", "fuzz", "installs", "libraries", "newest", "runtimes"]'
-          || '["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "integration", "vision"]') }}
+          || '["lint", "site", "types", "core", "xnnpack", "nxp", "coreml", "qnn", "integration", "vision"]') }}
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
