@@ -104,7 +104,9 @@ def lower_with_scaler(monkeypatch, find_needs, **options):
     return lowerkit.lower(as_module(lambda x: x * 2), X, [Scaler()], verify=False, **options)
 
 
-@pytest.mark.parametrize(("find_needs", "cause"), [(None, "scaler has tried on no older release"), (raising(ValueError("odd")), "odd")])
+@pytest.mark.parametrize(
+    ("find_needs", "cause"), [(None, "scaler has tried on no older release"), (raising(ValueError("odd")), "odd")]
+)
 def test_a_payload_that_cannot_be_read_leaves_the_release_unknown(monkeypatch, find_needs, cause):
     program = lower_with_scaler(monkeypatch, find_needs)
     assert cause in oldest(program)["unknown"][0]

@@ -52,6 +52,8 @@ class BackendInfo:
     copies_weights: bool = False
     # Whether it takes a dynamic dim only at enumerated sizes. A text task then pads, even if none are given.
     has_fixed_shapes: bool = False
+    # Whether its norms compute their statistics in float32 even on tensors of float16, so that any epsilon is safe.
+    has_wide_norms: bool = False
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ def compile_partitions(
     ops = [node for placement in placements for node in placement.method.ops()]
     graphs = [graph for placement in placements for graph in placement.method.graphs()]
     required = [x for x in ops if ir.has_mark(x, ir.Mark.IN_FLOAT32) or restrictions.needs_float32(ir.identity(x))]
-    in_float32 = Float32Ops(graphs, required)
+    wide = {backend.name for placement in placements for backend in placement.backends if backend.info.has_wide_norms}
+    steps = [step for placement in placements for step in placement.partitions() if step.backend in wide]
+    in_float32 = Float32Ops(graphs, required, {node for step in steps for node in step.nodes})
     compiled, declines = {}, {}
     partitions = _list_partitions(placements, in_float32, linked_from, usual_forms_only=restrictions.usual_forms_only)
     for backend, by_method in partitions.items():

@@ -12,8 +12,11 @@ from lowerkit.float16.paths import PathFinder
 from lowerkit.float16.scales import find_extreme_values
 
 
-def find_float32_ops(graph: Graph) -> dict[Node, str]:
-    """Return the ops that cannot be computed in float16, in the order of the graph, each with its first reason."""
+def find_float32_ops(graph: Graph, with_wide_norms: Collection[Node] = ()) -> dict[Node, str]:
+    """Return the ops that cannot be computed in float16, in the order of the graph, each with its first reason.
+
+    `with_wide_norms` are the ops on a backend that `has_wide_norms`.
+    """
     operands = read_operands(graph)
     paths = PathFinder(operands)
     reasons: dict[Node, str] = {}
@@ -23,7 +26,7 @@ def find_float32_ops(graph: Graph) -> dict[Node, str]:
         find_extreme_values(operands),
         paths.find_biases_of_scores(),
         paths.find_sums_of_squares(),
-        paths.find_norms_with_a_tiny_epsilon(),
+        (found for found in paths.find_norms_with_a_tiny_epsilon() if found[0] not in with_wide_norms),
         paths.find_arithmetic_on_integers(),
     ):
         for node, reason in findings:
@@ -39,14 +42,17 @@ class Float32Ops(Set[Node]):
     The analysis reads every weight, so it waits until a backend first asks. One that has no float16 never does.
     """
 
-    def __init__(self, graphs: Sequence[Graph], required: Collection[Node]) -> None:
+    def __init__(
+        self, graphs: Sequence[Graph], required: Collection[Node], with_wide_norms: Collection[Node] = ()
+    ) -> None:
         """`required` has the ops that verification has found, which the analysis need not explain."""
-        self._graphs, self._required = graphs, required
+        self._graphs, self._required, self._with_wide_norms = graphs, required, with_wide_norms
 
     @cached_property
     def reasons(self) -> dict[Node, str]:
         """Why the analysis keeps each op in float32."""
-        return {node: reason for graph in self._graphs for node, reason in find_float32_ops(graph).items()}
+        found = (find_float32_ops(graph, self._with_wide_norms) for graph in self._graphs)
+        return {node: reason for reasons in found for node, reason in reasons.items()}
 
     @cached_property
     def _nodes(self) -> frozenset[Node]:
