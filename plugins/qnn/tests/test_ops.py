@@ -103,3 +103,18 @@ def test_an_op_that_needs_float32_falls_back_with_that_reason():
     program = lowerkit.lower(Fn(lambda x: (x.sigmoid() + 1e-10).log()), X, ["qnn"], verify=False)
     assert "log" in ops_on(program, "portable")
     assert "it needs float32, and the NPU computes in float16" in reasons(program, "qnn")
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: (x * 100).log_softmax(-1) / 100, 1e-2),
+        (lambda x: F.gelu(x.clamp(-2, 2)), 2e-3),
+        (lambda x: F.layer_norm(x * 1e-4, (10,), eps=1e-12) + F.layer_norm(x * 0, (10,), eps=1e-12), 1e-2),
+    ],
+    ids=["log_softmax of far logits", "gelu", "norms with a tiny epsilon"],
+)
+def test_functions_at_which_the_npus_own_kernels_err(function, error):
+    program = lowerkit.lower(Fn(function), x := X.half().float(), ["qnn"], verify=False)
+    assert ops_on(program, "portable") == []
+    torch.testing.assert_close(program(x), function(x), rtol=0, atol=error)

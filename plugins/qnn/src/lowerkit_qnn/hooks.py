@@ -31,7 +31,7 @@ from lowerkit_qnn.options import QnnOptions
 
 @hookimpl
 def lowerkit_backend() -> BackendInfo:
-    return BackendInfo("qnn", DELEGATE_ID, QnnOptions, has_fixed_shapes=True)
+    return BackendInfo("qnn", DELEGATE_ID, QnnOptions, has_fixed_shapes=True, has_wide_norms=True)
 
 
 @hookimpl

@@ -55,10 +55,10 @@ def use_integer_ops(outputs: Sequence[Stored], find_objection: Callable[[Stored]
             return None
         if _is_implied(node, qparams):
             return quantize(node.inputs[0], qparams)
-        if node.kind in _LAYERS and (given := _find_exact_qparams(node.inputs[0])):
+        if node.kind in _LAYERS and (given := find_exact_qparams(node.inputs[0])):
             constants = _convert_constants(node, given)
             return constants and replace(rounded, inputs=(quantize(node.inputs[0], given), *constants))
-        exact = [found for x in node.inputs if (found := _find_exact_qparams(x))]
+        exact = [found for x in node.inputs if (found := find_exact_qparams(x))]
         if node.kind in _RESCALING and len(exact) == len(node.inputs):
             return replace(rounded, inputs=tuple(map(quantize, node.inputs, exact)))
         return None
@@ -85,7 +85,7 @@ def _is_implied(node: Stored, qparams: QParams) -> bool:
     return bool(node.params.get("min_value", 0) < low + slack and node.params.get("max_value", math.inf) > high - slack)
 
 
-def _find_exact_qparams(node: Stored) -> QParams | None:
+def find_exact_qparams(node: Stored) -> QParams | None:
     """Return the qparams with which integers hold the float `node` exactly, if it is made of dequantized values."""
     if node.kind == "Dequantize":
         return node.inputs[0].qparams
@@ -93,7 +93,7 @@ def _find_exact_qparams(node: Stored) -> QParams | None:
     sources = [x for x in node.inputs if x.data is None or (x.dtype != torch.int32 and x.data.any())]
     if node.kind not in _SELECTING or not sources:
         return None
-    first, *others = map(_find_exact_qparams, sources)
+    first, *others = map(find_exact_qparams, sources)
     return first if all(other == first for other in others) else None
 
 

@@ -8,6 +8,7 @@ import torch
 
 from lowerkit.plugin import INHERITED, Int8, Op, TensorType, require
 from lowerkit_qnn.graph import FLOATS, QnnValue, elementwise, per_channel, require_float
+from lowerkit_qnn.integers import find_exact_qparams
 from lowerkit_qnn.ops.table import aten, rule
 
 # For each of these functions of PyTorch, this has the op of QNN that computes it.
@@ -15,7 +16,6 @@ _KINDS = {
     "abs": "ElementWiseAbs",
     "ceil": "ElementWiseCeil",
     "cos": "ElementWiseCos",
-    "exp": "ElementWiseExp",
     "floor": "ElementWiseFloor",
     "hardswish": "HardSwish",
     "log": "ElementWiseLog",
@@ -26,8 +26,18 @@ _KINDS = {
     "sqrt": "ElementWiseSquareRoot",
     "tanh": "Tanh",
 }
+# In float16, exp is 0 below the first of these, and overflows above the second.
+_RANGE_OF_EXP = {"min_value": -20.0, "max_value": 12.0}
+
+
+def exp(x: QnnValue) -> QnnValue:
+    """QNN 2.49's own gives any number for an operand far outside that range, such as -131008 for -100."""
+    return x.apply("ReluMinMax", **_RANGE_OF_EXP).apply("ElementWiseExp")
+
+
 _FUNCTIONS: dict[Op, Callable[[QnnValue], QnnValue]] = {
     **{getattr(aten, name).default: methodcaller("apply", kind) for name, kind in _KINDS.items()},
+    aten.exp.default: exp,
     aten.hardsigmoid.default: lambda x: (x * (1 / 6) + 0.5).apply("ReluMinMax", min_value=0.0, max_value=1.0),
     aten.reciprocal.default: lambda x: elementwise("ElementWiseDivide", 1, x),
     aten.silu.default: lambda x: x * x.apply("Sigmoid"),
@@ -65,8 +75,16 @@ def clamp(x: QnnValue, low: float | None, high: float | None) -> QnnValue:
 
 @rule(aten.gelu.default, layout=INHERITED)
 def gelu(x: QnnValue, _approximate: str) -> QnnValue:
-    """The exact function and its approximation by tanh differ by less than float16 rounds."""
-    return x.apply("Gelu")
+    """The exact function and its approximation by tanh differ by less than float16 rounds.
+
+    QNN's own op is a table for integers. In float16 its errors are biased, and cost MiniLM 12 dB more than a tanh's.
+    """
+    if find_exact_qparams(x.node):
+        return x.apply("Gelu")
+    # Beyond these bounds the tanh is 1 or -1, and the cube could overflow.
+    near = x.apply("ReluMinMax", min_value=-8.0, max_value=8.0)
+    slope = math.sqrt(2 / math.pi)
+    return ((near * (near * near * (0.044715 * slope) + slope)).apply("Tanh") + 1) * (x * 0.5)
 
 
 @rule(aten.leaky_relu.default, layout=INHERITED)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lowerkit.plugin import REDUCED, ROWS, Int8, Op, TensorType, example, product, require
 from lowerkit_qnn.graph import QnnValue, require_float
+from lowerkit_qnn.ops.activations import exp
 from lowerkit_qnn.ops.table import aten, rule
 
 
@@ -52,4 +53,4 @@ def log_softmax(x: QnnValue, dim: int, half_to_float: bool) -> QnnValue:
     """The logarithm of a softmax would be -inf wherever that underflows."""
     require(not half_to_float, "half_to_float=True", kind="dtype")
     shifted = x - reduce("ReduceMax", x, [dim])
-    return shifted - reduce("ReduceSum", shifted.apply("ElementWiseExp"), [dim]).apply("ElementWiseLog")
+    return shifted - reduce("ReduceSum", exp(shifted), [dim]).apply("ElementWiseLog")
