@@ -118,3 +118,11 @@ def test_functions_at_which_the_npus_own_kernels_err(function, error):
     program = lowerkit.lower(Fn(function), x := X.half().float(), ["qnn"], verify=False)
     assert ops_on(program, "portable") == []
     torch.testing.assert_close(program(x), function(x), rtol=0, atol=error)
+
+
+def test_attention_is_not_hurt_by_what_all_keys_have_in_common():
+    query, key, value = torch.randn(3, 1, 2, 16, 32).half().float()
+    model, key = Fn(F.scaled_dot_product_attention), (key + 64).half().float()
+    program = lowerkit.lower(model, (query, key, value), ["qnn"], verify=False)
+    assert ops_on(program, "portable") == []
+    torch.testing.assert_close(program(query, key, value), model(query, key, value), rtol=0, atol=1e-2)

@@ -33,12 +33,20 @@ def attention(
         mask = query.graph.constant(torch.ones(example(query.shape[-2]), example(key.shape[-2])).tril().bool())
     # The query is scaled, and not the scores, which might overflow first.
     scaled = query * (1 / math.sqrt(example(query.shape[-1])) if scale is None else scale)
-    scores = matmul(scaled, key.transpose(-2, -1))
+    # What all keys have in common shifts each row of scores, which a softmax ignores and float16 would round coarsely.
+    centred = key - reduce("ReduceMean", key, [key.rank - 2])
+    scores = matmul(scaled, centred.transpose(-2, -1))
     if not mask:
-        return matmul(softmax(scores, -1), value)
+        return _average(value, scores)
     bias, kept = _read_mask(mask, query.dtype)
     # PyTorch gives zeros for a row that is fully masked.
-    return matmul(softmax(scores + bias, -1), value) * reduce("ReduceMax", kept, [kept.rank - 1])
+    return _average(value, scores + bias) * reduce("ReduceMax", kept, [kept.rank - 1])
+
+
+def _average(values: QnnValue, scores: QnnValue) -> QnnValue:
+    """The weights from the NPU's softmax do not quite add up to 1, and that bias would grow from layer to layer."""
+    weights = softmax(scores, -1)
+    return matmul(weights, values) / reduce("ReduceSum", weights, [weights.rank - 1])
 
 
 def _read_mask(mask: QnnValue, dtype: torch.dtype) -> tuple[QnnValue, QnnValue]:
