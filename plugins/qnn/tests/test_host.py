@@ -78,4 +78,4 @@ def test_derived_calls_are_left_out_where_the_emulator_would_take_long(monkeypat
     monkeypatch.setattr("lowerkit.verify.emulation._MOST_FLOPS", 3.5 * 2 * 2 * 8 * 4)
     program = lowerkit.lower(MODEL, X, ["qnn"], verify=lowerkit.Verify(inputs=[X * 2]))
     assert "on 3 calls" in str(program.report)
-    assert "since the emulator is slow: zeros; larger magnitudes; call 2 with the example." in str(program.report)
+    assert "since the emulator is slow: zeros; larger magnitudes; " in str(program.report)

@@ -24,6 +24,7 @@ def _register(kind: str, *ops: Op, int8: Int8 | None = None) -> None:
 
 
 _register("ReduceMean", aten.mean.dim, int8=Int8.RESCALES)
+_register("ReduceMean", aten.mean.default)
 _register("ReduceSum", aten.sum.dim_IntList)
 _register("ReduceMax", aten.amax.default, aten.max.default)
 _register("ReduceMin", aten.amin.default, aten.min.default)
