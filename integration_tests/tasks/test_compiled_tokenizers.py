@@ -72,6 +72,16 @@ def download(name):
 
 
 @builder
+def clip():
+    untrained = hf.CLIPTokenizer().backend_tokenizer
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<|startoftext|>", "<|endoftext|>"]
+    settings = {"initial_alphabet": alphabet, "end_of_word_suffix": "</w>", "special_tokens": special}
+    untrained.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=1200, show_progress=False, **settings))
+    model = json.loads(untrained.to_str())["model"]
+    return hf.CLIPTokenizer(model["vocab"], list(map(tuple, model["merges"]))).backend_tokenizer
+
+
+@builder
 def bert():
     return download("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
@@ -284,7 +294,7 @@ def test_a_pattern_matches_as_in_the_library(pattern, behavior, inverts, text):
             for pattern in (r"(a)\1", "(?<=a)b", r"\bx", "^a", "a*", "(?!ab)a", "(?i:ss)", "(?>a|ab)c")
         ),
         ("model", models.WordLevel({"a": 0}, "a"), "model WordLevel"),
-        ("model", models.BPE({"a": 0}, [], end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        ("model", models.BPE({"a": 0}, [], continuing_subword_prefix="##"), "continuing_subword_prefix"),
         ("model", models.BPE({"a": 0}, [], byte_fallback=True), "no token for some bytes"),
         ("decoder", decoders.CTC(), "decoder CTC"),
     ],

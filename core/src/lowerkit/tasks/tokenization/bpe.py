@@ -26,12 +26,13 @@ _HIGH_BYTES = [*range(0x80, 0xC0), *range(0xC2, 0xF5)]
 
 class BytePairs:
     def __init__(self, model: Mapping[str, Any]) -> None:
-        for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        for setting in ("dropout", "continuing_subword_prefix"):
             if model[setting]:
                 raise NotCompilable(f"the tokenizer's BPE model has a {setting}")
         vocabulary = model["vocab"]
         single = {ord(token): number for token, number in vocabulary.items() if len(token) == 1}
         self._symbols = CodeTable.of_codes(list(single), list(single.values()), _GONE)
+        self._last_symbols = _list_last_symbols(model) if model["end_of_word_suffix"] else None
         self._byte_tokens = _list_byte_tokens(vocabulary) if model["byte_fallback"] else None
         self._unknown, self._fuses = vocabulary.get(model["unk_token"], _GONE), model["fuse_unk"]
         if model["unk_token"] is not None and self._unknown == _GONE and self._byte_tokens is None:
@@ -62,9 +63,11 @@ class BytePairs:
 
     def _list_symbols(self, text: Text) -> tuple[Array, Array]:
         """Return the tokens with which merging starts, and the place of the code that each comes from."""
-        tokens = self._symbols[text.codes].fill_where(text.find_marks(), _MARK)
+        tokens, is_start = self._symbols[text.codes], text.find_word_starts()
+        if self._last_symbols is not None:
+            tokens = asm.where(asm.shift(is_start, 1, True), self._last_symbols[text.codes], tokens)
+        tokens = tokens.fill_where(text.find_marks(), _MARK)
         places, is_unknown = asm.arange(tokens.size, text.room), tokens == _GONE
-        is_start = text.find_word_starts()
         if self._unknown != _GONE and self._byte_tokens is None:
             fused = is_unknown & asm.shift(is_unknown, -1, False) & ~is_start
             tokens = tokens.fill_where(is_unknown & ~fused if self._fuses else is_unknown, self._unknown)
@@ -130,6 +133,15 @@ class BytePairs:
             with asm.when(~is_start[left]):
                 set_rank(earlier, self._ranks.look_up(tokens[earlier], merged, no_rank))
         return tokens
+
+
+def _list_last_symbols(model: Mapping[str, Any]) -> CodeTable:
+    """Return the token of each character at the end of a word, which has the model's suffix, as in CLIP."""
+    if model["byte_fallback"] or model["ignore_merges"]:
+        raise NotCompilable("the tokenizer's BPE model has an end_of_word_suffix, and byte_fallback or ignore_merges")
+    suffix = model["end_of_word_suffix"]
+    last = {ord(token[0]): number for token, number in model["vocab"].items() if token[1:] == suffix}
+    return CodeTable.of_codes(list(last), list(last.values()), _GONE)
 
 
 def _list_byte_tokens(vocabulary: Mapping[str, int]) -> Array:
