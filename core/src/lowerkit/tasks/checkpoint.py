@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ _UNUSED_WEIGHTS = ("masked_spec_embed", "encoder.pooler.")
 # Older checkpoints hold these counters, which no model learns.
 _NO_WEIGHTS = (".num_batches_tracked", ".position_ids")
 _WEIGHTS_NAMED = 3
+_SENSES = {"vision_config": "images", "audio_config": "audio"}
 
 
 def import_transformers() -> Any:
@@ -79,6 +81,17 @@ class Checkpoint:
         """Return the classes that a table of transformers' `modeling_auto` names for this type of model."""
         classes = getattr(import_transformers().models.auto.modeling_auto, table).get(self.config.model_type, ())
         return [classes] if isinstance(classes, str) else list(classes)
+
+    def list_uses(self) -> list[str]:
+        """Return what transformers' tables say that the checkpoint's class is for, such as "text to waveform"."""
+        tables = vars(import_transformers().models.auto.modeling_auto)
+        uses = {table: found[1] for table in tables if (found := re.fullmatch("MODEL_FOR_(.+)_MAPPING_NAMES", table))}
+        saved_as = next(iter(self.config.architectures or ()), None)
+        return [use.lower().replace("_", " ") for table, use in uses.items() if saved_as in self.list_classes(table)]
+
+    def list_other_senses(self) -> list[str]:
+        """Return "images" and "audio", as far as the model has a part for them beside one for text."""
+        return [medium for part, medium in _SENSES.items() if getattr(self.config, part, None) is not None]
 
     def load_part(self, auto_class: str, what: str) -> Any:
         """Load a tokenizer, a processor or the like. `what` is its name in a message."""

@@ -61,12 +61,20 @@ def _guess_recipe(checkpoint: Checkpoint) -> tuple[TaskSpec, Any]:
             warnings.warn(f"the task {spec.name!r} is left out: {error}", LowerkitWarning, stacklevel=3)
     fit, spec, recipe_class = max(rated, key=lambda rating: rating[0])
     if fit >= Fit.LIKELY:
+        if spec.medium == "text" and (senses := checkpoint.list_other_senses()):
+            warnings.warn(
+                f"{checkpoint.name} also reads {' and '.join(senses)}, and is lowered for {spec.name} without those "
+                f"parts. If that is what you want, name the task {spec.name!r}",
+                LowerkitWarning,
+                stacklevel=3,
+            )
         return spec, recipe_class
     architectures = checkpoint.config.architectures
     saved_as = f"is a {architectures[0]}" if architectures else "does not say what it is for"
+    seems = f" It seems to be a model for {' or '.join(uses)}." if (uses := checkpoint.list_uses()) else ""
     raise LowerkitError(
-        f"{checkpoint.name} {saved_as}, for which lowerkit has no task. Name one that fits it, or lower the bare "
-        f"model. The tasks: {', '.join(sorted(list_tasks()))}"
+        f"{checkpoint.name} {saved_as}, for which lowerkit has no task.{seems} Name one that fits it, or lower the "
+        f"bare model. The tasks: {', '.join(sorted(list_tasks()))}"
     )
 
 

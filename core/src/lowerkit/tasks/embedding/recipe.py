@@ -30,6 +30,8 @@ class Embedding(TextRecipe):
     def fit(cls, checkpoint: Checkpoint) -> Fit:
         if sentence_transformers.find_kind(checkpoint) not in (None, sentence_transformers.CROSS_ENCODER):
             return Fit.DECLARED
+        if _needs_more_than_text(checkpoint):
+            return Fit.NONE
         saved_as = checkpoint.architecture
         has_no_head = saved_as and saved_as.__name__ in checkpoint.list_classes("MODEL_MAPPING_NAMES")
         return Fit.LIKELY if has_no_head and saved_as.main_input_name == "input_ids" else Fit.POSSIBLE
@@ -64,3 +66,10 @@ class Embedding(TextRecipe):
                     return Difference(1, _BOUND, f"{len(got)} values", f"{len(wanted)}")
                 distances.append((got - wanted).norm()[None] / wanted.norm().clamp(min=1e-12))
         return Difference(float(torch.cat(distances).max()), _BOUND)
+
+
+def _needs_more_than_text(checkpoint: Checkpoint) -> bool:
+    """Return whether the bare model gives no states for tokens alone, as CLIP and a synthesizer of speech do not."""
+    tables = ("MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES", "MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES")
+    is_language_model = bool(checkpoint.list_classes("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"))
+    return any(map(checkpoint.list_classes, tables)) or bool(checkpoint.list_other_senses() and not is_language_model)
