@@ -54,7 +54,8 @@ class BareApp:
 
     def stream(self, given, **options):
         """Yield the pieces of a text, and then set `ending`."""
-        nothing, more = "" if isinstance(given, str | bytes) else given.new_zeros(1), True
+        nothing = "" if isinstance(given, str | bytes) else given.new_zeros((1, 1, 3) if given.dim() == 3 else 1)
+        more = True
         while more:
             piece, more, ending = self.run(given, **options)
             given, self.ending = nothing, int(ending)

@@ -146,6 +146,78 @@ def tagger(_folder):
 
 
 @_builder
+def answerer(_folder):
+    return _bert(hf.BertForQuestionAnswering), _word_pieces(model_max_length=48)
+
+
+@_builder
+def inference_model(_folder):
+    labels = ["contradiction", "neutral", "entailment"]
+    numbers = {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+    config = hf.BartConfig(max_position_embeddings=48, decoder_start_token_id=257, **numbers, **LAYERS, **_BYTE_IDS)
+    tokenizer = _bytes(model_max_length=48)
+    tokenizer.backend_tokenizer.post_processor = processors.RobertaProcessing(("</s>", 257), ("<s>", 256))
+    return _lively(hf.BartForSequenceClassification(config)), tokenizer
+
+
+_PATCHES = {"image_size": 32, "patch_size": 8, **SIZES}
+_SQUARE = {"size": {"height": 32, "width": 32}}
+_CROPPED = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
+
+
+@_builder
+def image_embedder(_folder):
+    return _lively(hf.Dinov2Model(hf.Dinov2Config(**_PATCHES))), hf.BitImageProcessor(**_CROPPED)
+
+
+@_builder
+def clip(_folder):
+    tokens = [*_list_bytes(), *(f"{byte}</w>" for byte in _list_bytes()), "ca", "at</w>", "cat</w>"]
+    vocabulary = {token: number for number, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
+    tokenizer = hf.CLIPTokenizer(vocabulary, [("c", "a"), ("a", "t</w>"), ("ca", "t</w>")], model_max_length=40)
+    text = {"vocab_size": 517, "bos_token_id": 515, "eos_token_id": 516, "max_position_embeddings": 40, **SIZES}
+    model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=_PATCHES, projection_dim=16))
+    return _lively(model), tokenizer, hf.CLIPImageProcessor(**_CROPPED)
+
+
+@_builder
+def siglip(_folder):
+    text = {"max_position_embeddings": 64, **SIZES, **_BYTE_IDS}
+    model = _lively(hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=_PATCHES)))
+    model.logit_scale.fill_(2), model.logit_bias.fill_(-1)
+    tokenizer = _bytes("$A </s>", model_max_length=64, model_input_names=["input_ids"])
+    return model, tokenizer, hf.SiglipImageProcessor(**_SQUARE)
+
+
+@_builder
+def trocr(_folder):
+    """Its halves differ in width, so a layer lies between them."""
+    sizes = {name: size for name, size in LAYERS.items() if name.startswith("decoder")}
+    decoder = hf.TrOCRConfig(d_model=16, max_position_embeddings=40, tie_word_embeddings=False, **sizes, **_BYTE_IDS)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**_PATCHES), decoder)
+    model = _lively(hf.VisionEncoderDecoderModel(config))
+    model.generation_config = hf.GenerationConfig(decoder_start_token_id=257, eos_token_id=257, pad_token_id=258)
+    return model, _bytes("<s> $A </s>"), hf.ViTImageProcessor(**_SQUARE)
+
+
+@_builder
+def blip(_folder):
+    text = {"vocab_size": 64, "bos_token_id": 2, "sep_token_id": 3, "max_position_embeddings": 40, **SIZES}
+    config = hf.BlipConfig(text_config={**text, "encoder_hidden_size": 32}, vision_config=_PATCHES)
+    return _lively(hf.BlipForConditionalGeneration(config)), _word_pieces(), hf.BlipImageProcessor(**_SQUARE)
+
+
+@_builder
+def depth_anything(_folder):
+    stages = {"out_indices": [1, 2], "reshape_hidden_states": False, "num_hidden_layers": 2}
+    neck = {"reassemble_hidden_size": 32, "reassemble_factors": [2, 1], "neck_hidden_sizes": [8, 16]}
+    backbone = hf.Dinov2Config(**_PATCHES | stages)
+    config = hf.DepthAnythingConfig(backbone_config=backbone, patch_size=8, fusion_hidden_size=8, **neck)
+    processor = hf.DPTImageProcessor(**_SQUARE, keep_aspect_ratio=True, ensure_multiple_of=8, resample=3)
+    return _lively(hf.DepthAnythingForDepthEstimation(config)), processor
+
+
+@_builder
 def image_classifier(_folder):
     model = _lively(hf.ResNetForImageClassification(hf.ResNetConfig(**STAGES, **ANIMALS)))
     return model, hf.ConvNextImageProcessor(size={"shortest_edge": 56}, crop_pct=0.875)

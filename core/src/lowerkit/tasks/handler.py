@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
+from lowerkit.errors import LowerkitError
 from lowerkit.tasks.media.text import split_texts
 from lowerkit.tasks.registry import find_task, import_part
 from lowerkit.tasks.stored import StoredTask
@@ -52,6 +53,10 @@ class Handler(ABC):
     def make_tensor(self, result: Any, /) -> Any:
         """Return what `lowerkit run -o` saves of a result."""
         return result
+
+    def draw(self, _given: Any, _result: Any, /) -> Any:
+        """Return the image of Pillow that `lowerkit run -o` saves as a .png."""
+        raise LowerkitError(f"{self.stored.name} has no picture to save as a .png")
 
 
 class Writer(Handler):

@@ -1,4 +1,4 @@
-"""What the recipes share whose tasks give labels with scores."""
+"""What the recipes share whose tasks give labels with scores, or vectors."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +11,7 @@ from lowerkit.tasks.recipe import Difference
 from lowerkit.tasks.stored import LABELS
 
 SCORE_MEASURE = "largest difference of a score"
+DISTANCE_MEASURE = "relative distance"
 # With fewer bits, a score may differ by this much in a program that is ready to ship.
 LOSSY_SCORE_BOUND = 0.25
 
@@ -34,6 +35,13 @@ def compare_scores(got: Tensor, wanted: Tensor, labels: Sequence[str], bound: fl
     worst = int(differences.argmax())
     described = f"{labels[worst % len(labels)]!r} a score of {got.flatten()[worst]:.3g}"
     return Difference(float(differences[worst]), bound, described, f"{wanted.flatten()[worst]:.3g}")
+
+
+def compare_vectors(got: Tensor, wanted: Tensor, bound: float) -> Difference:
+    """Compare embeddings or maps by their distance, as a share of the wanted one's length."""
+    if got.shape != wanted.shape:
+        return Difference(1, bound, f"values of {list(got.shape)}", f"of {list(wanted.shape)}")
+    return Difference(float((got - wanted).norm() / wanted.norm().clamp(min=1e-12)), bound)
 
 
 def compare_findings(got: Iterable[Mapping[str, Any]], wanted: Iterable[Mapping[str, Any]], bound: float) -> Difference:

@@ -94,7 +94,9 @@ class NetworkRecipe(Recipe):
         self.network = network = source if isinstance(source, Network) else self.read_checkpoint(source, limits)
         self._limits, self.reference, self.samples = limits, network.reference, network.input.samples
         settings = {**network.input.settings, **network.settings}
-        self.stored = StoredTask(self.name, network.name, settings, store_labels(network.labels))
+        self.stored = StoredTask(
+            self.name, network.name, settings, store_labels(network.labels) if network.labels else {}
+        )
         module = self.make_module()
         self.methods = {"forward": network.input.make_method(module)}
         self.in_float = [*(part for name, part in module.named_children() if name != "model"), *network.in_float]

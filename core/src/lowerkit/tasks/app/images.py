@@ -35,9 +35,9 @@ class ImageRun(RunMethod):
             return Parameter("frame", torch.uint8, sizes)
         return Parameter("frame", torch.uint8, ["rows" if camera.is_yuv else "height", "width", *sizes[2:]], sizes)
 
-    def call_model(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
+    def call_model(self, given: Array, options: Mapping[str, Any], method: str = "forward") -> list[Array]:
         further = [asm.array([options[_ROTATION.name]], torch.int64)] if _ROTATION.name in options else []
-        return asm.call("forward", given, *further)
+        return asm.call(method, given, *further)
 
     def read_sides(self, given: Array, options: Mapping[str, Any]) -> tuple[Number, Number]:
         """Return the height and the width of the upright photo."""

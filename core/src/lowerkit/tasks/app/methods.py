@@ -49,7 +49,7 @@ class AppMethods:
             except NotCompilable as reason:
                 self._why_no_run = str(reason)
         self.link = partial(asm.link, self.routines) if self.routines else None
-        self.callers = ("run",) if "run" in self.routines else ()
+        self.callers = ("run", *self._run.further_routines) if self._run else ()
 
     def _add_all(self, kind: type[RunMethod]) -> None:
         stored, routines, most_bytes = self.stored, self.routines, run_method.find_most_bytes(self.stored)
@@ -59,6 +59,7 @@ class AppMethods:
             routines["detokenize"] = make_detokenize(run_method.compile_detokenizer(stored), most_bytes)
         self._run = run = kind(stored)
         routines["run"] = Routine(partial(_write_run, run), [run.parameter, *map(_make_parameter, run.options)])
+        routines |= run.further_routines
         if run.options:
             routines["defaults"] = _return_constants([_as_tensor(option, option.default) for option in run.options])
         if run.labels:
@@ -122,8 +123,13 @@ def _require_alike(got: Any, wanted: Any, what: str) -> None:
 
 
 def _write_run(run: RunMethod, given: Array, *further: Array) -> Array | Sequence[Array]:
-    pairs = zip(run.options, further, strict=True)
-    return run.write(given, {one.name: utf8.read(x) if isinstance(one.default, str) else x.item() for one, x in pairs})
+    return run.write(given, {one.name: _read_option(one, x) for one, x in zip(run.options, further, strict=True)})
+
+
+def _read_option(option: Option, given: Array) -> Any:
+    if not isinstance(option.default, str):
+        return given.item()
+    return given if option.is_raw else utf8.read(given)
 
 
 def _make_parameter(option: Option) -> Parameter:

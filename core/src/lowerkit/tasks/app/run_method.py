@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 
-from lowerkit.assembly import Array, Parameter
+from lowerkit.assembly import Array, Parameter, Routine
 from lowerkit.tasks.stored import LABELS, TOKENIZER, TOKENIZER_CONFIG, StoredTask
 from lowerkit.tasks.tokenization import comparison
 from lowerkit.tasks.tokenization.detokenizer import CompiledDetokenizer
@@ -26,12 +26,14 @@ class Option:
     Attributes:
         meaning: A sentence for the app's developer.
         most_bytes: The bound of a text.
+        is_raw: `write` gets the text's bytes and not its code points, so that it can tell places in it.
     """
 
     name: str
     default: float | int | str
     meaning: str
     most_bytes: int = 256
+    is_raw: bool = False
 
 
 class App(Protocol):
@@ -48,13 +50,15 @@ class RunMethod(ABC):
         reads_text: Its input is a text, and the file gets `tokenize`.
         writes_tokens: The file gets `detokenize`.
         options: Its further inputs.
+        further_routines: By its name, each method that the file gets beside `run`, and that may call the model too.
         notes: Sentences for the report, on where it differs from the pipeline.
     """
 
-    result: ClassVar[Literal["embedding", "scores", "entities", "objects", "pixels", "text"]]
+    result: ClassVar[Literal["embedding", "scores", "entities", "answer", "objects", "pixels", "depths", "text"]]
     reads_text: ClassVar[bool] = False
     writes_tokens: ClassVar[bool] = False
     options: Sequence[Option] = ()
+    further_routines: Mapping[str, Routine] = {}
     notes: Sequence[str] = ()
 
     def __init__(self, stored: StoredTask) -> None:

@@ -73,7 +73,7 @@ def read_prompt(settings: Mapping[str, Any], options: Mapping[str, Any]) -> tupl
 def make_inputs(
     tokenizer: CompiledTokenizer, settings: Mapping[str, Any], texts: Sequence[Array], hidden: asm.Int = 0
 ) -> list[Array]:
-    """Return the inputs of `forward` for the ids of a text or a pair. The pooling leaves out `hidden` tokens."""
+    """Return the model's inputs for the ids of a text or a pair. The pooling leaves out `hidden` tokens."""
     frame, limit = tokenizer.find_frame(len(texts)), settings["max_length"]
     texts = frame.truncate(texts, limit, settings["truncation_side"])
     ids, types = frame.add_special_tokens(*texts), frame.list_types(*texts)

@@ -185,7 +185,7 @@ def make_outputs(piece: Array, has_more: Number, ending: Number) -> list[Array]:
 
 def read_all(app: App, given: torch.Tensor | str, **options: Any) -> str:
     """Call `run` until the text has ended, as an app does."""
-    nothing = "" if isinstance(given, str) else given.new_zeros(1)
+    nothing = "" if isinstance(given, str) else given.new_zeros((1, 1, 3) if given.dim() == 3 else 1)
     piece, more, _ = app(given, **options)
     text = utf8.as_text(piece)
     while more:

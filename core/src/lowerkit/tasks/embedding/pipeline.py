@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from lowerkit.tasks.handler import Handler, Methods
+from lowerkit.tasks.media.embeddings import format_embeddings
 from lowerkit.tasks.media.text import Tokenizer, choose_prompt, pad_to_listed_length, read_text, split_texts
 from lowerkit.tasks.media.warning import map_batch
 from lowerkit.tasks.stored import StoredTask
-
-# `lowerkit run` shows this number of values of each embedding.
-_VALUES_SHOWN = 4
 
 
 class Embedder(Handler):
@@ -39,12 +37,7 @@ class Embedder(Handler):
         return embeddings
 
     def format_result(self, result: Any, /) -> str:
-        cosines = torch.cosine_similarity(result, result[:1]).tolist()
-        lines: list[str] = []
-        for row, cosine in zip(result, cosines, strict=True):
-            line = f"{' '.join(f'{value:7.4f}' for value in row[:_VALUES_SHOWN].tolist())} ... ({len(row)} values)"
-            lines.append(f"{line}, cosine with the first: {cosine:.3f}" if lines else line)
-        return "\n".join(lines)
+        return format_embeddings(result)
 
     def _encode(self, prompt: str, given: Any) -> Any:
         text = prompt + read_text(given, "a text or a list of them")

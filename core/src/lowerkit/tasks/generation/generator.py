@@ -82,11 +82,11 @@ class PromptedWriter(Writer):
 
     def stream(self, given: Any, /, **options: Any) -> Stream[str]:
         request = self._read_options(options)
-        if request.for_template and isinstance(given, str):
+        if request.for_template and not self._is_conversation(given):
             name = next(iter(request.for_template))
             raise LowerkitError(f"{name} is for the chat template, so give a list of messages and not a text")
         prompt = self._make_prompt(given, request)
-        turn = None if isinstance(given, str) else self._expect_turn(given, prompt, request)
+        turn = self._expect_turn(given, prompt, request) if self._is_conversation(given) else None
         request = replace(request, constraint=self._constrain(request, prompt, turn))
         before = prompt.ids if prompt.is_continued else []
         reader = AnswerReader(
@@ -117,6 +117,9 @@ class PromptedWriter(Writer):
 
     @abstractmethod
     def _generate(self, prompt: Prompt, request: CallOptions) -> Stream[int]: ...
+
+    def _is_conversation(self, given: Any) -> bool:
+        return not isinstance(given, str)
 
     def _read_options(self, given: Mapping[str, Any]) -> CallOptions:
         options = {name: value for name, value in given.items() if value is not None}

@@ -7,6 +7,9 @@ TEXTS = {
     "one word": "Hello",
 }
 
+# A zero-shot classifier is verified with these.
+LABELS = ["cat", "sea"]
+
 
 def make_texts(max_length: int) -> dict[str, str]:
     return {**TEXTS, "a text that is too long": make_long_text(max_length)}

@@ -99,6 +99,13 @@ def _share_room(lengths: Sequence[int], room: int) -> list[int]:
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
 
 
+def describe_splitting(backend: Any) -> tuple[bool, bool]:
+    """Return whether a tokenizer finds words, and whether it marks their later pieces as such."""
+    # Llama's and Mistral's tokenizers take a whole text for one word.
+    finds_words = len(set(backend.encode("a b", add_special_tokens=False).word_ids)) > 1
+    return finds_words, finds_words and bool(getattr(backend.model, "continuing_subword_prefix", None))
+
+
 def load_backend(description: bytes) -> Any:
     """Return the `Tokenizer` of the library tokenizers for a tokenizer.json.
 

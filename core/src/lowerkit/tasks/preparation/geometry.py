@@ -17,6 +17,10 @@ class Scaling(ABC):
     @abstractmethod
     def resize(self, sides: Tensor) -> Tensor: ...
 
+    def takes(self, _sides: Tensor) -> Tensor:
+        """Return whether `resize` takes a photo of this size."""
+        return torch.tensor(True)
+
     @property
     @abstractmethod
     def largest(self) -> tuple[int, int] | None:
@@ -79,6 +83,38 @@ class ShortestEdge(Scaling):
     @property
     def largest(self) -> tuple[int, int] | None:
         return (self.longest, self.longest) if self.longest else None
+
+
+@dataclass(frozen=True)
+class ScaleLeast(Scaling):
+    """The rule of DPT: the photo keeps its shape, and gets the side of `size` for which it need be scaled least.
+
+    Attributes:
+        multiple: Each side is then rounded to a multiple of this.
+        longest: The rule has no bound, and memory needs one. A photo that would get a longer side is refused.
+    """
+
+    size: tuple[int, int]
+    multiple: int
+    longest: int
+
+    def resize(self, sides: Tensor) -> Tensor:
+        message = f"The image is too narrow: the model would read it with a side of 0 or of over {self.longest} pixels."
+        torch._assert_async(self.takes(sides), message)
+        return self._apply_rule(sides)
+
+    def takes(self, sides: Tensor) -> Tensor:
+        resized = self._apply_rule(sides)
+        return (resized.amin() > 0) & (resized.amax() <= self.longest)
+
+    def _apply_rule(self, sides: Tensor) -> Tensor:
+        down, across = torch.tensor(self.size, dtype=torch.float64) / sides
+        factor = torch.where((1 - across).abs() < (1 - down).abs(), across, down)
+        return (factor * sides / self.multiple).round() * self.multiple
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        return self.longest, self.longest
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,9 @@ class ImageInput:
         colours = self._measure_colours(channels)
         trials = [(image, prepare(read_image(image))) for image in _make_trial_images()]
         for resize in resizes:
-            self.preprocess = Preprocess(resize, colours)
-            if all(self._are_alike(self.preprocess(image).pixels, wanted) for image, wanted in trials):
+            self.preprocess, scaling = Preprocess(resize, colours), resize.geometry.scaling
+            taken = [(image, wanted) for image, wanted in trials if scaling.takes(torch.tensor(image.shape[:2]))]
+            if all(self._are_alike(self.preprocess(image).pixels, wanted) for image, wanted in taken):
                 return
         raise LowerkitError(
             f"lowerkit cannot do in a program what {what} does to an image. It can resize ({', '.join(FILTERS)}), "

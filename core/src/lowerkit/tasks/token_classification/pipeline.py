@@ -11,7 +11,7 @@ import torch
 
 from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.labelling import Labeller
-from lowerkit.tasks.media.text import Tokenizer, pad_to_listed_length, read_text
+from lowerkit.tasks.media.text import Tokenizer, describe_splitting, pad_to_listed_length, read_text
 from lowerkit.tasks.stored import StoredTask
 
 OUTSIDE = "O"
@@ -106,13 +106,6 @@ class Tagger(Labeller):
 def find_kind(label: str) -> str:
     """Return "PER" for "B-PER"."""
     return label[2:] if label.startswith(_ALL_MARKS) else label
-
-
-def describe_splitting(backend: Any) -> tuple[bool, bool]:
-    """Return whether a tokenizer finds words, and whether it marks their later pieces as such."""
-    # Llama's and Mistral's tokenizers take a whole text for one word.
-    finds_words = len(set(backend.encode("a b", add_special_tokens=False).word_ids)) > 1
-    return finds_words, finds_words and bool(getattr(backend.model, "continuing_subword_prefix", None))
 
 
 def parts_words(character: str) -> bool:

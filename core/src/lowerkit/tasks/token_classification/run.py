@@ -10,6 +10,7 @@ from lowerkit import assembly as asm
 from lowerkit.assembly import Array
 from lowerkit.tasks.app import texts
 from lowerkit.tasks.app.run_method import App, RunMethod
+from lowerkit.tasks.media.text import describe_splitting
 from lowerkit.tasks.token_classification import pipeline
 from lowerkit.tasks.tokenization.methods import pair_up, read_with_places
 from lowerkit.tasks.tokenization.tables import CODE_POINTS, CodeTable
@@ -60,7 +61,7 @@ class TaggingRun(RunMethod):
             following = asm.smaller(start + room - min(room // 2, pipeline.MOST_OVERLAP), last)
             end = asm.where(start == last, count, (start + room + following) // 2)
             places = asm.arange(end - done, room) + done
-            shares = asm.call("forward", *inputs)[0][0][places - start + frame.opening_count].softmax()
+            shares = asm.call("forward", *inputs)[0][0][places - start + frame.count_before(0)].softmax()
             labels[places], scores[places] = shares.argmax(), shares.max()
             start.set(following)
             done.set(end)
@@ -68,7 +69,7 @@ class TaggingRun(RunMethod):
 
     def _find_words(self, tokens: Encoding, codes: Array) -> tuple[Array, Array]:
         """Return the first token of each word, and the place after its last character."""
-        finds_words, marks_pieces = pipeline.describe_splitting(self.tokenizer.backend)
+        finds_words, marks_pieces = describe_splitting(self.tokenizer.backend)
         count, room = tokens.ids.size, tokens.ids.room
         is_first, ends = asm.full(count, True, torch.bool, room), asm.variable(tokens.ends)
         if not marks_pieces:

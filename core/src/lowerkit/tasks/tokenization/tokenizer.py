@@ -139,11 +139,10 @@ class Frame:
     def special_count(self) -> int:
         return sum(len(ids) for text, _, ids in self.parts if text is None)
 
-    @property
-    def opening_count(self) -> int:
-        """The number of special tokens before the first text."""
-        first = next(place for place, part in enumerate(self.parts) if part[0] is not None)
-        return sum(len(ids) for _, _, ids in self.parts[:first])
+    def count_before(self, text: int) -> int:
+        """Return the number of special tokens before the first text, which is 0, or before the second."""
+        first = next(place for place, part in enumerate(self.parts) if part[0] == text)
+        return sum(len(ids) for own, _, ids in self.parts[:first] if own is None)
 
     def add_special_tokens(self, *texts: Array, stand_in: int | None = None) -> Array:
         """Return the ids in a row. With a `stand_in`, that takes the place of each special token."""

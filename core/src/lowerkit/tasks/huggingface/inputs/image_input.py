@@ -11,12 +11,14 @@ from lowerkit.tasks.huggingface.inputs.processor_settings import describe_settin
 from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.extras import import_extra
 from lowerkit.tasks.preparation.filters import FILTERS
-from lowerkit.tasks.preparation.geometry import Geometry, ShortestEdge, Stretch
+from lowerkit.tasks.preparation.geometry import Geometry, ScaleLeast, ShortestEdge, Stretch
 from lowerkit.tasks.preparation.image_input import ImageInput
 from lowerkit.tasks.preparation.resizing import Resize
 
 # Some processors resize for the usual crop of 224 out of 256, whatever their own size.
 _USUAL_CROP_SHARE = 224 / 256
+# Where a processor keeps a photo's shape with no bound, a side may get this multiple of its size.
+_MOST_ASPECT = 3
 
 
 class ProcessorInput(ImageInput):
@@ -73,6 +75,10 @@ def _list_geometries(processor: Any) -> Iterator[Geometry]:
         return
     if not (size := size or (edge and (edge, edge))):
         return
+    if getattr(processor, "keep_aspect_ratio", False):
+        multiple = getattr(processor, "ensure_multiple_of", 1)
+        longest = -(-_MOST_ASPECT * max(size) // multiple) * multiple
+        yield Geometry(ScaleLeast(size, multiple, longest), stride=multiple)
     yield Geometry(Stretch(size))
     crop = _read_size(dict(getattr(processor, "crop_size", None) or {})) or size
     for share in (1, getattr(processor, "crop_pct", None) or _USUAL_CROP_SHARE):

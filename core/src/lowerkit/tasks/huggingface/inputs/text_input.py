@@ -167,5 +167,8 @@ class TextModel(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Tensor:
+        return self.call_model(input_ids, attention_mask, token_type_ids)[self._output]
+
+    def call_model(self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None) -> Any:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types)[self._output]
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types)
