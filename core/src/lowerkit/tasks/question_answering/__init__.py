@@ -1,0 +1,1 @@
+"""Question answering: its recipe, its pipeline and its method `run`."""
