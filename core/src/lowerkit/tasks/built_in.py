@@ -15,10 +15,16 @@ def lowerkit_tasks() -> list[TaskSpec]:
         _in_its_package("image-classification", "image", ["recipe:ImageClassification"], "ImageClassifier", "top-1"),
         _in_its_package("object-detection", "image", ["recipe:ObjectDetection"], "Detector", "mAP"),
         _in_its_package("image-segmentation", "image", ["recipe:ImageSegmentation"], "Segmenter", "mIoU"),
+        _in_its_package("depth-estimation", "image", ["recipe:DepthEstimation"], "DepthEstimator"),
+        _in_its_package("image-to-text", "image", ["recipe:ImageToText"], "ImageReader"),
+        _in_its_package("zero-shot-image-classification", "image", ["recipe:ImageMatching"], "ImageMatcher"),
+        _in_its_package("image-feature-extraction", "image", ["recipe:ImageEmbedding"], "ImageEmbedder"),
         _in_its_package("text2text-generation", "text", ["recipe:TextToText"], "TextToTextGenerator"),
         _in_its_package("text-generation", "text", ["recipe:TextGeneration"], "TextGenerator", "perplexity"),
         _in_its_package("token-classification", "text", ["recipe:TokenClassification"], "Tagger"),
         _in_its_package("text-classification", "text", text_classifiers, "TextClassifier", "top-1", takes_pairs=True),
+        _in_its_package("zero-shot-classification", "text", ["recipe:ZeroShotClassification"], "ZeroShotClassifier"),
+        _in_its_package("question-answering", "text", ["recipe:QuestionAnswering"], "Answerer", takes_pairs=True),
         _in_its_package("embedding", "text", ["recipe:Embedding"], "Embedder"),
     ]
 

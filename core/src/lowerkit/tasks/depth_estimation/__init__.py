@@ -1,0 +1,1 @@
+"""Depth estimation: its recipe, its pipeline and its method `run`."""

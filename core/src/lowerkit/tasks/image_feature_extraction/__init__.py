@@ -1,0 +1,1 @@
+"""Image embedding: its recipe, its pipeline and its method `run`."""

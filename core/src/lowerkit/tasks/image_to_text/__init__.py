@@ -1,0 +1,1 @@
+"""Image to text: its recipe, its pipeline and its method `run`."""
