@@ -1,6 +1,6 @@
 """The pipelines of speech recognition: Whisper's decoder, and the best path through the frames of a CTC head."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,15 @@ from lowerkit.errors import LowerkitError, one_of
 from lowerkit.tasks.generation.decoding import Decoder
 from lowerkit.tasks.handler import Methods, Writer
 from lowerkit.tasks.media.audio import read_windows
-from lowerkit.tasks.media.text import Tokenizer, tidy_spaces
+from lowerkit.tasks.media.subtitles import write_subtitles
+from lowerkit.tasks.media.text import Tokenizer, read_text, tidy_spaces
 from lowerkit.tasks.media.warning import warn_each_time
 from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds, Transcript
 from lowerkit.tasks.stored import StoredTask
+
+_THRESHOLDS = ("temperature", "no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")
+_OPTIONS = ("language", "task", "prompt", "return_timestamps", *_THRESHOLDS, "seed", "num_beams")
+_PREVIOUS_TEXT = "<|startofprev|>"
 
 
 def make_transcriber(stored: StoredTask, methods: Methods) -> Writer:
@@ -25,33 +30,58 @@ class WhisperTranscriber(Writer):
         self._tokenizer = Tokenizer(stored)
         self._decoder = Decoder(stored, methods, "text_decoder", self._tokenizer)
 
-    def stream(
-        self,
-        given: Any,
-        /,
-        *,
-        language: str | None = None,
-        task: str | None = None,
-        temperature: float | Sequence[float] | None = None,
-        no_speech_threshold: float | None = None,
-        logprob_threshold: float | None = None,
-        compression_ratio_threshold: float | None = None,
-        seed: int | None = None,
-        num_beams: int | None = None,
-    ) -> Iterator[str]:
+    def run(self, given: Any, /, *, return_timestamps: bool = False, **options: Any) -> Any:
+        """Return the text, or with `return_timestamps` that and its phrases, as transformers does."""
+        if return_timestamps not in (True, False):
+            raise LowerkitError(f"return_timestamps must be True or False, not {return_timestamps!r}")
+        if not return_timestamps:
+            return super().run(given, **options)
         settings = self.stored.settings
-        if no_speech_threshold is not None and settings.get("no_speech_id") is None:
+        if not (timestamps := settings.get("timestamps") or settings.get("timestamps_on_request")):
+            raise LowerkitError("this model has no timestamps, or its file is of an earlier lowerkit")
+        transcript = self._start_transcript({**settings, "timestamps": timestamps}, **options)
+        text = "".join(self._transcribe(transcript, read_windows(given, settings)))
+        chunks = [
+            {"timestamp": (one.start, one.end), "text": self._tokenizer.decode(one.tokens)}
+            for one in transcript.phrases
+        ]
+        return {"text": text, "chunks": chunks}
+
+    def stream(self, given: Any, /, **options: Any) -> Iterator[str]:
+        if options.pop("return_timestamps", False):
+            raise LowerkitError("a stream is of text alone. For return_timestamps, call the pipeline itself")
+        transcript = self._start_transcript(self.stored.settings, **options)
+        return self._transcribe(transcript, read_windows(given, self.stored.settings))
+
+    def format_result(self, result: Any, /) -> str:
+        return write_subtitles(result["chunks"], ".srt").rstrip()
+
+    def _start_transcript(self, settings: Mapping[str, Any], /, **given: Any) -> Transcript:
+        options = {name: value for name, value in given.items() if value is not None}
+        for name in given:
+            if name not in _OPTIONS:
+                raise LowerkitError(f"{self.stored.name} has no option {name}. Its options: {', '.join(_OPTIONS)}")
+        if "no_speech_threshold" in options and settings.get("no_speech_id") is None:
             raise LowerkitError(f"no_speech_threshold needs a token for no speech, which {self.stored.model} lacks")
-        options = {
-            "temperature": temperature,
-            "no_speech_threshold": no_speech_threshold,
-            "logprob_threshold": logprob_threshold,
-            "compression_ratio_threshold": compression_ratio_threshold,
-        }
-        chosen = settings.get("thresholds", {}) | {name: value for name, value in options.items() if value is not None}
-        prompt = self._make_prompt(language, task)
-        transcript = Transcript(settings, self.methods, self._decoder, prompt, Thresholds(**chosen), seed, num_beams)
-        return self._transcribe(transcript, read_windows(given, settings))
+        chosen = settings.get("thresholds", {}) | {name: options[name] for name in _THRESHOLDS if name in options}
+        prompt = self._make_prompt(options.get("language"), options.get("task"))
+        if settings.get("timestamps"):  # The token before the first timestamp asks for a text without any.
+            prompt = [token for token in prompt if token != settings["first_timestamp_id"] - 1]
+        further = options.get("seed"), options.get("num_beams"), self._encode_context(options.get("prompt", ""))
+        return Transcript(settings, self.methods, self._decoder, prompt, Thresholds(**chosen), *further)
+
+    def _encode_context(self, given: Any) -> list[int]:
+        """Return the tokens that give the model a text as what was said before, such as names to spell."""
+        if not (text := read_text(given, "a prompt").strip()):
+            return []
+        if (start := self._tokenizer.backend.token_to_id(_PREVIOUS_TEXT)) is None:
+            raise LowerkitError(f"a prompt needs the token {_PREVIOUS_TEXT}, which {self.stored.model} lacks")
+        ids, most = self._tokenizer.encode(f" {text}", adds_special_tokens=False).ids, self._decoder.capacity // 2 - 1
+        if len(ids) > most:
+            raise LowerkitError(f"the prompt has {len(ids)} tokens, and may have {most}")
+        if not self._tokenizer.backend.get_added_tokens_decoder().keys().isdisjoint(ids):
+            raise LowerkitError("the prompt has one of the model's control tokens, and may have only text")
+        return [start, *ids]
 
     def transcribe_briefly(self, window: torch.Tensor, max_new_tokens: int) -> tuple[list[int], list[int], str]:
         """Return the prompt and the start of the greedy text, also as tokens, for calibration and verification."""

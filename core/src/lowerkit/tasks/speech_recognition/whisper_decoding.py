@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,6 +47,14 @@ class Thresholds:
         logprob = self.logprob_threshold
         if logprob is not None and not (isinstance(logprob, Real) and logprob <= 0):
             raise LowerkitError(f"logprob_threshold must be a number of at most 0, not {logprob!r}")
+
+
+class Phrase(NamedTuple):
+    """The tokens between two timestamps, with those in seconds of the recording. The last phrase may have no end."""
+
+    start: float
+    end: float | None
+    tokens: list[int]
 
 
 class Attempt(Sampler):
@@ -101,6 +109,9 @@ class Transcript:
     """Writes the tokens of one recording, window by window.
 
     In the prompt, None stands for the language. The first window with speech decides that for all.
+
+    Attributes:
+        phrases: What has been written so far, if the settings ask for timestamps.
     """
 
     def __init__(
@@ -112,7 +123,9 @@ class Transcript:
         thresholds: Thresholds,
         seed: Any = None,
         num_beams: Any = None,
+        context: Sequence[int] = (),
     ) -> None:
+        """`context` is a text that is given as if it came before the recording, after the token that says so."""
         self._settings, self._methods, self._decoder = settings, methods, decoder
         self._prompt, self._thresholds = prompt, thresholds
         self._seed = None if seed is None else read_count("seed", seed, least=0)
@@ -126,8 +139,8 @@ class Transcript:
                 "logprob_threshold or compression_ratio_threshold. Give num_beams=1"
             )
         self._position = 0
-        self._written: list[int] = []
-        self._context: list[int] = []
+        self._written, self._context = list(context[1:]), list(context)
+        self.phrases: list[Phrase] = []
 
     def write(self, window: torch.Tensor) -> Iterator[int]:
         """Yield the tokens of the next window's text."""
@@ -167,6 +180,8 @@ class Transcript:
         if not is_streamed:
             yield from filter(self._is_text, tokens)
         self._prompt = prompt
+        if settings.get("timestamps"):
+            self.phrases += self._split_into_phrases(tokens)
         self._remember(tokens, temperature)
         if count == len(window) and stream.finish_reason not in ("end_token", "stop_string"):
             self._warn(
@@ -212,6 +227,20 @@ class Transcript:
             return tokens, length
         steps = tokens[starts[-1] - 1] - self._settings["first_timestamp_id"]
         return tokens[: starts[-1]], min(steps * self._settings["timestamps"]["samples_per_step"], length)
+
+    def _split_into_phrases(self, tokens: list[int]) -> Iterator[Phrase]:
+        settings, start, text = self._settings, 0.0, list[int]()
+        for token in tokens:
+            if self._is_text(token):
+                text.append(token)
+                continue
+            offset = (token - settings["first_timestamp_id"]) * settings["timestamps"]["samples_per_step"]
+            seconds = round((self._position + offset) / settings["sampling_rate"], 2)
+            if text:
+                yield Phrase(start, seconds, text)
+            start, text = seconds, []
+        if text:
+            yield Phrase(start, None, text)
 
     def _remember(self, tokens: list[int], temperature: float) -> None:
         """Keep the end of the text as the next window's context, if the checkpoint asks for that."""

@@ -105,18 +105,21 @@ def _take_decoding_settings(model: Any, tokenizer: Any, window: int) -> dict[str
     for name in thresholds:
         setattr(config, name, None)
     settings = {"thresholds": thresholds, "tokens_per_window": config.max_new_tokens or config.max_length}
+    timestamps = {
+        "latest_start": getattr(config, "max_initial_timestamp_index", None),
+        "samples_per_step": window // model.config.max_source_positions,
+    }
     if (no_timestamps := getattr(config, "no_timestamps_token_id", None)) is not None:
         settings |= {"first_timestamp_id": no_timestamps + 1, "no_speech_id": no_timestamps - 1}
+        if model.config.vocab_size > no_timestamps + 1:
+            settings["timestamps_on_request"] = timestamps
     elif "no_speech_threshold" in thresholds or getattr(config, "return_timestamps", None):
         raise LowerkitError("no_speech_threshold and return_timestamps need the setting no_timestamps_token_id")
     else:
         settings["first_timestamp_id"] = model.config.vocab_size
     if getattr(config, "return_timestamps", None):
         config.return_timestamps = True  # It may also be "word", which gives the same text.
-        settings["timestamps"] = {
-            "latest_start": getattr(config, "max_initial_timestamp_index", None),
-            "samples_per_step": window // model.config.max_source_positions,
-        }
+        settings["timestamps"] = timestamps
     if getattr(config, "condition_on_prev_tokens", None):
         start = getattr(config, "prev_sot_token_id", None)
         settings["previous_text_id"] = start or tokenizer.convert_tokens_to_ids("<|startofprev|>")
