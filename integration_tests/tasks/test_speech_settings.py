@@ -2,20 +2,24 @@
 
 import json
 import shutil
+import subprocess
 import warnings
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from click.testing import CliRunner
 from safetensors.torch import save_file
 
 import checkpoints
 import lowerkit
 from checkpoints import sound
 from lowerkit import LowerkitError, LowerkitWarning
+from lowerkit.cli.main import main
 from lowerkit.tasks.handler import make_handler
-from lowerkit.tasks.media.audio import read_windows
+from lowerkit.tasks.media.audio import read_audio, read_windows
+from lowerkit.tasks.media.subtitles import write_subtitles
 from lowerkit.tasks.pipeline import Pipeline
 from lowerkit.tasks.speech_recognition.whisper_decoding import Attempt
 
@@ -204,7 +208,50 @@ def test_with_timestamps_an_unfinished_phrase_is_heard_again(changed):
         "encoder": lambda _features: torch.zeros(1),
         "text_decoder": lambda *_: 30 * torch.eye(365)[[next(tokens)]],
     }
-    assert Pipeline(make_handler(task.stored, methods))(CLIP) == "BD" and lengths == [24_000, 8_000]
+    chunks = [{"timestamp": (0, 1), "text": "B"}, {"timestamp": (1, 1.4), "text": "D"}]
+    assert Pipeline(make_handler(task.stored, methods))(CLIP, return_timestamps=True) == {
+        "text": "BD",
+        "chunks": chunks,
+    }
+    assert lengths == [24_000, 8_000]
+
+
+def test_a_prompt_is_read_as_the_text_before(checkpoint):
+    run, tokenizer = prepare(folder := checkpoint("whisper")), hf.AutoTokenizer.from_pretrained(folder)
+    wanted = transcribe(folder, language="en", prompt_ids=tokenizer.get_prompt_ids("Kiel", return_tensors="pt"))
+    assert run(CLIP, language="en", prompt="Kiel") == wanted.lstrip() != run(CLIP, language="en")
+    for options, cause in [
+        ({"prompt": "<|en|>"}, "control tokens"),
+        ({"prompt": "a" * 30}, "may have 19"),
+        ({"return_timestamps": True}, "has no timestamps"),
+        ({"return_timestamps": "word"}, "True or False"),
+    ]:
+        with pytest.raises(LowerkitError, match=cause):
+            run(CLIP, **options)
+
+
+def test_subtitles_have_each_format_and_keep_text_as_text():
+    chunks = [{"timestamp": (0, None), "text": " a <b>\n\n--> c"}, {"timestamp": (3661.5, 3662), "text": " d"}]
+    srt = "1\n00:00:00,000 --> 00:00:05,000\na <b> --> c\n\n2\n01:01:01,500 --> 01:01:02,000\nd\n"
+    assert write_subtitles(chunks, ".srt") == srt
+    assert write_subtitles(chunks, ".vtt").startswith(
+        "WEBVTT\n\n1\n00:00:00.000 --> 00:00:05.000\na &lt;b&gt; --&gt; c\n"
+    )
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="it needs espeak-ng")
+def test_the_timestamps_of_a_pretrained_whisper_are_those_of_transformers(tmp_path):
+    name, sentences = "openai/whisper-tiny", "The weather is nice today. We will walk to the station. Then we go home. "
+    subprocess.run(["espeak-ng", "-s", "110", "-w", clip := tmp_path / "clip.wav", sentences * 2], check=True)
+    lowerkit.lower(lowerkit.pretrained(name)).save(path := tmp_path / "whisper.pte")
+    samples = torch.cat(list(read_audio(clip, RATE))).numpy()
+    library = hf.pipeline("automatic-speech-recognition", name)
+    wanted = library(samples, return_timestamps=True, generate_kwargs={"num_beams": 1})
+    got = lowerkit.pipeline(path)(clip, return_timestamps=True)
+    assert got == {"text": wanted["text"].lstrip(), "chunks": wanted["chunks"]} and len(got["chunks"]) > 1
+    assert CliRunner().invoke(main, ["run", str(path), str(clip), "-o", str(tmp_path / "clip.VTT")]).exit_code == 0
+    assert (tmp_path / "clip.VTT").read_text() == write_subtitles(wanted["chunks"], ".vtt")
 
 
 @pytest.mark.parametrize(

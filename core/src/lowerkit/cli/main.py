@@ -234,7 +234,7 @@ def _add_call_flags(command: Callable[..., None]) -> Callable[..., None]:
 @main.command()
 @_add_call_flags
 @click.argument("given", nargs=-1, metavar="[INPUT]...")
-@click.option("-o", "--output", type=_PATH, help="Save the outputs as .npz or .safetensors.")
+@click.option("-o", "--output", type=_PATH, help="Save the result as .npz, .safetensors, .png, .srt or .vtt.")
 @click.option(
     "--top-k",
     type=int,

@@ -1,5 +1,6 @@
 """`lowerkit run` on a file with a task: from a text, an image or a clip to a result that a person can read."""
 
+import io
 import json
 import sys
 import warnings
@@ -9,11 +10,13 @@ from typing import Any
 
 import click
 
+from lowerkit import files
 from lowerkit.cli import arrays
 from lowerkit.cli.text_files import read_argument, read_json_file, read_standard_input
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.tasks.generation.streams import Stream
 from lowerkit.tasks.handler import Writer
+from lowerkit.tasks.media import subtitles
 from lowerkit.tasks.pipeline import Pipeline, load_handler
 
 _EXAMPLES = {"text": '"Some text"', "image": "photo.jpg", "audio": "clip.wav"}
@@ -30,12 +33,17 @@ class TaskCall:
     def run(self, inputs: Sequence[str], output: Path | None, *, as_json: bool) -> tuple[dict[str, Any], str | None]:
         """Return the result as JSON and as text. There is no text if it has been printed while it was made."""
         task = self._pipeline.task
-        if output and not self._handler.tensor_name:
+        if output and output.suffix.lower() in subtitles.SUFFIXES:
+            timed = self._pipeline(*self._read_inputs(inputs), **self._options | {"return_timestamps": True})
+            files.write({output: subtitles.write_subtitles(timed["chunks"], output.suffix.lower()).encode()})
+            return {"task": task, "result": timed}, timed["text"]
+        is_drawn = bool(output and output.suffix.lower() == ".png" and not isinstance(self._handler, Writer))
+        if output and not (is_drawn or self._handler.tensor_name):
             raise LowerkitError(f"-o saves tensors, and {task} gives none. Send what is printed to a file instead")
         if not inputs and self._handler.is_chat:
             return {"task": task, **self._converse(is_printed=not as_json)}, None
         given = self._read_inputs(inputs)
-        if isinstance(self._handler, Writer):
+        if isinstance(self._handler, Writer) and not self._options.get("return_timestamps"):
             pieces = self._pipeline.stream(*given, **self._options)
             facts: dict[str, Any] = {"task": task, "result": _gather(pieces, is_printed=not as_json)}
             if isinstance(pieces, Stream):
@@ -43,7 +51,10 @@ class TaskCall:
                 facts |= {"message": pieces.message} if pieces.message else {}
             return facts, None
         result = self._pipeline(*given, **self._options)
-        if output:
+        if output and is_drawn:
+            self._handler.draw(given[0], result).save(picture := io.BytesIO(), "PNG")
+            files.write({output: picture.getvalue()})
+        elif output:
             arrays.write(output, {self._handler.tensor_name: self._handler.make_tensor(result)})
         return {"task": task, "result": self._handler.make_plain(result)}, self._handler.format_result(result)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowerkit.tasks.labelling import Labeller
+from lowerkit.tasks.media.drawing import draw_masks
 from lowerkit.tasks.media.extras import import_extra
 from lowerkit.tasks.media.frames import shoot
 from lowerkit.tasks.media.images import read_image
@@ -46,6 +47,9 @@ class Segmenter(Labeller):
 
     def make_tensor(self, result: Any, /) -> Tensor:
         return torch.as_tensor(sum((np.asarray(one["mask"]) > 0) * one["mask"].info[_NUMBER] for one in result))
+
+    def draw(self, given: Any, result: Any, /) -> Any:
+        return draw_masks(read_image(given), {one["mask"].info[_NUMBER]: one["mask"] for one in result})
 
     def _format_finding(self, found: Mapping[str, Any]) -> str:
         mask = found["mask"]

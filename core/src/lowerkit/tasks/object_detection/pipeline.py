@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.labelling import Labeller
+from lowerkit.tasks.media.drawing import draw_boxes
 from lowerkit.tasks.media.frames import shoot
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.media.options import read_amount
@@ -54,6 +55,13 @@ class Detector(Labeller):
     def clip_boxes(self, boxes: Tensor, image: Any) -> Tensor:
         """Cut boxes to a Pillow image, if the model's library does."""
         return boxes.clamp(min=0).minimum(torch.tensor(image.size).repeat(2)) if self._selection.clip else boxes
+
+    def draw(self, given: Any, result: Any, /) -> Any:
+        boxes = [
+            (self._labels.index(one["label"]), f"{one['label']} {one['score']:.2f}", list(one["box"].values()))
+            for one in reversed(result)  # The best is drawn last, over the others.
+        ]
+        return draw_boxes(read_image(given), boxes)
 
     def _format_finding(self, found: Mapping[str, Any]) -> str:
         box = "x {xmin:.0f} to {xmax:.0f}, y {ymin:.0f} to {ymax:.0f}".format_map(found["box"])
