@@ -119,3 +119,12 @@ def test_auto_tells_when_a_language_model_loses_its_eyes(checkpoint, tmp_path):
     hf.AutoTokenizer.from_pretrained(checkpoint("chat_model")).save_pretrained(tmp_path)
     with pytest.warns(LowerkitWarning, match="also reads images, and is lowered for text-generation without"):
         lowerkit.pretrained(tmp_path, max_length=32)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("mode", "methods"), [("int8", {"forward"}), ("int8-dynamic", {"forward", "text_encoder"})])
+def test_clips_text_encoder_takes_only_a_mode_that_needs_no_calibration(checkpoint, mode, methods):
+    photos = [checkpoints.photo(seed=seed) for seed in range(4)]
+    program = lowerkit.lower(lowerkit.pretrained(checkpoint("clip"), max_side=256), quantize=mode, calibration=photos)
+    facts = program.report.to_dict()
+    assert (set(facts["quantization"]), facts["task"]["warning"], facts["verification"]["demoted"]) == (methods, "", [])

@@ -85,11 +85,12 @@ class TaskPlanner:
         methods, settings = dict(self._recipe.methods), self._keep_processing_in_float()
         for name, method in methods.items():
             if isinstance(method, Method):
+                is_calibrated = typical and name in examples  # The task's inputs may never reach a method.
                 methods[name] = replace(
                     method,
                     inputs=examples[name][0] if method.inputs is None else method.inputs,
                     quantize=settings if method.quantize is None else method.quantize,
-                    calibration=self._list_calls(name, typical, "calibration input") if typical else None,
+                    calibration=self._list_calls(name, typical, "calibration input") if is_calibrated else None,
                 )
         return methods
 

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError
-from lowerkit.settings import Method
+from lowerkit.protocols import Plan
+from lowerkit.settings import AUTO, Method, Verify, read_quantize
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, store_tokenizer
 from lowerkit.tasks.labels import DISTANCE_MEASURE, LOSSY_SCORE_BOUND, compare_vectors
+from lowerkit.tasks.media.text import pad_to_listed_length
 from lowerkit.tasks.networks import ImageModel, Network
 from lowerkit.tasks.preparation.image_input import BOUND
 from lowerkit.tasks.recipe import Difference, Limits, Recipe
@@ -61,7 +63,8 @@ class ImageMatching(Recipe):
             "scores": "sigmoid" if self._is_padded else "softmax",
         }
         if self._is_padded:
-            settings["lengths"], text_method = [self._text.max_length], Method(encoder)
+            settings["lengths"] = [self._text.max_length]
+            text_method = Method(encoder, tuple(pad_to_listed_length(settings, [text_method.inputs["input_ids"]])))
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, store_tokenizer(self._text.tokenizer))
         self.samples, self._text_method, self._normalize = self._image.samples, text_method, encoder.normalize
         self._make_methods(self._image)
@@ -80,10 +83,13 @@ class ImageMatching(Recipe):
         twin._make_methods(self._image.without_sizes_from_data())
         return twin
 
-    def exercise(self, handler: Any, given: Any) -> None:
-        handler.run(given)
-        for text in samples.TEXTS.values():
-            handler.run({"text": text})
+    def plan(self, given: Method, verify: bool | Verify) -> Plan:
+        """Calibration has only images, so the text encoder stays in float under a mode that would need its ranges."""
+        twin, settings = copy.copy(self), read_quantize(given.quantize)
+        if settings and (settings.static_mode or settings.mode == AUTO):
+            twin.methods = {**self.methods, "text_encoder": replace(self._text_method, quantize=False)}
+            twin.in_float = [part for part in self.in_float if part is not self._normalize]
+        return Recipe.plan(twin, given, verify)
 
     def compare(self, handler: Any, given: Any) -> Difference:
         """Compare the embeddings of the image and of some texts, and their logits as the model itself gives them."""
