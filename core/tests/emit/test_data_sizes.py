@@ -184,7 +184,7 @@ def test_selected_rows_are_written_as_whole_rows():
 
     more = [[sign * torch.rand(5, 64), (5, 64)] for sign in (1, -1)]
     program = check(write, (5, 64), (5, 64), more=more, backends=[])
-    writes = [op for op in program.report.to_dict()["ops"] if op["op"].startswith("aten.index_put")]
+    writes = [op for op in program.report.to_dict()["ops"] if op["op"].startswith(("aten.index_put", "aten.scatter"))]
     assert [op["results"][0]["shape"] for op in writes] == [[5]]
 
 

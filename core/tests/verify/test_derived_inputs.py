@@ -158,7 +158,9 @@ def test_a_fault_with_no_cure_on_a_derived_input_is_a_warning(monkeypatch):
     def saturating(x):
         return x.clamp(-5, 5).abs()
 
-    monkeypatch.setitem(registry._REWRITES, aten.hypot.default, [(lambda x, _: saturating(x), lambda node: True)])
+    monkeypatch.setitem(
+        registry._REWRITES, aten.hypot.default, [(lambda x, _: saturating(x), lambda node: True, False)]
+    )
     model = Fn(lambda x: torch.hypot(x, torch.zeros(8))).eval()
     with pytest.warns(LowerkitWarning, match="differs from the model on inputs that lowerkit derived.*larger"):
         program = lowerkit.lower(model, torch.rand(8), [])

@@ -10,7 +10,7 @@ from lowerkit.testing import Conformance, RandomGraphs
 def clipping_quantizer(monkeypatch):
     """Cover half of each range. The program is still faithful to the quantized model, which is what is wrong."""
     covering = QParams.covering
-    monkeypatch.setattr(QParams, "covering", lambda low, high: covering(low / 2, high / 2))
+    monkeypatch.setattr(QParams, "covering", lambda low, high, dtype: covering(low / 2, high / 2, dtype))
 
 
 class Cases(Conformance):

@@ -206,7 +206,7 @@ def test_precision_by_layer(settings, expected):
 def test_a_layer_that_is_off_the_backend_stays_in_float():
     program, _ = lower(mlp(), backends=[lowerkit.backend("xnnpack", skip="2")])
     assert precisions(program) == ["int8", "float32", "int8"]
-    assert ops_on(program, "portable") == ["addmm"]
+    assert ops_on(program, "portable") == ["mm", "add"]
 
 
 def test_int8_inputs_and_outputs(kernels):
@@ -290,7 +290,7 @@ X = torch.randn(ROWS)
         ({"calibration": [X, {"other": X}]}, "batch 1 does not fit"),
         ({"calibration": [X, X, X / 0 * 0]}, "batch 2 is not finite"),
         ({"calibration": [X, -X.abs() / 0]}, "batch 1 is not finite"),
-        ({"quantize": "itn8"}, "The modes: int8, int8-dynamic, int4"),
+        ({"quantize": "itn8"}, "The modes: int8, w8a16, int8-dynamic, int4"),
         ({"quantize": Quantize("int8", skip="head")}, "skip='head' matches no"),
         ({"quantize": Quantize("int8", overrides={nn.Conv2d: "int4"})}, "overrides='Conv2d' matches no"),
         ({"backends": []}, "no backend can run quantize='int8'"),
