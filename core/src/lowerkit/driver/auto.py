@@ -214,7 +214,7 @@ def _estimate(candidate: _Candidate) -> float:
     """Return a rough cost of a call, for a backend that is only simulated here, from its arithmetic and its bytes."""
     [placement] = candidate.build.placements
     layers = candidate.method.quantization.layers if candidate.method.quantization else {}
-    in_int8 = {op_id for op_id, layer in layers.items() if layer.precision == INT8}
+    in_int8 = {op_id for op_id, layer in layers.items() if layer.precision in (INT8, INT8_DYNAMIC, INT4)}
     flops = 0.0
     for step in placement.all_steps():
         for node in step.nodes:

@@ -25,7 +25,7 @@ from lowerkit.plugin import (
     share_weights,
 )
 from lowerkit_qnn.compiler import Compiler, open_compiler
-from lowerkit_qnn.describe import Description, describe_graph
+from lowerkit_qnn.describe import PlainGraph, describe_graph
 from lowerkit_qnn.graph import DELEGATE_ID, NOT_ENUMERATED, QnnGraph
 from lowerkit_qnn.integers import use_integer_ops
 from lowerkit_qnn.ops import rule
@@ -40,7 +40,7 @@ class _Graph(NamedTuple):
     """A partition at one combination of sizes."""
 
     sizes: Mapping[Any, int]
-    description: Description
+    description: PlainGraph
     transposes: int
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from lowerkit import LowerkitError
 from lowerkit.plugin import Stored
-from lowerkit_qnn.describe import Description, describe_op
+from lowerkit_qnn.describe import PlainGraph, describe_op
 from lowerkit_qnn.options import write_settings
 from lowerkit_qnn.sdk import find_libraries
 
@@ -66,7 +66,7 @@ class Compiler:
                 self._objections[key] = "it crashed"
         return self._objections[key]
 
-    def compile(self, graphs: Mapping[str, Description], settings: bytes) -> tuple[bytes, str]:
+    def compile(self, graphs: Mapping[str, PlainGraph], settings: bytes) -> tuple[bytes, str]:
         """Return one payload with these graphs, each under its name, and the compiler's log.
 
         Raises:

@@ -11,14 +11,14 @@ from lowerkit.plugin import Stored, example, in_order
 _SIGNED = {("Gather", "axis"), ("StridedSlice", "ranges")}
 
 
-class Description(NamedTuple):
+class PlainGraph(NamedTuple):
     # Each has its name, its role, its dtype, its shape, how it is quantized, and its data.
     tensors: list[tuple[str, str, str, tuple[int, ...], dict[str, Any], Any]]
     # Each has its kind, the names of its inputs and of its result, and its parameters.
     ops: list[tuple[str, list[str], str, dict[str, Any]]]
 
 
-def describe_graph(inputs: Sequence[Stored], outputs: Sequence[Stored]) -> Description:
+def describe_graph(inputs: Sequence[Stored], outputs: Sequence[Stored]) -> PlainGraph:
     """Describe a graph, which must read each of its inputs, and write each output with an op of its own.
 
     The delegate sorts its inputs by the numbers in their names, and takes its outputs in the order of their ops.
@@ -34,14 +34,14 @@ def describe_graph(inputs: Sequence[Stored], outputs: Sequence[Stored]) -> Descr
         else:
             tensors.append(_describe_tensor(node, names, "output" if node in outputs else _find_role(node)))
     last = [node for node in nodes if node.inputs and node not in outputs]
-    return Description(tensors, [_describe_call(node, names) for node in (*last, *outputs)])
+    return PlainGraph(tensors, [_describe_call(node, names) for node in (*last, *outputs)])
 
 
-def describe_op(node: Stored) -> Description:
+def describe_op(node: Stored) -> PlainGraph:
     """Describe one op for the validator. Equal ops get equal descriptions, since no data is in them."""
     names = {one: f"t{index}" for index, one in enumerate((node, *node.inputs))}
     tensors = [_describe_tensor(one, names, "result" if one.data is None else "constant") for one in names]
-    return Description(tensors, [_describe_call(node, names)])
+    return PlainGraph(tensors, [_describe_call(node, names)])
 
 
 def _find_role(node: Stored) -> str:

@@ -46,7 +46,7 @@ class WrappedOption:
 
 
 @dataclass(frozen=True)
-class Frame:
+class CameraFrame:
     """A camera's frame. Its rule and its shape are code that each of the languages reads alike.
 
     Attributes:
@@ -77,7 +77,7 @@ class Task:
     most: int
     sampling_rate: int | None
     options: Sequence[WrappedOption]
-    frame: Frame | None
+    frame: CameraFrame | None
 
     @property
     def has_labels(self) -> bool:
@@ -103,7 +103,7 @@ def read_run(stored: StoredTask, contents: Contents) -> Task | None:
     return Task(f"{stored.name} by {stored.model}", verb, run["input"], run["result"], most, rate, options, frame)
 
 
-def _describe_frame(camera: Camera, most: int) -> Frame:
+def _describe_frame(camera: Camera, most: int) -> CameraFrame:
     if camera.width:
         rule = f"width == {camera.width} && height == {camera.height}"
         demand = f"the frame must be {camera.width} by {camera.height}"
@@ -113,7 +113,7 @@ def _describe_frame(camera: Camera, most: int) -> Frame:
         demand = f"a side of the frame must be {'even and from 2' if camera.is_yuv else 'from 1'} to {most}"
     shape = ["height / 2 * 3", "width"] if camera.is_yuv else ["height", "width", str(len(camera.format))]
     layout = f"{camera.format.upper()} as the camera gives it, before it is turned, with no padding after its rows."
-    return Frame(layout, rule, demand, shape)
+    return CameraFrame(layout, rule, demand, shape)
 
 
 def _read_option(stored: Mapping[str, Any], most: int) -> WrappedOption:

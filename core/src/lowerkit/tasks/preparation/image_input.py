@@ -34,7 +34,7 @@ _MOST_LEVELS_OFF = 0.5
 _LUMA = (19_595, 38_470, 7_471)
 
 
-class Prepared(NamedTuple):
+class ModelInput(NamedTuple):
     """A model's input of [1, channels, height, width], and where the upright photo lies in it."""
 
     pixels: Tensor
@@ -49,13 +49,13 @@ class Preprocess(nn.Module):
         self.resize, self.colours, self._camera = resize, colours, camera
         self._to_rgb = find_rgb(camera) if camera and camera.format != "rgb" else None
 
-    def forward(self, image: Tensor, rotation: Tensor | None = None) -> Prepared:
+    def forward(self, image: Tensor, rotation: Tensor | None = None) -> ModelInput:
         photo = self._open(image, rotation)
         framing = self.resize.geometry.place(photo.sides)
         pixels = self.resize(photo, framing)
         if pixels.shape[0] > self.colours.in_channels:
             pixels = _make_grey(pixels.permute(1, 2, 0)).permute(2, 0, 1)
-        return Prepared(self.colours(pixels[None]), framing)
+        return ModelInput(self.colours(pixels[None]), framing)
 
     def _open(self, image: Tensor, rotation: Tensor | None) -> Photo:
         if not self.resize.has_bands:  # A backend that has no use for bands also takes no op on bytes.

@@ -17,7 +17,7 @@ MOST_OVERLAP = 128
 LONGEST_ANSWER = 15
 
 
-class Window(NamedTuple):
+class ContextWindow(NamedTuple):
     """A part of the context, with the probability that the answer starts at each of its tokens, and that it ends."""
 
     first: int
@@ -72,7 +72,7 @@ class Answerer(Handler):
         answer, start = covered.strip(), offsets[last][1] - len(covered.lstrip())
         return {"answer": answer, "score": score, "start": start, "end": start + len(answer)}
 
-    def score_windows(self, question: str, context: str) -> list[Window]:
+    def score_windows(self, question: str, context: str) -> list[ContextWindow]:
         return list(self._score_windows(self._tokenizer.backend.encode(question, context)))
 
     def format_result(self, result: Any, /) -> str:
@@ -80,7 +80,7 @@ class Answerer(Handler):
             return "\n".join(map(self.format_result, result))
         return f"{result['score']:.4f}  {result['answer']}  (characters {result['start']} to {result['end']})"
 
-    def _score_windows(self, encoding: Any) -> Iterator[Window]:
+    def _score_windows(self, encoding: Any) -> Iterator[ContextWindow]:
         settings, sequences = self.stored.settings, encoding.sequence_ids
         if (asked := sequences.count(0)) > (most := find_longest_question(settings["max_length"])):
             raise LowerkitError(f"the question has {asked} tokens, and may have {most}. Is it the context?")
@@ -95,4 +95,4 @@ class Answerer(Handler):
             logits = self.methods["forward"](*pad_to_listed_length(settings, [one[:, columns] for one in inputs]))[0]
             # The first token stands for no answer. With it, a window that lacks the answer gives its best a low score.
             shares = logits[[0, *range(before, before + len(own))]].softmax(0)[1:]
-            yield Window(first, shares[:, 0], shares[:, 1])
+            yield ContextWindow(first, shares[:, 0], shares[:, 1])
