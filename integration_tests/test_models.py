@@ -101,8 +101,8 @@ def logits_step_by_step(program, ids, *, spoil_the_cache=False):
     [
         (None, 1e-4, 0),
         ("int4", 0.2, 0),
-        pytest.param("int4", 0.2, 1, marks=pytest.mark.slow),
-        pytest.param("int4", 0.2, 2, marks=pytest.mark.slow),
+        pytest.param("int4", 0.2, 1, marks=pytest.mark.long),
+        pytest.param("int4", 0.2, 2, marks=pytest.mark.long),
         pytest.param("int8-dynamic", 0.05, 0, marks=pytest.mark.slow),
     ],
 )

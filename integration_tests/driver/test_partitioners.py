@@ -81,6 +81,7 @@ def test_what_it_asks_to_keep_goes_through_the_central_filter(model):
     assert "linear" in ops_on(program, "Greedy")
 
 
+@pytest.mark.long
 def test_vulkan_is_lowered_and_said_not_to_be_verified(model):
     with pytest.warns(lowerkit.LowerkitWarning, match="this host cannot run the delegate of VulkanPartitioner"):
         program = lowerkit.lower(model, torch.randn(IMAGE), [VulkanPartitioner()])

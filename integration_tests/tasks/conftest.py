@@ -1,3 +1,6 @@
+import fcntl
+import hashlib
+import os
 import pickle
 from dataclasses import dataclass
 from functools import cache
@@ -25,16 +28,28 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lowered(checkpoint, tmp_path_factory):
-    """Return a function that lowers a tiny checkpoint, once for all the tests that a process runs."""
+    """Return a function that lowers a tiny checkpoint, once for all the tests of a run."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
-    @cache
-    def lower(name, **limits):
+    def write(path, name, limits):
         program = lowerkit.lower(lowerkit.pretrained(checkpoint(name), **limits))
-        program.save(path := tmp_path_factory.mktemp("programs") / f"{name}.pte")
         facts = program.report.to_dict()
         assert facts["verification"]["status"] == "passed" and not facts["share_state"]
         assert facts["task"]["checks"] and facts["delegated_share"] > 0.9
         assert checkpoint(name).parent.name.encode() not in pickle.dumps(program)  # That is the file and its report.
+        path.with_suffix(".pickle").write_bytes(pickle.dumps(facts))
+        program.save(path)
+
+    @cache
+    def lower(name, **limits):
+        path = shared / f"lowered-{name}-{hashlib.sha256(repr(limits).encode()).hexdigest()[:8]}" / f"{name}.pte"
+        path.parent.mkdir(exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                write(path, name, limits)
+        facts = pickle.loads(path.with_suffix(".pickle").read_bytes())
         return Lowered(checkpoint(name), path, facts, lowerkit.pipeline(path))
 
     return lower

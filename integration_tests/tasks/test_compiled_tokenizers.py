@@ -78,7 +78,8 @@ def clip():
     settings = {"initial_alphabet": alphabet, "end_of_word_suffix": "</w>", "special_tokens": special}
     untrained.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=1200, show_progress=False, **settings))
     model = json.loads(untrained.to_str())["model"]
-    return hf.CLIPTokenizer(model["vocab"], list(map(tuple, model["merges"]))).backend_tokenizer
+    trained = hf.CLIPTokenizer(model["vocab"], list(map(tuple, model["merges"]))).backend_tokenizer
+    return Tokenizer.from_str(trained.to_str())  # transformers gives its own a `decode` in Python.
 
 
 @builder

@@ -32,7 +32,7 @@ def test_an_embedder_runs_on_qualcomms_npu(checkpoint, lengths):
     torch.testing.assert_close(torch.stack([app.run(text)[0] for text in TEXTS]), wanted, rtol=0, atol=5e-3)
 
 
-@pytest.mark.parametrize("name", ["tagger", "reranker"])
+@pytest.mark.parametrize("name", ["tagger", pytest.param("reranker", marks=pytest.mark.long)])
 def test_a_model_without_a_mask_gets_one_for_core_mls_enumerated_lengths(checkpoint, name):
     coreml = lowerkit.backend("coreml", enumerated_shapes={"length": [8, 32]}, precision="float32")
     checks = lower(checkpoint(name), coreml).report.to_dict()["task"]["checks"]

@@ -103,7 +103,7 @@ def test_int4_calibrates_on_the_models_own_text_and_gives_the_same_file_each_tim
         ("recurrent state", "int4"),
         ("experts", "int4"),
         ("a model that must be given its mask", "int8"),
-        ("a sliding window", "auto"),
+        pytest.param("a sliding window", "auto", marks=pytest.mark.long),
     ],
 )
 def test_each_mode_that_needs_data_does_without_the_users(name, mode):
@@ -172,7 +172,7 @@ def test_writing_the_cache_and_preparing_its_mask_are_harmless_fallbacks():
     assert not any(fallback.matters for fallback in fallbacks)
 
 
-@pytest.mark.parametrize("mode", [None, "fp16", "int8-dynamic", "int4"])
+@pytest.mark.parametrize("mode", [None, pytest.param("fp16", marks=pytest.mark.long), "int8-dynamic", "int4"])
 def test_the_reports_weights_add_up_to_the_file_with_a_tied_table(mode):
     model = build("llama", GROUPED | {"hidden_size": 128, "vocab_size": 8192, "tie_word_embeddings": True})
     # With the table in 4 bits, the head must be in 4 bits too.

@@ -109,7 +109,7 @@ def test_a_file_without_a_task_says_how_to_get_one():
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("embedder", {"task": "summary"}, "no task 'summary'. The choices: auto, audio-classification, embedding"),
+        ("embedder", {"task": "summary"}, "no task 'summary'. The choices: auto, audio-classification, depth"),
         ("embedder", {"task": "object-detection"}, "is a bert model, which cannot do object-detection"),
         ("embedder", {"task": "text_classification"}, "has no weights for classifier.bias"),
         ("image_classifier", {"task": "embedding"}, "embedding takes texts"),

@@ -107,7 +107,7 @@ def test_the_scores_of_an_image(lowered):
         app.run(torch.zeros(1, 2049, 3, dtype=torch.uint8))
 
 
-@pytest.mark.parametrize("name", ["detr", "conditional_detr"])
+@pytest.mark.parametrize("name", ["detr", pytest.param("conditional_detr", marks=pytest.mark.long)])
 def test_the_objects_above_a_threshold(lowered, name):
     task, photo = lowered(name), checkpoints.photo()
     app, pixels = BareApp(task.path), torch.tensor(np.asarray(photo))

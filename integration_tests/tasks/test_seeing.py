@@ -41,7 +41,7 @@ def test_dinov2_embeds(tmp_path):
     assert_embeds_as_transformers(tmp_path / "dinov2.pte", "facebook/dinov2-small")
 
 
-@pytest.mark.parametrize("name", ["clip", "siglip"])
+@pytest.mark.parametrize("name", ["clip", pytest.param("siglip", marks=pytest.mark.long)])
 def test_labels_for_an_image_and_one_space_for_images_and_texts(lowered, name):
     task = lowered(name)
     app, library = BareApp(task.path), hf.pipeline("zero-shot-image-classification", str(task.folder))
@@ -58,7 +58,7 @@ def test_labels_for_an_image_and_one_space_for_images_and_texts(lowered, name):
     assert_near(app.call("embed_text", as_tensor("A cat"))[0], outputs.text_embeds[0], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["trocr", "blip"])
+@pytest.mark.parametrize("name", ["trocr", pytest.param("blip", marks=pytest.mark.long)])
 def test_the_text_for_an_image_is_that_of_transformers(lowered, name):
     """The photos have the model's size, so no pixel is rounded otherwise."""
     task = lowered(name)

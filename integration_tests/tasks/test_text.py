@@ -159,7 +159,7 @@ def test_only_text_streams(lowered):
         lowered("embedder").run.stream("a")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pretrained_tagger_finds_the_names_that_transformers_finds():
     name, text = "dslim/bert-base-NER", "Wolfgang Schäuble flew from New York to meet Siemens in Ljubljana."
     with pytest.warns(LowerkitWarning, match="leaves out its weights bert.pooler"):
@@ -174,7 +174,7 @@ def test_a_pretrained_tagger_finds_the_names_that_transformers_finds():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pretrained_reranker_scores_as_sentence_transformers_does():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     passages = ("Berlin has about 3.7 million inhabitants.", "Berlin is known for its museums.", "Cats purr.")

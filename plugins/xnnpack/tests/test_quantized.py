@@ -315,7 +315,11 @@ def by_pt2e(model, x, **config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [{"is_per_channel": True}, {"is_per_channel": False}, {"is_qat": True}], ids=str)
+@pytest.mark.parametrize(
+    "config",
+    [{"is_per_channel": True}, {"is_per_channel": False}, pytest.param({"is_qat": True}, marks=pytest.mark.long)],
+    ids=str,
+)
 def test_a_model_quantized_by_pt2e_lowers_as_it_is(kernels, config):
     layers = nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(216, 5)
     x = torch.randn(IMAGE)
