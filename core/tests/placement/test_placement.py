@@ -158,6 +158,26 @@ def test_skip_keeps_modules_and_ops_off_a_backend(skip, kept):
     assert all("skip=" in reason for reason in reasons(program, "toy"))
 
 
+class Sliced(torch.nn.Module):
+    """With a module under two names, torch.export names the items of a slice in its own way."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3))
+        self.first = self.layers[0]
+
+    def forward(self, x):
+        for layer in self.layers[1:]:
+            x = layer(x)
+        return x
+
+
+def test_skip_knows_the_items_of_a_sliced_list_by_their_own_names():
+    backend = lowerkit.backend(Toy([*ARITHMETIC, aten.addmm.default], [aten.linear.default]), skip=["layers.2"])
+    program = lowerkit.lower(Sliced().eval(), torch.ones(1, 4), [backend], verify=False)
+    assert ops_on(program, "toy") == ["linear"] and "in layers.2" in str(program.report)
+
+
 def test_a_skip_that_matches_nothing_is_an_error():
     with pytest.raises(lowerkit.LowerkitError, match=r"'haed' matches no module.*'head'"):
         lower(Net(), [lowerkit.backend(Toy(), skip=["haed"])])

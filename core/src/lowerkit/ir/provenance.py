@@ -12,6 +12,8 @@ from torch.fx import Node
 
 from lowerkit.wording import place
 
+# In a model that has one module under two names, torch.export names an item of `layers[1:]` by its place in that slice.
+_SLICED = re.compile(r"slice\((?:None|(\d+)), [^,]+, (?:None|(\d+))\)\.(\d+)")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = Path(torch.__file__).parent
 _LOWERKIT = Path(__file__).parents[1]
@@ -45,12 +47,18 @@ class Origin:
 
 def read_origin(node: Node, outer: Origin) -> Origin:
     """Return what torch.export noted on `node`. In a branch it notes less, and the `outer` op fills in."""
-    modules = tuple((name, str(kind)) for name, kind in (node.meta.get("nn_module_stack") or {}).values())
+    stack = (node.meta.get("nn_module_stack") or {}).values()
+    modules = tuple((_SLICED.sub(_name_item, name), str(kind)) for name, kind in stack)
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     users_frames = [(file, line) for file, line in frames if is_users_file(file)]
     source = _format_innermost(users_frames) or outer.source or _format_innermost(frames)
     earlier = [op for op in _list_ancestors(node.meta.get("from_node")) if op != str(node.target)]
     return Origin(modules or outer.modules, source, tuple(dict.fromkeys(earlier)))
+
+
+def _name_item(found: re.Match[str]) -> str:
+    start, step, index = (int(number or default) for number, default in zip(found.groups(), (0, 1, 0), strict=True))
+    return str(start + step * index)
 
 
 def copy_exported_origin(old: Node, new: Node) -> None:
