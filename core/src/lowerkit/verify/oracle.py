@@ -54,7 +54,7 @@ class Oracle:
         self.has_state = any(probe.method.signature.stateful for probe in probes)
         self._limits = {name: _choose_limits(graph) for name, graph in graphs.items()}
         self.random_results = {name: _find_random_results(graph) for name, graph in graphs.items()}
-        # With state, one analysis serves all the calls, and its key has no probe.
+        # One analysis serves all the calls of the methods that have state, and its key has no probe.
         self._analyses: dict[tuple[Probe | None, Precision], RoundingAnalysis] = {}
         # With state, all the calls have the same choices, too.
         self._accept_scores = lru_cache(maxsize=4)(self._check_scores)
@@ -157,9 +157,9 @@ class Oracle:
                 return comparison
 
     def _analyze(self, probe: Probe, precision: Precision) -> RoundingAnalysis:
-        key = (None if self.has_state else probe, precision)
-        if key not in self._analyses:
-            probes = list(self.probes) if self.has_state else [probe]
+        is_stateful = probe.method.signature.stateful
+        if (key := (None if is_stateful else probe, precision)) not in self._analyses:
+            probes = [one for one in self.probes if one.method.signature.stateful] if is_stateful else [probe]
             self._analyses[key] = RoundingAnalysis(probes, precision)
         return self._analyses[key]
 
