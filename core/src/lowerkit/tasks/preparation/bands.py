@@ -19,6 +19,8 @@ from lowerkit.upstream.pytorch import largest_size
 
 # The weights of a pixel inside the image sum to more than this. Those of one far outside sum to 0.
 _LEAST_SUM = 0.1
+# Pillow's weights are whole multiples of one over the square of this.
+_HALF_PRECISION = 2**11
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,14 @@ class Bands:
         length: The number of those.
     """
 
-    def __init__(self, sampling: Sampling, kind: Filter, count: int, *, antialias: bool, crops: bool) -> None:
-        """`count` is the number of bands, and must divide that of the new pixels. One band has no size from data."""
-        self.start, self.length = 0, sampling.count
+    def __init__(
+        self, sampling: Sampling, kind: Filter, count: int, *, antialias: bool, crops: bool, is_exact: bool = False
+    ) -> None:
+        """`count` is the number of bands, and must divide that of the new pixels. One band has no size from data.
+
+        With `is_exact`, it computes in whole numbers as Pillow does, which takes two products.
+        """
+        self.start, self.length, self._is_exact = 0, sampling.count, is_exact
         centers = sampling.centers.view(count, -1, 1)
         # Against aliasing, the filter is widened when the image shrinks, so that every old pixel counts.
         widening = sampling.step.clamp(1, None if antialias and not kind.takes_nearest else 1)
@@ -73,10 +80,13 @@ class Bands:
                 start = (firsts.amin() / 2).floor()
                 self.start = 2 * read_size(start, 0, most // 2)
                 self.length = read_size(firsts.amax() + span - 2 * start, 1, most)
-        distances = ((firsts + 0.5 - centers).float() + torch.arange(width, dtype=torch.float32)).abs()
-        weights = kind.weigh(distances / widening.float())
+        dtype = torch.float64 if is_exact else torch.float32
+        distances = ((firsts + 0.5 - centers).to(dtype) + torch.arange(width, dtype=dtype)).abs()
+        weights = kind.weigh(distances / widening.to(dtype))
         is_inside = sampling.is_inside.view(count, -1, 1)
         self._weights = weights * (is_inside / weights.sum(2, keepdim=True).clamp(min=_LEAST_SUM))
+        if is_exact:
+            self._weights = (self._weights * _HALF_PRECISION**2 + 0.5).floor().float()
 
     def crop(self, pixels: Tensor, dim: int, subsampling: int, channels: int = 1) -> Tensor:
         """Return the part of a plane that is read. It has one pixel for each `subsampling` of the image's."""
@@ -97,12 +107,16 @@ class Bands:
             return (as_bytes(new) if rounds else new).reshape(new.shape[0] * channels, *lines.shape[1:])
 
         def multiply_band(weights: Tensor, places: Tensor, lines: Tensor) -> list[Tensor]:
-            return [finish(weights @ _as_matrix(lines.index_select(0, places), weights, channels), lines)]
+            matrix = _as_matrix(lines.index_select(0, places), weights, channels)
+            return [finish(_multiply_exactly(weights, matrix) if self._is_exact else weights @ matrix, lines)]
 
         if self._places is None:
             weights = self._weights[0].unflatten(1, (-1, subsampling)).sum(2) if subsampling > 1 else self._weights[0]
+            matrix = _as_matrix(lines, weights, channels)
+            if self._is_exact:
+                return finish(_multiply_exactly(weights, matrix), lines)[None]
             # An NPU has a kernel for this form.
-            return finish(torch.nn.functional.linear(_as_matrix(lines, weights, channels).T, weights).T, lines)[None]
+            return finish(torch.nn.functional.linear(matrix.T, weights).T, lines)[None]
         places = self._places - self.start if is_cropped else self._places
         places = places if subsampling == 1 else places // subsampling
         if channels > 1:
@@ -113,6 +127,16 @@ class Bands:
 def _as_matrix(lines: Tensor, weights: Tensor, channels: int) -> Tensor:
     """Return floats with a row for each old pixel."""
     return lines.reshape(weights.shape[1], channels * math.prod(lines.shape[1:])).float()
+
+
+def _multiply_exactly(weights: Tensor, levels: Tensor) -> Tensor:
+    """Take weights of 22 bits, and return new levels that are rounded as Pillow's sums of 32 bits would be.
+
+    With half of the weights' bits at a time, every sum is a whole number that float32 holds, in any order of additions.
+    """
+    high = (weights / _HALF_PRECISION).floor()
+    carry = ((weights - high * _HALF_PRECISION) @ levels / _HALF_PRECISION).floor()
+    return (high @ levels + carry) / _HALF_PRECISION
 
 
 def as_bytes(pixels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ ExecuTorch has no kernel that smooths an image while it shrinks it with Pillow's
 is a product with a matrix, which follows from the sizes by plain arithmetic, and every backend is quick at both.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -34,20 +35,28 @@ class Resize(nn.Module):
         super().__init__()
         self.geometry, self._filter = geometry, FILTERS[filter_name]
         self._antialias, self._rounds = antialias, rounds
-        self.has_bands = True
+        self.has_bands, self._is_exact = True, False
+
+    def make_exact(self) -> "Resize":
+        """Return a copy whose levels are the same on any CPU, if it resizes as Pillow does. That takes longer."""
+        twin = copy.copy(self)
+        twin._is_exact = self._rounds and self._antialias
+        return twin
 
     def forward(self, photo: Photo, framing: Framing) -> Tensor:
         window = self.geometry.read_window(framing)
         if _fits_already(photo, framing, window):
             pixels = photo.planes[0].pixels.float().permute(2, 0, 1)
             return pixels if photo.to_rgb is None else _make_rgb(pixels, photo.to_rgb, None)
-        # Pillow resizes the rows first, and keeps whole numbers after each pass. OpenCV rounds only at the end.
+        # Pillow resizes the rows first, and keeps whole numbers after each pass. OpenCV rounds only at the end. Where
+        # the height shrinks far more than the width, Pillow 13 has the other order, and some levels then differ by one.
         is_as_pillow = self._rounds and self._antialias and not photo.is_from_camera
         counts = [_count_bands(side) if self.has_bands else 1 for side in photo.stored_sides]
         kept = self._count_new_pixels(photo, window, counts)
         samplings = [self._sample(photo, framing, axis, kept[axis]) for axis in (0, 1)]
+        crops = bool(self.geometry.window)
         down, across = (
-            Bands(sampling, self._filter, count, antialias=self._antialias, crops=bool(self.geometry.window))
+            Bands(sampling, self._filter, count, antialias=self._antialias, crops=crops, is_exact=self._is_exact)
             for sampling, count in zip(samplings, counts, strict=True)
         )
         resize = _resize_across_first if is_as_pillow else _resize_down_first
