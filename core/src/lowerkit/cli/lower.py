@@ -47,6 +47,8 @@ class Flags:
     max_seconds: float | None
     camera: str | None
     quantize: str | None
+    method_backends: Sequence[str]
+    method_modes: Sequence[str]
     calibration: Path | None
     min_sqnr: float | None
     max_kl: float | None
@@ -72,7 +74,7 @@ def lower_source(flags: Flags) -> Program:
 
 def _read_quantize(flags: Flags) -> Quantize | None:
     if not flags.quantize:
-        if flags.calibration or flags.min_sqnr is not None:
+        if (flags.calibration and not flags.method_modes) or flags.min_sqnr is not None:
             raise LowerkitError("--calibration and --min-sqnr need --quantize")
         if flags.rounding or flags.max_kl is not None:
             raise LowerkitError("--rounding and --max-kl need --quantize")
@@ -91,6 +93,8 @@ def _load_bare_model(flags: Flags) -> tuple[Source, Any]:
         raise LowerkitError("--max-side and --max-seconds need --task")
     if flags.camera:
         raise LowerkitError("--camera needs --task")
+    if flags.method_backends or flags.method_modes:
+        raise LowerkitError("--method-backend and --method-quantize need --task")
     given = arrays.read(inputs) if inputs else {}
     samples = arrays.read(calibration) if calibration else {}
     with _loading():
@@ -115,8 +119,23 @@ def _load_task(flags: Flags, name: str) -> tuple[Source, Any]:
         raise LowerkitError("a task has its own inputs and shapes, so it takes no --inputs, --dynamic or --static")
     with _loading():
         recipe = _make_recipe(load_for_task(flags.source, allows_pickle=flags.allow_pickle), flags, name)
+    for method, texts in _group_by_method(flags.method_backends, "--method-backend").items():
+        recipe = recipe.with_method(method, backends=list(map(_read_backend, texts)))
+    for method, texts in _group_by_method(flags.method_modes, "--method-quantize").items():
+        recipe = recipe.with_method(method, quantize=texts[-1].lower() != "float" and texts[-1])
     path = flags.calibration
     return Source(recipe), read_calibration(path, find_task(recipe.stored.name)) if path else None
+
+
+def _group_by_method(given: Sequence[str], flag: str) -> dict[str, list[str]]:
+    """Read each METHOD=VALUE."""
+    groups: dict[str, list[str]] = {}
+    for setting in given:
+        method, _, value = map(str.strip, setting.partition("="))
+        if not (method and value):
+            raise LowerkitError(f"{flag} takes a method's name, an equals sign and a value, not {setting!r}")
+        groups.setdefault(method, []).append(value)
+    return groups
 
 
 def _make_recipe(model: Any, flags: Flags, name: str) -> Recipe:

@@ -130,6 +130,12 @@ def main() -> None:
 @click.option("--max-seconds", type=float, help="The longest clip in one call, for a task.")
 @click.option("--camera", metavar="FORMAT[:KEY=VALUE,...]", help="A task's frames, such as 'nv21:rotation=any'.")
 @click.option("-q", "--quantize", metavar="MODE", help="int8, w8a16, int8-dynamic, int4, fp16, or auto.")
+@click.option(
+    "--method-backend", "method_backends", multiple=True, metavar="METHOD=NAME", help="As -b, for one method of a task."
+)
+@click.option(
+    "--method-quantize", "method_modes", multiple=True, metavar="METHOD=MODE", help="As -q, or float, for one of those."
+)
 @click.option("--calibration", type=_PATH, help="Typical inputs: arrays, or for a task a .txt or a folder.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Keep layers in higher precision until this is met.")
 @click.option("--max-kl", type=float, metavar="NATS", help="The same, for the KL divergence of logits.")
@@ -234,7 +240,7 @@ def _add_call_flags(command: Callable[..., None]) -> Callable[..., None]:
 @main.command()
 @_add_call_flags
 @click.argument("given", nargs=-1, metavar="[INPUT]...")
-@click.option("-o", "--output", type=_PATH, help="Save the result as .npz, .safetensors, .png, .srt or .vtt.")
+@click.option("-o", "--output", type=_PATH, help="Save the result as .npz, .safetensors, .png, .srt, .vtt or .wav.")
 @click.option(
     "--top-k",
     type=int,

@@ -48,7 +48,7 @@ class TaskPlanner:
         """`given` holds `lower`'s own arguments."""
         self._recipe, self._verify, self._backends = recipe, verify, given.backends
         self._inputs_name = _PLURALS[find_task(recipe.stored.name).medium]
-        self._quantize = read_quantize(given.quantize)
+        self._quantize = _choose_precisions(recipe, read_quantize(given.quantize))
         self._calibration = self._read_inputs(given.calibration, "calibration")
         self._chosen = self._read_inputs(verify.inputs, "Verify.inputs") if isinstance(verify, Verify) else []
         if given.inputs is not None or given.dynamic_shapes is not None:
@@ -56,14 +56,14 @@ class TaskPlanner:
                 "a task has its own inputs and dynamic shapes, and pretrained() or as_task() sets their bounds. "
                 f"Give {self._inputs_name} to try as verify=Verify(inputs=[...])"
             )
-        if self._quantize and (self._quantize.int8_inputs or self._quantize.int8_outputs):
+        if any(settings.int8_inputs or settings.int8_outputs for settings in self._quantize.values()):
             raise LowerkitError("a task's methods take and return what its pipeline expects, and never int8")
         if given.calibration is not None and not self._calibration:
             raise LowerkitError(f"calibration is empty: give some typical {self._inputs_name}")
-        modules = [method.module for method in recipe.methods.values() if isinstance(method, Method)]
-        writes_its_own = all(read_hints(module).write_calibration for module in modules)
-        if self._quantize and (mode := self._quantize.static_mode) and not (self._calibration or writes_its_own):
-            raise LowerkitError(f"{mode} needs calibration: give some typical {self._inputs_name}")
+        for name, settings in self._quantize.items():
+            has_data = self._calibration or read_hints(recipe.methods[name].module).write_calibration
+            if settings.static_mode and not has_data:
+                raise LowerkitError(f"{settings.static_mode} needs calibration: give some typical {self._inputs_name}")
 
     def make_plan(self) -> Plan:
         arguments = Method(self._make_methods(), backends=self._backends)
@@ -82,14 +82,16 @@ class TaskPlanner:
             examples = self._record(next(iter(self._recipe.samples.values())))
         if typical or chosen:
             examples |= self._record((typical or chosen)[0], "calibration input 0" if typical else "Verify.inputs[0]")
-        methods, settings = dict(self._recipe.methods), self._keep_processing_in_float()
+        methods = dict(self._recipe.methods)
         for name, method in methods.items():
             if isinstance(method, Method):
-                is_calibrated = typical and name in examples  # The task's inputs may never reach a method.
+                # The task's inputs may never reach a method.
+                is_calibrated = typical and name in examples and name in self._quantize
                 methods[name] = replace(
                     method,
                     inputs=examples[name][0] if method.inputs is None else method.inputs,
-                    quantize=settings if method.quantize is None else method.quantize,
+                    backends=self._recipe.method_settings.get(name, {}).get("backends", method.backends),
+                    quantize=self._quantize.get(name, False),
                     calibration=self._list_calls(name, typical, "calibration input") if is_calibrated else None,
                 )
         return methods
@@ -177,13 +179,6 @@ class TaskPlanner:
             )
         return [sample.given for sample in SampleReader(task, read_classes(stored), []).read(given, what)]
 
-    def _keep_processing_in_float(self) -> Quantize | None:
-        """Return the settings with which whatever prepares an input or finishes a result stays in float."""
-        if (settings := self._quantize) is None:
-            return None
-        skipped = settings.skip if isinstance(settings.skip, list | tuple | set | frozenset) else [settings.skip]
-        return replace(settings, skip=[*skipped, *self._recipe.in_float])
-
     def _list_calls(self, method: str, inputs: Sequence[Any], what: str) -> Iterator[Call]:
         """Yield the calls only when they are asked for, since the pixels of many photographs would fill the memory."""
         for number, given in enumerate(inputs):
@@ -221,6 +216,22 @@ class _CallRecorder:
     def _call(self, method: str, *args: Any) -> Any:
         self.calls[method].append(args)
         return self._modules[method](*args)
+
+
+def _choose_precisions(recipe: "Recipe", given: Quantize | None) -> dict[str, Quantize]:
+    """Return the settings of each quantized method. Whatever prepares an input or finishes a result stays in float."""
+    modules, chosen = list_modules(recipe.methods), dict[str, Quantize]()
+    for name in modules:
+        own = recipe.method_settings.get(name, {}).get("quantize", recipe.methods[name].quantize)
+        if settings := (given and recipe.choose_quantize(name, given)) if own is None else read_quantize(own):
+            chosen[name] = settings
+    # Methods that have the same settings must still have one object, since they share a pattern or a budget.
+    extended: dict[int, Quantize] = {}
+    for settings in chosen.values():
+        parts = {part for name in chosen if chosen[name] is settings for part in modules[name].modules()}
+        skipped = settings.skip if isinstance(settings.skip, list | tuple | set | frozenset) else [settings.skip]
+        extended[id(settings)] = replace(settings, skip=[*skipped, *(one for one in recipe.in_float if one in parts)])
+    return {name: extended[id(settings)] for name, settings in chosen.items()}
 
 
 def list_modules(methods: Mapping[str, Any]) -> dict[str, Any]:

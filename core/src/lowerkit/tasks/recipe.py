@@ -3,20 +3,22 @@
 A package that adds a task imports the names of `__all__` from here.
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 from torch import nn
 
+from lowerkit.errors import LowerkitError, one_of
 from lowerkit.protocols import Lowerable, Plan, QuantizationHints
-from lowerkit.settings import Method, Verify
+from lowerkit.settings import Method, Quantize, Verify, read_quantize
 from lowerkit.tasks.app.run_method import RunMethod
 from lowerkit.tasks.checkpoint import Checkpoint
 from lowerkit.tasks.limits import Limits
-from lowerkit.tasks.plan import Call, TaskPlanner
+from lowerkit.tasks.plan import Call, TaskPlanner, list_modules
 from lowerkit.tasks.stored import StoredTask
 
 __all__ = ["Checkpoint", "Difference", "Fit", "Limits", "QuantizationHints", "Recipe"]
@@ -71,6 +73,7 @@ class Recipe(Lowerable):
         samples: By its label, each input on which the result is verified if the user gives none.
         in_float: These parts of a quantized method prepare its input or finish its result, and stay in float.
         reference: What the result is compared with, for the report and for messages.
+        method_settings: By a method's name, what `with_method` has set.
     """
 
     heads: ClassVar[str] = ""
@@ -86,6 +89,7 @@ class Recipe(Lowerable):
     samples: Mapping[str, Any]
     in_float: Sequence[nn.Module] = ()
     reference: str = "transformers"
+    method_settings: Mapping[str, Mapping[str, Any]] = {}
 
     @classmethod
     def fit(cls, checkpoint: Checkpoint) -> Fit:
@@ -109,6 +113,25 @@ class Recipe(Lowerable):
     def join_calls(self, _method: str, calls: list[Call]) -> list[Call]:
         """Return calls that do the same as these, and that may be fewer."""
         return calls
+
+    def with_method(
+        self, name: str, *, backends: Any = None, quantize: str | Quantize | Literal[False] | None = None
+    ) -> Self:
+        """Return the task with other `backends` or another precision for one method than `lower` gives the rest.
+
+        `quantize=False` keeps the method in float. docs/tasks-in-an-app.md lists the methods of each task.
+        """
+        name = one_of("method", name, list_modules(self.methods))
+        if read_quantize(quantize) and self.methods[name].quantize is False:
+            raise LowerkitError(f"the method {name} only prepares the model's input, and stays in float")
+        given = {key: value for key, value in {"backends": backends, "quantize": quantize}.items() if value is not None}
+        twin = copy.copy(self)
+        twin.method_settings = {**self.method_settings, name: {**self.method_settings.get(name, {}), **given}}
+        return twin
+
+    def choose_quantize(self, _method: str, settings: Quantize) -> Quantize | None:
+        """Return how a method is quantized when `lower` is given these settings, unless `with_method` has said."""
+        return settings
 
     def list_methods(self) -> list[Method]:
         return [method for method in self.methods.values() if isinstance(method, Method)]

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lowerkit.errors import LowerkitError
-from lowerkit.protocols import Plan
-from lowerkit.settings import AUTO, Method, Verify, read_quantize
+from lowerkit.settings import AUTO, Method, Quantize
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.inputs.image_input import ProcessorInput
@@ -83,13 +82,9 @@ class ImageMatching(Recipe):
         twin._make_methods(self._image.without_sizes_from_data())
         return twin
 
-    def plan(self, given: Method, verify: bool | Verify) -> Plan:
+    def choose_quantize(self, method: str, settings: Quantize) -> Quantize | None:
         """Calibration has only images, so the text encoder stays in float under a mode that would need its ranges."""
-        twin, settings = copy.copy(self), read_quantize(given.quantize)
-        if settings and (settings.static_mode or settings.mode == AUTO):
-            twin.methods = {**self.methods, "text_encoder": replace(self._text_method, quantize=False)}
-            twin.in_float = [part for part in self.in_float if part is not self._normalize]
-        return Recipe.plan(twin, given, verify)
+        return None if method == "text_encoder" and (settings.static_mode or settings.mode == AUTO) else settings
 
     def compare(self, handler: Any, given: Any) -> Difference:
         """Compare the embeddings of the image and of some texts, and their logits as the model itself gives them."""
