@@ -70,6 +70,7 @@ nav:
       - tasks.md
       - generating-text.md
       - images-and-audio.md
+      - chat-about-images.md
       - language-models.md
       - large-models.md
   - Your own model:

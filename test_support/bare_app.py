@@ -49,15 +49,17 @@ class BareApp:
     def run(self, given, **options):
         inputs = self.defaults
         for name, value in options.items():
-            inputs[name] = as_tensor(value) if isinstance(value, str) else inputs[name].new_tensor([value])
+            if isinstance(value, int | float):
+                value = inputs[name].new_tensor([value])
+            inputs[name] = as_tensor(value) if isinstance(value, str) else value
         return self.call("run", as_tensor(given) if isinstance(given, str | bytes) else given, *inputs.values())
 
     def stream(self, given, **options):
-        """Yield the pieces of a text, and then set `ending`."""
+        """Yield the pieces of a text, and then set `ending`. Whisper also sets `times` for each."""
         nothing = "" if isinstance(given, str | bytes) else given.new_zeros((1, 1, 3) if given.dim() == 3 else 1)
         more = True
         while more:
-            piece, more, ending = self.run(given, **options)
+            piece, more, ending, *self.times = self.run(given, **options)
             given, self.ending = nothing, int(ending)
             yield as_text(piece)
 

@@ -207,6 +207,72 @@ def blip(_folder):
     return _lively(hf.BlipForConditionalGeneration(config)), _word_pieces(), hf.BlipImageProcessor(**_SQUARE)
 
 
+_SEEING_TEXT = {**SIZES, **_BYTE_IDS, "vocab_size": 280, "max_position_embeddings": 512, "num_key_value_heads": 1}
+_PARTS = "{% for part in message.content %}{{ IMAGE if part.type == 'image' else TEXT }}{% endfor %}"
+
+
+def _seeing_bytes(*tokens, single="$A", **names):
+    tokenizer = _bytes(single, extra_special_tokens=names or None)
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    return tokenizer
+
+
+@_builder
+def smolvlm(_folder):
+    """It has up to 3 by 3 tiles and the whole, with 4 tokens for each. An image changes a turn's opening."""
+    marks = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+    tokenizer = _seeing_bytes("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *marks)
+    template = (
+        "<s>{% for message in messages %}{{ message.role }}:{{ '' if message.content[0].type == 'image' else ' ' }}"
+        + _PARTS.replace("IMAGE", "'<image>'").replace("TEXT", "part.text")
+        + "<end_of_utterance>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 90}, max_image_size={"longest_edge": 32})
+    text = {"model_type": "llama", **_SEEING_TEXT}
+    config = hf.Idefics3Config(text_config=text, vision_config=_PATCHES, image_token_id=259, pad_token_id=258)
+    model = _lively(hf.Idefics3ForConditionalGeneration(config))
+    model.generation_config.eos_token_id = 257
+    return model, hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+
+
+@_builder
+def gemma3(_folder):
+    """An image has 16 tokens, which see each other, though the sliding window is shorter."""
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = _seeing_bytes(single="<s> $A", **names)
+    template = (
+        "{{ bos_token }}{% for message in messages %}[{{ message.role[0] }}]"
+        + _PARTS.replace("IMAGE", "'<start_of_image>'").replace("TEXT", "part.text | trim")
+        + "</s>{% endfor %}{% if add_generation_prompt %}[a]{% endif %}"
+    )
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+    text = {**_SEEING_TEXT, **layers, "head_dim": 16, "query_pre_attn_scalar": 16, "max_position_embeddings": 4096}
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()}
+    config = hf.Gemma3Config(
+        text_config=text, vision_config=_PATCHES, mm_tokens_per_image=16, **ids, tie_word_embeddings=False
+    )
+    images = hf.Gemma3ImageProcessor(**_SQUARE)
+    processor = hf.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=16)
+    return _lively(hf.Gemma3ForConditionalGeneration(config)), processor
+
+
+@_builder
+def llava(_folder):
+    """Its tokenizer adds the first token, and its template puts a message's images first."""
+    template = (
+        "{% for message in messages %}{{ message.role | upper }}: "
+        + _PARTS.replace("IMAGE", "'<image>\n'").replace("TEXT", "''")
+        + _PARTS.replace("IMAGE", "''").replace("TEXT", "part.text + ' '")
+        + "{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+    )
+    vision = hf.CLIPVisionConfig(**_PATCHES | {"num_hidden_layers": 2})
+    config = hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**_SEEING_TEXT), image_token_index=259)
+    counts = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    tokenizer, images = _seeing_bytes("<image>", single="<s> $A"), hf.CLIPImageProcessor(**_CROPPED)
+    processor = hf.LlavaProcessor(images, tokenizer, chat_template=template, **counts)
+    return _lively(hf.LlavaForConditionalGeneration(config)), processor
+
+
 @_builder
 def depth_anything(_folder):
     stages = {"out_indices": [1, 2], "reshape_hidden_states": False, "num_hidden_layers": 2}
@@ -310,6 +376,107 @@ def whisper(_folder):
         no_timestamps_token_id=ids["notimestamps"],
     )
     return model, tokenizer, hf.WhisperFeatureExtractor(chunk_length=2)
+
+
+@_builder
+def timed_whisper(folder):
+    """It has a timestamp for each step of its window, and heads that time words. Its texts have spaces."""
+    model, tokenizer, extractor = whisper(folder)
+    model.resize_token_embeddings(264 + 101, mean_resizing=False)
+    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(101)])
+    head, space = model.proj_out.weight, _list_bytes()["Ġ"]
+    head[264:] = 0.1 * torch.randn_like(head[264:])
+    head[256:264], head[space] = 1.5 * head[256:264], 2 * head[space]
+    model.generation_config.suppress_tokens.remove(space)
+    model.generation_config.alignment_heads = [[0, 1], [1, 0]]
+    model.generation_config.max_initial_timestamp_index = 10
+    return model, tokenizer, extractor
+
+
+@_builder
+def moonshine(_folder):
+    sizes = {
+        f"{half}_num_{part}": 2 for half in ("encoder", "decoder") for part in ("attention_heads", "key_value_heads")
+    }
+    sizes |= {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "encoder_num_hidden_layers": 1,
+        "decoder_num_hidden_layers": 2,
+    }
+    config = hf.MoonshineConfig(
+        max_position_embeddings=40, decoder_start_token_id=256, tie_word_embeddings=False, **sizes, **_BYTE_IDS
+    )
+    model = _lively(hf.MoonshineForConditionalGeneration(config))
+    model.generation_config.update(max_length=24, suppress_tokens=[*range(94, 257), 258])
+    return model, _bytes("<s> $A"), hf.Wav2Vec2FeatureExtractor(do_normalize=False, return_attention_mask=True)
+
+
+def _voice(folder, letters, settings, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({letter: number for number, letter in enumerate(letters)}))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "ffn_dim": 32, "flow_size": 8, "spectrogram_bins": 9}
+    sizes |= {"upsample_initial_channel": 32, "upsample_rates": [4, 2], "upsample_kernel_sizes": [8, 4]}
+    sizes |= {
+        "resblock_kernel_sizes": [3],
+        "resblock_dilation_sizes": [[1, 3]],
+        "posterior_encoder_num_wavenet_layers": 1,
+    }
+    sizes |= {"prior_encoder_num_flows": 2, "prior_encoder_num_wavenet_layers": 1, "depth_separable_num_layers": 1}
+    sizes |= {"duration_predictor_num_flows": 2, "duration_predictor_filter_channels": 16}
+    model = _lively(hf.VitsModel(hf.VitsConfig(vocab_size=len(letters), **sizes, **settings)))
+    model.text_encoder.project.weight *= 0.3
+    model.decoder.conv_post.weight *= 0.3
+    return model, hf.VitsTokenizer(folder / "vocab.json", phonemize=False, **options)
+
+
+@_builder
+def vits(folder):
+    """As in MMS, the token for padding is also a letter."""
+    return _voice(folder, "k '-" + string.ascii_lowercase.replace("k", "") + "é", {}, pad_token="k")
+
+
+@_builder
+def vits_with_speakers(folder):
+    """Its durations are not drawn, and it reads romanized text with punctuation."""
+    settings = {"num_speakers": 3, "speaker_embedding_size": 4, "use_stochastic_duration_prediction": False}
+    return _voice(folder, "_ .," + string.ascii_lowercase, settings | {"speaking_rate": 0.5}, is_uroman=True)
+
+
+def train_sentencepiece(path, text, **options):
+    import sentencepiece
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        sentences, settings = (
+            iter(text.split(". ") * 4),
+            {"vocab_size": 70, "hard_vocab_limit": False, "minloglevel": 2},
+        )
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=file, **settings, **options)
+    return sentencepiece.SentencePieceProcessor(str(path))
+
+
+ENGLISH = "Anna took the early train to the sea. The cat sat on the mat, and then the journey was better. Hello, [a-b]"
+
+
+@_builder
+def marian(folder):
+    """It writes two languages. Its vocabulary lacks a piece of the source's, and has letters of the target alone."""
+    german = (
+        "Anna nahm den frühen Zug zur See. Die Katze saß auf der Matte, und dann war die Reise schöner. Quark für dich"
+    )
+    models = [
+        train_sentencepiece(folder / name, text) for name, text in (("source.spm", ENGLISH), ("target.spm", german))
+    ]
+    pieces = {one.id_to_piece(number) for one in models for number in range(3, one.get_piece_size())} - {"▁the"}
+    vocabulary = ["</s>", "<unk>", ">>deu<<", ">>fra<<", *sorted(pieces), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(vocabulary)}))
+    pad = len(vocabulary) - 1
+    ids = {"eos_token_id": 0, "forced_eos_token_id": 0, "pad_token_id": pad, "decoder_start_token_id": pad}
+    config = hf.MarianConfig(vocab_size=pad + 1, max_position_embeddings=64, scale_embedding=True, **LAYERS, **ids)
+    model = _lively(hf.MarianMTModel(config))
+    model.generation_config.update(num_beams=2, max_length=20, bad_words_ids=[[pad]], no_repeat_ngram_size=2)
+    return model, hf.MarianTokenizer(*(str(folder / name) for name in ("source.spm", "target.spm", "vocab.json")))
 
 
 @_builder

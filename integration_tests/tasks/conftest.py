@@ -10,6 +10,9 @@ import pytest
 
 import checkpoints
 import lowerkit
+from lowerkit.tasks.handler import make_handler
+from lowerkit.tasks.pipeline import Pipeline
+from lowerkit.tasks.plan import list_modules
 
 
 @dataclass
@@ -24,6 +27,17 @@ class Lowered:
 def checkpoint(tmp_path_factory):
     """Return a function that gives the folder of a tiny checkpoint."""
     return cache(lambda name: checkpoints.save(name, tmp_path_factory.mktemp("checkpoints") / name))
+
+
+@pytest.fixture(scope="session")
+def in_pytorch(checkpoint):
+    """Return a function that gives the pipeline of a tiny checkpoint, which calls PyTorch's modules and no program."""
+
+    def prepare(name, **limits):
+        task = lowerkit.pretrained(checkpoint(name), **limits)
+        return Pipeline(make_handler(task.stored, list_modules(task.methods)))
+
+    return prepare
 
 
 @pytest.fixture(scope="session")

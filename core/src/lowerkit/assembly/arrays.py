@@ -72,6 +72,9 @@ class Array(Value):
         bound = bound or [size if isinstance(size, int) and size > 0 else self.room // known for size in sizes]
         return _call("view_copy.out", self.dtype, bound, self, list(sizes))
 
+    def permute(self, *dims: int) -> "Array":
+        return _call("permute_copy.out", self.dtype, [self.bound[dim] for dim in dims], self, list(dims))
+
     def __getitem__(self, index: Any) -> Any:
         """Index the first dim by a slice, a mask, an array of places, or one place, which may count from the end."""
         if isinstance(index, slice):
@@ -155,6 +158,9 @@ class Array(Value):
 
     def sigmoid(self) -> "Array":
         return _call("sigmoid.out", self.dtype, self.bound, self)
+
+    def ceil(self) -> "Array":
+        return _call("ceil.out", self.dtype, self.bound, self)
 
     def abs(self) -> "Array":
         return _call("abs.out", self.dtype, self.bound, self)

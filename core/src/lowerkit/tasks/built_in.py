@@ -17,6 +17,7 @@ def lowerkit_tasks() -> list[TaskSpec]:
         _in_its_package("image-segmentation", "image", ["recipe:ImageSegmentation"], "Segmenter", "mIoU"),
         _in_its_package("depth-estimation", "image", ["recipe:DepthEstimation"], "DepthEstimator"),
         _in_its_package("image-to-text", "image", ["recipe:ImageToText"], "ImageReader"),
+        _in_its_package("image-text-to-text", "image", ["recipe:ImageTextToText"], "PhotoChat"),
         _in_its_package("zero-shot-image-classification", "image", ["recipe:ImageMatching"], "ImageMatcher"),
         _in_its_package("image-feature-extraction", "image", ["recipe:ImageEmbedding"], "ImageEmbedder"),
         _in_its_package("text2text-generation", "text", ["recipe:TextToText"], "TextToTextGenerator"),

@@ -103,7 +103,8 @@ class Splits:
         write, signature = self._hints.write_calibration, self._signature
         calls = [signature.checked(call) for call in write(signature.takes, tokens, seed)] if write else []
         batches = self._find_sequences(calls)
-        amount = counted(sum(call[0].numel() for call in calls), "token") if self._hints.is_language_model else ""
+        tokens = sum(call[0].shape[:2].numel() for call in calls)  # A call has ids, or else a row for each.
+        amount = counted(tokens, "token") if self._hints.is_language_model else ""
         return replace(batches, label=f"{amount or batches.count} that the model wrote")
 
     def _find_sequences(self, source: Sequence[Batch]) -> Batches:

@@ -23,7 +23,7 @@ class RoutineDecoder:
     mark is gone, the routine reads its own text again.
     """
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], *, has_encoder: bool = False) -> None:
         """`settings` are the task's."""
         self._settings, self._method = settings, settings["decoder"]
         self._cached = asm.kept_array(settings["cache_length"])
@@ -32,9 +32,8 @@ class RoutineDecoder:
         self._logits = asm.kept_array(*asm.find_output_bound(self._method), dtype=torch.float32)
         # This is the greatest length that the cache has had since its last call at position 0.
         self._reached = asm.kept(0)
-        self._encoded = list[Array]()
-        if self._method != "forward":
-            self._encoded = [asm.kept_array(*asm.find_output_bound("encoder"), dtype=torch.float32)]
+        self._per_call: int = min(settings["max_tokens_per_call"], LONGEST_CHUNK)
+        self._encoded = [asm.kept_array(*asm.find_output_bound("encoder"), dtype=torch.float32)] if has_encoder else []
 
     def set_encoded(self, encoded: Array) -> None:
         """Give the decoder another result of the encoder, with which it knows no token."""
@@ -72,17 +71,28 @@ class RoutineDecoder:
 
     def _read(self, tokens: Array, draft: Array, known: Number) -> None:
         """Give the model the tokens after the known ones, and then the draft, in calls of a length that it takes."""
-        per_call, room = min(self._settings["max_tokens_per_call"], LONGEST_CHUNK), self._cached.room
+        per_call, room, start = self._per_call, self._cached.room, asm.variable(0)
         marked = asm.cat(tokens[known:].long(), draft.long() + DRAFT_MARK, room=room)
         self._cached.set(asm.empty())  # A call that fails leaves the cache unknown.
         self._set_length(known)
-        for start in asm.each(marked.size, 0, per_call):
-            ids = marked.narrow(start, start + per_call, per_call)
+        with asm.loop() as calls:
+            calls.leave_unless(start < marked.size)
+            ids = marked.narrow(start, self._find_end_of_call(marked, start), per_call)
             positions = asm.arange(ids.size, per_call) + (known + start)
-            self._logits.set(asm.call(self._method, ids.reshape(1, ids.size), *self._encoded, positions)[0])
+            self._logits.set(asm.call(self._method, *self._make_inputs(ids), positions)[0])
+            start.set(start + ids.size)
         self._set_length(self._mark)
         self._cached.set(asm.cat(tokens, draft, room=room))
         self._reached.set(asm.larger(self._cached.size, asm.where(known > 0, self._reached, 0)))
+
+    def _find_end_of_call(self, _tokens: Array, start: Number) -> Number:
+        """The place may lie past the last token."""
+        end: Number = start + self._per_call
+        return end
+
+    def _make_inputs(self, tokens: Array) -> list[Array]:
+        """Return what the method takes before the positions."""
+        return [tokens.reshape(1, tokens.size), *self._encoded]
 
     def _set_length(self, length: Number | int) -> None:
         if self._length is not None:

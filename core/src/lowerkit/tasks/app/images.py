@@ -16,6 +16,14 @@ from lowerkit.tasks.stored import StoredTask
 _ROTATION = Option("rotation", 0, "The degrees by which the frame must be turned clockwise: 0, 90, 180 or 270.")
 
 
+def is_an_image(given: Array) -> Number:
+    """Return whether it is more than one black pixel, which stands for none."""
+    is_more = asm.variable(True)
+    with asm.when(given.size * given.size_of(1) == 1):
+        is_more.set(given.reshape(-1).narrow(0, 3, 3).to(torch.bool).any())
+    return is_more
+
+
 class ImageRun(RunMethod):
     """A subclass puts its own options before those that are here."""
 

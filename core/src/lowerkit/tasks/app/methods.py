@@ -23,7 +23,7 @@ from lowerkit.tasks.tokenization.awkward_texts import AWKWARD_TEXTS
 from lowerkit.tasks.tokenization.methods import make_detokenize, make_text_parameter, make_tokenize
 from lowerkit.tasks.tokenization.text import NotCompilable
 
-_TYPES = {float: "float", int: "int", str: "text"}
+_TYPES = {float: "float", int: "int", str: "text", torch.Tensor: "image"}
 _Call = tuple[str, list[Any]]
 
 
@@ -39,7 +39,8 @@ class AppMethods:
 
     def __init__(self, kind: type[RunMethod] | None, stored: StoredTask) -> None:
         self.stored = stored
-        self.routines: dict[str, Routine] = {}
+        self.routines = dict(kind.list_independent_routines(stored) if kind else {})
+        self.callers = tuple(self.routines)
         self._run: RunMethod | None = None
         self._why_no_run: str | None = None
         if kind:
@@ -49,7 +50,7 @@ class AppMethods:
             except NotCompilable as reason:
                 self._why_no_run = str(reason)
         self.link = partial(asm.link, self.routines) if self.routines else None
-        self.callers = ("run", *self._run.further_routines) if self._run else ()
+        self.callers += ("run", *self._run.further_routines) if self._run else ()
 
     def _add_all(self, kind: type[RunMethod]) -> None:
         stored, routines, most_bytes = self.stored, self.routines, run_method.find_most_bytes(self.stored)
@@ -64,11 +65,7 @@ class AppMethods:
             routines["defaults"] = _return_constants([_as_tensor(option, option.default) for option in run.options])
         if run.labels:
             routines["labels"] = _return_constants([utf8.as_tensor("\n".join(run.labels))])
-        options = [
-            {"name": one.name, "type": _TYPES[type(one.default)], "default": one.default, "meaning": one.meaning}
-            for one in run.options
-        ]
-        description = {"input": run.parameter.name, "result": run.result, "options": options}
+        description = {"input": run.parameter.name, "result": run.result, "options": list(map(_describe, run.options))}
         self.stored = replace(stored, settings={**stored.settings, "run": description})
 
     def check(
@@ -126,21 +123,30 @@ def _write_run(run: RunMethod, given: Array, *further: Array) -> Array | Sequenc
     return run.write(given, {one.name: _read_option(one, x) for one, x in zip(run.options, further, strict=True)})
 
 
+def _describe(option: Option) -> dict[str, Any]:
+    default = None if isinstance(option.default, torch.Tensor) else option.default
+    return {"name": option.name, "type": _TYPES[type(option.default)], "default": default, "meaning": option.meaning}
+
+
 def _read_option(option: Option, given: Array) -> Any:
-    if not isinstance(option.default, str):
+    if isinstance(option.default, int | float):
         return given.item()
-    return given if option.is_raw else utf8.read(given)
+    return utf8.read(given) if isinstance(option.default, str) and not option.is_raw else given
 
 
 def _make_parameter(option: Option) -> Parameter:
     if isinstance(option.default, str):
-        return make_text_parameter(option.name, option.most_bytes)
+        return make_text_parameter(option.name, option.most)
+    if isinstance(option.default, torch.Tensor):
+        return Parameter(option.name, torch.uint8, ["height", "width", 3], [option.most, option.most, 3])
     return Parameter(option.name, _as_tensor(option, 0).dtype, [1])
 
 
 def _as_tensor(option: Option, value: Any) -> torch.Tensor:
     if isinstance(option.default, str):
         return utf8.as_tensor(value)
+    if isinstance(value, torch.Tensor):
+        return value
     return torch.tensor([value], dtype=torch.float32 if isinstance(option.default, float) else torch.int64)
 
 

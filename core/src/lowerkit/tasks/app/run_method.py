@@ -21,18 +21,18 @@ _TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Option:
-    """A further input of `run`. The type of its default is its own: float32[1], int64[1] or a text.
+    """A further input of `run`. The type of its default is its own: float32[1], int64[1], a text or an image.
 
     Attributes:
         meaning: A sentence for the app's developer.
-        most_bytes: The bound of a text.
+        most: The bound on the bytes of a text, or on each side of an image.
         is_raw: `write` gets the text's bytes and not its code points, so that it can tell places in it.
     """
 
     name: str
-    default: float | int | str
+    default: float | int | str | torch.Tensor
     meaning: str
-    most_bytes: int = 256
+    most: int = 256
     is_raw: bool = False
 
 
@@ -54,7 +54,9 @@ class RunMethod(ABC):
         notes: Sentences for the report, on where it differs from the pipeline.
     """
 
-    result: ClassVar[Literal["embedding", "scores", "entities", "answer", "objects", "pixels", "depths", "text"]]
+    result: ClassVar[
+        Literal["embedding", "scores", "entities", "answer", "objects", "pixels", "depths", "text", "audio"]
+    ]
     reads_text: ClassVar[bool] = False
     writes_tokens: ClassVar[bool] = False
     options: Sequence[Option] = ()
@@ -64,6 +66,11 @@ class RunMethod(ABC):
     def __init__(self, stored: StoredTask) -> None:
         self.stored, self.settings = stored, stored.settings
         self.most_bytes = find_most_bytes(stored)
+
+    @staticmethod
+    def list_independent_routines(_stored: StoredTask) -> Mapping[str, Routine]:
+        """Return the routines that the file gets even if it can have no `run`. They may call the model."""
+        return {}
 
     @property
     def parameter(self) -> Parameter:
@@ -85,7 +92,7 @@ class RunMethod(ABC):
 
     @abstractmethod
     def write(self, given: Array, options: Mapping[str, Any]) -> Array | Sequence[Array]:
-        """Write its instructions. An option is a `Number`, or the code points of a text."""
+        """Write its instructions. An option is a `Number`, the code points of a text, or an image."""
 
     @abstractmethod
     def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any] | None:

@@ -1,7 +1,7 @@
 """The loop that writes one token after another, and hands the text to an app in pieces of whole characters."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -66,15 +66,23 @@ class TokenWriter:
         ending: Why it has, as an `Ending`.
     """
 
-    def __init__(self, run: WritingRun, options: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """`config` has the settings of generation. The one for a translator's language may be a `Number`."""
+    def __init__(
+        self,
+        run: WritingRun,
+        options: Mapping[str, Any],
+        config: Mapping[str, Any],
+        decoder: RoutineDecoder | None = None,
+    ) -> None:
+        """`config` has the settings of generation. The one for a translator's language may be a `Number`.
+
+        A language model gives its own `decoder`. Without one, the model is an encoder-decoder.
+        """
         self._run, self._options, self._config, self._sampler = run, options, config, RoutineSampler(options)
         self.capacity: int = run.settings["cache_length"]
         self.max_length: int = config.get("max_length", _NO_LIMIT)
         self.prompt, self.written, self._unshown = (asm.kept_array(self.capacity) for _ in range(3))
-        self.source, self.decoder = self.prompt, RoutineDecoder(run.settings)
-        if run.settings["decoder"] != "forward":
-            self.source = asm.kept_array(run.settings.get("max_length", 1))
+        self.decoder = decoder or RoutineDecoder(run.settings, has_encoder=True)
+        self.source = self.prompt if decoder else asm.kept_array(run.settings.get("max_length", 1))
         self.is_writing, self.ending, self._is_start = asm.kept(False), asm.kept(0), asm.kept(False)
         self._most_new = asm.kept(0)
         asm.require(options["max_new_tokens"] >= -1, "max_new_tokens must be at least 0, or -1")
@@ -114,12 +122,19 @@ class TokenWriter:
             piece.set(self.write_token())
         return make_outputs(piece, self.is_writing, self.ending)
 
-    def write_token(self, *, can_make_room: Number | bool = False, text_ends_at: int = _NO_LIMIT) -> Array:
+    def write_token(
+        self,
+        *,
+        can_make_room: Number | bool = False,
+        text_ends_at: int = _NO_LIMIT,
+        adjust: Callable[[Array], Array] = lambda scores: scores,
+    ) -> Array:
         """Write the next token, or by beam search all of them. Return the code points that are now certain.
 
         Args:
             can_make_room: The caller will shorten the prompt when the cache is full, so that does not end the text.
             text_ends_at: No token from this id on is shown.
+            adjust: It changes the scores after the rules have. Beam search does not follow it.
         """
         rules, tokens = self._make_rules(can_make_room), asm.cat(self.prompt, self.written, room=self.capacity)
         count, has_room = tokens.size, tokens.size < rules.max_length
@@ -134,7 +149,7 @@ class TokenWriter:
             logits = self.decoder.predict(
                 tokens, self._limit_draft(asm.smaller(rules.max_length, self.capacity) - count)
             )
-            token = self._sampler.pick(rules.apply(logits, tokens))
+            token = self._sampler.pick(adjust(rules.apply(logits, tokens)))
             tokens.set(asm.cat(tokens, asm.array([token]), room=self.capacity))
         self.ending.set(rules.at_limit)
         with asm.when(has_room):
@@ -186,10 +201,10 @@ def make_outputs(piece: Array, has_more: Number, ending: Number) -> list[Array]:
 def read_all(app: App, given: torch.Tensor | str, **options: Any) -> str:
     """Call `run` until the text has ended, as an app does."""
     nothing = "" if isinstance(given, str) else given.new_zeros((1, 1, 3) if given.dim() == 3 else 1)
-    piece, more, _ = app(given, **options)
+    piece, more, *_ = app(given, **options)
     text = utf8.as_text(piece)
     while more:
-        piece, more, _ = app(nothing, **options)
+        piece, more, *_ = app(nothing, **options)
         text += utf8.as_text(piece)
     return text
 

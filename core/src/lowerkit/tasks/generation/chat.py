@@ -67,14 +67,8 @@ class ChatTemplate:
         if control is not None:
             variables = control.mark(variables)
         variables = self._complete(variables, asks=asks)
-        text = _render_unfinished(source, variables) if continues else render_template(source, variables)
-        if text is None:
-            return None
-        if control is not None:
-            return control.encode(read_text(text))
-        # A template writes the special tokens itself.
-        ids: list[int] = self._tokenizer.backend.encode(read_text(text), add_special_tokens=False).ids
-        return ids
+        text = self._render_unfinished(source, variables) if continues else self._render(source, variables)
+        return None if text is None else self._tokenize(read_text(text), control, messages)
 
     @property
     def default_source(self) -> str:
@@ -82,14 +76,14 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str | None:
         """Return the text that asks for an answer to these messages, with no options."""
-        return render_template(self.default_source, self._complete({"messages": list(messages)}, asks=True))
+        return self._render(self.default_source, self._complete({"messages": list(messages)}, asks=True))
 
     def find_answer_format(self, options: Mapping[str, Any], ends: Sequence[int]) -> AnswerFormat:
         """Return the format of the template that these options choose. `ends` are the tokens that end an answer."""
         source, backend = self._choose_source(options), self._tokenizer.backend
 
         def render(variables: Mapping[str, Any], asks: bool) -> str | None:
-            return render_template(source, self._complete(variables, asks=asks))
+            return self._render(source, self._complete(variables, asks=asks))
 
         if source not in self._formats:
             added = [token.content for token in backend.get_added_tokens_decoder().values()]
@@ -106,6 +100,32 @@ class ChatTemplate:
 
         added = self._tokenizer.backend.get_added_tokens_decoder()
         return {number: token for number, token in added.items() if token.special or is_control(token.content)}
+
+    def _render(self, source: str, variables: Mapping[str, Any]) -> str | None:
+        return render_template(source, variables)
+
+    def _render_unfinished(self, source: str, variables: Mapping[str, Any]) -> str | None:
+        """Return the prompt up to the end of the last message's text, without what closes that message."""
+        *earlier, last = variables["messages"]
+        if not isinstance(content := last.get("content"), str):
+            raise LowerkitError("continue_final_message is on, and the last message has no text to go on with")
+        text = self._render(source, {**variables, "messages": [*earlier, {**last, "content": content + _END_MARK}]})
+        if text is None:
+            return None
+        start, mark, rest = text.rpartition(_END_MARK.strip())
+        if not mark or content.strip() not in text:
+            raise LowerkitError(
+                "the chat template leaves out some of the last message, so that cannot be continued. To have it "
+                "answered, give continue_final_message=False"
+            )
+        return start if rest.startswith(" ") else start.rstrip()
+
+    def _tokenize(self, text: str, control: ControlTokens | None, _messages: Sequence[Message]) -> list[int]:
+        """Return the ids of what the template has made of the messages. A template writes the special tokens itself."""
+        if control is not None:
+            return control.encode(text)
+        ids: list[int] = self._tokenizer.backend.encode(text, add_special_tokens=False).ids
+        return ids
 
     def _complete(self, variables: Mapping[str, Any], *, asks: bool) -> dict[str, Any]:
         return {**dict.fromkeys(LISTS), **self._special_tokens, **variables, "add_generation_prompt": asks}
@@ -137,20 +157,3 @@ class ChatTemplate:
         return ControlTokens(
             self._tokenizer.backend, [one.content for one in self.list_control_tokens(source).values()]
         )
-
-
-def _render_unfinished(source: str, variables: Mapping[str, Any]) -> str | None:
-    """Return the prompt up to the end of the last message's text, without what the template closes a message with."""
-    *earlier, last = variables["messages"]
-    if not isinstance(content := last.get("content"), str):
-        raise LowerkitError("continue_final_message is on, and the last message has no text to go on with")
-    text = render_template(source, {**variables, "messages": [*earlier, {**last, "content": content + _END_MARK}]})
-    if text is None:
-        return None
-    start, mark, rest = text.rpartition(_END_MARK.strip())
-    if not mark or content.strip() not in text:
-        raise LowerkitError(
-            "the chat template leaves out some of the last message, so that cannot be continued. To have it answered, "
-            "give continue_final_message=False"
-        )
-    return start if rest.startswith(" ") else start.rstrip()

@@ -32,6 +32,10 @@ class ControlTokens:
             return self._tokens.sub(rf"{_OPEN}\g<0>{_CLOSE}", value.replace(_OPEN, "").replace(_CLOSE, ""))
         return value
 
+    def split(self, prompt: str, token: str) -> list[str]:
+        """Split a prompt where the template itself has written a token."""
+        return re.split(f"(?<!{_OPEN}){re.escape(token)}", prompt)
+
     def encode(self, prompt: str) -> list[int]:
         first, *rest = self._marked.split(prompt)
         ids = self._encode(first)

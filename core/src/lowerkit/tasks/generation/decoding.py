@@ -50,14 +50,14 @@ class Decoder:
         self._logits = torch.empty(0)
         # This is the greatest length that the cache has had since its last call at position 0.
         self._reached = 0
-        self._encoded: torch.Tensor | None = None
+        self._encoded: Any = None
 
     def generate(
         self,
         prompt: Sequence[int],
         max_new_tokens: int,
         sampler: Sampler | None,
-        encoded: torch.Tensor | None = None,
+        encoded: Any = None,
         source: Sequence[int] = (),
         config: Mapping[str, Any] | None = None,
         constraint: JsonConstraint | None = None,
@@ -68,7 +68,7 @@ class Decoder:
             prompt: The tokens with which the text starts.
             max_new_tokens: The text also ends when the cache is full.
             sampler: It picks each token. Without one, they are found by beam search, and come all at the end.
-            encoded: The encoder's result, if there is one.
+            encoded: What `predict` takes under this name.
             source: The tokens that the encoder has read.
             config: The settings, if they are not the file's.
             constraint: It holds the text to a JSON schema.
@@ -84,7 +84,7 @@ class Decoder:
         rules: TokenRules,
         ending: "_Ending",
         sampler: Sampler | None,
-        encoded: torch.Tensor | None,
+        encoded: Any,
     ) -> Generator[int, None, FinishReason | None]:
         if len(tokens) >= rules.max_length:
             return ending.at_limit
@@ -100,7 +100,7 @@ class Decoder:
             if reason := ending.find_reason(tokens):
                 return reason
 
-    def predict(self, tokens: list[int], encoded: torch.Tensor | None = None, longest_draft: int = 0) -> torch.Tensor:
+    def predict(self, tokens: list[int], encoded: Any = None, longest_draft: int = 0) -> torch.Tensor:
         """Return the logits of the token that follows these.
 
         Args:
@@ -122,13 +122,20 @@ class Decoder:
 
     def _read(self, tokens: list[int], draft: list[int], known: int) -> None:
         """Give the model the tokens after the known ones, and then the draft, in calls of a length that it takes."""
-        context = [] if self._encoded is None else [self._encoded]
-        marked = tokens + [token + DRAFT_MARK for token in draft]
+        marked, start = tokens + [token + DRAFT_MARK for token in draft], known
         self._cached = []  # A call that is interrupted leaves the cache unknown.
-        for start in range(known, len(marked), self._per_call):
-            ids = marked[start : start + self._per_call]
-            self._logits = self._method(torch.tensor([ids]), *context, torch.arange(start, start + len(ids)))
+        while start < len(marked):
+            end = self._find_end_of_call(marked, start)
+            self._logits = self._method(*self._make_inputs(marked[start:end]), torch.arange(start, end))
+            start = end
         self._cached, self._reached = tokens + draft, max(len(marked), self._reached if known else 0)
+
+    def _find_end_of_call(self, tokens: list[int], start: int) -> int:
+        return min(start + self._per_call, len(tokens))
+
+    def _make_inputs(self, tokens: list[int]) -> list[torch.Tensor]:
+        """Return what the method takes before the positions."""
+        return [torch.tensor([tokens]), *([] if self._encoded is None else [self._encoded])]
 
     def _count_known(self, tokens: list[int]) -> int:
         """Return how many of these need not be read again.

@@ -5,14 +5,14 @@ from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.generation.answers import AnswerReader, ChatTurn
 from lowerkit.tasks.generation.chat import LISTS, ChatTemplate
 from lowerkit.tasks.generation.decoding import Decoder
 from lowerkit.tasks.generation.json_constraint import FramedJson, JsonConstraint, load_vocabulary
-from lowerkit.tasks.generation.messages import Conversation, read_json_value, read_messages
+from lowerkit.tasks.generation.messages import Conversation, Message, read_json_value, read_messages
 from lowerkit.tasks.generation.sampling import Sampler
 from lowerkit.tasks.generation.settings import OPTIONS, choose_settings
 from lowerkit.tasks.generation.streams import FinishReason, GeneratedText, Stream
@@ -24,7 +24,8 @@ from lowerkit.tasks.media.text import Tokenizer
 from lowerkit.tasks.media.warning import warn_each_time
 from lowerkit.tasks.stored import StoredTask
 
-_LANGUAGE_OPTIONS = ("language", "source_language")
+# A task with one of these settings has these options.
+_LANGUAGE_OPTIONS = {"languages": ("language", "source_language"), "language_prefixes": ("language",)}
 # No marker of reasoning, with the white space after it, has more tokens than this.
 _LONGEST_MARKER = 64
 
@@ -67,11 +68,14 @@ class Prompt:
 class PromptedWriter(Writer):
     """A language model goes on from its prompt, and an encoder-decoder answers it."""
 
+    template_class: ClassVar[type[ChatTemplate]] = ChatTemplate
+    decoder_class: ClassVar[type[Decoder]] = Decoder
+
     def __init__(self, stored: StoredTask, methods: Methods, decoder: str) -> None:
         super().__init__(stored, methods)
         self._tokenizer = Tokenizer(stored)
-        self._template = ChatTemplate(stored, self._tokenizer)
-        self._decoder = Decoder(stored, methods, decoder, self._tokenizer)
+        self._template = self.template_class(stored, self._tokenizer)
+        self._decoder = self.decoder_class(stored, methods, decoder, self._tokenizer)
         self._ends = as_list(self._decoder.config.get("eos_token_id"))
 
     def run(self, given: Any, /, **options: Any) -> GeneratedText:
@@ -125,7 +129,7 @@ class PromptedWriter(Writer):
         options = {name: value for name, value in given.items() if value is not None}
         options = {name: value for name, value in options.items() if name not in LISTS or value not in ([], ())}
         own = {name: options.pop(name) for name in OPTIONS if name in options}
-        translating = _LANGUAGE_OPTIONS if "languages" in self.stored.settings else ()
+        translating = next((names for key, names in _LANGUAGE_OPTIONS.items() if key in self.stored.settings), ())
         languages = {name: options.pop(name) for name in translating if name in options}
         for name in options:
             if name not in (chatting := self._template.list_options()):
@@ -136,9 +140,12 @@ class PromptedWriter(Writer):
         searches = settings.get("num_beams", 1) > 1
         return CallOptions(settings, None if searches else sampler, "max_new_tokens" in own, options, languages)
 
+    def _read_messages(self, given: Any) -> list[Message]:
+        return read_messages(given)
+
     def _read_conversation(self, given: Any, request: CallOptions) -> tuple[Conversation, bool]:
         """Return the conversation, and whether its last message is to be continued."""
-        messages, options = read_messages(given), request.for_template
+        messages, options = self._read_messages(given), request.for_template
         conversation = Conversation(messages, lambda kept: self._template.encode(kept, options))
         return conversation, self._template.continues(messages, options)
 
@@ -151,7 +158,7 @@ class PromptedWriter(Writer):
             warn_each_time("the chat template shows no known format of tool calls, so they stay in the text, unparsed")
         begun, may_reason = {"role": "assistant", "content": ""}, True
         if prompt.is_continued:
-            begun = dict(read_messages(given)[-1])
+            begun = dict(self._read_messages(given)[-1])
         elif form.reasoning:
             end = self._tokenizer.backend.decode(prompt.ids[-_LONGEST_MARKER:], skip_special_tokens=False).rstrip()
             begun["content"] = form.reasoning.opening if end.endswith(form.reasoning.opening) else ""

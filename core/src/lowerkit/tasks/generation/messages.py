@@ -39,14 +39,15 @@ def _as_plain(given: Any) -> Any:
     raise TypeError(f"{type(given).__name__} is not")
 
 
-def read_messages(given: Any) -> list[Message]:
+def read_messages(given: Any, *, keeps_images: bool = False) -> list[Message]:
+    """With `keeps_images`, a content that has parts of the type "image" stays a list. Any other becomes a text."""
     items = list(given) if isinstance(given, list | tuple) else [given]
     if not items:
         raise LowerkitError(f"the list of messages is empty. This model takes {_EXPECTED}")
-    return [_read_message(item) for item in items]
+    return [_read_message(item, keeps_images) for item in items]
 
 
-def _read_message(given: Any) -> Message:
+def _read_message(given: Any, keeps_images: bool) -> Message:
     if not (isinstance(given, Mapping) or dataclasses.is_dataclass(given) or hasattr(given, "model_dump")):
         raise LowerkitError(f"this model takes {_EXPECTED}, not {type(given).__name__}")
     # Templates expect a field that has no value to be missing.
@@ -56,19 +57,25 @@ def _read_message(given: Any) -> Message:
         raise LowerkitError(f'a message needs a "role" and a "content" or "tool_calls", and one has {list(message)}')
     message["role"] = message["role"].strip().lower()
     if "content" in message:
-        message["content"] = _read_content(message["content"], message["role"])
+        message["content"] = _read_content(message["content"], message["role"], keeps_images)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
-def _read_content(content: Any, role: str) -> Any:
+def _read_content(content: Any, role: str, keeps_images: bool) -> Any:
     """Return a message's text, which chat services also take as a list of parts. A tool may answer with any JSON."""
     parts = content if isinstance(content, list) and all(isinstance(part, dict) for part in content) else None
+    if keeps_images and parts and any(part.get("type") == "image" for part in parts):
+        return [
+            part if part.get("type") == "image" else {"type": "text", "text": _read_content([part], "user", True)}
+            for part in parts
+        ]
     if role == "tool" and not (parts and all(part.get("type") == "text" for part in parts)):
         return content
     if parts is None:
         return read_text(content, "text as the content of a message")
     if others := [part.get("type") for part in parts if "text" not in part]:
-        raise LowerkitError(f"this model reads only text, and a message has a part of the type {others[0]!r}")
+        known = "text and images" if keeps_images else "text"
+        raise LowerkitError(f"this model reads only {known}, and a message has a part of the type {others[0]!r}")
     return "".join(read_text(part["text"]) for part in parts)
 
 

@@ -14,6 +14,7 @@ from lowerkit.tasks.generation.messages import read_messages
 from lowerkit.tasks.huggingface import transcripts
 from lowerkit.tasks.huggingface.generation_config import take_settings
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
+from lowerkit.tasks.huggingface.language_models.embedding_decoder import EmbeddingDecoder
 from lowerkit.tasks.media.text import UNFINISHED
 from lowerkit.tasks.plan import Call
 from lowerkit.tasks.recipe import Difference, Recipe
@@ -53,7 +54,7 @@ class Generation(Recipe):
         settings = take_settings(self._model.generation_config, self.own_settings)
         return {GENERATION_CONFIG: json.dumps(settings).encode()}
 
-    def _describe_decoder(self, decoder: CachedDecoder) -> dict[str, Any]:
+    def _describe_decoder(self, decoder: CachedDecoder | EmbeddingDecoder) -> dict[str, Any]:
         return {
             "decoder": "text_decoder",
             "cache_length": decoder.max_length,
@@ -109,7 +110,7 @@ class Generation(Recipe):
         options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": False}
         if stop_strings := self.stored.read_json(GENERATION_CONFIG).get("stop_strings"):
             options |= {"stop_strings": stop_strings, "tokenizer": self._tokenizer}
-        self._model.generate(**arguments, **options, logits_processor=[watch])
+        self._model.generate(**options | dict(arguments), logits_processor=[watch])
         return steps
 
     def _decode_best(self, steps: Sequence[Tensor]) -> str:
@@ -131,6 +132,11 @@ class Generation(Recipe):
 
 
 def _join(calls: list[Call], size: int) -> Iterator[Call]:
-    ids, positions = torch.cat([call[0] for call in calls], dim=1), torch.cat([call[-1] for call in calls])
-    for some_ids, places in zip(ids.split(size, dim=1), positions.split(size), strict=True):
-        yield (some_ids, *calls[0][1:-1], places)
+    """No call is split, since the tokens of an image may have to stay together."""
+    groups: list[list[Call]] = []
+    for call in calls:
+        if not groups or sum(len(one[-1]) for one in [*groups[-1], call]) > size:
+            groups.append([])
+        groups[-1].append(call)
+    for group in groups:
+        yield torch.cat([call[0] for call in group], dim=1), *group[0][1:-1], torch.cat([call[-1] for call in group])

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array
 from lowerkit.tasks.app import writing
-from lowerkit.tasks.app.images import ImageRun
+from lowerkit.tasks.app.images import ImageRun, is_an_image
 from lowerkit.tasks.app.run_method import App
 from lowerkit.tasks.app.writing import TokenWriter, WritingRun
 from lowerkit.tasks.media import frames
@@ -18,10 +16,8 @@ from lowerkit.tasks.media.images import read_image
 class ImageToTextRun(WritingRun, ImageRun):
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
         """While a text is being written, an image of one black pixel asks for its next piece."""
-        writer, is_image = TokenWriter(self, options, self.config), asm.variable(True)
-        with asm.when(given.size * given.size_of(1) == 1):
-            is_image.set(given.reshape(-1).narrow(0, 3, 3).to(torch.bool).any())
-        with asm.when(is_image | ~writer.is_writing):
+        writer = TokenWriter(self, options, self.config)
+        with asm.when(is_an_image(given) | ~writer.is_writing):
             writer.stop()
             writer.decoder.set_encoded(self.call_model(given, options, "encoder")[0])
             writer.start(asm.array([self.config["decoder_start_token_id"]]))

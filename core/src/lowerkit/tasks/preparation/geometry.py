@@ -86,6 +86,26 @@ class ShortestEdge(Scaling):
 
 
 @dataclass(frozen=True)
+class LongestEdge(Scaling):
+    """The rule of Idefics3: the longer side gets this length, and the other is rounded up to a multiple of `unit`."""
+
+    length: int
+    unit: int
+
+    def resize(self, sides: Tensor) -> Tensor:
+        aspect = sides[1] / sides[0]
+        # The last bit decides where this is a whole number, so these are the library's very operations.
+        short = torch.where(aspect >= 1, torch.full_like(aspect, self.length) / aspect, aspect * self.length).floor()
+        short = ((short / self.unit).ceil() * self.unit).clamp(1, self.largest[0])
+        return torch.where(torch.stack([aspect < 1, aspect >= 1]), self.length, short)
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        side = -(-self.length // self.unit) * self.unit
+        return side, side
+
+
+@dataclass(frozen=True)
 class ScaleLeast(Scaling):
     """The rule of DPT: the photo keeps its shape, and gets the side of `size` for which it need be scaled least.
 

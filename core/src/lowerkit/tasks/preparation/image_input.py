@@ -27,7 +27,7 @@ from lowerkit.tasks.recipe import Difference
 
 # A score, or an edge as a share of the image, may differ from that of the library by this much.
 BOUND = 0.02
-_DEFAULT_SIDE = 2048
+DEFAULT_SIDE = 2048
 # The mean difference from the library's pixels, in levels of 255. A crop that is one pixel off differs by more.
 _MOST_LEVELS_OFF = 0.5
 # The weights of red, green and blue in Pillow's grey, in 65,536ths.
@@ -85,16 +85,16 @@ class ImageInput:
         """`what` is the function's name in a message. With one of `channels`, the function makes the image grey."""
         self.prepare, self._camera = prepare, limits.camera
         self.max_side = max(limits.camera.width or 0, limits.camera.height or 0) if limits.camera else 0
-        self.max_side = self.max_side or limits.max_side or _DEFAULT_SIDE
+        self.max_side = self.max_side or limits.max_side or DEFAULT_SIDE
         self.samples = samples.make_images(self.max_side)
         if self._camera:
             self.samples = self._make_frames_samples()
-        colours = self._measure_colours(channels)
+        colours = measure_colours(prepare, channels)
         trials = [(image, prepare(read_image(image))) for image in _make_trial_images()]
         for resize in resizes:
             self.preprocess, scaling = Preprocess(resize, colours), resize.geometry.scaling
             taken = [(image, wanted) for image, wanted in trials if scaling.takes(torch.tensor(image.shape[:2]))]
-            if all(self._are_alike(self.preprocess(image).pixels, wanted) for image, wanted in taken):
+            if all(have_same_pixels(self.preprocess(image).pixels, wanted, colours) for image, wanted in taken):
                 return
         raise LowerkitError(
             f"lowerkit cannot do in a program what {what} does to an image. It can resize ({', '.join(FILTERS)}), "
@@ -128,7 +128,8 @@ class ImageInput:
         if difference.size > difference.bound:
             shot = frames.shoot(read_image(given), self.settings)
             wanted = self.prepare(read_image(frames.show(shot, self.settings)))
-            if self._are_alike(own := self.make_preprocess()(*shot.arguments).pixels, wanted):
+            own = self.make_preprocess()(*shot.arguments).pixels
+            if have_same_pixels(own, wanted, self.preprocess.colours):
                 return compare_on(own)
         return difference
 
@@ -147,25 +148,28 @@ class ImageInput:
             for number, shot in enumerate(shots, 1)
         }
 
-    def _measure_colours(self, channels: int) -> nn.Conv2d:
-        """Return the layer that rescales, normalizes and reorders the channels as the library does."""
 
-        def prepare_colour(colour: Tensor) -> Tensor:
-            pixels = self.prepare(read_image(colour.to(torch.uint8).expand(64, 64, -1)))[0]
-            return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double()
+def measure_colours(prepare: Callable[[Any], Tensor], channels: int = 3) -> nn.Conv2d:
+    """Return the layer that rescales, normalizes and reorders the channels as a library's function does."""
 
-        black = prepare_colour(torch.zeros(channels))
-        primaries = torch.stack([prepare_colour(colour) - black for colour in 255 * torch.eye(channels)], dim=1)
-        layer = nn.Conv2d(channels, len(black), 1).requires_grad_(False)
-        layer.load_state_dict({"weight": primaries[..., None, None] / 255, "bias": black})
-        return layer
+    def prepare_colour(colour: Tensor) -> Tensor:
+        pixels = prepare(read_image(colour.to(torch.uint8).expand(64, 64, -1)))[0]
+        return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double()
 
-    def _are_alike(self, got: Tensor, wanted: Tensor) -> bool:
-        level = self.preprocess.colours.weight.abs().max()
-        return got.shape == wanted.shape and bool((got - wanted).abs().mean() <= _MOST_LEVELS_OFF * level)
+    black = prepare_colour(torch.zeros(channels))
+    primaries = torch.stack([prepare_colour(colour) - black for colour in 255 * torch.eye(channels)], dim=1)
+    layer = nn.Conv2d(channels, len(black), 1).requires_grad_(False)
+    layer.load_state_dict({"weight": primaries[..., None, None] / 255, "bias": black})
+    return layer
+
+
+def have_same_pixels(got: Tensor, wanted: Tensor, colours: nn.Conv2d) -> bool:
+    """Return whether two inputs of a model differ by no more than the rounding of their levels explains."""
+    level = colours.weight.abs().max()
+    return got.shape == wanted.shape and bool((got - wanted).abs().mean() <= _MOST_LEVELS_OFF * level)
 
 
 def _make_trial_images() -> list[Tensor]:
     """Return the samples, and images of the shapes at which a bound on a side or a rule for padding starts to apply."""
-    images = list(samples.make_images(_DEFAULT_SIDE).values())
+    images = list(samples.make_images(DEFAULT_SIDE).values())
     return [*images, images[0][:131], images[0][:, :101], images[0][:257, :257]]

@@ -14,7 +14,7 @@ def make_images(max_side: int) -> dict[str, Tensor]:
     for height, width in _IMAGE_SIZES:
         factor = min(max_side / max(height, width), 1)
         height, width = int(height * factor), int(width * factor)
-        images[f"a made-up image of {width} by {height} pixels"] = _make_image(height, width)
+        images[f"a made-up image of {width} by {height} pixels"] = make_image(height, width)
     return images
 
 
@@ -23,7 +23,7 @@ def make_clips(rate: int, max_samples: int) -> dict[str, Tensor]:
     return {f"a made-up clip of {count / rate:.2g} s": _make_clip(count, rate) for count in counts}
 
 
-def _make_image(height: int, width: int) -> Tensor:
+def make_image(height: int, width: int) -> Tensor:
     """Return blotches of several sizes. As in a photograph, the finer ones are the fainter."""
     generator = torch.Generator().manual_seed(height)
     image = torch.full((1, 3, height, width), 128.0)

@@ -4,7 +4,7 @@ A program cannot run Jinja. It joins these pieces and the messages, which is che
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, product
 
@@ -51,11 +51,18 @@ class ChatPieces:
     trims_first: bool = False
     refused: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    def join(self, system: str, messages: Sequence[str]) -> str:
-        """Return the prompt as the program makes it. The messages are the user's and the answers by turns."""
+    def join(self, system: str, messages: Sequence[str], openings: Iterable[str] = ()) -> str:
+        """Return the prompt as the program makes it. The messages are the user's and the answers by turns.
+
+        Each of the user's starts with one of `openings`, as far as there are any.
+        """
         text = self._trim("system", system).join(self.around_system) if system and self.around_system else self.opening
+        openings = iter(openings)
         for message, role in zip(messages, cycle(["user", "assistant"])):
-            text += self._trim(role, message) if role == "user" else self._shorten(message).join(self.around_answer)
+            if role == "user":
+                text += next(openings, "") + self._trim(role, message)
+            else:
+                text += self._shorten(message).join(self.around_answer)
         return text + self.asking
 
     def _shorten(self, answer: str) -> str:

@@ -12,7 +12,9 @@ import torch
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array, Number
 from lowerkit.tasks.app import texts, writing
+from lowerkit.tasks.app.run_method import Option
 from lowerkit.tasks.app.writing import TokenWriter
+from lowerkit.tasks.generation.chat import ChatTemplate
 from lowerkit.tasks.text_generation.chat_pieces import ChatPieces
 from lowerkit.tasks.tokenization.added_tokens import Guard
 from lowerkit.tasks.tokenization.tables import CodeTable
@@ -21,6 +23,18 @@ from lowerkit.tasks.tokenization.tokenizer import CompiledTokenizer
 
 # The bits above those of a code point say who wrote it. They are 0 for the template.
 _BY_MODEL, _BY_USER = 1 << 24, 2 << 24
+
+
+def list_chat_options(most_bytes: int) -> list[Option]:
+    return [
+        Option("system", "", "The system prompt. Empty for the template's own.", most_bytes),
+        Option("reset", 0, "With 1, a new message starts a new conversation."),
+    ]
+
+
+def list_chat_notes(template: ChatTemplate) -> list[str]:
+    has_date = "strftime_now" in template.default_source
+    return ["The runtime has no clock, so run's chat template keeps the date of this lowering"] if has_date else []
 
 
 class Chat:
@@ -68,7 +82,7 @@ class Chat:
                 opening.set(self._surround(self._read("system", system), pieces.around_system))
         else:
             asm.require(system.size == 0, "this model's chat template has no place for a system prompt")
-        message = self._read("user", message)
+        message = self._read_message(message)
 
         self._writer.stop()
         with asm.when(self._has_message):
@@ -110,10 +124,17 @@ class Chat:
             _drop_oldest(history, turns)
         with asm.when(is_new):
             writer.start(prompt)
-        writer.prompt.set(prompt)
+        self._set_prompt(prompt)
         self._history.set(history)
         self._turns.set(turns)
         self._has_message.set(True)
+
+    def _read_message(self, codes: Array) -> Array:
+        """Return the user's message as it stands in the prompt."""
+        return self._read("user", codes)
+
+    def _set_prompt(self, prompt: Array) -> None:
+        self._writer.prompt.set(prompt)
 
     def _encode(self, text: Array) -> Array:
         """A user's text holds no control token. The model's may hold those that are shown, such as `<think>`."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.generation.generator import CallOptions, Prompt, PromptedWriter, keep_turns
+from lowerkit.tasks.generation.messages import Conversation
 from lowerkit.tasks.generation.streams import Stream
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.handler import Methods
@@ -18,7 +19,7 @@ _ROOM_FROM_A_CUT = 0.25
 
 class TextGenerator(PromptedWriter):
     def __init__(self, stored: StoredTask, methods: Methods) -> None:
-        super().__init__(stored, methods, "forward")
+        super().__init__(stored, methods, stored.settings.get("decoder", "forward"))
         self.is_chat = CHAT_TEMPLATE in stored.files
 
     def _generate(self, prompt: Prompt, request: CallOptions) -> Stream[int]:
@@ -29,7 +30,10 @@ class TextGenerator(PromptedWriter):
 
     def _make_prompt(self, given: Any, request: CallOptions) -> Prompt:
         """Return at least one token, and fewer than the cache holds."""
-        prompt = self._fit_text(given, request) if isinstance(given, str) else self._fit_conversation(given, request)
+        if isinstance(given, str):
+            prompt = self._fit_text(given, request)
+        else:
+            prompt = self._fit_conversation(*self._read_conversation(given, request), request)
         return prompt if prompt.ids else Prompt(self._make_empty_prompt(), is_whole=False)
 
     def _fit_text(self, given: str, request: CallOptions) -> Prompt:
@@ -37,9 +41,8 @@ class TextGenerator(PromptedWriter):
         fits = len(ids) < self._decoder.capacity
         return Prompt(ids if fits else self._keep_end(ids, request), is_whole=fits, is_continued=True)
 
-    def _fit_conversation(self, given: Any, request: CallOptions) -> Prompt:
+    def _fit_conversation(self, conversation: Conversation, is_continued: bool, request: CallOptions) -> Prompt:
         """Leave out the oldest turns until there is room for the answer."""
-        conversation, is_continued = self._read_conversation(given, request)
         size, wanted = self._decoder.capacity, request.settings.get("max_new_tokens")
         if wanted is None:
             wanted = size = min(size, request.settings["max_length"])

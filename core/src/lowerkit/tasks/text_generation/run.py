@@ -6,6 +6,7 @@ from typing import Any
 from lowerkit import assembly as asm
 from lowerkit.assembly import Array
 from lowerkit.tasks.app import writing
+from lowerkit.tasks.app.decoding import RoutineDecoder
 from lowerkit.tasks.app.run_method import App, Option
 from lowerkit.tasks.app.writing import TokenWriter, WritingRun
 from lowerkit.tasks.generation.chat import ChatTemplate
@@ -13,7 +14,7 @@ from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.media.text import Tokenizer
 from lowerkit.tasks.stored import CHAT_TEMPLATE, StoredTask
 from lowerkit.tasks.text_generation.chat_pieces import derive_pieces
-from lowerkit.tasks.text_generation.chat_run import Chat
+from lowerkit.tasks.text_generation.chat_run import Chat, list_chat_notes, list_chat_options
 from lowerkit.tasks.tokenization import utf8
 from lowerkit.tasks.tokenization.text import as_codes
 
@@ -27,19 +28,14 @@ class TextGenerationRun(WritingRun):
         if self._is_chat:
             template = ChatTemplate(stored, Tokenizer(stored))
             self._pieces, self._control = derive_pieces(template), template.list_control_tokens(template.default_source)
-            self.options = [
-                *self.options,
-                Option("system", "", "The system prompt. Empty for the template's own.", self.most_bytes),
-                Option("reset", 0, "With 1, a new message starts a new conversation."),
-            ]
-            if "strftime_now" in template.default_source:
-                self.notes = ["The runtime has no clock, so run's chat template keeps the date of this lowering"]
+            self.options, self.notes = [*self.options, *list_chat_options(self.most_bytes)], list_chat_notes(template)
         if longest := self.settings.get("max_draft_tokens"):
             meaning = "The most tokens to guess ahead where the text repeats itself, which saves time. With 0, none."
             self.options = [*self.options, Option("max_draft_tokens", longest, meaning)]
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
-        data, writer = utf8.read_bytes(given), TokenWriter(self, options, self.config)
+        data = utf8.read_bytes(given)
+        writer = TokenWriter(self, options, self.config, RoutineDecoder(self.settings))
         if self._is_chat:
             chat = Chat(self._pieces, self.tokenizer, self._control, writer, self.most_bytes)
             return chat.write_piece(writer.is_new_text(data), utf8.decode(data)[0], options)

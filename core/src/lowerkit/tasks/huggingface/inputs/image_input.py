@@ -60,10 +60,14 @@ def _read_settings(processor: Any) -> tuple[str, list[Geometry]]:
         size = (int(crop[0] / timm["crop_pct"]), int(crop[1] / timm["crop_pct"]))
         by_edge = Geometry(ShortestEdge(max(size)), crop, margins="round")
         return timm["interpolation"], [by_edge, Geometry(Stretch(size), crop, margins="round")]
+    return read_filter(processor), list(_list_geometries(processor))
+
+
+def read_filter(processor: Any) -> str:
+    """Pillow numbers its filters, and torchvision names them."""
     resample = getattr(processor, "resample", None)
-    # Pillow numbers its filters, and torchvision names them.
     name = import_extra("PIL.Image").Resampling(resample).name if isinstance(resample, int) else str(resample)
-    return name.rpartition(".")[2].lower().removesuffix("_exact"), list(_list_geometries(processor))
+    return name.rpartition(".")[2].lower().removesuffix("_exact")
 
 
 def _list_geometries(processor: Any) -> Iterator[Geometry]:

@@ -6,15 +6,18 @@ from typing import Any
 
 from lowerkit.errors import LowerkitError
 
-# Earlier releases of transformers saved these. They name a class, or repeat another setting or a default.
+# Earlier releases of transformers saved these. They name a class, repeat another setting or a default, or are about
+# videos.
 _OBSOLETE = (
     "data_format",
     "default_to_square",
     "do_flip_channels",
     "feature_extractor_type",
     "image_processor_type",
+    "image_seq_length",
     "max_size",
     "processor_class",
+    "video_sampling",
 )
 
 

@@ -4,6 +4,13 @@ import torch
 from torch import Tensor, nn
 
 
+def require_known_ids(ids: Tensor, vocabulary_size: int) -> None:
+    torch._assert_async(
+        ((ids >= 0) & (ids < vocabulary_size)).all(),
+        f"A token id is outside the vocabulary, whose ids are 0 to {vocabulary_size - 1}.",
+    )
+
+
 class CacheChecks(nn.Module):
     """Counts the tokens in a cache. What lies behind them was left by an earlier text, and no call may read it."""
 
@@ -25,10 +32,8 @@ class CacheChecks(nn.Module):
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> None:
         start, count = cache_position[:1], input_ids.shape[1]
         end = start + count
-        torch._assert_async(
-            ((input_ids >= 0) & (input_ids < self._vocabulary_size)).all(),
-            f"A token id is outside the vocabulary, whose ids are 0 to {self._vocabulary_size - 1}.",
-        )
+        if not input_ids.is_floating_point():  # Some models are given the tokens' embeddings.
+            require_known_ids(input_ids, self._vocabulary_size)
         torch._assert_async(
             (cache_position == start + torch.arange(count)).all(),
             "The cache positions are not consecutive. Give one for each token, counting up by 1.",

@@ -76,7 +76,8 @@ class ScriptWriter:
         if longest > max((call.args[0].shape[1] for call in self._calls), default=0):
             self._add_with_answers(name, self._draw_tokens(longest), [range(longest)], context)
 
-    def finish(self, model_name: str) -> Script:
+    def finish(self, model_name: str, *, is_for_text_runners: bool = True) -> Script:
+        """ExecuTorch's runners for text call only a method that takes nothing but ids and their positions."""
         if not self._calls:
             return Script([], "", ["The cache was not compared with the model, since the method takes no usual call."])
         explanation = (
@@ -85,8 +86,7 @@ class ScriptWriter:
         )
         is_full = self._reached == self._cached.max_length
         notes = [] if is_full else [f"Positions from {self._reached} on were not verified."]
-        # Those runners call only a method that takes nothing but tokens and their positions.
-        if self._max_tokens < self._cached.max_length and len(self._calls[0].args) == 2:
+        if is_for_text_runners and self._max_tokens < self._cached.max_length:
             notes.append(
                 "ExecuTorch's own LLM runners would read a prompt token by token, since a call takes only "
                 f"{self._max_tokens} of the cache's {self._cached.max_length} tokens. A task's run reads it in chunks."

@@ -142,12 +142,13 @@ class CachedDecoder(Scripted):
         writer.add_longest_call("the longest prompt", encoded=draw_source(length))
         if self._max_source:
             writer.add_short_text("a text with the shortest source", encoded=draw_source(1))
-        return writer.finish(type(self._model).__name__)
+        return writer.finish(type(self._model).__name__, is_for_text_runners=False)
 
 
 def _decode(model: Any, input_ids: Tensor, encoded: Tensor, cache: Any, *, use_cache: bool) -> Any:
     keyword = next(name for name in CACHE_KEYWORDS if name in inspect.signature(model.forward).parameters)
     outputs = import_transformers().modeling_outputs.MoEModelOutput(last_hidden_state=encoded)
+    outputs.attention_mask = None  # Moonshine's encoder also returns its mask.
     return model(decoder_input_ids=input_ids, encoder_outputs=outputs, use_cache=use_cache, **{keyword: cache})
 
 

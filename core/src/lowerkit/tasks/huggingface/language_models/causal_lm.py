@@ -62,30 +62,37 @@ def causal_lm(model: nn.Module, max_length: int = 1024, *, max_prompt: int | Non
     """
     if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:  # type: ignore[operator,union-attr]
         raise LowerkitError(f"causal_lm takes a model of AutoModelForCausalLM, not {type(model).__name__}")
-    configured: Any = model
-    config, generation = configured.config.get_text_config(), configured.generation_config
     limit = min(count_positions(model), 2**31)
     if type(max_length) is not int or not 3 <= max_length <= limit:
         raise LowerkitError(f"max_length must be a whole number from 3 to the model's {limit}, not {max_length!r}")
     if max_prompt is None:
-        max_prompt = max_length if max_length <= _LONGEST_WHOLE_PROMPT else _SHORT_PROMPT
+        max_prompt = choose_max_prompt(max_length)
     if type(max_prompt) is not int or not 3 <= max_prompt <= max_length:
         raise LowerkitError(f"max_prompt must be a whole number from 3 to max_length, not {max_prompt!r}")
 
     length = Dim("length", max=max_prompt)
     step = NextToken(CachedModel(model, max_length, max_prompt), max_prompt)
-    ends = generation.eos_token_id
+    example = torch.tensor([[2, 3, 5]]) % step.cached.vocabulary_size, torch.arange(3)
+    forward = Method(step, example, dynamic_shapes=({1: length}, {0: length}))
+    return {"forward": forward, **list_runner_constants(model, max_length, max_prompt)}
+
+
+def choose_max_prompt(max_length: int) -> int:
+    return max_length if max_length <= _LONGEST_WHOLE_PROMPT else _SHORT_PROMPT
+
+
+def list_runner_constants(model: Any, max_length: int, max_prompt: int) -> dict[str, Any]:
+    """Return the methods from which ExecuTorch's runners learn about a language model."""
+    ends = model.generation_config.eos_token_id
     # A runner takes a `get_max_seq_len` below the context's length for a sliding window, and then writes past the end
     # of the cache. With the two equal it stops there, but gives a prompt either whole or token by token.
     constants = {
         "get_max_seq_len": max_length,
         "get_max_context_len": max_length,
-        "get_vocab_size": config.vocab_size,
-        "get_bos_id": generation.bos_token_id,
+        "get_vocab_size": model.config.get_text_config().vocab_size,
+        "get_bos_id": model.generation_config.bos_token_id,
         "get_eos_ids": [ends] if isinstance(ends, int) else ends,
         "use_kv_cache": True,
         "enable_dynamic_shape": max_prompt == max_length,
     }
-    example = torch.tensor([[2, 3, 5]]) % config.vocab_size, torch.arange(3)
-    forward = Method(step, example, dynamic_shapes=({1: length}, {0: length}))
-    return {"forward": forward, **{name: value for name, value in constants.items() if value is not None}}
+    return {name: value for name, value in constants.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Chat about images, by a language model that reads what an encoder makes of them."""
