@@ -16,7 +16,7 @@ from lowerkit.cli.text_files import read_argument, read_json_file, read_standard
 from lowerkit.errors import LowerkitError, LowerkitWarning
 from lowerkit.tasks.generation.streams import Stream
 from lowerkit.tasks.handler import Writer
-from lowerkit.tasks.media import subtitles
+from lowerkit.tasks.media import audio_files, subtitles
 from lowerkit.tasks.pipeline import Pipeline, load_handler
 
 _EXAMPLES = {"text": '"Some text"', "image": "photo.jpg", "audio": "clip.wav"}
@@ -34,7 +34,9 @@ class TaskCall:
         """Return the result as JSON and as text. There is no text if it has been printed while it was made."""
         task = self._pipeline.task
         if output and output.suffix.lower() in subtitles.SUFFIXES:
-            timed = self._pipeline(*self._read_inputs(inputs), **self._options | {"return_timestamps": True})
+            if self._options.get("return_timestamps") is False:
+                raise LowerkitError("subtitles need timestamps, and return_timestamps is false")
+            timed = self._pipeline(*self._read_inputs(inputs), **{"return_timestamps": True} | self._options)
             files.write({output: subtitles.write_subtitles(timed["chunks"], output.suffix.lower()).encode()})
             return {"task": task, "result": timed}, timed["text"]
         is_drawn = bool(output and output.suffix.lower() == ".png" and not isinstance(self._handler, Writer))
@@ -54,6 +56,8 @@ class TaskCall:
         if output and is_drawn:
             self._handler.draw(given[0], result).save(picture := io.BytesIO(), "PNG")
             files.write({output: picture.getvalue()})
+        elif output and output.suffix.lower() == ".wav" and self._handler.tensor_name == "audio":
+            files.write({output: audio_files.encode_wav(result["audio"], result["sampling_rate"])})
         elif output:
             arrays.write(output, {self._handler.tensor_name: self._handler.make_tensor(result)})
         return {"task": task, "result": self._handler.make_plain(result)}, self._handler.format_result(result)

@@ -20,6 +20,7 @@ def lowerkit_tasks() -> list[TaskSpec]:
         _in_its_package("image-text-to-text", "image", ["recipe:ImageTextToText"], "PhotoChat"),
         _in_its_package("zero-shot-image-classification", "image", ["recipe:ImageMatching"], "ImageMatcher"),
         _in_its_package("image-feature-extraction", "image", ["recipe:ImageEmbedding"], "ImageEmbedder"),
+        _in_its_package("text-to-speech", "text", ["recipe:TextToSpeech"], "Speaker"),
         _in_its_package("text2text-generation", "text", ["recipe:TextToText"], "TextToTextGenerator"),
         _in_its_package("text-generation", "text", ["recipe:TextGeneration"], "TextGenerator", "perplexity"),
         _in_its_package("token-classification", "text", ["recipe:TokenClassification"], "Tagger"),

@@ -18,7 +18,7 @@ _LACKING = {"top_h": (), "typical_p": (1,), "epsilon_cutoff": (0, 1), "eta_cutof
 # is sorted first, and then this many times as many.
 _FIRST_SORTED, _MORE_SORTED = 256, 8
 # Random numbers are those below this prime. Their squares fit in an int64, and their fifth powers are all different.
-_PRIME = 2**31 - 1
+PRIME = 2**31 - 1
 _ROUND_CONSTANTS = (0x243F_6A88, 0x1319_8A2E, 0x0370_7344, 0x299F_31D0)
 
 
@@ -53,11 +53,11 @@ class RoutineSampler:
     def start(self) -> None:
         """Start the random numbers of a new text."""
         seed = self._options["seed"]
-        self._key.set(seed % _PRIME)
-        with asm.when(seed >= _PRIME):
-            self._key.set(_scramble(seed // _PRIME % _PRIME, self._key))
+        self._key.set(seed % PRIME)
+        with asm.when(seed >= PRIME):
+            self._key.set(scramble(seed // PRIME % PRIME, self._key))
         with asm.when(seed < 0):
-            self._key.set(asm.draw_integer(_PRIME))
+            self._key.set(asm.draw_integer(PRIME))
         self._draws.set(0)
 
     def pick(self, scores: Array) -> Number:
@@ -68,7 +68,7 @@ class RoutineSampler:
             tokens, shares = self._weigh(scores, best)
             self._draws.set(self._draws + 1)
             sums = shares.to(torch.float64).cumsum()
-            drawn = sums[-1] * (_scramble(self._draws, self._key) / _PRIME)
+            drawn = sums[-1] * (scramble(self._draws, self._key) / PRIME)
             token.set(tokens[(sums > drawn).positions()[0]])
         return token
 
@@ -98,10 +98,13 @@ class RoutineSampler:
         return tokens, shares.fill_where(shares < min_p * shares.max(), 0)
 
 
-def _scramble(number: Number, key: asm.Int) -> Number:
-    """Return another number below the prime, by a few rounds of the cipher MiMC. Each key gives another permutation."""
+def scramble(number: Any, key: Any) -> Any:
+    """Return another number below the prime, by a few rounds of the cipher MiMC. Each key gives another permutation.
+
+    It takes the numbers of a routine, or tensors of int64.
+    """
     for constant in _ROUND_CONSTANTS:
-        number = (number + key + constant) % _PRIME
-        square = number * number % _PRIME
-        number = square * square % _PRIME * number % _PRIME
-    return (number + key) % _PRIME
+        number = (number + key + constant) % PRIME
+        square = number * number % PRIME
+        number = square * square % PRIME * number % PRIME
+    return (number + key) % PRIME

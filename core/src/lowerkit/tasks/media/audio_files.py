@@ -1,7 +1,9 @@
 """Decodes the file of a recording with PyAV, and refuses one of which a part would be lost."""
 
+import io
 import os
 import re
+import wave
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -105,6 +107,14 @@ def _check_wav_header(file: BinaryIO, end: int, name: str) -> None:
     # Only the name of another chunk, or a tag, may follow the samples. "RIFF" is the start of a second file.
     if size - end > _SLACK_BYTES and not re.match(rb"(?!RIFF)[\w ]{4}|ID3", file.read(4)):
         raise _damaged(name, "it goes on after the length that its header states")
+
+
+def encode_wav(samples: Any, rate: int) -> bytes:
+    """Return a file of 16-bit samples for an array of floats from -1 to 1."""
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, rate, len(samples), "NONE", ""))
+        writer.writeframes((samples * 2**15).round().clip(-(2**15), 2**15 - 1).astype("int16").tobytes())
+    return file.getvalue()
 
 
 def _damaged(name: str, how: str) -> LowerkitError:
