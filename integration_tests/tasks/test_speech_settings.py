@@ -11,17 +11,21 @@ import torch
 import transformers as hf
 from click.testing import CliRunner
 from safetensors.torch import save_file
+from transformers.models.whisper.tokenization_whisper import _combine_tokens_into_words
 
 import checkpoints
 import lowerkit
+from bare_app import BareApp, as_tensor
 from checkpoints import sound
 from lowerkit import LowerkitError, LowerkitWarning
 from lowerkit.cli.main import main
 from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.media.audio import read_audio, read_windows
 from lowerkit.tasks.media.subtitles import write_subtitles
+from lowerkit.tasks.media.text import Tokenizer
 from lowerkit.tasks.pipeline import Pipeline
 from lowerkit.tasks.speech_recognition.whisper_decoding import Attempt
+from lowerkit.tasks.speech_recognition.words import split_into_words
 
 RATE, CLIP = 16_000, sound(1.5)
 END, GERMAN, TRANSLATE, NO_SPEECH, NO_TIMESTAMPS, FIRST_TIMESTAMP = 256, 259, 260, 262, 263, 264
@@ -48,9 +52,9 @@ def changed(checkpoint, tmp_path):
     return change
 
 
-def prepare(folder, replace=None):
+def prepare(folder, replace=None, **limits):
     """Return the pipeline, once the check that `lower` makes has passed. `replace` wraps the decoder."""
-    task = lowerkit.pretrained(folder)
+    task = lowerkit.pretrained(folder, **limits)
     methods = {name: getattr(method, "module", None) for name, method in task.methods.items()}
     difference = task.compare(make_handler(task.stored, methods), CLIP)
     assert difference.size <= difference.bound, difference
@@ -224,10 +228,112 @@ def test_a_prompt_is_read_as_the_text_before(checkpoint):
         ({"prompt": "<|en|>"}, "control tokens"),
         ({"prompt": "a" * 30}, "may have 19"),
         ({"return_timestamps": True}, "has no timestamps"),
-        ({"return_timestamps": "word"}, "True or False"),
+        ({"return_timestamps": "char"}, 'True, False or "word"'),
     ]:
         with pytest.raises(LowerkitError, match=cause):
             run(CLIP, **options)
+
+
+def test_words_are_timed_as_in_transformers(lowered):
+    task, clip = lowered("timed_whisper"), sound(1.9)
+    library = hf.pipeline("automatic-speech-recognition", str(task.folder))
+    wanted = library(clip, return_timestamps="word", generate_kwargs={"num_beams": 1})
+    got = task.run(clip, return_timestamps="Word")["chunks"]
+    # transformers may go on to hear the silence with which it has padded the clip.
+    assert got == wanted["chunks"][: len(got)] and len({one["timestamp"] for one in got}) > 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["fp16", "int8", "int4"])
+def test_words_are_timed_with_fewer_bits_too(checkpoint, mode):
+    task, clips = lowerkit.pretrained(checkpoint("timed_whisper")), [sound(1.9, seed=seed) for seed in range(4)]
+    runner = lowerkit.load(lowerkit.lower(task, quantize=mode, calibration=clips, verify=False).buffer)
+    ids, encoded = torch.tensor([[257, 258, 261, 264, 33, 34]]), runner["encoder"](runner["forward"](clips[0]))
+    model = hf.WhisperForConditionalGeneration.from_pretrained(checkpoint("timed_whisper"), attn_implementation="eager")
+    layers = model(decoder_input_ids=ids, encoder_outputs=(encoded,), output_attentions=True).cross_attentions
+    got, wanted = runner["alignment"](ids, encoded).softmax(-1), torch.stack([layers[0][0, 1], layers[1][0, 0]])
+    assert (got - wanted).norm() < 0.3 * wanted.norm()
+
+
+@pytest.mark.parametrize("has_spaces", [True, False])
+def test_words_are_split_as_in_transformers(checkpoint, has_spaces):
+    tokenizer = hf.AutoTokenizer.from_pretrained(checkpoint("whisper"))
+    own = Tokenizer(lowerkit.pretrained(checkpoint("whisper")).stored)
+    tokens = tokenizer.encode(" Well, it's a go-cart (Zoë's). 東京。", add_special_tokens=False)
+    wanted, _, places = _combine_tokens_into_words(tokenizer, tokens, "english" if has_spaces else "japanese")
+    got = split_into_words(own, tokens, has_spaces=has_spaces)
+    assert [(one.text, list(range(one.first, one.stop))) for one in got] == list(zip(wanted, places, strict=True))
+
+
+def test_an_app_gets_phrases_with_their_times_and_can_give_a_prompt(lowered):
+    task = lowered("timed_whisper")
+    app, unfinished = BareApp(task.path), 0
+    for seed, seconds, prompt in [(0, 1.9, ""), (1, 5, ""), (2, 1.9, ""), (3, 3, " Kiel ")]:
+        clip = torch.from_numpy(sound(seconds, seed=seed))
+        wanted = task.run(clip, return_timestamps=True, prompt=prompt)
+        got = [(piece, *app.times[0].tolist()) for piece in app.stream(clip, return_timestamps=1, prompt=prompt)]
+        assert "".join(piece for piece, *_ in got) == wanted["text"]
+        spoken = [one["timestamp"] for one in wanted["chunks"] if one["text"].strip()]
+        for (start, end), (_, *times) in zip(spoken, [one for one in got if one[0].strip()], strict=True):
+            assert times == pytest.approx([start, times[1] if end is None else end], abs=0.01)
+        unfinished += sum(one["timestamp"][1] is None for one in wanted["chunks"])
+        assert app.write(clip, prompt=prompt) == task.run(clip, prompt=prompt)
+    assert unfinished
+    for prompt, cause in (("<|en|>", "control tokens"), ("a" * 30, "19 tokens")):
+        with pytest.raises(LowerkitError, match=cause):
+            lowerkit.load(task.path)["run"](clip, *(app.defaults | {"prompt": as_tensor(prompt)}).values())
+
+
+def test_text_comes_while_the_audio_still_arrives(in_pytorch):
+    run, recording, heard = in_pytorch("whisper"), sound(7, rate=22_050), []
+
+    def listen():
+        for part in np.array_split(recording, 70):
+            heard.append(part)
+            yield part, 22_050
+
+    pieces = run.stream(listen())
+    first = next(pieces)
+    assert len(heard) < 25 and first + "".join(pieces) == run((recording, 22_050)) and len(heard) == 70
+
+
+def test_a_shorter_window_weighs_its_second_of_silence_as_all_the_padding(tmp_path):
+    """Where all positions of the padding are alike, that is exact."""
+    model, tokenizer, _ = checkpoints.BUILDERS["whisper"](tmp_path)
+    encoder, model.config.max_source_positions = model.get_encoder(), 400
+    encoder.embed_positions = torch.nn.Embedding.from_pretrained(
+        encoder.embed_positions.weight[torch.arange(400).clamp(max=50)]
+    )
+    encoder.conv1.weight[..., 2] = encoder.conv2.weight[..., 2] = 0  # The last step would see the window's end.
+    for part in (model, tokenizer, extractor := hf.WhisperFeatureExtractor(chunk_length=8)):
+        part.save_pretrained(tmp_path)
+    with pytest.warns(LowerkitWarning, match="changes many transcripts"):
+        task, clip = lowerkit.pretrained(tmp_path, max_seconds=0.8), sound(0.7)
+    methods = {name: getattr(method, "module", None) for name, method in task.methods.items()}
+    got = methods["encoder"](methods["forward"](torch.from_numpy(clip)))
+    wanted = encoder(extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features)[0]
+    assert got.shape[1] == 100 and task.stored.settings["max_samples"] == RATE
+    torch.testing.assert_close(got[:, :50], wanted[:, :50], atol=1e-3, rtol=0)
+    assert task.compare(make_handler(task.stored, methods), CLIP).size == 0
+    with pytest.raises(LowerkitError, match="within the model's window of 8 s"):
+        lowerkit.pretrained(tmp_path, max_seconds=9)
+
+
+def test_moonshine_transcribes_as_transformers(checkpoint):
+    run = prepare(folder := checkpoint("moonshine"))
+    library = hf.pipeline("automatic-speech-recognition", str(folder))
+    for clip in (CLIP, sound(0.3, seed=1)):
+        assert run(clip) == library(clip, generate_kwargs={"num_beams": 1, "max_new_tokens": 23})["text"] != ""
+    with pytest.warns(LowerkitWarning, match="writes only its own language"):
+        run(CLIP, language="de")
+    with pytest.raises(LowerkitError, match="only transcribes"):
+        run(CLIP, task="translate")
+
+
+@pytest.mark.long
+def test_an_app_transcribes_with_moonshine(lowered):
+    task, recording = lowered("moonshine", max_seconds=2), torch.from_numpy(sound(5))
+    assert BareApp(task.path).write(recording) == task.run(recording) == prepare(task.folder, max_seconds=2)(recording)
 
 
 def test_subtitles_have_each_format_and_keep_text_as_text():
@@ -250,6 +356,13 @@ def test_the_timestamps_of_a_pretrained_whisper_are_those_of_transformers(tmp_pa
     wanted = library(samples, return_timestamps=True, generate_kwargs={"num_beams": 1})
     got = lowerkit.pipeline(path)(clip, return_timestamps=True)
     assert got == {"text": wanted["text"].lstrip(), "chunks": wanted["chunks"]} and len(got["chunks"]) > 1
+    app = BareApp(path)
+    phrases = [(piece, *app.times[0].tolist()) for piece in app.stream(torch.from_numpy(samples), return_timestamps=1)]
+    assert [(piece.strip(), round(start, 2), round(end, 2)) for piece, start, end in phrases if piece] == [
+        (one["text"].strip(), *one["timestamp"]) for one in wanted["chunks"]
+    ]
+    words = library(samples, return_timestamps="word", generate_kwargs={"num_beams": 1})["chunks"]
+    assert lowerkit.pipeline(path)(clip, return_timestamps="word")["chunks"] == words and len(words) > 20
     assert CliRunner().invoke(main, ["run", str(path), str(clip), "-o", str(tmp_path / "clip.VTT")]).exit_code == 0
     assert (tmp_path / "clip.VTT").read_text() == write_subtitles(wanted["chunks"], ".vtt")
 

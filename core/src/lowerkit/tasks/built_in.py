@@ -7,7 +7,11 @@ from lowerkit.tasks.hookspecs import MeasureName, Medium, TaskSpec
 @hookimpl
 def lowerkit_tasks() -> list[TaskSpec]:
     """Of the recipes that fit a checkpoint equally well, the first in this list is used."""
-    recognizers = ["whisper_recipe:WhisperRecognition", "ctc_recipe:CtcRecognition"]
+    recognizers = [
+        "moonshine_recipe:MoonshineRecognition",
+        "whisper_recipe:WhisperRecognition",
+        "ctc_recipe:CtcRecognition",
+    ]
     text_classifiers = ["recipe:TextClassification", "recipe:CrossEncoding"]
     return [
         _in_its_package("speech-recognition", "audio", recognizers, "make_transcriber", "WER"),

@@ -35,7 +35,7 @@ def pretrained(
         max_length: The most tokens of a text, and of a cache. By default it is the model's own limit, up to 512 for
             a text and 1,024 for a language model's cache. That of sentence-transformers is followed up to 4,096.
         max_side: The most pixels along either side of an image. The default is 2,048.
-        max_seconds: The longest clip in one call, for a model that has no window of its own. The default is 30.
+        max_seconds: The longest clip in one call, which by default is 30. For Whisper it is a shorter window.
         camera: The program takes the frames of this `Camera`, or of one with this format, in the place of photos.
 
     Raises:

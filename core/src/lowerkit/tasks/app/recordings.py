@@ -32,9 +32,15 @@ def cut_window(samples: Array, settings: Mapping[str, Any]) -> Array:
         searched = samples.narrow(start, most, most - start).to(torch.float64)
         energy = (searched * searched).cumsum()
         end.set(start + (energy[pause:] - energy[:-pause]).argmin() + pause // 2)
-    padded = asm.cat(samples.narrow(0, end, most), asm.full(settings["min_samples"], 0, torch.float32))
+    window = pad_window(samples.narrow(0, end, most), settings)
     samples.set(samples[end:])
-    return padded.narrow(0, asm.larger(end, settings["min_samples"]), most)
+    return window
+
+
+def pad_window(window: Array, settings: Mapping[str, Any]) -> Array:
+    """Add silence to a window that is shorter than a model takes."""
+    padded = asm.cat(window, asm.full(settings["min_samples"], 0, torch.float32))
+    return padded.narrow(0, asm.larger(window.size, settings["min_samples"]), settings["max_samples"])
 
 
 class AudioBuffer:

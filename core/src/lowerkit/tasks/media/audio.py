@@ -1,7 +1,7 @@
 """From a recording as people have it to the mono waveforms that a program takes."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, starmap
 from numbers import Real
 from typing import Any
 
@@ -32,7 +32,10 @@ def read_windows(given: Any, settings: Mapping[str, Any]) -> Iterator[torch.Tens
 
 
 def read_audio(given: Any, rate: int) -> Iterator[torch.Tensor]:
-    """Yield blocks of float32 samples at this rate. An array is taken to have that rate, unless it has its own."""
+    """Yield blocks of float32 samples at this rate. An array is taken to have that rate, unless it has its own.
+
+    An iterator yields the parts of one recording, as from a microphone. It is read only as far as the blocks are.
+    """
     if is_file(given):
         name = name_input(given, "the data")
         with open_file(given, f"This model takes audio. {WHAT_TO_GIVE}") as file:
@@ -40,15 +43,20 @@ def read_audio(given: Any, rate: int) -> Iterator[torch.Tensor]:
                 _check_range(block.numpy(), name)
                 yield block
         return
-    samples, own_rate = _separate_rate(given, rate)
+    parts = (_separate_rate(part, rate) for part in (given if isinstance(given, Iterator) else [given]))
+    for own_rate, alike in groupby(parts, lambda part: part[1]):
+        blocks = chain.from_iterable(starmap(_split_into_blocks, alike))
+        if own_rate == rate:
+            yield from map(torch.from_numpy, blocks)
+        else:
+            yield from _resample((_make_frame(block, own_rate) for block in blocks), rate)
+
+
+def _split_into_blocks(samples: Any, rate: int) -> Iterator[Any]:
     array = _arrange(samples)
-    check_length(len(array), own_rate, "the audio")
+    check_length(len(array), rate, "the audio")
     scale = _find_full_scale(array)
-    blocks = (_mix(array[start : start + _BLOCK]) / scale for start in range(0, len(array), _BLOCK))
-    if own_rate == rate:
-        yield from map(torch.from_numpy, blocks)
-    else:
-        yield from _resample((_make_frame(block, own_rate) for block in blocks), rate)
+    return (_mix(array[start : start + _BLOCK]) / scale for start in range(0, len(array), _BLOCK))
 
 
 def split_into_windows(blocks: Iterable[torch.Tensor], settings: Mapping[str, Any]) -> Iterator[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""The pipelines of speech recognition: Whisper's decoder, and the best path through the frames of a CTC head."""
+"""The pipelines of speech recognition: for the decoder of Whisper or Moonshine, and for a CTC head."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,12 +12,12 @@ from lowerkit.tasks.media.audio import read_windows
 from lowerkit.tasks.media.subtitles import write_subtitles
 from lowerkit.tasks.media.text import Tokenizer, read_text, tidy_spaces
 from lowerkit.tasks.media.warning import warn_each_time
-from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds, Transcript
+from lowerkit.tasks.speech_recognition.whisper_decoding import PREVIOUS_TEXT, Thresholds, Transcript
+from lowerkit.tasks.speech_recognition.words import LANGUAGES_WITHOUT_SPACES, split_into_words
 from lowerkit.tasks.stored import StoredTask
 
 _THRESHOLDS = ("temperature", "no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")
 _OPTIONS = ("language", "task", "prompt", "return_timestamps", *_THRESHOLDS, "seed", "num_beams")
-_PREVIOUS_TEXT = "<|startofprev|>"
 
 
 def make_transcriber(stored: StoredTask, methods: Methods) -> Writer:
@@ -30,22 +30,38 @@ class WhisperTranscriber(Writer):
         self._tokenizer = Tokenizer(stored)
         self._decoder = Decoder(stored, methods, "text_decoder", self._tokenizer)
 
-    def run(self, given: Any, /, *, return_timestamps: bool = False, **options: Any) -> Any:
-        """Return the text, or with `return_timestamps` that and its phrases, as transformers does."""
-        if return_timestamps not in (True, False):
-            raise LowerkitError(f"return_timestamps must be True or False, not {return_timestamps!r}")
+    def run(self, given: Any, /, *, return_timestamps: bool | str = False, **options: Any) -> Any:
+        """Return the text, or with `return_timestamps` that and its phrases or its words, as transformers does."""
+        times_words = isinstance(return_timestamps, str) and return_timestamps.lower() == "word"
+        if not times_words and return_timestamps not in (True, False):
+            raise LowerkitError(f'return_timestamps must be True, False or "word", not {return_timestamps!r}')
         if not return_timestamps:
             return super().run(given, **options)
         settings = self.stored.settings
         if not (timestamps := settings.get("timestamps") or settings.get("timestamps_on_request")):
             raise LowerkitError("this model has no timestamps, or its file is of an earlier lowerkit")
+        if times_words and "median_filter_width" not in settings:
+            raise LowerkitError(
+                "this model names no alignment_heads to time words by, or its file is of an earlier lowerkit"
+            )
         transcript = self._start_transcript({**settings, "timestamps": timestamps}, **options)
+        transcript.times_words = times_words
         text = "".join(self._transcribe(transcript, read_windows(given, settings)))
+        if times_words:
+            return {"text": text, "chunks": list(self._list_words(transcript))}
         chunks = [
             {"timestamp": (one.start, one.end), "text": self._tokenizer.decode(one.tokens)}
             for one in transcript.phrases
         ]
         return {"text": text, "chunks": chunks}
+
+    def _list_words(self, transcript: Transcript) -> Iterator[dict[str, Any]]:
+        settings = self.stored.settings
+        unspaced = {settings["languages"].get(code) for code in LANGUAGES_WITHOUT_SPACES} - {None}
+        has_spaces = unspaced.isdisjoint(transcript.prompt) or settings["tasks"].get("translate") in transcript.prompt
+        for phrase in transcript.phrases:
+            for word in split_into_words(self._tokenizer, phrase.tokens, has_spaces=has_spaces):
+                yield {"text": word.text, "timestamp": (phrase.times[word.first], phrase.times[word.stop])}
 
     def stream(self, given: Any, /, **options: Any) -> Iterator[str]:
         if options.pop("return_timestamps", False):
@@ -74,8 +90,8 @@ class WhisperTranscriber(Writer):
         """Return the tokens that give the model a text as what was said before, such as names to spell."""
         if not (text := read_text(given, "a prompt").strip()):
             return []
-        if (start := self._tokenizer.backend.token_to_id(_PREVIOUS_TEXT)) is None:
-            raise LowerkitError(f"a prompt needs the token {_PREVIOUS_TEXT}, which {self.stored.model} lacks")
+        if (start := self._tokenizer.backend.token_to_id(PREVIOUS_TEXT)) is None:
+            raise LowerkitError(f"a prompt needs the token {PREVIOUS_TEXT}, which {self.stored.model} lacks")
         ids, most = self._tokenizer.encode(f" {text}", adds_special_tokens=False).ids, self._decoder.capacity // 2 - 1
         if len(ids) > most:
             raise LowerkitError(f"the prompt has {len(ids)} tokens, and may have {most}")
@@ -100,7 +116,10 @@ class WhisperTranscriber(Writer):
     def _make_prompt(self, language: Any, task: Any) -> list[int | None]:
         settings = self.stored.settings
         if task is not None and "tasks" not in settings:
-            raise LowerkitError("this file is of an earlier lowerkit, and takes no task. Lower the model again")
+            raise LowerkitError("this model only transcribes and takes no task, or its file is of an earlier lowerkit")
+        if "languages" not in settings:
+            _ignore_language(self.stored, language)
+            return settings["prompt"]
         task_token = None if task is None else settings["tasks"][one_of("task", task, settings["tasks"])]
         if language is None and task_token is None:
             return settings["prompt"]
@@ -119,8 +138,8 @@ class CtcTranscriber(Writer):
     def stream(self, given: Any, /, *, language: str | None = None) -> Iterator[str]:
         if language is not None and "languages" in self.stored.settings:
             _find_language(self.stored, language)
-        elif language is not None:
-            warn_each_time(f"language={language!r} has no effect: {self.stored.model} writes only its own language")
+        else:
+            _ignore_language(self.stored, language)
         return self._transcribe(read_windows(given, self.stored.settings))
 
     def _transcribe(self, windows: Iterable[torch.Tensor]) -> Iterator[str]:
@@ -131,6 +150,11 @@ class CtcTranscriber(Writer):
             if text := "".join(self._letters[index] for index in path.tolist()).strip():
                 yield separator + (tidy_spaces(text) if self.stored.settings["tidy_spaces"] else text)
                 separator = " "
+
+
+def _ignore_language(stored: StoredTask, language: Any) -> None:
+    if language is not None:
+        warn_each_time(f"language={language!r} has no effect: {stored.model} writes only its own language")
 
 
 def _find_language(stored: StoredTask, language: Any) -> int | None:

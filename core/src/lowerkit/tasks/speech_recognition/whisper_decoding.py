@@ -18,12 +18,14 @@ from lowerkit.tasks.handler import Methods
 from lowerkit.tasks.media.audio import pad_window
 from lowerkit.tasks.media.options import read_amount, read_count
 from lowerkit.tasks.media.warning import warn_each_time
+from lowerkit.tasks.speech_recognition.words import find_first_steps
 
 # Whisper writes words into silence. With no threshold, a window is skipped only if it holds no more than the last two
 # bits of a 16-bit sample, and the model agrees that there is no speech.
 SILENCE, NO_SPEECH_IN_SILENCE = 2**-13, 0.6
 # A text that was sampled at this temperature or above is not given to the next window as its context.
 _HOTTEST_CONTEXT = 0.5
+PREVIOUS_TEXT = "<|startofprev|>"
 
 
 @dataclass
@@ -50,11 +52,15 @@ class Thresholds:
 
 
 class Phrase(NamedTuple):
-    """The tokens between two timestamps, with those in seconds of the recording. The last phrase may have no end."""
+    """The tokens between two timestamps, with those in seconds of the recording. The last phrase may have no end.
+
+    If words are to be timed, `times` has the start of each token, and then the end of the last.
+    """
 
     start: float
     end: float | None
     tokens: list[int]
+    times: Sequence[float]
 
 
 class Attempt(Sampler):
@@ -112,6 +118,8 @@ class Transcript:
 
     Attributes:
         phrases: What has been written so far, if the settings ask for timestamps.
+        prompt: The tokens with which each window's text starts.
+        times_words: The phrases are to have the times of their tokens.
     """
 
     def __init__(
@@ -127,7 +135,7 @@ class Transcript:
     ) -> None:
         """`context` is a text that is given as if it came before the recording, after the token that says so."""
         self._settings, self._methods, self._decoder = settings, methods, decoder
-        self._prompt, self._thresholds = prompt, thresholds
+        self.prompt, self._thresholds = prompt, thresholds
         self._seed = None if seed is None else read_count("seed", seed, least=0)
         self._ends = as_list(decoder.config.get("eos_token_id"))
         self._config, _ = choose_settings(decoder.config, {} if num_beams is None else {"num_beams": num_beams})
@@ -141,6 +149,7 @@ class Transcript:
         self._position = 0
         self._written, self._context = list(context[1:]), list(context)
         self.phrases: list[Phrase] = []
+        self.times_words = False
 
     def write(self, window: torch.Tensor) -> Iterator[int]:
         """Yield the tokens of the next window's text."""
@@ -179,9 +188,12 @@ class Transcript:
         tokens, count = self._keep_whole_phrases(written, len(window))
         if not is_streamed:
             yield from filter(self._is_text, tokens)
-        self._prompt = prompt
+        self.prompt = prompt
         if settings.get("timestamps"):
-            self.phrases += self._split_into_phrases(tokens)
+            times = (
+                self._time_tokens([*self._context, *prompt], written, encoded, len(window)) if self.times_words else []
+            )
+            self.phrases += self._split_into_phrases(tokens, times)
         self._remember(tokens, temperature)
         if count == len(window) and stream.finish_reason not in ("end_token", "stop_string"):
             self._warn(
@@ -212,7 +224,7 @@ class Transcript:
         return float(logits.softmax(0)[token]) > threshold
 
     def _fill_prompt(self, encoded: torch.Tensor) -> list[int]:
-        return [self._detect_language(encoded) if token is None else token for token in self._prompt]
+        return [self._detect_language(encoded) if token is None else token for token in self.prompt]
 
     def _detect_language(self, encoded: torch.Tensor) -> int:
         candidates = sorted(set(self._settings["languages"].values()))
@@ -228,19 +240,34 @@ class Transcript:
         steps = tokens[starts[-1] - 1] - self._settings["first_timestamp_id"]
         return tokens[: starts[-1]], min(steps * self._settings["timestamps"]["samples_per_step"], length)
 
-    def _split_into_phrases(self, tokens: list[int]) -> Iterator[Phrase]:
-        settings, start, text = self._settings, 0.0, list[int]()
-        for token in tokens:
-            if self._is_text(token):
-                text.append(token)
-                continue
-            offset = (token - settings["first_timestamp_id"]) * settings["timestamps"]["samples_per_step"]
-            seconds = round((self._position + offset) / settings["sampling_rate"], 2)
-            if text:
-                yield Phrase(start, seconds, text)
-            start, text = seconds, []
-        if text:
-            yield Phrase(start, None, text)
+    def _time_tokens(self, prompt: list[int], tokens: list[int], encoded: torch.Tensor, length: int) -> list[float]:
+        """Return the second at which each token ends. The last is never read, and ends with the one before."""
+        settings, steps = self._settings, [0]
+        if len(tokens) > 1:
+            scores = self._methods["alignment"](torch.tensor([[*prompt, *tokens[:-1]]]), encoded)[:, len(prompt) :]
+            # A step is two frames of the features, of which the last may have only some samples.
+            count = math.ceil(2 * length / settings["timestamps_on_request"]["samples_per_step"]) // 2
+            steps = find_first_steps(scores, count, settings["median_filter_width"])
+        return [self._find_seconds(step) for step in [*steps, steps[-1]]]
+
+    def _find_seconds(self, step: int) -> float:
+        offset = (
+            step * (self._settings.get("timestamps") or self._settings["timestamps_on_request"])["samples_per_step"]
+        )
+        seconds: float = round((self._position + offset) / self._settings["sampling_rate"], 2)
+        return seconds
+
+    def _split_into_phrases(self, tokens: list[int], times: list[float]) -> Iterator[Phrase]:
+        """A text with timestamps starts with one, so each phrase has a token before it."""
+        start, first = 0.0, 0
+        for place, token in enumerate(tokens):
+            if not self._is_text(token):
+                seconds = self._find_seconds(token - self._settings["first_timestamp_id"])
+                if place > first:
+                    yield Phrase(start, seconds, tokens[first:place], times[first - 1 : place])
+                start, first = seconds, place + 1
+        if first < len(tokens):
+            yield Phrase(start, None, tokens[first:], times[first - 1 : len(tokens)])
 
     def _remember(self, tokens: list[int], temperature: float) -> None:
         """Keep the end of the text as the next window's context, if the checkpoint asks for that."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from lowerkit.errors import LowerkitError, one_of
 from lowerkit.settings import Method
@@ -15,14 +16,16 @@ from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.huggingface.transcripts import is_unlikely
 from lowerkit.tasks.recipe import Limits
-from lowerkit.tasks.speech_recognition.whisper_decoding import Thresholds
-from lowerkit.tasks.speech_recognition.whisper_run import WhisperRun
+from lowerkit.tasks.speech_recognition.whisper_alignment import AligningDecoder, AlignmentScores, list_alignment_heads
+from lowerkit.tasks.speech_recognition.whisper_decoding import PREVIOUS_TEXT, Thresholds
+from lowerkit.tasks.speech_recognition.whisper_run import QUERIES, WhisperRun
+from lowerkit.tasks.speech_recognition.whisper_window import shorten_encoder
 from lowerkit.tasks.stored import StoredTask
 
 _THRESHOLDS = ("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")
 
 
-class _Encoder(nn.Module):
+class Encoder(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -31,10 +34,21 @@ class _Encoder(nn.Module):
         return self.model(features, return_dict=True).last_hidden_state
 
 
-class WhisperRecognition(Generation):
-    name, limits = "speech-recognition", ("max_length",)
+class Recognition(Generation):
+    """What the recipes share whose decoder writes a transcript."""
+
+    name = "speech-recognition"
     run_method = WhisperRun
     heads = "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"
+
+    _audio: ExtractorInput
+
+    def exercise(self, handler: Any, given: Any) -> None:
+        handler.transcribe_briefly(self._audio.read_first_window(given), TOKENS_TO_CALIBRATE)
+
+
+class WhisperRecognition(Recognition):
+    limits = ("max_length", "max_seconds")
     own_settings = (
         *_THRESHOLDS,
         *("do_sample", "temperature", "max_length", "force_unique_generate_call"),
@@ -47,20 +61,30 @@ class WhisperRecognition(Generation):
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         if checkpoint.config.model_type != "whisper":
-            raise LowerkitError(f"{self.name} takes Whisper or a CTC head, and not {checkpoint.config.model_type}")
+            raise LowerkitError(
+                f"{self.name} takes Whisper, Moonshine or a CTC head, and not {checkpoint.config.model_type}"
+            )
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForSpeechSeq2Seq)
-        self._audio, self._tokenizer = audio, tokenizer = ExtractorInput(checkpoint, limits), load_tokenizer(checkpoint)
-        encoder, prompts = _Encoder(model.get_encoder()).eval(), _describe_prompts(model, tokenizer)
+        self._audio = audio = ExtractorInput(checkpoint, limits, can_shorten=True)
+        self._tokenizer = tokenizer = load_tokenizer(checkpoint)
+        samples_per_step = 2 * audio.extractor.hop_length
+        if (kept := audio.settings["max_samples"]) < audio.extractor.n_samples:
+            shorten_encoder(model, kept // samples_per_step, audio.extractor.n_samples // samples_per_step)
+        encoder, prompts = Encoder(model.get_encoder()).eval(), _describe_prompts(model, tokenizer)
         length = limits.choose_length(model.config.max_target_positions)
         if length <= max(len(prompts["prompt"]), len(prompts["prompt_for_a_language"])):
             raise LowerkitError(f"max_length is {length}, which leaves no room after the tokens that start a text")
-        decoder = CachedDecoder(model, length, encoder(audio.preprocess(next(iter(audio.samples.values())))), None)
+        encoded = encoder(audio.preprocess(next(iter(audio.samples.values()))))
+        decoding = _take_decoding_settings(model, tokenizer, samples_per_step)
+        aligns = "median_filter_width" in decoding
+        decoder = AligningDecoder(model, length, encoded) if aligns else CachedDecoder(model, length, encoded, None)
         settings = {
             **audio.settings,
             **describe_decoding(tokenizer),
             **self._describe_decoder(decoder),
             **prompts,
-            **_take_decoding_settings(model, tokenizer, audio.settings["max_samples"]),
+            **decoding,
+            "encoded_shape": list(encoded.shape),
         }
         files = store_tokenizer(tokenizer) | self._store_generation_config()
         self.stored = StoredTask(self.name, checkpoint.public_name, settings, files)
@@ -70,10 +94,11 @@ class WhisperRecognition(Generation):
             "encoder": Method(encoder),
             **decoder.make_methods(),
         }
+        if aligns:
+            example, shapes = (decoder.get_buffer(QUERIES)[:3] + 1, encoded), ({0: Dim("tokens", max=length)}, None)
+            scores = AlignmentScores(list_alignment_heads(model)).eval()
+            self.methods["alignment_scores"] = Method(scores, example, dynamic_shapes=shapes, quantize=False)
         self.samples = audio.samples
-
-    def exercise(self, handler: Any, given: Any) -> None:
-        handler.transcribe_briefly(self._audio.read_first_window(given), TOKENS_TO_CALIBRATE)
 
     def _write(self, handler: Any, given: Any) -> Written:
         window, settings = self._audio.read_first_window(given), self.stored.settings
@@ -94,7 +119,7 @@ class WhisperRecognition(Generation):
         return int(scores.argmax()) != place and not is_unlikely(scores, [place])
 
 
-def _take_decoding_settings(model: Any, tokenizer: Any, window: int) -> dict[str, Any]:
+def _take_decoding_settings(model: Any, tokenizer: Any, samples_per_step: int) -> dict[str, Any]:
     """Return what a `Transcript` follows. The model loses its thresholds, so that it makes one attempt as a check."""
     config = model.generation_config
     thresholds = {name: value for name in _THRESHOLDS if (value := getattr(config, name, None)) is not None}
@@ -107,12 +132,14 @@ def _take_decoding_settings(model: Any, tokenizer: Any, window: int) -> dict[str
     settings = {"thresholds": thresholds, "tokens_per_window": config.max_new_tokens or config.max_length}
     timestamps = {
         "latest_start": getattr(config, "max_initial_timestamp_index", None),
-        "samples_per_step": window // model.config.max_source_positions,
+        "samples_per_step": samples_per_step,
     }
     if (no_timestamps := getattr(config, "no_timestamps_token_id", None)) is not None:
         settings |= {"first_timestamp_id": no_timestamps + 1, "no_speech_id": no_timestamps - 1}
         if model.config.vocab_size > no_timestamps + 1:
             settings["timestamps_on_request"] = timestamps
+            if list_alignment_heads(model):
+                settings["median_filter_width"] = model.config.median_filter_width
     elif "no_speech_threshold" in thresholds or getattr(config, "return_timestamps", None):
         raise LowerkitError("no_speech_threshold and return_timestamps need the setting no_timestamps_token_id")
     else:
@@ -122,7 +149,7 @@ def _take_decoding_settings(model: Any, tokenizer: Any, window: int) -> dict[str
         settings["timestamps"] = timestamps
     if getattr(config, "condition_on_prev_tokens", None):
         start = getattr(config, "prev_sot_token_id", None)
-        settings["previous_text_id"] = start or tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        settings["previous_text_id"] = start or tokenizer.convert_tokens_to_ids(PREVIOUS_TEXT)
     return settings
 
 

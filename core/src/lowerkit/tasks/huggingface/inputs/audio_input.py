@@ -1,5 +1,7 @@
 """Reads what a checkpoint's feature extractor does to a waveform."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,11 +20,20 @@ _MOST_FEATURE_ERROR = 0.02
 class ExtractorInput(AudioInput):
     """The waveform that a checkpoint's model takes."""
 
-    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+    def __init__(self, checkpoint: Checkpoint, limits: Limits, *, can_shorten: bool = False) -> None:
+        """With `can_shorten`, Whisper's window becomes `max_seconds` in whole seconds, and one second of silence."""
         self.extractor = extractor = checkpoint.load_part("AutoFeatureExtractor", "a feature extractor")
+        most = None
+        if can_shorten and limits.max_seconds is not None:
+            if (seconds := math.ceil(limits.max_seconds)) > extractor.chunk_length:
+                raise LowerkitError(f"max_seconds must be within the model's window of {extractor.chunk_length} s")
+            extractor.chunk_length = min(seconds + 1, extractor.chunk_length)
+            extractor.n_samples = extractor.chunk_length * extractor.sampling_rate
+            extractor.nb_max_frames = extractor.n_samples // extractor.hop_length
+            most, limits = seconds * extractor.sampling_rate, replace(limits, max_seconds=None)
         preprocess = _imitate(extractor)
         refuse_unknown_settings(extractor, checkpoint.name)
-        super().__init__(preprocess, extractor.sampling_rate, getattr(preprocess, "window", None), limits)
+        super().__init__(preprocess, extractor.sampling_rate, most or getattr(preprocess, "window", None), limits)
         for clip in self.samples.values():
             got, wanted = self.preprocess(clip), self.process(clip)[extractor.model_input_names[0]]
             if got.shape != wanted.shape or (got - wanted).abs().max() > _MOST_FEATURE_ERROR:
