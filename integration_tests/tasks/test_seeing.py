@@ -10,8 +10,10 @@ from PIL import Image
 import checkpoints
 import lowerkit
 from bare_app import BareApp, as_tensor
-from lowerkit import LowerkitError, LowerkitWarning
+from lowerkit import LowerkitError
 from lowerkit.cli.main import main
+from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.tokenization.comparison import compile_tokenizer
 
 PHOTO = checkpoints.photo()
 PIXELS = torch.from_numpy(np.array(PHOTO))
@@ -104,21 +106,19 @@ def test_run_draws_masks_and_boxes_over_the_photo(lowered, tmp_path, name, optio
 
 
 def test_a_checkpoint_without_a_task_is_told_what_it_seems_to_be(tmp_path):
-    hf.VitsConfig(architectures=["VitsModel"]).save_pretrained(tmp_path)
-    with pytest.raises(LowerkitError, match=r"is a VitsModel, .* seems to be a model for text to waveform"):
+    hf.BarkConfig(architectures=["BarkModel"]).save_pretrained(tmp_path)
+    with pytest.raises(LowerkitError, match=r"is a BarkModel, .* seems to be a model for text to waveform"):
         lowerkit.pretrained(tmp_path)
     with pytest.raises(LowerkitError, match="cannot do embedding"):
         lowerkit.pretrained(tmp_path, "embedding")
 
 
-def test_auto_tells_when_a_language_model_loses_its_eyes(checkpoint, tmp_path):
-    text = {**checkpoints.SIZES, "vocab_size": 259, "head_dim": 16, "num_key_value_heads": 1, "sliding_window": 8}
-    vision = {**checkpoints.SIZES, "image_size": 32, "patch_size": 8}
-    config = hf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    hf.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
-    hf.AutoTokenizer.from_pretrained(checkpoint("chat_model")).save_pretrained(tmp_path)
-    with pytest.warns(LowerkitWarning, match="also reads images, and is lowered for text-generation without"):
-        lowerkit.pretrained(tmp_path, max_length=32)
+def test_the_first_siglip_has_its_tokenizer_in_the_file(tmp_path):
+    checkpoints.train_sentencepiece(tmp_path / "spiece.model", checkpoints.ENGLISH.lower())
+    tokenizer = hf.SiglipTokenizer(str(tmp_path / "spiece.model"))
+    backend = compile_tokenizer(store_tokenizer(tokenizer)["tokenizer.json"], splits_special_tokens=False).backend
+    for text in ("A photo of THE cat.", "  the  [sea]'s-end\n", "", "?!", "((a) b", "東京 ﬁ"):
+        assert backend.encode(text).ids == tokenizer(text)["input_ids"]
 
 
 @pytest.mark.long

@@ -40,7 +40,23 @@ class TextToTextGenerator(PromptedWriter):
             # The tokenizer has added the token of its own language, before the text or after it.
             known, pairs = settings["languages"].values(), zip(ids, source.special_tokens_mask, strict=True)
             ids = [language if is_added and token in known else token for token, is_added in pairs]
+        if "language_prefixes" in settings:
+            ids = self._put_language_first(ids, request)
         return Prompt(ids or [settings["pad_token_id"]])  # Some tokenizers give no token at all for an empty text.
+
+    def _put_language_first(self, ids: list[int], request: CallOptions) -> list[int]:
+        """The option takes the place of a code such as >>fra<< with which the text may start."""
+        prefixes, limit = self.stored.settings["language_prefixes"], self.stored.settings["max_length"]
+        has_prefix = ids[0] in prefixes.values()
+        if "language" not in request.languages:
+            if not has_prefix:
+                warn_each_time(f"{self.stored.model} writes several languages, so it may write any. Give language=")
+            return ids
+        ids = [prefixes[one_of("language", request.languages["language"], prefixes)], *ids[has_prefix:]]
+        if len(ids) > limit:
+            warn_of_cut("a text", limit, "start")
+            del ids[-2]
+        return ids
 
     def _fit_conversation(self, given: Any, request: CallOptions) -> Prompt:
         conversation, limit = self._read_conversation(given, request)[0], self.stored.settings["max_length"]
@@ -52,7 +68,7 @@ class TextToTextGenerator(PromptedWriter):
 
     def _generate(self, prompt: Prompt, request: CallOptions) -> Stream[int]:
         settings = dict(request.settings)
-        if "language" in request.languages:
+        if "language" in request.languages and "language_setting" in self.stored.settings:
             settings[self.stored.settings["language_setting"]] = self._find_language(request, "language")
         start = [settings["decoder_start_token_id"]]
         count, encoded = self._count_new_tokens(start, settings), self.methods["encoder"](torch.tensor([prompt.ids]))

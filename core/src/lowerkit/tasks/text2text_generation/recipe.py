@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowerkit.errors import LowerkitError
 from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
@@ -15,6 +16,17 @@ from lowerkit.tasks.recipe import Fit, Limits
 from lowerkit.tasks.stored import StoredTask
 from lowerkit.tasks.text2text_generation.run import TextToTextRun
 from lowerkit.tasks.text2text_generation.translation import set_up_languages
+
+
+class _MarianEncoder(TextModel):
+    """Its tokenizer has ids beyond the vocabulary, for the pieces of SentencePiece that the model does not know."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model, "last_hidden_state")
+        self._count, self._unknown = len(tokenizer), tokenizer.unk_token_id
+
+    def forward(self, input_ids: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(input_ids.masked_fill(input_ids >= self._count, self._unknown))
 
 
 class TextToText(Generation):
@@ -37,7 +49,14 @@ class TextToText(Generation):
         if (start := next(iter(as_list(config.decoder_start_token_id) + as_list(config.bos_token_id)), None)) is None:
             raise LowerkitError(f"{checkpoint.name} does not say with which token its decoder starts")
         config.decoder_start_token_id = start
-        encoder = text.make_method(TextModel(model.get_encoder(), "last_hidden_state"))
+        if type(text.tokenizer).__name__ == "MarianTokenizer":
+            if config.encoder_no_repeat_ngram_size or config.encoder_repetition_penalty not in (None, 1):
+                raise LowerkitError(
+                    "lowerkit cannot follow a generation setting about the source with Marian's tokenizer"
+                )
+            encoder = text.make_method(_MarianEncoder(model.get_encoder(), text.tokenizer))
+        else:
+            encoder = text.make_method(TextModel(model.get_encoder(), "last_hidden_state"))
         encoded = encoder.module(**encoder.inputs)
         decoder = CachedDecoder(model, text.max_length, encoded, max_source=text.max_length)
         settings = {

@@ -26,10 +26,13 @@ class TextToTextRun(WritingRun):
                 Option("language", "", "The code of the language to write. Empty for the checkpoint's."),
                 Option("source_language", "", "The code of the text's language. Empty for the checkpoint's."),
             ]
+        elif "language_prefixes" in self.settings:
+            meaning = "The code of the language to write. Empty if the text starts with one, such as >>fra<<."
+            self.options = [*self.options, Option("language", "", meaning)]
 
     def write(self, given: Array, options: Mapping[str, Any]) -> list[Array]:
         data, config = utf8.read_bytes(given), dict(self.config)
-        if "language" in options:
+        if "languages" in self.settings:
             config[self.settings["language_setting"]] = self._choose_language(options["language"])
         writer = TokenWriter(self, options, config)
         with asm.when(writer.is_new_text(data)):
@@ -46,9 +49,18 @@ class TextToTextRun(WritingRun):
         asm.require(token != _NONE, "the checkpoint names no language to write, so give the option language")
         return token
 
+    def _put_language_first(self, ids: Array, name: Array) -> Array:
+        prefixes, first = self.settings["language_prefixes"], asm.cat(ids, asm.array([_NONE]))[0]
+        has_prefix = (asm.constant(list(prefixes.values())) == first).any()
+        language = texts.choose("language", name, prefixes, _NONE)
+        asm.require(has_prefix | (language != _NONE), "the model writes several languages, so give the option language")
+        return asm.cat(asm.array([asm.where(language == _NONE, first, language)]), ids[asm.where(has_prefix, 1, 0) :])
+
     def _read_source(self, data: Array, options: Mapping[str, Any]) -> Array:
         frame, limit = self.tokenizer.find_frame(), self.settings["max_length"]
         own = self.tokenizer.encode(utf8.decode(data)[0]).ids
+        if "language_prefixes" in self.settings:
+            own = self._put_language_first(own, options["language"])
         ids = frame.add_special_tokens(own)
         asm.require(ids.size <= limit, f"the text has more than the {limit} tokens that the program takes")
         if "source_language" in options:
@@ -62,6 +74,7 @@ class TextToTextRun(WritingRun):
         return asm.cat(ids, asm.array([self.settings["pad_token_id"]])).narrow(0, asm.larger(ids.size, 1), limit)
 
     def compare(self, app: App, handler: Any, given: Any) -> tuple[Any, Any] | None:
-        languages = {"language": next(iter(self.settings["languages"]))} if "languages" in self.settings else {}
+        known = self.settings.get("languages") or self.settings.get("language_prefixes")
+        languages = {"language": next(iter(known))} if known else {}
         wanted = writing.ask_pipeline(handler, given, **languages)
         return writing.compare_text(app, given, wanted, **languages)

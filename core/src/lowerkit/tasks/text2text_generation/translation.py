@@ -11,6 +11,8 @@ def set_up_languages(tokenizer: Any, config: Any) -> dict[str, Any]:
 
     If only the tokenizer names the language to write, that is put into `config`, the model's `GenerationConfig`.
     """
+    if codes := getattr(tokenizer, "supported_language_codes", None):  # Marian reads the language before the source.
+        return {"language_prefixes": {code.strip("<>"): tokenizer.convert_tokens_to_ids(code) for code in codes}}
     if not hasattr(tokenizer, "set_tgt_lang_special_tokens"):
         return {}
     codes = getattr(tokenizer, "lang_code_to_id", None) or map(str, tokenizer.extra_special_tokens)

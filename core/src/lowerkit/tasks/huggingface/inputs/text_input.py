@@ -12,6 +12,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.protocols import QuantizationHints
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import Checkpoint
+from lowerkit.tasks.huggingface.inputs.sentencepiece_tokenizers import CONVERTERS
 from lowerkit.tasks.huggingface.labels import name_logits
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.huggingface.samples import SENTENCE, TEXTS
@@ -37,8 +38,6 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     """Return the files that lowerkit's pipelines and ExecuTorch's runners read."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise LowerkitError(f"{type(tokenizer).__name__} has no form as a tokenizer.json, so no file can hold it")
     plain = _copy_backend(tokenizer)
     config = tokenizer.special_tokens_map | {name: True for name in _SWITCHES if getattr(tokenizer, name, False)}
     if getattr(tokenizer, "chat_control_tokens", None) is not None:
@@ -56,23 +55,33 @@ def store_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     return files
 
 
+def _find_backend(tokenizer: Any) -> Any:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer.backend_tokenizer
+    if (name := type(tokenizer).__name__) not in CONVERTERS:
+        raise LowerkitError(f"{name} has no form as a tokenizer.json, so no file can hold it")
+    return CONVERTERS[name](tokenizer)
+
+
 def _copy_backend(tokenizer: Any) -> Any:
     """Return what tokenizer.json holds of a tokenizer, once that is seen to split texts as the whole of it does.
 
     transformers has by now applied the settings of the checkpoint's other files, such as `add_prefix_space`. But a
     tokenizer's class may also do some of its work in Python.
     """
-    probes = [*TEXTS.values(), " Two  spaces,\ta tab\nand a line. ", f"a {tokenizer.eos_token or ''} b"]
+    probes = [*TEXTS.values(), " Two  spaces,\ta tab\nand a line. "]
+    if type(tokenizer).__name__ != "SiglipTokenizer":  # `convert_siglip` tells how that differs.
+        probes.append(f"a {tokenizer.eos_token or ''} b")
     # This comes first, since a call also puts the token of `src_lang` into the backend.
     wanted = [tokenizer(probe)["input_ids"] for probe in probes]
-    plain = load_backend(tokenizer.backend_tokenizer.to_str().encode())
+    plain = load_backend(_find_backend(tokenizer).to_str().encode())
     plain.no_truncation()
     plain.no_padding()
     plain.encode_special_tokens = tokenizer.split_special_tokens
     if getattr(plain.model, "dropout", None):
         raise LowerkitError("the tokenizer has a dropout, so it splits a text at random. Set that to null")
     for probe, ids in zip(probes, wanted, strict=True):
-        if plain.encode(probe).ids != ids:
+        if [one if one < len(tokenizer) else tokenizer.unk_token_id for one in plain.encode(probe).ids] != ids:
             raise LowerkitError(
                 f"{type(tokenizer).__name__} splits {probe!r} otherwise than its tokenizer.json, so no file can hold it"
             )
