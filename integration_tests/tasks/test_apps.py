@@ -49,9 +49,15 @@ TASKS = {
     "Segmenter": ("segformer", {"max_side": 400}),
     "AudioClassifier": ("spectrogram_classifier", {}),
     "Ctc": ("ctc", {"max_seconds": 2}),
-    "Whisper": ("whisper", {}),
+    "Whisper": ("timed_whisper", {}),
     "Translator": ("t5", {}),
     "Chat": ("chat_model", {}),
+    "Answerer": ("answerer", {}),
+    "ZeroShot": ("inference_model", {"task": "zero-shot-classification"}),
+    "Depth": ("depth_anything", {"max_side": 256}),
+    "Reader": ("trocr", {}),
+    "PhotoChat": ("smolvlm", {"max_side": 256}),
+    "Voice": ("vits", {"max_length": 64}),
 }
 HOSTILE = '1 */ /* "$a" \\(b) ${exit()}\n\u2028é😀 ??/'
 # One call takes 300 seconds.
@@ -197,6 +203,10 @@ def wanted(models, programs):
     spelled, segments = run["Ctc"](sound(1)), run["Segmenter"](photo())
     with pytest.warns(lowerkit.LowerkitWarning, match="cut off"):  # A random model never writes its end token.
         transcript = run["Whisper"](sound(1), language="de")
+        phrases = run["Whisper"](sound(1.9), return_timestamps=True)["chunks"]
+    context, asked = "😀 The cat sat in York.", run["Answerer"]("Who sat?", context="😀 The cat sat in York.")
+    scored = run["ZeroShot"]("The cat sat.", candidate_labels=["sea", "cat"], multi_label=True)
+    speech = run["Voice"]("A cat sat on the mat, and then it went away.", seed=3)["audio"]
     rows = {
         "embedding": [run["Embedder"](one)[0].tolist() for one in ("", "A café")],
         "pair": rank(run["Sentiment"]("The cat?", "It sat.", top_k=None)),
@@ -219,6 +229,13 @@ def wanted(models, programs):
         "stopped": [[1], [1]],
         "translation": [[run["Translator"](one, max_new_tokens=12)] for one in ("A cat.", "")],
         "speech": [[transcript]],
+        "phrases": [[one["text"], *one["timestamp"]] for one in phrases],
+        "answer": [[asked["answer"], asked["score"], context[: asked["start"]], context[: asked["end"]]]],
+        "candidates": [[scored["scores"][scored["labels"].index(label)] for label in ("sea", "cat")]],
+        "depths": [run["Depth"](photo())["predicted_depth"].flatten()[::997].tolist()],
+        "reading": [[run["Reader"](photo(), max_new_tokens=6)]],
+        "photo_chat": [[run["PhotoChat"](photo(), photo(), "Why?", max_new_tokens=6)]],
+        "voice": [[len(speech), *speech[::997].tolist()]],
         "ctc": [[run["Ctc"](RECORDING)], [spelled], [""], [spelled]],
         "plain": [[2, 1, 3.5, 6.5, 9.5, 12.5, 2, 2, 1, 2, 3, 4, 4], [6, -1.5, -3.5, 1, 2, 0]],
         "bytes": [[100, 3, 2, 4]],
@@ -241,6 +258,7 @@ REFUSALS = {
     "odd_frame": "even and from 2 to 400",
     "few_bytes": "29280 bytes",
     "long_audio": "from 1 to 4800000",
+    "no_words": "the text is empty",
     "rank": "x .*must have",
     "bound": r"x .*1( to |\.\.)4",
     "unequal": "dim 0 of row_?[cC]ounts must equal dim 0 of x",
@@ -350,4 +368,4 @@ def test_a_swift_wrapper_says_that_it_is_untested_and_keeps_hostile_words_out_of
 
 def test_each_task_takes_at_most_ten_lines_of_kotlin():
     sections = re.findall(r"\[start:(\w+)\]\n(.*?)// --8<-- \[end:\1\]", SNIPPETS.read_text("utf-8"), re.DOTALL)
-    assert len(sections) == 9 and all(0 < code.count("\n") <= 10 for _, code in sections)
+    assert len(sections) == 11 and all(0 < code.count("\n") <= 10 for _, code in sections)

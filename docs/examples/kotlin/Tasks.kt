@@ -66,3 +66,17 @@ fun showTranscript(path: String, samples: FloatArray) = Whisper(path).use { mode
     for (piece in model.transcribe(samples)) print(piece)
 }
 // --8<-- [end:speech]
+
+// --8<-- [start:photo_chat]
+fun askAbout(path: String, pixels: IntArray, width: Int, height: Int) = PhotoChat(path).use { model ->
+    model.addImage(pixels, width, height)
+    for (piece in model.generate("What is in this picture?")) print(piece)
+}
+// --8<-- [end:photo_chat]
+
+// --8<-- [start:voice]
+// Each piece can go to an AudioTrack while the next is made.
+fun say(path: String, play: (FloatArray, Int) -> Unit) = Voice(path).use { model ->
+    for (samples in model.speak("The train leaves at seven.")) play(samples, model.samplingRate)
+}
+// --8<-- [end:voice]

@@ -35,6 +35,14 @@ private fun readTexts() {
             row("entities", one.label, one.score, one.word, text.take(one.start), text.take(one.end))
         }
     }
+    val context = "😀 The cat sat in York."
+    val answer = Answerer("Answerer.pte").answer("Who sat?", context)
+    row("answer", answer.text, answer.score, context.take(answer.start), context.take(answer.end))
+    row("candidates", ZeroShot("ZeroShot.pte").score("The cat sat.", "sea\ncat", multiLabel = true))
+    val voice = Voice("Voice.pte")
+    val speech = voice.speak("A cat sat on the mat, and then it went away.", seed = 3).reduce(FloatArray::plus)
+    row("voice", speech.size, speech.slice(speech.indices step 997).toFloatArray())
+    refusal("no_words") { voice.speak("") }
 }
 
 private fun seeImages() {
@@ -57,6 +65,11 @@ private fun seeImages() {
     val segmenter = Segmenter("Segmenter.pte")
     val numbers = segmenter.segment(pixels, 160, 120)
     for (place in numbers.indices step 997) row("pixels", segmenter.labels[numbers[place]])
+    row("depths", Depth("Depth.pte").estimate(pixels, 160, 120).let { it.slice(it.indices step 997) }.toFloatArray())
+    row("reading", Reader("Reader.pte").describe(pixels, 160, 120, maxNewTokens = 6).join())
+    val chat = PhotoChat("PhotoChat.pte")
+    repeat(2) { chat.addImage(pixels, 160, 120) }
+    row("photo_chat", chat.generate("Why?", maxNewTokens = 6).join())
 }
 
 private fun writeTexts() {
@@ -81,7 +94,11 @@ private fun hearAudio() {
     val classifier = AudioClassifier("AudioClassifier.pte")
     for ((label, score) in classifier.classify(clip)) row("audio", label, score)
     refusal("long_audio") { classifier.classify(recording) }
-    row("speech", Whisper("Whisper.pte").transcribe(clip, language = "de").join())
+    val whisper = Whisper("Whisper.pte")
+    row("speech", whisper.transcribe(clip, language = "de").join())
+    for (phrase in whisper.transcribe(recording.copyOf(30400), returnTimestamps = true)) {
+        row("phrases", phrase, whisper.times.start, whisper.times.endInclusive)
+    }
     val ctc = Ctc("Ctc.pte")
     row("ctc", ctc.transcribe(recording).join())
     for (audio in listOf(clip, FloatArray(0))) {

@@ -6,9 +6,11 @@
 #include <fstream>
 #include <iterator>
 
+#include "Answerer.h"
 #include "AudioClassifier.h"
 #include "Chat.h"
 #include "Ctc.h"
+#include "Depth.h"
 #include "Detector.h"
 #include "Embedder.h"
 #include "Foreign.h"
@@ -16,13 +18,17 @@
 #include "HostileChat.h"
 #include "ImageClassifier.h"
 #include "Older.h"
+#include "PhotoChat.h"
 #include "Plain.h"
+#include "Reader.h"
 #include "Segmenter.h"
 #include "Sentiment.h"
 #include "Shared.h"
 #include "Tagger.h"
 #include "Translator.h"
+#include "Voice.h"
 #include "Whisper.h"
+#include "ZeroShot.h"
 #include "Module_.h"
 
 void put(double number) { std::printf(" %.9g", number); }
@@ -61,6 +67,12 @@ std::vector<T> read_file(const char* path) {
   return values;
 }
 
+std::vector<float> thin_out(const std::vector<float>& values) {
+  std::vector<float> some;
+  for (size_t place = 0; place < values.size(); place += 997) some.push_back(values[place]);
+  return some;
+}
+
 bool stop(const std::string&) { return false; }
 
 void read_texts() {
@@ -76,6 +88,18 @@ void read_texts() {
       row("entities", one.label, one.score, one.word, text.substr(0, one.start), text.substr(0, one.end));
     }
   }
+  const std::string context = "😀 The cat sat in York.";
+  const auto answer = Answerer("Answerer.pte").answer("Who sat?", {context});
+  row("answer", answer.text, answer.score, context.substr(0, answer.start), context.substr(0, answer.end));
+  ZeroShot::Options labels = {"sea\ncat"};
+  labels.multi_label = true;
+  row("candidates", ZeroShot("ZeroShot.pte").score("The cat sat.", labels));
+  Voice voice("Voice.pte");
+  Voice::Options manner;
+  manner.seed = 3;
+  const auto speech = voice.speak("A cat sat on the mat, and then it went away.", manner);
+  row("voice", speech.size(), thin_out(speech));
+  refusal("no_words", [&] { voice.speak(""); });
 }
 
 void see_images() {
@@ -99,6 +123,12 @@ void see_images() {
   Segmenter segmenter("Segmenter.pte");
   const auto numbers = segmenter.segment(rgb, 160, 120);
   for (size_t place = 0; place < numbers.size(); place += 997) row("pixels", segmenter.labels().at(numbers[place]));
+  row("depths", thin_out(Depth("Depth.pte").estimate(rgb, 160, 120)));
+  row("reading", Reader("Reader.pte").describe(rgb, 160, 120, {6}).text);
+  PhotoChat chat("PhotoChat.pte");
+  chat.add_image(rgb, 160, 120);
+  chat.add_image(rgb, 160, 120);
+  row("photo_chat", chat.generate("Why?", {6}).text);
 }
 
 void write_texts() {
@@ -127,7 +157,13 @@ void hear_audio() {
   refusal("long_audio", [&] { classifier.classify(recording); });
   Whisper::Options options;
   options.language = "de";
-  row("speech", Whisper("Whisper.pte").transcribe(clip, options).text);
+  Whisper whisper("Whisper.pte");
+  row("speech", whisper.transcribe(clip, options).text);
+  options = {};
+  options.return_timestamps = true;
+  whisper.transcribe({recording.begin(), recording.begin() + 30400}, options, [&](const std::string& phrase) {
+    return row("phrases", phrase, whisper.times()), true;
+  });
   Ctc ctc("Ctc.pte");
   row("ctc", ctc.transcribe(recording).text);
   for (const auto& audio : {clip, std::vector<float>()}) {

@@ -15,14 +15,19 @@ _VERBS = {
     "entities": {"text": "tag"},
     "objects": dict.fromkeys(("image", "frame"), "detect"),
     "pixels": dict.fromkeys(("image", "frame"), "segment"),
-    "text": {"text": "generate", "audio": "transcribe"},
+    "depths": dict.fromkeys(("image", "frame"), "estimate"),
+    "answer": {"text": "answer"},
+    "text": {"text": "generate", "image": "describe", "audio": "transcribe"},
+    "audio": {"text": "speak"},
 }
 _WITH_LABELS = ("scores", "entities", "objects", "pixels")
 _TYPES: Mapping[str, type] = {"float": float, "int": int, "text": str, "bool": bool}
-_CONTINUES = "continues"
+_CONTINUES, _TIMESTAMPS = "continues", "return_timestamps"
 # The method takes these as 0 or 1. A wrapper takes a boolean, so it has its own words for them.
 _SWITCHES = {
     "reset": "Whether this message starts a new conversation.",
+    "multi_label": "Whether each label is judged by itself, so that several can be true.",
+    _TIMESTAMPS: "Whether each piece is a whole phrase, whose seconds are then in `times`.",
     _CONTINUES: "Whether more of this recording follows in a later call, as from a microphone.",
 }
 
@@ -68,6 +73,10 @@ class Task:
 
     Attributes:
         most: The most bytes of a text, pixels of an image's side, or samples in one call.
+        result: That of `run`, or "candidates" for the scores of labels that the call gives.
+        most_side: The most pixels along a side of an image, if it takes any.
+        adds_images: Before the `options`, `run` takes an image for the next message, and whether that is all.
+        has_times: `run` also returns the seconds of each piece.
     """
 
     title: str
@@ -78,6 +87,9 @@ class Task:
     sampling_rate: int | None
     options: Sequence[WrappedOption]
     frame: CameraFrame | None
+    most_side: int | None
+    adds_images: bool
+    has_times: bool
 
     @property
     def has_labels(self) -> bool:
@@ -92,15 +104,22 @@ def read_run(stored: StoredTask, contents: Contents) -> Task | None:
     signature = contents.signatures["run"]
     sizes = [slot.shape[0] for slot in signature.inputs]
     most, *bounds = (int(signature.bounds[size][1] if isinstance(size, str) else size) for size in sizes)
-    options = [_read_option(option, bound) for option, bound in zip(run["options"], bounds, strict=True)]
-    if run["result"] in _WITH_LABELS and "labels" not in contents.signatures:
+    result, names, given = run["result"], [option["name"] for option in run["options"]], run["input"]
+    adds_images = names[:2] == ["image", _CONTINUES]
+    own = list(zip(run["options"], bounds, strict=True))[2 * adds_images :]
+    options = [_read_option(option, bound) for option, bound in own]
+    if result == "scores" and given == "text" and "candidate_labels" in names:
+        result, verb = "candidates", "score"
+    if result in _WITH_LABELS and "labels" not in contents.signatures:
         return None
     if (verb == "transcribe") != any(option.continues for option in options):
         return None
-    rate = int(stored.settings["sampling_rate"]) if run["input"] == "audio" else None
-    camera = read_camera(stored.settings) if run["input"] == "frame" else None
+    rate = int(stored.settings["sampling_rate"]) if "audio" in (given, result) else None
+    camera = read_camera(stored.settings) if given == "frame" else None
     frame = _describe_frame(camera, int(stored.settings["max_side"])) if camera else None
-    return Task(f"{stored.name} by {stored.model}", verb, run["input"], run["result"], most, rate, options, frame)
+    side = bounds[0] if adds_images else most if given == "image" else None
+    title = f"{stored.name} by {stored.model}"
+    return Task(title, verb, given, result, most, rate, options, frame, side, adds_images, _TIMESTAMPS in names)
 
 
 def _describe_frame(camera: Camera, most: int) -> CameraFrame:
