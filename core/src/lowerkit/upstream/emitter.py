@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from lowerkit.logs import quiet
 from lowerkit.upstream import exir, instructions
 from lowerkit.upstream.file_format import schema
+from lowerkit.upstream.file_outline import STATE_MEMORY
 from lowerkit.upstream.pytorch import HigherOrderOperator, Op, largest_size
 
 with quiet():
@@ -147,8 +148,9 @@ def emit(programs: Mapping[str, ExportedProgram], *, will_be_linked: bool = Fals
     config = ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
     with instructions.extending_the_emitter():
         manager = edge.to_executorch(config)
-    for plan in manager.executorch_program.execution_plan if will_be_linked else ():
-        if plan.name in programs:
+    for plan in manager.executorch_program.execution_plan:
+        _drop_unused_state_memory(plan)
+        if will_be_linked and plan.name in programs:
             _name_state(plan, manager.exported_program(plan.name))
 
     state = [buffer.storage for buffer in manager._emitter_output.mutable_data or []]
@@ -174,6 +176,15 @@ def _initialize_state(program: ExportedProgram, buffers: Sequence[str]) -> None:
     """Have the starting value of each buffer stored. Otherwise one that is written to starts undefined."""
     for node in program.graph.find_nodes(op="placeholder"):
         node.meta["et_init_buffer"] = program.graph_signature.inputs_to_buffers.get(node.name) in buffers
+
+
+def _drop_unused_state_memory(plan: Any) -> None:
+    """ExecuTorch plans the memory of all state for every method, so an app would allocate a cache for an encoder."""
+    places = [value.val.allocation_info for value in plan.values if isinstance(value.val, schema.Tensor)]
+    if len(plan.non_const_buffer_sizes) > STATE_MEMORY and not any(
+        one and one.memory_id == STATE_MEMORY for one in places
+    ):
+        plan.non_const_buffer_sizes[STATE_MEMORY] = 0
 
 
 def _name_state(plan: Any, program: ExportedProgram) -> None:
