@@ -19,9 +19,11 @@ from bare_app import BareApp, as_tensor
 from checkpoints import photo
 from lowerkit import LowerkitError, LowerkitWarning
 from lowerkit.cli.main import main
+from lowerkit.runtime import reading
 from lowerkit.tasks.handler import make_handler
 from lowerkit.tasks.pipeline import Pipeline
 from lowerkit.tasks.plan import list_modules
+from lowerkit.upstream.file_outline import STATE_MEMORY
 
 WIDE, TALL, BRIEFLY = photo(200, 70), photo(90, 140, seed=1), {"max_new_tokens": 8}
 MODELS = ["smolvlm", "gemma3", "llava"]
@@ -272,6 +274,27 @@ def test_the_encoder_and_the_decoder_have_their_own_backend_and_precision(checkp
     facts = json.loads((tmp_path / "a.json").read_text())
     assert set(facts["quantization"]) == quantized and not facts["verification"]["demoted"]
     assert (b"CoreMLBackend" in (tmp_path / "a.pte").read_bytes()) == (name == "smolvlm")
+
+
+def test_only_the_decoder_has_memory_for_the_cache(lowered):
+    plans = reading.parse(lowered("smolvlm", max_side=256).path.read_bytes())[0].execution_plan
+    having = {plan.name for plan in plans if any(plan.non_const_buffer_sizes[STATE_MEMORY:])}
+    assert having == {"text_decoder", "run"}
+
+
+def test_a_grid_by_another_rule_is_refused(checkpoint, tmp_path):
+    llava, grids = hf.AutoProcessor.from_pretrained(checkpoint("llava")), {"image_grid_pinpoints": [[32, 64], [64, 32]]}
+    images = hf.LlavaNextImageProcessor(size={"shortest_edge": 32}, crop_size=32, **grids)
+    hf.LlavaNextProcessor(images, llava.tokenizer).save_pretrained(tmp_path)
+    hf.LlavaNextConfig(architectures=["LlavaNextForConditionalGeneration"], **grids).save_pretrained(tmp_path)
+    with pytest.raises(LowerkitError, match="cannot do in a program what this LlavaNextImageProcessor"):
+        lowerkit.pretrained(tmp_path)
+
+
+def test_auto_tells_when_a_model_of_another_kind_loses_its_eyes(checkpoint, monkeypatch):
+    monkeypatch.setattr("lowerkit.tasks.image_text_to_text.recipe._KNOWN_TYPES", ())
+    with pytest.warns(LowerkitWarning, match="also reads images, and is lowered for text-generation without"):
+        lowerkit.pretrained(checkpoint("gemma3"), max_length=32)
 
 
 def test_gemma_keeps_its_eyes_unless_the_task_is_named(checkpoint, tmp_path):

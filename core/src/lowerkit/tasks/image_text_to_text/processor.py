@@ -24,6 +24,7 @@ from lowerkit.tasks.preparation.tiling import Tiling
 
 # A made-up image has this number of pixels for each tile along a side.
 _TRIAL_TILE = 60
+_TEXT_HEADS = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
 
 
 class ChatImages:
@@ -40,14 +41,13 @@ class ChatImages:
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         import_extra("PIL.Image")  # transformers would only say that it finds no processor.
-        try:
-            self.processor = checkpoint.load_part("AutoProcessor", "a processor of images and texts")
-        except LowerkitError as error:
-            raise LowerkitError(f"{error}. To lower it without its images, name the task 'text-generation'") from error
+        self.processor = _load_processor(checkpoint)
         self.max_side, self._name = limits.max_side or DEFAULT_SIDE, checkpoint.name
         self.tiling: Tiling | None = None
         if getattr(self.processor.image_processor, "max_image_size", None):
             self._read_tiling(self.processor.image_processor)
+        elif len(self.prepare(read_image(make_image(_TRIAL_TILE, 3 * _TRIAL_TILE)))) > 1:
+            raise self._refuse()  # It has a grid by another rule.
         else:
             preprocess = ProcessorInput(checkpoint, limits).preprocess
             self.tiler, self.colours = OneTile([preprocess.resize]), preprocess.colours
@@ -117,3 +117,13 @@ class ChatImages:
             f"lowerkit cannot do in a program what this {type(processor).__name__}, with "
             f"{describe_settings(processor) or 'its defaults'}, does to an image"
         )
+
+
+def _load_processor(checkpoint: Checkpoint) -> Any:
+    """For images, SmolVLM2's processor is that of Idefics3. Its own needs two more libraries, which are for videos."""
+    kind = "Idefics3Processor" if checkpoint.config.model_type == "smolvlm" else "AutoProcessor"
+    try:
+        return checkpoint.load_part(kind, "a processor of images and texts")
+    except LowerkitError as error:
+        advice = "To lower it without its images, name the task 'text-generation'"
+        raise LowerkitError(f"{error}. {advice}" if checkpoint.list_classes(_TEXT_HEADS) else str(error)) from error

@@ -28,7 +28,7 @@ from lowerkit.tasks.preparation.photo import make_dynamic_shapes
 from lowerkit.tasks.recipe import Difference, Fit, Limits
 from lowerkit.tasks.stored import StoredTask
 
-# Tests hold these types against transformers. Any other is tried, and refused if it works otherwise.
+# These types are known to agree with transformers. Any other is tried, and refused if it works otherwise.
 _KNOWN_TYPES = ("gemma3", "idefics3", "llava", "smolvlm")
 # In these, the tokens of an image see each other.
 _WITH_IMAGE_BLOCKS = ("gemma3",)
