@@ -126,7 +126,7 @@ def test_a_package_names_the_measure_of_its_task(install):
 
 def test_the_code_of_each_built_in_task_can_be_imported():
     tasks = registry.list_tasks().values()
-    assert len(tasks) == 16
+    assert len(tasks) == 18
     for task in tasks:
         assert callable(registry.import_part(task, task.pipeline))
         assert {registry.import_part(task, place).name for place in task.recipes} == {task.name}

@@ -14,7 +14,7 @@ from lowerkit.tasks.huggingface.inputs.audio_input import ExtractorInput
 from lowerkit.tasks.huggingface.inputs.text_input import describe_decoding, load_tokenizer, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.recipe import Fit, Limits
-from lowerkit.tasks.speech_recognition.whisper_recipe import Encoder, Recognition
+from lowerkit.tasks.speech_recognition.whisper_recipe import Recognition, SpeechEncoder
 from lowerkit.tasks.stored import StoredTask
 
 
@@ -29,7 +29,7 @@ class MoonshineRecognition(Recognition):
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self._model = model = checkpoint.load_model(import_transformers().AutoModelForSpeechSeq2Seq)
         self._audio, self._tokenizer = audio, tokenizer = ExtractorInput(checkpoint, limits), load_tokenizer(checkpoint)
-        encoder, config = Encoder(model.get_encoder()).eval(), model.generation_config
+        encoder, config = SpeechEncoder(model.get_encoder()).eval(), model.generation_config
         least, most = audio.settings["min_samples"], audio.settings["max_samples"]
         encoded = encoder(audio.preprocess(next(iter(audio.samples.values()))))
         length = limits.choose_length(model.config.max_position_embeddings)

@@ -25,7 +25,7 @@ from lowerkit.tasks.stored import StoredTask
 _THRESHOLDS = ("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")
 
 
-class Encoder(nn.Module):
+class SpeechEncoder(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -70,7 +70,7 @@ class WhisperRecognition(Recognition):
         samples_per_step = 2 * audio.extractor.hop_length
         if (kept := audio.settings["max_samples"]) < audio.extractor.n_samples:
             shorten_encoder(model, kept // samples_per_step, audio.extractor.n_samples // samples_per_step)
-        encoder, prompts = Encoder(model.get_encoder()).eval(), _describe_prompts(model, tokenizer)
+        encoder, prompts = SpeechEncoder(model.get_encoder()).eval(), _describe_prompts(model, tokenizer)
         length = limits.choose_length(model.config.max_target_positions)
         if length <= max(len(prompts["prompt"]), len(prompts["prompt_for_a_language"])):
             raise LowerkitError(f"max_length is {length}, which leaves no room after the tokens that start a text")

@@ -34,7 +34,7 @@ class _Half(nn.Module):
         return self.model.embed_speaker(speaker)[..., None] if count > 1 else None
 
 
-class Encoder(_Half):
+class PriorEncoder(_Half):
     """From tokens to the number of frames that each lasts, and to the distribution from which its frames are drawn."""
 
     def forward(self, input_ids: Tensor, noise: Tensor, speaker: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +62,7 @@ class Encoder(_Half):
         return noise
 
 
-class Decoder(_Half):
+class WaveformDecoder(_Half):
     """From the distributions of some frames to their samples."""
 
     def forward(self, priors: Tensor, noise: Tensor, speaker: Tensor) -> Tensor:

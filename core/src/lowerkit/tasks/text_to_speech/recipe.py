@@ -15,7 +15,7 @@ from lowerkit.tasks.huggingface.inputs.text_input import load_tokenizer
 from lowerkit.tasks.labels import DISTANCE_MEASURE, compare_vectors
 from lowerkit.tasks.recipe import Difference, Fit, Limits, Recipe
 from lowerkit.tasks.stored import StoredTask
-from lowerkit.tasks.text_to_speech.networks import Decoder, Encoder, Noise
+from lowerkit.tasks.text_to_speech.networks import Noise, PriorEncoder, WaveformDecoder
 from lowerkit.tasks.text_to_speech.run import SpeechRun
 from lowerkit.tasks.text_to_speech.vocabulary import make_samples, read_spelling
 
@@ -55,7 +55,7 @@ class TextToSpeech(Recipe):
         # Only training uses the posterior's weights.
         model = checkpoint.load_model(import_transformers().VitsModel, may_lack=["posterior_encoder.", ".post_"])
         self._model, self._tokenizer, config = model, load_tokenizer(checkpoint), model.config
-        length, decoder = limits.choose_length(torch.inf, _DEFAULT_LENGTH), Decoder(model).eval()
+        length, decoder = limits.choose_length(torch.inf, _DEFAULT_LENGTH), WaveformDecoder(model).eval()
         spelling, context = read_spelling(self._tokenizer, length, checkpoint.name), decoder.count_context()
         settings = {
             "sampling_rate": config.sampling_rate,
@@ -74,7 +74,7 @@ class TextToSpeech(Recipe):
         places = Dim("places", max=max(2 * length, frames.max * config.flow_size))
         self.methods = {
             "noise": Method(Noise().eval(), dynamic_shapes=(None, {0: places}), quantize=False),
-            "encoder": Method(Encoder(model).eval(), dynamic_shapes=({1: tokens}, {1: tokens}, None)),
+            "encoder": Method(PriorEncoder(model).eval(), dynamic_shapes=({1: tokens}, {1: tokens}, None)),
             "decoder": Method(decoder, dynamic_shapes=({0: frames}, {0: frames}, None)),
             "get_sampling_rate": config.sampling_rate,
         }
