@@ -103,7 +103,7 @@ def logits_step_by_step(program, ids, *, spoil_the_cache=False):
         ("int4", 0.2, 0),
         pytest.param("int4", 0.2, 1, marks=pytest.mark.long),
         pytest.param("int4", 0.2, 2, marks=pytest.mark.long),
-        pytest.param("int8-dynamic", 0.05, 0, marks=pytest.mark.slow),
+        pytest.param("int8-dynamic", 0.05, 0, marks=pytest.mark.long),
     ],
 )
 def test_prefill_and_decode_share_weights_and_cache(mode, tolerance, seed):

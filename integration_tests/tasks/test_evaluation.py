@@ -82,7 +82,7 @@ def test_a_detectors_map_is_that_of_pycocotools_on_the_boxes_of_transformers(low
 
 
 def test_a_segmenters_miou_is_scikit_learns_on_the_masks_of_transformers(lowered, tmp_path):
-    model, found, masks = lowered("segformer"), [], []
+    model, found, masks = lowered("segformer", max_side=400), [], []
     network = hf.AutoModelForSemanticSegmentation.from_pretrained(model.folder)
     processor = hf.AutoImageProcessor.from_pretrained(model.folder)
     for name in ("images", "masks"):
@@ -162,7 +162,7 @@ def test_the_command_prints_the_measure_and_saves_a_page_but_over_none_of_the_da
 def test_a_reference_must_be_of_the_same_task(lowered):
     path = lowered("image_classifier").path
     with pytest.raises(LowerkitError, match="is for image-classification, and the reference for image-segmentation"):
-        lowerkit.evaluate(path, PHOTOS, reference=lowered("segformer").path)
+        lowerkit.evaluate(path, PHOTOS, reference=lowered("segformer", max_side=400).path)
     with pytest.raises(LowerkitError, match="a module alone does not say how its input is prepared"):
         lowerkit.evaluate(path, PHOTOS, reference=torch.nn.Identity())
     with pytest.raises(LowerkitError, match="on image 1: this model takes one image, not int"):

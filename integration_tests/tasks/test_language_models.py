@@ -100,7 +100,7 @@ def test_int4_calibrates_on_the_models_own_text_and_gives_the_same_file_each_tim
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        ("recurrent state", "int4"),
+        pytest.param("recurrent state", "int4", marks=pytest.mark.long),
         ("experts", "int4"),
         ("a model that must be given its mask", "int8"),
         pytest.param("a sliding window", "auto", marks=pytest.mark.long),

@@ -109,7 +109,7 @@ def test_the_scores_of_an_image(lowered):
 
 @pytest.mark.parametrize("name", ["detr", pytest.param("conditional_detr", marks=pytest.mark.long)])
 def test_the_objects_above_a_threshold(lowered, name):
-    task, photo = lowered(name), checkpoints.photo()
+    task, photo = lowered(name, max_side=400), checkpoints.photo()
     app, pixels = BareApp(task.path), torch.tensor(np.asarray(photo))
     everything = task.run(photo, threshold=0)
     threshold = (everything[2]["score"] + everything[3]["score"]) / 2

@@ -99,7 +99,7 @@ def test_run_draws_depths_and_refuses_a_task_without_a_picture(lowered, tmp_path
 def test_run_draws_masks_and_boxes_over_the_photo(lowered, tmp_path, name, options):
     PHOTO.save(photo := tmp_path / "photo.png")
     done = CliRunner().invoke(
-        main, ["run", str(lowered(name).path), str(photo), "-o", str(tmp_path / "map.png"), *options]
+        main, ["run", str(lowered(name, max_side=400).path), str(photo), "-o", str(tmp_path / "map.png"), *options]
     )
     changed = (np.asarray(Image.open(tmp_path / "map.png")) != np.asarray(PHOTO)).any(-1).mean()
     assert done.exit_code == 0 and (changed > 0.99 if name == "segformer" else 0.01 < changed < 0.6)
