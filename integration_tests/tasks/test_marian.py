@@ -8,7 +8,8 @@ import transformers as hf
 import lowerkit
 from bare_app import BareApp, as_tensor
 from lowerkit import LowerkitError, LowerkitWarning
-from lowerkit.tasks.media.text import Tokenizer
+from lowerkit.tasks.huggingface.inputs.text_input import store_tokenizer
+from lowerkit.tasks.media.text import Tokenizer, load_backend
 
 TEXT = "The cat took the train."
 # The tiny model seldom ends a text.
@@ -49,6 +50,11 @@ def test_the_file_splits_and_joins_texts_as_marian_does(checkpoint):
         assert ids == library(text)["input_ids"], text
     for ids in (generator.choices(range(len(library)), k=5) for _ in range(100)):
         assert own.decode(ids).strip() == library.decode(ids, skip_special_tokens=True)
+
+
+def test_another_tokenizer_keeps_the_ids_behind_a_gap_in_its_vocabulary():
+    tokenizer = hf.BertTokenizer(vocab={"[PAD]": 0, "[UNK]": 1, "[CLS]": 2, "[SEP]": 3, "[MASK]": 4, "hello": 90})
+    assert load_backend(store_tokenizer(tokenizer)["tokenizer.json"]).encode("Hello").ids == [2, 90, 3]
 
 
 def test_the_language_is_chosen_at_the_call_or_in_the_text(in_pytorch, checkpoint):

@@ -10,6 +10,7 @@ from lowerkit.tasks.checkpoint import Checkpoint, import_transformers
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.huggingface import samples
 from lowerkit.tasks.huggingface.generation import TOKENS_TO_CALIBRATE, TOKENS_TO_VERIFY, Generation, Written
+from lowerkit.tasks.huggingface.inputs.sentencepiece_tokenizers import count_marian_ids
 from lowerkit.tasks.huggingface.inputs.text_input import TextInput, TextModel, describe_decoding, store_tokenizer
 from lowerkit.tasks.huggingface.language_models.cached_decoder import CachedDecoder
 from lowerkit.tasks.recipe import Fit, Limits
@@ -23,7 +24,7 @@ class _MarianEncoder(TextModel):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, "last_hidden_state")
-        self._count, self._unknown = len(tokenizer), tokenizer.unk_token_id
+        self._count, self._unknown = count_marian_ids(tokenizer), tokenizer.unk_token_id
 
     def forward(self, input_ids: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(input_ids.masked_fill(input_ids >= self._count, self._unknown))

@@ -24,7 +24,7 @@ def convert_marian(tokenizer: Any) -> Any:
     library, ids = import_extra("tokenizers"), tokenizer.get_vocab()
     scores, steps = _read_model(tokenizer.spm_source)
     by_id = {number: piece for piece, number in ids.items()}
-    pieces = [by_id.get(number, f"<unused {number}>") for number in range(max(by_id) + 1)]
+    pieces = [by_id.get(number, f"<unused {number}>") for number in range(count_marian_ids(tokenizer))]
     pieces += [piece for piece in scores if piece not in ids]
     # SentencePiece gives a run of characters that it does not know as one piece, and one alone may have an id.
     known = "".join(sorted({" ", *"".join(scores)}))
@@ -41,6 +41,12 @@ def convert_marian(tokenizer: Any) -> Any:
     backend = _assemble(tokenizer, vocabulary, steps)
     backend.add_tokens([library.AddedToken(code, normalized=False) for code in codes])
     return backend
+
+
+def count_marian_ids(tokenizer: Any) -> int:
+    """Return the first of the ids that `convert_marian` gives to the pieces that the vocabulary lacks."""
+    count: int = max(tokenizer.get_vocab().values()) + 1
+    return count
 
 
 def convert_siglip(tokenizer: Any) -> Any:

@@ -12,7 +12,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.protocols import QuantizationHints
 from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import Checkpoint
-from lowerkit.tasks.huggingface.inputs.sentencepiece_tokenizers import CONVERTERS
+from lowerkit.tasks.huggingface.inputs.sentencepiece_tokenizers import CONVERTERS, count_marian_ids
 from lowerkit.tasks.huggingface.labels import name_logits
 from lowerkit.tasks.huggingface.positions import count_positions
 from lowerkit.tasks.huggingface.samples import SENTENCE, TEXTS
@@ -81,11 +81,20 @@ def _copy_backend(tokenizer: Any) -> Any:
     if getattr(plain.model, "dropout", None):
         raise LowerkitError("the tokenizer has a dropout, so it splits a text at random. Set that to null")
     for probe, ids in zip(probes, wanted, strict=True):
-        if [one if one < len(tokenizer) else tokenizer.unk_token_id for one in plain.encode(probe).ids] != ids:
+        if _encode_as_the_model_reads(plain, tokenizer, probe) != ids:
             raise LowerkitError(
                 f"{type(tokenizer).__name__} splits {probe!r} otherwise than its tokenizer.json, so no file can hold it"
             )
     return plain
+
+
+def _encode_as_the_model_reads(plain: Any, tokenizer: Any, text: str) -> list[int]:
+    """Marian's encoder takes an id beyond its vocabulary for the unknown token. Any other model reads each as it is."""
+    ids: list[int] = plain.encode(text).ids
+    if type(tokenizer).__name__ != "MarianTokenizer":
+        return ids
+    count = count_marian_ids(tokenizer)
+    return [one if one < count else tokenizer.unk_token_id for one in ids]
 
 
 def describe_decoding(tokenizer: Any) -> dict[str, Any]:
