@@ -246,14 +246,12 @@ class Transcript:
         if len(tokens) > 1:
             scores = self._methods["alignment"](torch.tensor([[*prompt, *tokens[:-1]]]), encoded)[:, len(prompt) :]
             # A step is two frames of the features, of which the last may have only some samples.
-            count = math.ceil(2 * length / settings["timestamps_on_request"]["samples_per_step"]) // 2
+            count = math.ceil(2 * length / settings["timestamps"]["samples_per_step"]) // 2
             steps = find_first_steps(scores, count, settings["median_filter_width"])
         return [self._find_seconds(step) for step in [*steps, steps[-1]]]
 
     def _find_seconds(self, step: int) -> float:
-        offset = (
-            step * (self._settings.get("timestamps") or self._settings["timestamps_on_request"])["samples_per_step"]
-        )
+        offset = step * self._settings["timestamps"]["samples_per_step"]
         seconds: float = round((self._position + offset) / self._settings["sampling_rate"], 2)
         return seconds
 
