@@ -43,9 +43,9 @@ class ImageDecoder(Decoder):
         """`encoded` is the prompt, with an `ImageRow` for each token of an image."""
         return super().predict([*encoded, *tokens[len(encoded) :]], None, longest_draft)
 
-    def _find_end_of_call(self, tokens: Sequence[Any], start: int) -> int:
+    def _find_end_of_call(self, tokens: list[Any], start: int) -> int:
         """No call ends inside a tile, since in some models its rows see each other."""
-        end = super()._find_end_of_call(list(tokens), start)
+        end = super()._find_end_of_call(tokens, start)
         following = tokens[end] if end < len(tokens) else None
         return end - following.number % self._per_tile if isinstance(following, ImageRow) else end
 

@@ -125,5 +125,6 @@ def _load_processor(checkpoint: Checkpoint) -> Any:
     try:
         return checkpoint.load_part(kind, "a processor of images and texts")
     except LowerkitError as error:
-        advice = "To lower it without its images, name the task 'text-generation'"
-        raise LowerkitError(f"{error}. {advice}" if checkpoint.list_classes(_TEXT_HEADS) else str(error)) from error
+        if not checkpoint.list_classes(_TEXT_HEADS):
+            raise
+        raise LowerkitError(f"{error}. To lower it without its images, name the task 'text-generation'") from error
