@@ -24,7 +24,7 @@ from lowerkit.tasks.limits import Limits
 from lowerkit.tasks.media.images import read_image
 from lowerkit.tasks.pipeline import load_handler
 from lowerkit.tasks.preparation.filters import FILTERS
-from lowerkit.tasks.preparation.geometry import Geometry, Stretch
+from lowerkit.tasks.preparation.geometry import Geometry, ScaleLeast, ShortestEdge, Stretch
 from lowerkit.tasks.preparation.photo import Photo, Plane
 from lowerkit.tasks.preparation.resizing import Resize
 
@@ -284,3 +284,9 @@ def test_a_detector_whose_proposals_tie_is_verified_and_says_that_its_result_may
     [best, *_] = lowerkit.pipeline(program.buffer)(photo(), threshold=0)
     label, score, _ = detect(checkpoint("rt_detr"), photo(), 0)[0]
     assert (best["label"], best["score"]) == (label, pytest.approx(score, abs=0.02))
+
+
+@pytest.mark.parametrize("scaling", [ShortestEdge(96, 160), ShortestEdge(40, 80, 16), ScaleLeast((40, 52), 14, 168)])
+def test_no_photo_gets_a_shorter_side_beyond_the_one_for_which_memory_is_planned(scaling):
+    sizes = torch.cartesian_prod(*[torch.tensor([*range(1, 200, 7), 96, 160, 1999]).double()] * 2)
+    assert max(scaling.resize(sides).amin() for sides in sizes if scaling.takes(sides)) <= scaling.largest_shorter_side

@@ -86,6 +86,17 @@ def test_a_map_of_depths_has_the_size_of_the_photo(lowered, size):
         task.run(checkpoints.photo(256, 24))
 
 
+@pytest.mark.long
+def test_depth_anything_of_its_real_size_is_not_planned_for_a_photo_that_is_both_tall_and_wide(tmp_path):
+    hf.DepthAnythingForDepthEstimation(hf.DepthAnythingConfig()).save_pretrained(tmp_path)
+    processor = hf.DPTImageProcessor(size={"height": 518, "width": 518}, keep_aspect_ratio=True, ensure_multiple_of=14)
+    processor.save_pretrained(tmp_path)
+    program = lowerkit.lower(lowerkit.pretrained(tmp_path), verify=False)
+    assert program.report.to_dict()["methods"]["forward"]["arena_bytes"] < 300e6
+    for size in [(1554, 518), (518, 1554)]:
+        assert program(torch.zeros(*size, 3, dtype=torch.uint8)).shape == size
+
+
 def test_run_draws_depths_and_refuses_a_task_without_a_picture(lowered, tmp_path):
     PHOTO.save(photo := tmp_path / "photo.png")
     depths = lowered("depth_anything", max_side=256)

@@ -11,6 +11,7 @@ from lowerkit.errors import LowerkitError
 from lowerkit.ir import MethodGraph, op_info
 from lowerkit.ir.dims import Dims
 from lowerkit.upstream.pytorch import largest_size
+from lowerkit.upstream.symbols import find_fullest_shape
 
 # ExecuTorch holds sizes in 32 bits, as do many of its devices. Weights lie outside the flatbuffer, and have no limit.
 MAX_TENSOR_BYTES = 2**31 - 1
@@ -38,7 +39,7 @@ def require_sizes_fit(method: MethodGraph, dims: Dims) -> None:
     for node in (*ir.placeholders(method.graph), *method.ops()):
         results = [_Tensor("the result", list(x.shape), x.element_size()) for x in ir.tensors(ir.value(node))]
         for tensor in (*results, *_list_inner_tensors(node)):
-            shape = [find_largest(size) for size in tensor.shape]
+            shape = find_fullest_shape(tensor.shape) or [find_largest(size) for size in tensor.shape]
             if (size := math.prod(shape) * tensor.element_bytes) > MAX_TENSOR_BYTES:
                 what = f"{tensor.role} of {ir.describe(node)}" if ir.has_origin(node) else repr(node.name)
                 advice = "Use smaller inputs, or lower the max of a Dim" if dims.bounds else "Use smaller inputs"

@@ -17,10 +17,10 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from lowerkit.logs import quiet
-from lowerkit.upstream import exir, instructions
+from lowerkit.upstream import exir, instructions, symbols
 from lowerkit.upstream.file_format import schema
 from lowerkit.upstream.file_outline import STATE_MEMORY
-from lowerkit.upstream.pytorch import HigherOrderOperator, Op, largest_size
+from lowerkit.upstream.pytorch import HigherOrderOperator, Op, largest_size, pytree
 
 with quiet():
     from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -28,6 +28,8 @@ with quiet():
     from executorch.exir.delegate import executorch_call_delegate
     from executorch.exir.lowered_backend_module import LoweredBackendModule
     from executorch.exir.passes import MemoryPlanningPass, ToOutVarPass
+    from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
+    from executorch.exir.tensor import TensorSpec
 
 
 class DecomposedProgram(ExportedProgram):
@@ -145,7 +147,9 @@ def emit(programs: Mapping[str, ExportedProgram], *, will_be_linked: bool = Fals
     # Unless state has memory of its own, one method's scratch memory lies over another's state.
     has_state = any(program.graph_signature.buffers for program in programs.values())
     planner = MemoryPlanningPass(share_mutable_buffers=has_state and (len(programs) > 1 or will_be_linked))
-    config = ExecutorchBackendConfig(to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner)
+    config = ExecutorchBackendConfig(
+        sym_shape_eval_pass=_BoundShapes(), to_out_var_pass=_RevealOpaqueOps(), memory_planning_pass=planner
+    )
     with instructions.extending_the_emitter():
         manager = edge.to_executorch(config)
     for plan in manager.executorch_program.execution_plan:
@@ -201,6 +205,24 @@ def _name_state(plan: Any, program: ExportedProgram) -> None:
         place = tensor.allocation_info
         if place and tensor.data_buffer_idx and (name := names.get((place.memory_id, place.memory_offset))):
             tensor.extra_tensor_info = schema.ExtraTensorInfo(fully_qualified_name=name)
+
+
+class _BoundShapes(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
+    """Plans less memory where two sizes cannot both be large. The runtime bounds only a tensor's number of elements.
+
+    A method's results keep the bound of each size, which routines and apps read.
+    """
+
+    def call(self, module: GraphModule) -> Any:
+        results = {id(spec) for node in module.graph.output_node().all_input_nodes for spec in _list_specs(node)}
+        for spec in (spec for node in module.graph.nodes for spec in _list_specs(node)):
+            if id(spec) not in results and (shape := symbols.find_fullest_shape(spec.shape)):
+                spec.shape = shape
+        return super().call(module)
+
+
+def _list_specs(node: Node) -> list[Any]:
+    return [spec for spec in pytree.tree_leaves(node.meta.get("spec")) if isinstance(spec, TensorSpec)]
 
 
 class _RevealOpaqueOps(ToOutVarPass):  # type: ignore[misc]

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 # This is given a condition that torch cannot decide, and returns its truth, or None to let torch fail.
 Answerer = Callable[[torch.SymBool], bool | None]
@@ -78,6 +79,29 @@ def smaller_of(a: Any, b: Any) -> sympy.Basic:
 def find_bounds(expr: sympy.Basic, env: ShapeEnv) -> tuple[Any, Any]:
     """Return the smallest and the largest value of an integer. Each is an int, or infinite."""
     return _as_numbers(env.bound_sympy(expr))
+
+
+def find_fullest_shape(shape: Sequence[Any]) -> list[int] | None:
+    """Return the bounds with the most elements, if a check keeps two of the sizes from being large at once.
+
+    That check is `torch._check(torch.sym_min(a, b) <= most)` on two sizes from data, such as a photo's scaled sides.
+    """
+    dynamic = [size.node for size in shape if isinstance(size, torch.SymInt)]
+    used = {symbol for size in dynamic for symbol in size.expr.free_symbols}
+    if len(used) < 2:
+        return None
+    env = dynamic[0].shape_env
+    for check in (one.expr for symbol in used for one in env.deferred_runtime_asserts.get(symbol, ())):
+        if check.func is sympy.Le and check.lhs.func is Min and set(check.lhs.args) <= used and check.rhs.is_Integer:
+            shapes = [_bound_shape(shape, env, smaller, check.rhs) for smaller in check.lhs.args]
+            return max(shapes, key=math.prod)
+    return None
+
+
+def _bound_shape(shape: Sequence[Any], env: ShapeEnv, symbol: sympy.Symbol, most: sympy.Integer) -> list[Any]:
+    known = env.var_to_range[symbol]
+    ranges = {**env.var_to_range, symbol: ValueRanges(min(known.lower, most), min(known.upper, most))}
+    return [size if isinstance(size, int) else _as_numbers(bound_sympy(size.node.expr, ranges))[1] for size in shape]
 
 
 def _as_numbers(bounds: Any) -> tuple[Any, Any]:

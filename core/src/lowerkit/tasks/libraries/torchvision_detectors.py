@@ -43,6 +43,10 @@ class _MinAndMaxSize(Scaling):
     def largest(self) -> tuple[int, int]:
         return self.most, self.most
 
+    @property
+    def largest_shorter_side(self) -> int:
+        return self.least
+
 
 def is_torchvision_detector(model: nn.Module) -> bool:
     return reading.has_base(model, "torchvision", *_FAMILIES)

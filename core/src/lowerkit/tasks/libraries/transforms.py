@@ -48,6 +48,10 @@ class _BoundedEdge(Scaling):
     def largest(self) -> tuple[int, int]:
         return self.longest, self.longest
 
+    @property
+    def largest_shorter_side(self) -> int:
+        return self.length
+
 
 def is_timm_config(given: Any) -> bool:
     return has_base(given, "timm", "PretrainedCfg") or (isinstance(given, Mapping) and "input_size" in given)

@@ -26,6 +26,11 @@ class Scaling(ABC):
     def largest(self) -> tuple[int, int] | None:
         """The most that `resize` returns, if there is a bound."""
 
+    @property
+    def largest_shorter_side(self) -> int | None:
+        """The most that the shorter side of a result is, if `largest` does not tell that."""
+        return None
+
 
 @dataclass(frozen=True)
 class Stretch(Scaling):
@@ -84,6 +89,10 @@ class ShortestEdge(Scaling):
     def largest(self) -> tuple[int, int] | None:
         return (self.longest, self.longest) if self.longest else None
 
+    @property
+    def largest_shorter_side(self) -> int:
+        return max(self.length, self.multiple)
+
 
 @dataclass(frozen=True)
 class LongestEdge(Scaling):
@@ -135,6 +144,10 @@ class ScaleLeast(Scaling):
     @property
     def largest(self) -> tuple[int, int]:
         return self.longest, self.longest
+
+    @property
+    def largest_shorter_side(self) -> int:
+        return -(-max(self.size) // self.multiple) * self.multiple
 
 
 @dataclass(frozen=True)
@@ -207,7 +220,10 @@ class Geometry:
         # As a product with the stride, a size is known to be divisible, so that a model's branches match in size.
         most = [-(-side // self.stride) for side in self.scaling.largest]
         least = -(-getattr(self.scaling, "multiple", 1) // self.stride)
-        return [self.stride * count for count in read_sizes(framing.window / self.stride, most, least)]
+        counts = read_sizes(framing.window / self.stride, most, least)
+        if shorter := self.scaling.largest_shorter_side:  # Less memory is then planned.
+            torch._check(torch.sym_min(*counts) <= -(-shorter // self.stride))
+        return [self.stride * count for count in counts]
 
 
 def read_sizes(sizes: Tensor, most: Any, least: int = 1) -> list[Any]:
