@@ -133,6 +133,17 @@ def test_resize_of_a_long_dim_stores_only_the_band_of_its_matrix():
     assert len(program.buffer) < 640 * 900 * 4 / 5
 
 
+@pytest.mark.parametrize("align_corners", [False, long(True)])
+def test_bicubic_resize_to_a_dynamic_size_takes_one_side_at_a_time(align_corners):
+    def resize(x, like):
+        return F.interpolate(x, like.shape, mode="bicubic", align_corners=align_corners)
+
+    shapes = ((None, {0: Dim("height", max=200), 1: Dim("width", max=200)}),)
+    more = [((1, 4, 9, 7), size) for size in [(200, 200), (3, 1), (9, 7)]]
+    program = check(resize, (1, 4, 9, 7), (20, 30), backends=["xnnpack"], dynamic_shapes=shapes, more=more)
+    assert program.report.to_dict()["methods"]["forward"]["arena_bytes"] < 7 * (4 * 200 * 200 * 4)
+
+
 @pytest.mark.parametrize("name", ["two indices", "indices that stand apart"])
 def test_several_indices_become_one(name):
     ops = lowerkit.lower(as_module(CASES[name][0]), inputs_from(*CASES[name][1:]), verify=False).report.to_dict()["ops"]

@@ -80,7 +80,13 @@ def _lacks_a_right_kernel(node: Node) -> bool:
     return ir.value(node).dtype == torch.uint8 or not has_float_kernel
 
 
+def _is_dynamic(node: Node) -> bool:
+    """ExecuTorch's own form of a bicubic resize reads 16 whole images element by element, and keeps them all."""
+    return not fixed(*ir.value(node).shape[2:], *ir.value(node.all_input_nodes[0]).shape[2:])
+
+
 @rewrite(kernel_bugs.SHORT_FILTER)
+@rewrite(aten.upsample_bicubic2d.default, aten.upsample_bicubic2d.vec, when=_is_dynamic)
 @rewrite(*(f"aten.{name}.{form}" for name in _FILTERS for form in ("default", "vec")), when=_lacks_a_right_kernel)
 def resize(x: Tensor, _size: Any, align_corners: bool, *factors: Any, node: Node) -> Tensor:
     if len(factors) == 1:  # One overload has a list for the two scale factors.
@@ -96,6 +102,7 @@ def resize(x: Tensor, _size: Any, align_corners: bool, *factors: Any, node: Node
             taps = _count_taps(kind, old, new, factor, align_corners=align_corners)
             places, weights = _weigh_with_antialias(kind, old, new, scale, taps)
         else:
+            scale = scale.float() if x.dtype == torch.float32 else scale  # PyTorch's places are rounded as these are.
             places, weights = _weigh_neighbours(kind, old, new, scale, align_corners=align_corners)
         if x.dtype == torch.uint8:
             integers, one = _as_fixed_point(weights)
@@ -160,9 +167,9 @@ def _weigh_neighbours(
     kind: _Filter, old: Any, new: Any, scale: Tensor, *, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
     """Return [taps, new] tables of places and weights. The pixel at the border also stands for those beyond it."""
-    pixels = torch.arange(new, dtype=torch.float64)
+    pixels = torch.arange(new, dtype=scale.dtype)
     centres = scale * pixels if align_corners else scale * (pixels + 0.5) - 0.5
-    steps = torch.arange(1 - kind.radius, 1 + kind.radius, dtype=torch.float64).unsqueeze(1)
+    steps = torch.arange(1 - kind.radius, 1 + kind.radius, dtype=scale.dtype).unsqueeze(1)
     weights = kind.weigh((steps - (centres - centres.floor())).abs())
     places = (centres.floor() + steps).long().clamp(min=0).clamp(max=old - 1)
     # The taps that read one pixel become one before their weights are rounded.
