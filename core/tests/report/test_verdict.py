@@ -174,3 +174,12 @@ def test_only_all_is_100_percent_and_only_none_is_0():
         ">99.9%",
         "100%",
     ]
+
+
+def test_the_fallbacks_of_a_method_that_does_next_to_nothing_of_the_work_are_no_caveat():
+    minor, major = (
+        lowerkit.Method(Fn(torch.sin).eval(), torch.randn(4)),
+        lowerkit.Method(nn.Linear(256, 256).eval(), torch.randn(4, 256)),
+    )
+    report = lowerkit.lower({"minor": minor, "major": major}, backends=[]).report
+    assert "of major is in fallbacks" in str(report) and "of minor is in fallbacks" not in str(report)

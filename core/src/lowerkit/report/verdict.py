@@ -24,6 +24,8 @@ USELESS_KL = 0.5
 DEPENDS_ON_RANDOM_NUMBERS = "it depends on random numbers"
 # Fallbacks with this share of a method's time or arithmetic make it slow.
 _SLOW_SHARE = 0.1
+# A method with less than this share of another's arithmetic takes little of the time, even on the portable kernels.
+_SHARE_OF_A_MINOR_METHOD = 1e-4
 # A layer with more than this share of the quantization loss is named in the advice.
 _SHARE_OF_A_CULPRIT = 0.5
 _NAMES_SHOWN = 3
@@ -302,7 +304,8 @@ def _speed(facts: Facts) -> Iterator[Finding]:
     fallbacks = [one for one in list_fallbacks(facts) if one.backend == PORTABLE]
     for method in (methods := count_flops(facts)):
         own = [one for one in fallbacks if one.method == method]
-        if (share := sum(one.share for one in own)) >= _SLOW_SHARE:
+        is_minor = 0 < methods[method] < _SHARE_OF_A_MINOR_METHOD * max(methods.values())
+        if (share := sum(one.share for one in own)) >= _SLOW_SHARE and not is_minor:
             costliest: dict[str, str] = {}
             for one in sorted(own, key=lambda one: -one.share):
                 costliest.setdefault(one.name, f"{one.name} ({one.cost})" if one.is_timed else one.name)
