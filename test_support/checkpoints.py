@@ -181,6 +181,12 @@ def clip(_folder):
 
 
 @_builder
+def clip_for_images(_folder):
+    model = hf.CLIPVisionModelWithProjection(hf.CLIPVisionConfig(projection_dim=16, **_PATCHES))
+    return _lively(model), hf.CLIPImageProcessor(**_CROPPED)
+
+
+@_builder
 def siglip(_folder):
     text = {"max_position_embeddings": 64, **SIZES, **_BYTE_IDS}
     model = _lively(hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=_PATCHES)))

@@ -1,5 +1,7 @@
 """Embeddings, zero-shot labels, texts and depths for images, in Python and as an app gets them."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,21 @@ def assert_embeds_as_transformers(path, name):
 
 def test_an_encoder_of_images_embeds(lowered):
     assert_embeds_as_transformers(lowered("image_embedder").path, lowered("image_embedder").folder)
+
+
+def test_clips_half_for_images_embeds_in_the_space_of_the_texts(in_pytorch, checkpoint):
+    folder = checkpoint("clip_for_images")
+    model, processor = (
+        kind.from_pretrained(folder) for kind in (hf.CLIPVisionModelWithProjection, hf.AutoImageProcessor)
+    )
+    assert_near(in_pytorch("clip_for_images")(PHOTO), model(**processor(PHOTO, return_tensors="pt")).image_embeds)
+
+
+def test_a_processor_that_gives_patches_is_refused(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("image_embedder"), tmp_path, dirs_exist_ok=True)
+    hf.Siglip2ImageProcessor().save_pretrained(tmp_path)
+    with pytest.raises(LowerkitError, match="cuts an image into patches"):
+        lowerkit.pretrained(tmp_path)
 
 
 @pytest.mark.long

@@ -24,19 +24,22 @@ class ImageEmbedding(NetworkRecipe):
 
     @classmethod
     def fit(cls, checkpoint: Checkpoint) -> Fit:
-        return min(super().fit(checkpoint), Fit.LIKELY)
+        return Fit.HEAD if _has_projection(checkpoint) else min(super().fit(checkpoint), Fit.LIKELY)
 
     @staticmethod
     def read_checkpoint(checkpoint: Checkpoint, limits: Limits) -> Network:
-        model, image_input = checkpoint.load_model(import_transformers().AutoModel), ProcessorInput(checkpoint, limits)
+        model_class, output = import_transformers().AutoModel, "pooler_output"
+        if _has_projection(checkpoint):
+            model_class, output = checkpoint.architecture, "image_embeds"
+        model, image_input = checkpoint.load_model(model_class), ProcessorInput(checkpoint, limits)
 
         def call(model: nn.Module, pixels: Tensor, _framing: Any) -> Tensor:
-            if (pooled := model(pixel_values=pixels, return_dict=True).get("pooler_output")) is None:
+            if (pooled := model(pixel_values=pixels, return_dict=True).get(output)) is None:
                 raise LowerkitError(f"{checkpoint.name} does not pool an image to one vector. Lower the bare model")
             return pooled.flatten(1)
 
         def predict(image: Any, pixels: Tensor | None) -> Tensor:
-            return model(**image_input.process(image, pixels), return_dict=True).pooler_output.flatten(1)
+            return model(**image_input.process(image, pixels), return_dict=True)[output].flatten(1)
 
         return Network(checkpoint.public_name, model, [], image_input, {}, "transformers", predict, call)
 
@@ -47,3 +50,8 @@ class ImageEmbedding(NetworkRecipe):
         image, network = self.network.input.read(given), self.network
         got = handler.run(image)
         return network.input.compare(image, lambda pixels: compare_vectors(got, network.predict(image, pixels), BOUND))
+
+
+def _has_projection(checkpoint: Checkpoint) -> bool:
+    """Return whether it is CLIP's half for images, with the layer that maps its result into the space of the texts."""
+    return getattr(checkpoint.architecture, "__name__", "").endswith("VisionModelWithProjection")

@@ -40,6 +40,11 @@ class ProcessorInput(ImageInput):
         filter_name, geometries = _read_settings(processor)
         resizes = [Resize(geometry, filter_name) for geometry in geometries if filter_name in FILTERS]
         what = f"this {type(processor).__name__}, with {timm or describe_settings(processor) or 'its defaults'},"
+        if self.process(import_extra("PIL.Image").new("RGB", (64, 64)))["pixel_values"].dim() != 4:
+            raise LowerkitError(
+                f"{what} cuts an image into patches or tiles, which this task cannot do. Lower the bare model, and "
+                "prepare the images in the app"
+            )
         super().__init__(lambda image: self.process(image)["pixel_values"], resizes, limits, what, channels)
 
     def process(self, image: Any, pixels: Tensor | None = None) -> dict[str, Any]:
