@@ -207,6 +207,16 @@ def trocr(_folder):
 
 
 @_builder
+def vit_gpt2(_folder):
+    """One layer makes both the keys and the values of its cross-attention."""
+    decoder = hf.GPT2Config(n_embd=32, n_layer=2, n_head=2, n_positions=40, tie_word_embeddings=False, **_BYTE_IDS)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**_PATCHES), decoder)
+    model = _lively(hf.VisionEncoderDecoderModel(config))
+    model.generation_config = hf.GenerationConfig(decoder_start_token_id=256, eos_token_id=257, pad_token_id=258)
+    return model, _bytes(), hf.ViTImageProcessor(**_SQUARE)
+
+
+@_builder
 def blip(_folder):
     text = {"vocab_size": 64, "bos_token_id": 2, "sep_token_id": 3, "max_position_embeddings": 40, **SIZES}
     config = hf.BlipConfig(text_config={**text, "encoder_hidden_size": 32}, vision_config=_PATCHES)

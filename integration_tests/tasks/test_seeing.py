@@ -77,7 +77,9 @@ def test_labels_for_an_image_and_one_space_for_images_and_texts(lowered, name):
     assert_near(app.call("embed_text", as_tensor("A cat"))[0], outputs.text_embeds[0], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["trocr", pytest.param("blip", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["trocr", *(pytest.param(one, marks=pytest.mark.long) for one in ("blip", "vit_gpt2"))]
+)
 def test_the_text_for_an_image_is_that_of_transformers(lowered, name):
     """The photos have the model's size, so no pixel is rounded otherwise."""
     task = lowered(name)
@@ -90,6 +92,11 @@ def test_the_text_for_an_image_is_that_of_transformers(lowered, name):
         assert task.run(photo, max_new_tokens=12) == wanted
         assert app.write(torch.from_numpy(np.array(photo)), max_new_tokens=12) == wanted
     assert len(texts) > 1
+
+
+def test_keys_and_values_that_one_layer_makes_are_kept_for_the_whole_text(checkpoint):
+    decoder = lowerkit.pretrained(checkpoint("vit_gpt2")).methods["text_decoder"].module
+    assert sum(name.startswith("projected") for name, _ in decoder.named_buffers()) == 4
 
 
 @pytest.mark.parametrize("size", [(160, 120), (50, 110), (40, 40)])

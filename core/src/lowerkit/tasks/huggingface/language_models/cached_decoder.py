@@ -6,7 +6,7 @@ Both caches belong to the one method, since Kotlin, Swift and ExecuTorch's runne
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from lowerkit.settings import Method
 from lowerkit.tasks.checkpoint import import_transformers
 from lowerkit.tasks.generation.token_rules import as_list
 from lowerkit.tasks.huggingface.language_models.cache_script import ScriptWriter
-from lowerkit.tasks.huggingface.language_models.cached_model import CACHE_KEYWORDS, CachedModel
+from lowerkit.tasks.huggingface.language_models.cached_model import CACHE_KEYWORDS, CachedModel, name_model
 
 # Decoding gives one token in a call. A forced start, verification and calibration give more.
 _MOST_TOKENS_PER_CALL = 64
@@ -29,10 +29,16 @@ _MOST_TOKENS_PER_CALL = 64
 
 @dataclass(frozen=True)
 class _Projection:
-    """The linear layer that makes the keys or the values of one cross-attention, and the heads that they have."""
+    """The linear layer that makes the keys or the values of one cross-attention, and the heads that they have.
+
+    GPT-2 has one layer for both, so they may be one of several equal `parts` of its result.
+    """
 
     module: str
+    part: int
+    parts: int
     heads: int
+    head_width: int
 
 
 class _AsLanguageModel(nn.Module):
@@ -77,8 +83,7 @@ class CachedDecoder(Scripted):
         self.cached = CachedModel(_AsLanguageModel(model), max_length, self.max_tokens_per_call, encoded=encoded)
         self._projections = _find_projections(model, encoded)
         for number, projection in enumerate(self._projections):
-            width = model.get_submodule(projection.module).out_features // projection.heads
-            zeros = torch.zeros(1, projection.heads, max_source or encoded.shape[1], width)
+            zeros = torch.zeros(1, projection.heads, max_source or encoded.shape[1], projection.head_width)
             self.register_buffer(f"projected_{number}", zeros, persistent=False)
         if max_source:
             self.register_buffer("source_length", torch.zeros(1, dtype=torch.int64), persistent=False)
@@ -118,7 +123,7 @@ class CachedDecoder(Scripted):
         fresh, places = encoded.narrow(1, 0, rows), torch.arange(rows)
         for number, projection in enumerate(self._projections):
             kept = self.get_buffer(f"projected_{number}")
-            made = self._model.get_submodule(projection.module)(fresh)
+            made = self._model.get_submodule(projection.module)(fresh).chunk(projection.parts, 2)[projection.part]
             kept.index_copy_(2, places, made.view(1, rows, projection.heads, kept.shape[3]).transpose(1, 2))
             yield kept.narrow(2, 0, length)
 
@@ -142,7 +147,7 @@ class CachedDecoder(Scripted):
         writer.add_longest_call("the longest prompt", encoded=draw_source(length))
         if self._max_source:
             writer.add_short_text("a text with the shortest source", encoded=draw_source(1))
-        return writer.finish(type(self._model).__name__, is_for_text_runners=False)
+        return writer.finish(name_model(self._model), is_for_text_runners=False)
 
 
 def _decode(model: Any, input_ids: Tensor, encoded: Tensor, cache: Any, *, use_cache: bool) -> Any:
@@ -163,20 +168,30 @@ def _find_projections(model: Any, encoded: Tensor) -> list[_Projection]:
     cache = hf.EncoderDecoderCache(hf.DynamicCache(), hf.DynamicCache())
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear | hf.pytorch_utils.Conv1D):
                 hooks.enter_context(module.register_forward_hook(make_hook(name)))
         _decode(model, torch.zeros(1, 1, dtype=torch.int64), encoded, cache, use_cache=True)
 
     projections = []
     for kept in (tensor for layer in cache.cross_attention_cache.layers for tensor in (layer.keys, layer.values)):
-        rows = kept.transpose(1, 2).flatten(2)
-        if not (source := next((name for name, result in results.items() if torch.equal(result, rows)), None)):
+        if not (projection := _find_projection(kept, results)):
             warnings.warn(
-                f"the keys of {type(model).__name__}'s cross-attention do not come straight from a linear layer, so "
+                f"the keys of {name_model(model)}'s cross-attention do not come straight from a linear layer, so "
                 "they are computed again for each token",
                 LowerkitWarning,
                 stacklevel=1,
             )
             return []
-        projections.append(_Projection(source, kept.shape[1]))
+        projections.append(projection)
     return projections
+
+
+def _find_projection(kept: Tensor, results: Mapping[str, Tensor]) -> _Projection | None:
+    """Return where keys or values of [1, heads, steps, width] stand in the results of the layers."""
+    rows = kept.transpose(1, 2).flatten(2)
+    for name, result in results.items():
+        parts = result.split(rows.shape[2], dim=2)
+        for number, part in enumerate(parts):
+            if torch.equal(part, rows) and part.shape == parts[-1].shape:
+                return _Projection(name, number, len(parts), kept.shape[1], kept.shape[3])
+    return None

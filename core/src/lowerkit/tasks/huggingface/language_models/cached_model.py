@@ -95,10 +95,10 @@ class CachedModel(nn.Module):
                 # A right trial has given the first tokens their logits before it saw the last.
                 is_causal = trial.is_right or self._is_causal(ids, wanted, context)
         except Exception as error:
-            raise LowerkitError(f"{type(model).__name__} does not run with a static cache: {summary(error)}") from error
+            raise LowerkitError(f"{name_model(model)} does not run with a static cache: {summary(error)}") from error
         if not is_causal:
             raise LowerkitError(
-                f"{type(model).__name__} is not causal: a token attends to later ones, so no cache can hold it. See "
+                f"{name_model(model)} is not causal: a token attends to later ones, so no cache can hold it. See "
                 "is_causal, is_decoder and use_bidirectional_attention in its configuration"
             )
         self._way, self._mixers, self.cache = trial.way, trial.mixers, CacheBuffers(trial.cache)
@@ -253,3 +253,9 @@ class _WatchingPositions(EagerMode):
             self.has_read_a_position |= op is torch.ops.aten._local_scalar_dense.default
             self.operands.update(x for x in args[1:] if type(x) is int and op.overloadpacket in _WINDOWING)
         return op(*args, **kwargs)
+
+
+def name_model(model: nn.Module) -> str:
+    """Return the name of its class for a message, or for one of lowerkit's wrappers that of the model inside."""
+    names = [type(module).__name__ for module in model.modules()]
+    return next((name for name in names if not name.startswith("_")), names[0])
