@@ -172,3 +172,17 @@ def test_the_mode_fp16_keeps_what_it_skips_in_float32():
     assert not ops_on(partly, "portable")
     with pytest.raises(lowerkit.LowerkitError, match="no backend can run quantize='fp16'"):
         lowerkit.lower(model, x, [lowerkit.backend("coreml", precision="fp32")], quantize="fp16")
+
+
+def test_the_places_of_a_resize_stay_in_float32_up_to_the_rounding_of_its_levels():
+    def shrink(pixels):
+        length = pixels.shape[0]
+        centres = (torch.arange(8, dtype=torch.float64) + 0.3) * torch.scalar_tensor(length, dtype=torch.float64) / 8
+        weights = (1 - (torch.arange(length, dtype=torch.float32) - centres.float()[:, None]).abs()).clamp(min=0)
+        return ((weights @ pixels + 0.5).floor() / 255) @ WEIGHT
+
+    calls = [(torch.randint(256, (length, 8)).float(),) for length in (16, 1999)]
+    shapes = (({0: Dim("length", min=9, max=2048)},),)
+    program = lowerkit.lower(Fn(shrink).eval(), calls[0], ["coreml"], dynamic_shapes=shapes, verify=False)
+    assert_agrees([program(*call) for call in calls], [shrink(*call) for call in calls], 1e-2)
+    assert widened(program)[-3:] == ["matmul", "add", "floor"] and "floor" in ops_on(program, "coreml")

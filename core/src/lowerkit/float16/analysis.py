@@ -28,6 +28,7 @@ def find_float32_ops(graph: Graph, with_wide_norms: Collection[Node] = ()) -> di
         paths.find_sums_of_squares(),
         (found for found in paths.find_norms_with_a_tiny_epsilon() if found[0] not in with_wide_norms),
         paths.find_arithmetic_on_integers(),
+        paths.find_interpolations(),
     ):
         for node, reason in findings:
             reasons.setdefault(node, reason)

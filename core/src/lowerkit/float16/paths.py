@@ -13,6 +13,7 @@ from lowerkit import ir
 from lowerkit.float16.operands import (
     ADDITIONS,
     CLAMPS,
+    LAYERS,
     PRODUCTS,
     SUMS,
     Operands,
@@ -137,6 +138,31 @@ class PathFinder:
         for node in (*path, *self._trace([*added, *masks], dict.fromkeys(biases, True))):
             yield node, "an input or a position that is added to scores may be too large for float16"
 
+    def find_interpolations(self) -> Iterator[tuple[Node, str]]:
+        """Find the way from places to a matrix that weighs pixels by them, its product, and the rounding of that."""
+
+        def is_source(node: Node) -> bool:
+            is_narrowed = any(_has_dtype(x, torch.float64) for x in self._variables[node])
+            return is_narrowed or family(node) in ("arange", "linspace")
+
+        # Such a matrix is made of sizes and ranges alone. What has been through a layer, or holds pixels, is none.
+        made: set[Node] = set()
+        for node, variables in self._variables.items():
+            is_exact = all(
+                x in made or is_wide_integer(x) or _has_dtype(x, torch.float64, torch.bool) for x in variables
+            )
+            if is_exact and family(node) not in LAYERS:
+                made.add(node)
+        weights = self._spread(lambda node: node in made and is_source(node), made.__contains__)
+        products = [node for node in self._operands if family(node) in PRODUCTS and len(self._variables[node]) > 1]
+        path = self._trace_to(products, weights)
+        sums = self._spread(
+            lambda node: node in path and family(node) in PRODUCTS, lambda node: selects(node) or family(node) == "add"
+        )
+        roundings = [node for node in self._operands if family(node) in ("floor", "ceil", "round")]
+        for node in (*path, *self._trace_to(roundings, sums)):
+            yield node, "float16 is too coarse for the places by which it interpolates"
+
     def find_arithmetic_on_integers(self) -> Iterator[tuple[Node, str]]:
         """Find the ops that compute with nothing but integers that were made floats, which float16 counts to 2,048."""
         exact: set[Node] = set()
@@ -228,6 +254,10 @@ class PathFinder:
 
 def _is_arithmetic(node: Node) -> bool:
     return selects(node) or family(node) in ADDITIONS | SUMS | CLAMPS | {"mul", "div"}
+
+
+def _has_dtype(node: Node, *dtypes: torch.dtype) -> bool:
+    return getattr(ir.value(node), "dtype", None) in dtypes
 
 
 def _grows_fast(node: Node) -> bool:
