@@ -99,3 +99,9 @@ def test_bart_on_mnli_agrees_with_transformers():
     wanted = hf.pipeline("zero-shot-classification", name)(FERRY, **options)
     got = lowerkit.pipeline(program.buffer)(FERRY, **options)
     assert got == {**wanted, "scores": pytest.approx(wanted["scores"], abs=1e-4)} and got["labels"][0] == "travel"
+
+
+def test_an_answerer_in_float16_gets_no_caveat_for_a_difference_that_float32_may_have(checkpoint):
+    facts = lowerkit.lower(lowerkit.pretrained(checkpoint("answerer")), quantize="fp16").report.to_dict()
+    assert 0 < max(check["difference"] for check in facts["task"]["checks"]) < 1e-3
+    assert not any("result differs" in reason for reason in facts["verdict"]["reasons"])

@@ -133,6 +133,8 @@ class TaskPlanner:
                 difference = recipe.compare_lossy(handler, given) if is_lossy else recipe.compare(handler, given)
             # What rounding was seen to do to a method, or what the user allows it, is not held against the result.
             bound = recipe.lossy_bound if is_lossy else max(difference.bound, program.error_bound)
+            if bound is None and difference.size <= difference.bound:  # A program in float32 may differ as much.
+                bound = difference.bound
             if bound is not None and not difference.size <= bound:
                 if is_lossy:
                     warning = warning or self._explain(program, label, difference, bound)
