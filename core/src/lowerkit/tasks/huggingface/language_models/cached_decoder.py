@@ -31,12 +31,11 @@ _MOST_TOKENS_PER_CALL = 64
 class _Projection:
     """The linear layer that makes the keys or the values of one cross-attention, and the heads that they have.
 
-    GPT-2 has one layer for both, so they may be one of several equal `parts` of its result.
+    GPT-2 has one layer for both, so `start` tells their first column in its result.
     """
 
     module: str
-    part: int
-    parts: int
+    start: int
     heads: int
     head_width: int
 
@@ -123,7 +122,8 @@ class CachedDecoder(Scripted):
         fresh, places = encoded.narrow(1, 0, rows), torch.arange(rows)
         for number, projection in enumerate(self._projections):
             kept = self.get_buffer(f"projected_{number}")
-            made = self._model.get_submodule(projection.module)(fresh).chunk(projection.parts, 2)[projection.part]
+            made = self._model.get_submodule(projection.module)(fresh)
+            made = made.narrow(2, projection.start, projection.heads * projection.head_width)
             kept.index_copy_(2, places, made.view(1, rows, projection.heads, kept.shape[3]).transpose(1, 2))
             yield kept.narrow(2, 0, length)
 
@@ -190,8 +190,7 @@ def _find_projection(kept: Tensor, results: Mapping[str, Tensor]) -> _Projection
     """Return where keys or values of [1, heads, steps, width] stand in the results of the layers."""
     rows = kept.transpose(1, 2).flatten(2)
     for name, result in results.items():
-        parts = result.split(rows.shape[2], dim=2)
-        for number, part in enumerate(parts):
-            if torch.equal(part, rows) and part.shape == parts[-1].shape:
-                return _Projection(name, number, len(parts), kept.shape[1], kept.shape[3])
+        for start in range(0, result.shape[2], rows.shape[2]):
+            if torch.equal(result[..., start : start + rows.shape[2]], rows):
+                return _Projection(name, start, kept.shape[1], kept.shape[3])
     return None
