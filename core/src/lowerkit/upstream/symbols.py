@@ -91,7 +91,7 @@ def find_fullest_shape(shape: Sequence[Any]) -> list[int] | None:
     if len(used) < 2:
         return None
     env = dynamic[0].shape_env
-    for check in (one.expr for symbol in used for one in env.deferred_runtime_asserts.get(symbol, ())):
+    for check in (one.expr for symbol in sorted(used, key=str) for one in env.deferred_runtime_asserts.get(symbol, ())):
         if check.func is sympy.Le and check.lhs.func is Min and set(check.lhs.args) <= used and check.rhs.is_Integer:
             shapes = [_bound_shape(shape, env, smaller, check.rhs) for smaller in check.lhs.args]
             return max(shapes, key=math.prod)
