@@ -206,18 +206,27 @@ def test_a_condition_on_a_size_for_each_of_many_classes_is_decided():
     check(gather, SOME, more=FROM_NONE_TO_ALL, backends=[])
 
 
+def make_narrow_table(x, sides):
+    height, width = sides[0].item(), sides[1].item()
+    for side in (height, width):
+        torch._check(side >= 1)
+        torch._check(side <= 30_000)
+    torch._check(torch.sym_min(height, width) <= 3)
+    return x.narrow(0, 0, height)[:, None] * x.narrow(0, 0, width)
+
+
+def test_a_result_keeps_the_bound_of_each_size_and_is_refused_if_that_is_too_large():
+    with pytest.raises(LowerkitError, match=r"3\.6 GB at shape .30000, 30000."):
+        lowerkit.lower(Fn(make_narrow_table).eval(), (torch.rand(30_000), torch.tensor([2, 5])), [], verify=False)
+
+
 def test_memory_is_not_planned_for_two_large_sizes_if_a_check_keeps_one_small():
-    def sum_table(x, sides):
-        height, width = sides[0].item(), sides[1].item()
-        for side in (height, width):
-            torch._check(side >= 1)
-            torch._check(side <= 30_000)
-        torch._check(torch.sym_min(height, width) <= 3)
-        return (x.narrow(0, 0, height)[:, None] * x.narrow(0, 0, width)).amax()
+    def find_largest(x, sides):
+        return make_narrow_table(x, sides).amax()
 
     x = torch.rand(30_000)
     more = [(x, torch.tensor(sides)) for sides in ([3, 30_000], [30_000, 3])]
-    program = check(sum_table, x, torch.tensor([2, 5]), backends=[], more=more)  # The whole square has 3.6 GB.
+    program = check(find_largest, x, torch.tensor([2, 5]), backends=[], more=more)  # The whole square has 3.6 GB.
     assert program.report.to_dict()["methods"]["forward"]["arena_bytes"] < 1e6
     with pytest.raises(LowerkitError):
         program(x, torch.tensor([4, 4]))

@@ -39,7 +39,9 @@ def require_sizes_fit(method: MethodGraph, dims: Dims) -> None:
     for node in (*ir.placeholders(method.graph), *method.ops()):
         results = [_Tensor("the result", list(x.shape), x.element_size()) for x in ir.tensors(ir.value(node))]
         for tensor in (*results, *_list_inner_tensors(node)):
-            shape = find_fullest_shape(tensor.shape) or [find_largest(size) for size in tensor.shape]
+            shape = [find_largest(size) for size in tensor.shape]
+            if not _is_planned_by_each_bound(node, method):
+                shape = find_fullest_shape(tensor.shape) or shape
             if (size := math.prod(shape) * tensor.element_bytes) > MAX_TENSOR_BYTES:
                 what = f"{tensor.role} of {ir.describe(node)}" if ir.has_origin(node) else repr(node.name)
                 advice = "Use smaller inputs, or lower the max of a Dim" if dims.bounds else "Use smaller inputs"
@@ -47,6 +49,12 @@ def require_sizes_fit(method: MethodGraph, dims: Dims) -> None:
                     f"{what} takes {size / 1e9:.1f} GB at shape {shape}, and the limit for a tensor that is not a "
                     f"weight is 2 GB. {advice}."
                 )
+
+
+def _is_planned_by_each_bound(node: Node, method: MethodGraph) -> bool:
+    """A check on two sizes saves no memory for a method's results, nor in the body of a branch or a loop."""
+    readers = [user for result in (node, *ir.getitems(node)) for user in result.users]
+    return node.graph is not method.graph or any(user.op == "output" for user in readers)
 
 
 def _list_inner_tensors(node: Node) -> Iterator[_Tensor]:
