@@ -78,9 +78,13 @@ def is_float32(node: Node) -> bool:
     return any(tensor.dtype == torch.float32 for tensor in ir.tensors(ir.value(node)))
 
 
+def has_dtype(node: Node, *dtypes: torch.dtype) -> bool:
+    return getattr(ir.value(node), "dtype", None) in dtypes
+
+
 def is_wide_integer(node: Node) -> bool:
     """Return whether the node holds integers of a type whose values float16 cannot count."""
-    return getattr(ir.value(node), "dtype", None) in (torch.int64, torch.int32, torch.int16)
+    return has_dtype(node, torch.int64, torch.int32, torch.int16)
 
 
 def get_exponent(node: Node) -> float | None:

@@ -19,6 +19,7 @@ from lowerkit.float16.operands import (
     Operands,
     count_terms,
     get_exponent,
+    has_dtype,
     is_float32,
     is_wide_integer,
     list_variables,
@@ -142,18 +143,18 @@ class PathFinder:
         """Find the way from places to a matrix that weighs pixels by them, its product, and the rounding of that."""
 
         def is_source(node: Node) -> bool:
-            is_narrowed = any(_has_dtype(x, torch.float64) for x in self._variables[node])
+            is_narrowed = any(has_dtype(x, torch.float64) for x in self._variables[node])
             return is_narrowed or family(node) in ("arange", "linspace")
 
         # Such a matrix is made of sizes and ranges alone. What has been through a layer, or holds pixels, is none.
         made: set[Node] = set()
         for node, variables in self._variables.items():
             is_exact = all(
-                x in made or is_wide_integer(x) or _has_dtype(x, torch.float64, torch.bool) for x in variables
+                x in made or is_wide_integer(x) or has_dtype(x, torch.float64, torch.bool) for x in variables
             )
             if is_exact and family(node) not in LAYERS:
                 made.add(node)
-        weights = self._spread(lambda node: node in made and is_source(node), made.__contains__)
+        weights = self._spread(lambda node: node in made and is_source(node), lambda node: node in made)
         products = [node for node in self._operands if family(node) in PRODUCTS and len(self._variables[node]) > 1]
         path = self._trace_to(products, weights)
         sums = self._spread(
@@ -254,10 +255,6 @@ class PathFinder:
 
 def _is_arithmetic(node: Node) -> bool:
     return selects(node) or family(node) in ADDITIONS | SUMS | CLAMPS | {"mul", "div"}
-
-
-def _has_dtype(node: Node, *dtypes: torch.dtype) -> bool:
-    return getattr(ir.value(node), "dtype", None) in dtypes
 
 
 def _grows_fast(node: Node) -> bool:
