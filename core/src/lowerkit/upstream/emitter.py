@@ -185,9 +185,8 @@ def _initialize_state(program: ExportedProgram, buffers: Sequence[str]) -> None:
 def _drop_unused_state_memory(plan: Any) -> None:
     """ExecuTorch plans the memory of all state for every method, so an app would allocate a cache for an encoder."""
     places = [value.val.allocation_info for value in plan.values if isinstance(value.val, schema.Tensor)]
-    if len(plan.non_const_buffer_sizes) > STATE_MEMORY and not any(
-        one and one.memory_id == STATE_MEMORY for one in places
-    ):
+    is_used = any(one and one.memory_id == STATE_MEMORY for one in places)
+    if len(plan.non_const_buffer_sizes) > STATE_MEMORY and not is_used:
         plan.non_const_buffer_sizes[STATE_MEMORY] = 0
 
 
